@@ -1,4 +1,5 @@
-# A private cluster on GCE, with spot workers on Container-Optimized OS that scale from zero.
+# A private cluster on GCE. The group "batch" has Spot workers on Container-Optimized OS, and
+# scales up from zero. Set your own project and API access range first. See docs/gce.md.
 #   windlass up -f examples/gce.yaml --state gs://BUCKET --yes
 apiVersion: windlass/v1
 kind: Cluster

@@ -1,4 +1,5 @@
-# A control plane and two groups of workers, one of them set aside for batch jobs.
+# A local cluster with one control plane and two groups of workers. The group "batch" has a taint,
+# which reserves it for batch jobs. See docs/manifest.md.
 #   windlass up -f examples/groups.yaml --yes
 apiVersion: windlass/v1
 kind: Cluster

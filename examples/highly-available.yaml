@@ -1,4 +1,5 @@
-# Three control planes with no way out, written as for kOps: one group for each etcd member.
+# A local cluster with three control planes and no outbound network access. It is written as for
+# kOps, with one instance group for each etcd member.
 #   windlass up -f examples/highly-available.yaml --yes
 apiVersion: kops.k8s.io/v1alpha2
 kind: Cluster

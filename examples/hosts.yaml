@@ -1,4 +1,5 @@
-# Five hosts of your own, over SSH. Each name is one that `ssh` knows, unless the host has an address.
+# A cluster on five of your own hosts, which Windlass reaches over SSH. `ssh` connects to a host's
+# address, or to its name if it has no address. See docs/metal.md.
 #   windlass up -f examples/hosts.yaml --yes
 apiVersion: windlass/v1
 kind: Cluster

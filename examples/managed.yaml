@@ -1,4 +1,5 @@
-# A cluster that GKE runs, on the minor that suits all three clouds.
+# A GKE cluster. The version "portable" is a Kubernetes minor version that EKS, GKE and AKS all
+# offer. Set your own project first. See docs/managed.md.
 #   windlass up -f examples/managed.yaml --yes
 apiVersion: windlass/v1
 kind: Cluster

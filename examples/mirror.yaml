@@ -1,4 +1,5 @@
-# The projects' own release files, from a mirror. Without fileRepository they come from the projects themselves.
+# A local cluster that downloads Kubernetes and the other components from your mirror. Without
+# fileRepository, it downloads their release files from each project. See docs/assets.md.
 #   windlass up -f examples/mirror.yaml --yes
 apiVersion: windlass/v1
 kind: Cluster

@@ -1,4 +1,4 @@
-# Nodes shaped by the manifest: flags, an audit policy, a hook, kernel settings, a mirror, and an etcd for Events.
+# A local cluster with custom flags, an audit policy, a hook, sysctls, a registry mirror and a second etcd for Events.
 apiVersion: windlass/v1
 kind: Cluster
 metadata:

@@ -1,18 +1,19 @@
-# The versions that Windlass can install.
+# The catalog: the Kubernetes versions, components and machine images that Windlass can install.
 
-# What a new local cluster gets: the newest version that source `packages` has, and that the tests boot.
+# The version of a new local cluster. It is the newest that source `packages` has and the tests boot.
 localKubernetesVersion: 1.34.3
-# A new cluster on a cloud or on SSH hosts gets the newest patch of this minor: the newest that all addons support.
+# A new cluster on a cloud or on SSH hosts gets the newest patch of this minor.
+# It is the newest minor that all addons support.
 productionMinor: 36
 
-# One entry a minor, oldest first. docs/upgrading.md names the sources.
+# There is one entry for each Kubernetes minor, oldest first. docs/upgrading.md names the sources.
 #
-# tested:      the tests boot this minor
+# tested:      whether the tests boot this minor
 # newestPatch: what the channels recommend, except that `stable` keeps local clusters on a tested patch
 # components:  what source `upstream` installs. etcd's minor follows kubeadm's, and containerd is its long-term release
-# containerd:  the least release of each line that containerd recommends; an older line does not work
+# containerd:  the lowest recommended release of each containerd minor; older minors do not work
 # removed:     what this minor no longer has. The first entry includes some earlier removals
-# locked:      the gates that take only one value from this minor on
+# locked:      the feature gates that accept only one value from this minor on
 minors:
   - minor: 32
     tested: true
@@ -212,14 +213,15 @@ minors:
         WatchCacheInitializationPostStartHook
       disabled: DeclarativeValidationTakeover
 
-# The least patch from which etcd's guides allow the step to the next minor.
+# The lowest patch that etcd must run before it is upgraded to the next minor, by etcd's guides.
 etcdSteps: [3.4.0, 3.5.32, 3.6.11]
-# The least patch of each of these minors that Kubernetes recommends for production.
+# The lowest patch of each of these etcd minors that Kubernetes recommends for production.
 etcdForProduction: [3.4.29, 3.5.11]
-# What kubeadm installs with the oldest of these minors. An older CoreDNS gets a warning outside local clusters.
+# The CoreDNS that kubeadm installs with the oldest minor above.
+# An older CoreDNS gets a warning outside local clusters.
 corednsForProduction: 1.11.3
 
-# The first for a cloud is the recommended one.
+# Machine images. The first image of each cloud is its default.
 images:
   - { name: debian-13, cloud: local, endOfLife: 2028-08-09 }
   - name: ubuntu-24.04
@@ -238,7 +240,7 @@ images:
   - { name: cos-125, cloud: gce, source: "cos-cloud/family/cos{-arm64}-125-lts", endOfLife: 2027-09-01 }
   - { name: cos-121, cloud: gce, source: "cos-cloud/family/cos{-arm64}-121-lts", endOfLife: 2027-03-01 }
 
-# The minor of glibc 2 in each distribution, with words by which the names of its images show it.
+# Each glibc version 2.MINOR, with the words in an image's name that identify its distributions.
 glibc:
   - { minor: 26, names: [amzn2] }
   - { minor: 28, names: [rhel-8, rocky-8, rocky-linux-8, almalinux-8, almalinux-os-8] }
@@ -250,7 +252,7 @@ glibc:
   - { minor: 39, names: [noble, ubuntu-2404, ubuntu-24-04, server-24-04, rhel-10, rocky-10, rocky-linux-10, centos-stream-10] }
   - { minor: 41, names: [trixie, debian-13] }
 
-# The minors that the clouds run for their customers, each with the end of its standard support and of the paid one.
+# The minors that EKS, GKE and AKS offer, with the end of standard and of paid extended support.
 # A date that is published as a month is that month's last day.
 offers:
   asOf: 2026-08-22
@@ -263,7 +265,7 @@ offers:
     - { cloud: eks, minor: 36, until: 2027-08-02, extendedUntil: 2028-08-02 }
     - { cloud: gke, minor: 32, until: 2026-04-11 }
     - { cloud: gke, minor: 33, until: 2026-08-03 }
-    # Published as a quarter.
+    # Google publishes this date only as a quarter.
     - { cloud: gke, minor: 34, until: 2026-12-31 }
     - { cloud: gke, minor: 35, until: 2027-04-11 }
     - { cloud: gke, minor: 36, until: 2027-08-09 }
@@ -273,7 +275,7 @@ offers:
     - { cloud: aks, minor: 35, until: 2027-03-31, extendedUntil: 2028-03-31 }
     - { cloud: aks, minor: 36, until: 2027-06-30, extendedUntil: 2028-06-30 }
 
-# The static init that serves as the pause image.
+# The version of catatonit, a static init from which nodes build their pause image.
 catatonit: 0.2.1
 
 # Source `packages`: conda-forge's builds for linux-64. The rest comes from Debian, with the node image.

@@ -1,4 +1,5 @@
-//! What all cloud controllers share. A node runs no ordinary pod until one has seen it, so they start without a pod network.
+//! The settings that every cloud-controller-manager shares. A node runs no ordinary pod until this
+//! controller has initialized it, so the controller must start without a pod network.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +23,8 @@ const FLAGS: &str = "allocateNodeCIDRs=allocate-node-cidrs allowUntaggedCloud=al
 /// The controller's flags without their dashes, and their values.
 pub(crate) type Flags = BTreeMap<&'static str, String>;
 
-/// The flags that every cloud's controller takes. The cloud's `defaults` go over those, and the manifest over both.
+/// Returns the controller's flags. The cloud's `defaults` override the common ones, and the
+/// manifest overrides both.
 pub(crate) fn flags(draft: &Draft, name: String, defaults: &[(&'static str, &str)]) -> Flags {
     let network = &draft.cluster.network;
     let routes = (network.provider == PodNetwork::Kubenet).to_string();
@@ -62,7 +64,7 @@ pub(crate) fn fill(draft: &mut Draft, flags: &Flags) {
         "env": [{ "name": "KUBERNETES_SERVICE_HOST", "value": "127.0.0.1" }, { "name": "KUBERNETES_SERVICE_PORT", "value": "6443" }],
         "resources": draft.requests((200, 20), (64, 32)),
     }));
-    draft.take("", RESOURCES);
+    draft.copy_fields("", RESOURCES);
     draft.flag("kubelet", "cloud-provider", "external");
     if makes_routes(flags) {
         draft.needs.ports.insert(Traffic::FromPods);

@@ -1,4 +1,4 @@
-//! The needs of all of a cluster's addons together.
+//! Combines the needs of all of a cluster's addons, and adds them to the settings of its nodes.
 
 use serde_json::json;
 use windlass_spec::{Cluster, FileAsset, Role};
@@ -28,9 +28,9 @@ pub fn needs(cluster: &Cluster) -> Needs {
         all.kernel_modules.extend(kernel_modules);
         all.flags.extend(flags);
         all.files.extend(files);
-        group_tags
-            .into_iter()
-            .for_each(|(group, tags)| all.group_tags.entry(group).or_default().extend(tags));
+        for (group, tags) in group_tags {
+            all.group_tags.entry(group).or_default().extend(tags);
+        }
         all.queue = all.queue.or(queue);
         all.replaces_kube_proxy |= replaces_kube_proxy;
         all.adds_to_containerd |= adds_to_containerd;
@@ -38,7 +38,7 @@ pub fn needs(cluster: &Cluster) -> Needs {
     all
 }
 
-/// Adds to each group's settings what its nodes need, whatever their provider.
+/// Adds the packages, kernel modules, flags and files that addons need to each group's settings.
 pub fn meet_needs_of_nodes(cluster: &mut Cluster) {
     let needs = needs(cluster);
     for group in &mut cluster.groups {

@@ -1,4 +1,4 @@
-//! Cluster DNS.
+//! Builds the Kubernetes objects for CoreDNS, the cluster's DNS server.
 
 use serde_json::{Value, json};
 use windlass_spec::{Cluster, Group, Role, Taint};
@@ -7,7 +7,8 @@ use crate::draft::{items, max_nodes, merge, text};
 
 const NODES_PER_REPLICA: u32 = 16;
 
-/// Above 1023, which needs no privilege, unless the Corefile is the operator's.
+/// CoreDNS listens above port 1023, which needs no privilege. A Corefile that the operator provides
+/// is expected to listen on 53.
 fn port(cluster: &Cluster) -> u16 {
     if cluster.addons.spec["kubeDNS"]["externalCoreFile"].is_string() {
         53
@@ -20,10 +21,11 @@ pub(crate) fn objects(cluster: &Cluster, image: &str) -> Vec<Value> {
     let object = |api_version: &str, kind: &str, name: &str, body: Value| {
         let metadata = json!({ "name": name, "namespace": "kube-system", "labels": labels() });
         let mut object = json!({ "apiVersion": api_version, "kind": kind, "metadata": metadata });
-        body.as_object()
-            .into_iter()
-            .flatten()
-            .for_each(|(key, value)| object[key] = value.clone());
+        if let Some(fields) = body.as_object() {
+            for (key, value) in fields {
+                object[key] = value.clone();
+            }
+        }
         object
     };
     let role = json!({
@@ -128,11 +130,11 @@ fn corefile(cluster: &Cluster) -> String {
     )
 }
 
-/// How many replicas, and the taints that they must tolerate: none while there are plain workers, so that DNS does
-/// not depend on any one control plane.
+/// Returns the number of replicas, and the taints that they must tolerate. They tolerate none while
+/// there are untainted workers, so that DNS does not depend on any one control plane.
 fn placement(cluster: &Cluster) -> (u32, Vec<&Taint>) {
-    let is_plain = |group: &&Group| !group.taints.iter().any(Taint::repels) && group.size > 0;
-    let mut hosts: Vec<&Group> = cluster.groups.iter().filter(is_plain).collect();
+    let is_schedulable = |group: &&Group| !group.taints.iter().any(Taint::repels) && group.size > 0;
+    let mut hosts: Vec<&Group> = cluster.groups.iter().filter(is_schedulable).collect();
     if hosts.is_empty() {
         hosts = cluster
             .groups
@@ -163,22 +165,26 @@ fn deployment(cluster: &Cluster, image: &str) -> Value {
     let tolerations: Vec<Value> = tolerations
         .chain(items(&section["tolerations"]).cloned())
         .collect();
-    // CoreDNS holds every Service and endpoint, and a hundred nodes have a few thousand.
+    // CoreDNS keeps every Service and endpoint in memory, and a hundred nodes have a few thousand
+    // of them.
     let memory = 70 + 10 * (max_nodes(cluster).saturating_sub(1) / 100);
     let given =
         |field: &str, default: String| section[field].as_str().map_or(default, str::to_owned);
     let cpu = given("cpuRequest", "100m".into());
     let request = given("memoryRequest", format!("{memory}Mi"));
-    let least =
+    let requested_mib =
         windlass_spec::parse_amount(&request).map_or(0, |bytes| (bytes / 1048576.0).ceil() as u32);
-    let limit = given("memoryLimit", format!("{}Mi", least.max(memory) + 100));
+    let limit = given(
+        "memoryLimit",
+        format!("{}Mi", requested_mib.max(memory) + 100),
+    );
     let (image, pull) = section["coreDNSImage"]
         .as_str()
         .map_or((image, "Never"), |custom| (custom, "IfNotPresent"));
-    let apart = json!({ "labelSelector": { "matchLabels": labels() }, "topologyKey": "kubernetes.io/hostname" });
+    let one_per_node = json!({ "labelSelector": { "matchLabels": labels() }, "topologyKey": "kubernetes.io/hostname" });
     let mut spec = json!({ "replicas": replicas,
         "selector": { "matchLabels": labels() },
-        // A surge pod would have no node to itself.
+        // A surge pod could not be scheduled if every node already has a replica.
         "strategy": { "type": "RollingUpdate", "rollingUpdate": { "maxSurge": 0, "maxUnavailable": 1 } },
         "template": {
             "metadata": { "labels": labels() },
@@ -188,7 +194,7 @@ fn deployment(cluster: &Cluster, image: &str) -> Value {
                 "dnsPolicy": "Default",
                 "nodeSelector": { "kubernetes.io/os": "linux" },
                 "tolerations": tolerations,
-                "affinity": { "podAntiAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": [apart] } },
+                "affinity": { "podAntiAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": [one_per_node] } },
                 "securityContext": { "runAsNonRoot": true, "runAsUser": 65532, "seccompProfile": { "type": "RuntimeDefault" } },
                 "volumes": [{ "name": "config", "configMap": { "name": "coredns" } }],
                 "containers": [{
@@ -217,7 +223,7 @@ fn deployment(cluster: &Cluster, image: &str) -> Value {
         template["spec"]["affinity"] = section["affinity"].clone();
     }
     if pull != "Never" {
-        // The makers' image does not start without it.
+        // The official image does not start without this capability.
         merge(
             &mut template["spec"]["containers"][0]["securityContext"],
             json!({ "capabilities": { "add": ["NET_BIND_SERVICE"] } }),

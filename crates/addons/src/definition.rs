@@ -1,4 +1,5 @@
-//! What defines a built-in addon.
+//! The static description of a built-in addon: its chart, and the function that computes its
+//! values.
 
 use std::ops::RangeInclusive;
 
@@ -6,12 +7,12 @@ use serde_json::json;
 
 use crate::draft::{Draft, split_image};
 
-pub(crate) const SYSTEM: &str = "kube-system";
+pub(crate) const KUBE_SYSTEM: &str = "kube-system";
 
-/// A chart's versions, oldest first, each with the Kubernetes minors that its maker supports.
+/// A chart's versions, oldest first, each with the Kubernetes minors that it supports.
 pub(crate) type Versions = &'static [(&'static str, RangeInclusive<u32>)];
-/// The range of a chart whose maker names none.
-pub(crate) const ALL: RangeInclusive<u32> = 0..=u32::MAX;
+/// The range for a chart that does not state which Kubernetes minors it supports.
+pub(crate) const ANY_MINOR: RangeInclusive<u32> = 0..=u32::MAX;
 
 pub(crate) enum Source {
     /// A chart in a repository: the repository's URL, the chart's name, and its versions.
@@ -23,21 +24,22 @@ pub(crate) enum Source {
 /// A built-in addon.
 pub(crate) struct Definition {
     pub name: &'static str,
-    /// The path of its section of the manifest.
+    /// The path of the addon's section below `spec`.
     pub section: &'static str,
     pub source: Source,
     pub namespace: &'static str,
     /// The releases that are deployed before it, if the cluster has them.
     pub after: &'static [&'static str],
-    /// Whether no pod runs without it.
+    /// Whether ordinary pods can't run without this addon, as with a pod network.
     pub is_early: bool,
-    /// Whether its section's `version` names the chart, as kOps has it for pod networks. Otherwise that names the image.
+    /// Whether the section's `version` is the chart's version, as it is for pod networks in kOps.
+    /// Otherwise it is the image's tag.
     pub is_version_of_chart: bool,
-    /// The tags of an image that follows the Kubernetes minor, from 1.32 on.
+    /// For an image that must match the Kubernetes minor, the tag for each minor from 1.32 on.
     pub tags: &'static [&'static str],
-    /// Sets its main image.
+    /// Overrides the addon's main image.
     pub image: fn(&mut Draft, &str),
-    /// Sets its values and its needs.
+    /// Computes the addon's chart values and its needs.
     pub fill: fn(&mut Draft),
 }
 
@@ -53,7 +55,7 @@ impl Definition {
             name,
             section,
             source,
-            namespace: SYSTEM,
+            namespace: KUBE_SYSTEM,
             after: &[],
             is_early: false,
             is_version_of_chart: false,

@@ -1,4 +1,4 @@
-//! What a definition fills in, and the helpers that it does so with.
+//! A draft collects one addon's chart values and needs while its definition computes them.
 
 use serde_json::{Value, json};
 use windlass_spec::{Cluster, Role};
@@ -6,16 +6,19 @@ use windlass_spec::{Cluster, Role};
 use crate::needs::{ComponentFlag, Needs, Permission, Scope};
 
 pub(crate) const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
-pub(crate) const BOTH: &[Role] = &[Role::ControlPlane, Role::Node];
+pub(crate) const ALL_ROLES: &[Role] = &[Role::ControlPlane, Role::Node];
 pub(crate) const CONTROL_PLANES: &[Role] = &[Role::ControlPlane];
 pub(crate) const RESOURCES: &str = "cpuRequest=resources.requests.cpu memoryRequest=resources.requests.memory cpuLimit=resources.limits.cpu memoryLimit=resources.limits.memory";
 
-/// Mappings are joined, and anything else is replaced. A null stays, since it tells Helm to drop the chart's default.
+/// Merges `patch` into `target`. Mappings are merged by key, and anything else is replaced. A null
+/// is kept, because it tells Helm to drop the chart's default.
 pub fn merge(target: &mut Value, patch: Value) {
     match (target, patch) {
-        (Value::Object(target), Value::Object(patch)) => patch
-            .into_iter()
-            .for_each(|(key, value)| merge(target.entry(key).or_insert(Value::Null), value)),
+        (Value::Object(target), Value::Object(patch)) => {
+            for (key, value) in patch {
+                merge(target.entry(key).or_insert(Value::Null), value);
+            }
+        }
         (target, patch) => *target = patch,
     }
 }
@@ -44,7 +47,7 @@ pub(crate) fn text(value: &Value) -> String {
     }
 }
 
-/// The repository, and the tag with any digest after it.
+/// Splits an image into its repository and its tag. Any digest stays attached to the tag.
 pub(crate) fn split_image(image: &str) -> (&str, String) {
     let (name, digest) = image.split_at(image.find('@').unwrap_or(image.len()));
     let (repository, tag) = name
@@ -63,10 +66,12 @@ pub(crate) struct Draft<'a> {
     pub cluster: &'a Cluster,
     /// The addon's section of the manifest.
     pub section: &'a Value,
+    /// The chart's values so far.
     pub values: Value,
     pub needs: Needs,
+    /// The Deployments that must be patched to use the host network.
     pub on_host_network: Vec<String>,
-    /// The images that its operator starts, which no rendering shows.
+    /// The images that the addon's operator starts, which do not appear in the rendered chart.
     pub started_images: Vec<String>,
 }
 
@@ -79,7 +84,7 @@ impl<'a> Draft<'a> {
         at(self.section, field) == true
     }
 
-    pub fn word(&self, field: &str) -> Option<&'a str> {
+    pub fn string(&self, field: &str) -> Option<&'a str> {
         at(self.section, field).as_str()
     }
 
@@ -87,7 +92,7 @@ impl<'a> Draft<'a> {
         merge(&mut self.values, values);
     }
 
-    /// A null sets nothing.
+    /// Sets the chart value at a dotted path, unless `value` is null.
     pub fn set(&mut self, path: &str, value: impl serde::Serialize) {
         if !json!(value).is_null() {
             self.add(
@@ -97,8 +102,9 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Copies the fields that are set. Each word is `field=path`, or a name that both have; the paths are below `prefix`.
-    pub fn take(&mut self, prefix: &str, words: &str) {
+    /// Copies fields of the addon's section to chart values, if they are set. Each word is
+    /// `field=path`, or one name for both. The paths are below `prefix`.
+    pub fn copy_fields(&mut self, prefix: &str, words: &str) {
         for (field, path) in words
             .split_whitespace()
             .map(|word| word.split_once('=').unwrap_or((word, word)))
@@ -107,13 +113,15 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Grows by whole hundreds of nodes, so that adding a node seldom restarts anything. The pairs are a base and a step.
+    /// Returns resource requests that grow with the cluster. Each pair has a base and an increment
+    /// for every further hundred nodes. The steps are coarse, so that adding a node seldom restarts
+    /// anything.
     pub fn requests(&self, cpu: (u32, u32), memory: (u32, u32)) -> Value {
         let hundreds = max_nodes(self.cluster).saturating_sub(1) / 100;
         json!({ "requests": { "cpu": format!("{}m", cpu.0 + cpu.1 * hundreds), "memory": format!("{}Mi", memory.0 + memory.1 * hundreds) } })
     }
 
-    /// Two replicas, if there are that many nodes of these roles.
+    /// Returns two replicas, or one if the cluster has fewer than two nodes of these roles.
     pub fn replicas(&self, roles: &[Role]) -> u32 {
         self.cluster
             .groups
@@ -140,7 +148,8 @@ impl<'a> Draft<'a> {
             .collect()
     }
 
-    /// Only control planes have the cloud permissions of controllers.
+    /// Schedules the addon on control planes, because only they have the cloud permissions that
+    /// controllers need.
     pub fn pin_to_control_planes(&mut self, prefix: &str) {
         self.set(
             &format!("{prefix}nodeSelector"),
@@ -149,7 +158,8 @@ impl<'a> Draft<'a> {
         self.set(&format!("{prefix}tolerations"), self.tolerations());
     }
 
-    /// Each word is an action, or several in braces: `ec2:Describe{Tags,Vpcs}`.
+    /// Gives machines of these roles cloud permissions. Each word is an action, or several in
+    /// braces, as in `ec2:Describe{Tags,Vpcs}`. `elb:` is short for `elasticloadbalancing:`.
     pub fn grant(&mut self, roles: &[Role], scope: Scope, words: &str) {
         for word in words.split_whitespace() {
             let (start, rest) = word.split_once('{').unwrap_or((word, "}"));
@@ -168,6 +178,7 @@ impl<'a> Draft<'a> {
         }
     }
 
+    /// Asks for a flag on a component such as kubelet, unless the manifest sets that flag.
     pub fn flag(&mut self, unit: &'static str, flag: &'static str, value: impl ToString) {
         self.needs.flags.insert(ComponentFlag {
             unit,

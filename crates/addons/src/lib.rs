@@ -1,4 +1,5 @@
-//! The objects that every cluster needs, and its Helm releases. The CLI stores them, and the control planes apply them.
+//! Computes the Kubernetes objects that every cluster needs, and the Helm releases of its addons.
+//! The CLI stores them, and the control planes apply them.
 
 mod catalog;
 mod cloud_controller;
@@ -14,26 +15,27 @@ use serde_json::{Value, json};
 use windlass_spec::Cluster;
 pub use windlass_spec::shortened;
 
-pub use crate::catalog::{Addon, Doubt, addons};
+pub use crate::catalog::{Addon, CompatibilityWarning, addons};
 pub use crate::cluster_needs::{meet_needs_of_nodes, needs};
 pub use crate::draft::merge;
 pub use crate::needs::{ComponentFlag, Needs, Permission, Scope, Traffic};
 pub use crate::platform::aws::{MADE_BY, VOLUME_KEY_ACTIONS, queue_name, role_name, role_path};
 pub use crate::release::{Chart, Release, ServiceRole};
 
-/// An API server with this webhook config makes the agent issue the credential `token-webhook`, for its server.
+/// If the API server uses this webhook config, the agent issues the certificate `token-webhook` for
+/// the webhook's server.
 pub const TOKEN_WEBHOOK_CONFIG: &str = "/etc/kubernetes/token-webhook.kubeconfig";
 
 /// The user as which the API server calls kubelets.
 pub const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";
 
-/// The name of the image that a node makes from an asset's program. It holds no version, so that a pod can move between
-/// old and new nodes during a roll.
+/// The name of the image that a node builds from an asset's binary. It contains no version, so that
+/// a pod can move between old and new nodes during a rolling update.
 pub fn image_name(asset: &str) -> String {
     format!("localhost/windlass/{asset}:node")
 }
 
-/// The objects, in the order in which to apply them.
+/// The objects that every cluster needs, in the order in which to apply them.
 pub fn core_objects(cluster: &Cluster) -> Vec<Value> {
     let api_server = json!({ "apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": KUBELET_CLIENT_USER });
     let mut objects = vec![binding(

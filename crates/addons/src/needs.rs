@@ -7,7 +7,8 @@ use std::fmt;
 use serde::{Serialize, Serializer};
 use windlass_spec::Role;
 
-/// A provider grants and opens exactly these, so a feature that is switched off takes its own away.
+/// The cloud permissions, firewall ports and node settings that addons need. A provider grants and
+/// opens exactly these, so disabling a feature also removes its permissions and ports.
 #[derive(Debug, Clone, PartialEq, Eq, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Needs {
@@ -34,7 +35,7 @@ pub struct Needs {
     pub queue: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub replaces_kube_proxy: bool,
-    /// containerd must read the files that the addon puts in `/etc/containerd/conf.d`.
+    /// Whether containerd must read the files that the addon puts in `/etc/containerd/conf.d`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub adds_to_containerd: bool,
 }
@@ -46,6 +47,7 @@ pub struct Permission {
     pub scope: Scope,
 }
 
+/// The resources on which a cloud action is allowed.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Scope {
@@ -56,7 +58,8 @@ pub enum Scope {
     Creating,
     /// The action is allowed on this resource, such as `hostedzone/Z1`.
     Resource(String),
-    /// The action is allowed on any KMS key, but only in the calls that EC2 makes for the role in the cluster's region.
+    /// The action is allowed on any KMS key, but only in the calls that EC2 makes for the role in
+    /// the cluster's region.
     ThroughEc2,
 }
 
@@ -83,7 +86,7 @@ pub enum Traffic {
     /// An IP protocol by its number, such as 4 for IP in IP.
     IpProtocol(u8),
     Icmp,
-    /// All that comes from the pods' addresses.
+    /// Any traffic from the pods' addresses.
     FromPods,
 }
 
@@ -106,7 +109,8 @@ impl Serialize for Traffic {
     }
 }
 
-/// The order is that of the text. Existing firewall rules list their ports in it, so another would show as a change.
+/// The order is that of the text. Existing firewall rules list their ports in it, so another would
+/// show as a change.
 impl Ord for Traffic {
     fn cmp(&self, other: &Self) -> Ordering {
         self.to_string().cmp(&other.to_string())

@@ -1,4 +1,4 @@
-//! A Helm release, as the command stores it and a control plane installs it.
+//! A Helm release, in the form in which the CLI stores it and a control plane installs it.
 
 use std::collections::BTreeMap;
 
@@ -16,18 +16,20 @@ pub struct Release {
     pub namespace: String,
     pub chart: Chart,
     pub values: Value,
-    /// Deployments whose chart has no value for that.
+    /// The Deployments that are patched to use the host network, because their chart has no value
+    /// for that.
     pub on_host_network: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub role: Option<ServiceRole>,
     /// The releases that must be deployed first.
     pub after: Vec<String>,
-    /// No pod runs without it, so it is put in place before anything is waited for.
+    /// Whether ordinary pods can't run without this release. It is then installed before any other
+    /// release is waited for.
     pub is_early: bool,
     pub timeout_seconds: u32,
 }
 
-/// The cloud's role that the pods of one of a release's service accounts take.
+/// The IAM role that one of a release's service accounts assumes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ServiceRole {
     pub account: String,
@@ -38,15 +40,17 @@ pub struct ServiceRole {
 #[serde(tag = "type", rename_all = "camelCase")]
 pub enum Chart {
     Published {
-        /// `https://`, `http://` or `oci://`.
+        /// The repository's URL, which starts with `https://`, `http://` or `oci://`.
         repository: String,
         name: String,
         version: String,
-        /// The URL of a copy, which is used instead.
+        /// The URL of a mirrored copy of the chart, which is downloaded instead.
         mirror: Option<String>,
     },
-    /// By path, without `Chart.yaml`.
-    Own { files: BTreeMap<String, String> },
+    /// A chart that is stored in the release itself. It has the text of each file by path, except
+    /// `Chart.yaml`.
+    #[serde(rename = "own")]
+    Inline { files: BTreeMap<String, String> },
 }
 
 impl Chart {
@@ -58,7 +62,7 @@ impl Chart {
         }
     }
 
-    /// Where a mirror of files has it.
+    /// The chart's path below `spec.assets.fileRepository`.
     pub fn mirror_path(&self) -> Option<String> {
         let Self::Published {
             repository,
@@ -95,7 +99,7 @@ impl Chart {
                 r#"{{ .Files.Get "objects.yaml" }}"#.into(),
             ),
         ];
-        Self::Own {
+        Self::Inline {
             files: files
                 .into_iter()
                 .filter(|(_, text)| !text.is_empty())
@@ -111,13 +115,14 @@ impl std::fmt::Display for Chart {
             Self::Published {
                 repository, name, ..
             } => write!(f, "{}/{name}", repository.trim_end_matches('/')),
-            Self::Own { .. } => write!(f, "stored ({:.8})", Revision::of(self)),
+            Self::Inline { .. } => write!(f, "stored ({:.8})", Revision::of(self)),
         }
     }
 }
 
 impl Release {
-    /// Of all that Helm is given. Where the chart is copied from makes no difference.
+    /// The hash of everything that Helm is given. It leaves out the mirror, so that changing that
+    /// upgrades nothing.
     pub fn revision(&self) -> Revision {
         Revision::of(&(
             &self.namespace,
@@ -128,17 +133,17 @@ impl Release {
         ))
     }
 
-    /// Whether a node's own config may count on it.
+    /// Whether a node's config may depend on this release.
     pub fn serves_nodes(&self) -> bool {
         self.is_early || self.name == NODE_LOCAL_DNS
     }
 
-    /// As an item of the stored list.
+    /// Wraps the release like a Kubernetes object, so that both can be stored in one list.
     pub fn to_item(&self) -> Value {
         json!({ "apiVersion": API_VERSION, "kind": "Release", "metadata": { "name": self.name }, "spec": self })
     }
 
-    /// The Kubernetes objects and the releases of a stored list.
+    /// Splits a stored list into its Kubernetes objects and its releases.
     pub fn split(list: Vec<Value>) -> Result<(Vec<Value>, Vec<Self>), serde_json::Error> {
         let (releases, objects): (Vec<Value>, Vec<Value>) = list
             .into_iter()

@@ -30,22 +30,28 @@ pub(crate) fn cluster_with(fields: &str) -> (Cluster, Lockfile) {
         Architecture::Amd64,
     )
     .unwrap();
-    let lock = Lockfile::new(
+    let lockfile = Lockfile::new(
         &cluster,
         cluster_id(),
         Architecture::Amd64,
         assets,
         ("127.0.0.1".into(), 1),
     );
-    (cluster, lock)
+    (cluster, lockfile)
 }
 
 pub(crate) fn config_with(role: Role, fields: &str) -> NodeConfig {
-    let (cluster, lock) = cluster_with(fields);
+    let (cluster, lockfile) = cluster_with(fields);
     let group = cluster
         .groups
         .iter()
         .find(|group| group.role == role)
         .unwrap();
-    NodeConfig::new(&cluster, group, &lock, MachineTraits::default(), &[].into())
+    NodeConfig::new(
+        &cluster,
+        group,
+        &lockfile,
+        MachineTraits::default(),
+        &[].into(),
+    )
 }

@@ -1,4 +1,5 @@
-//! All that runs on a machine. The same code boots every kind of node: what differs is in its
+//! The agent: the part of Windlass that runs on every node, installs Kubernetes there and keeps it
+//! running. The same code boots every kind of node: what differs is in its
 //! [`Boot`](windlass_protocol::Boot) document.
 //!
 //! Each module imports only those that are listed before it:
@@ -7,8 +8,8 @@
 //!   `render` shows the result to other crates.
 //! - `host` has the traits through which the agent reaches its machine, and Linux behind them.
 //! - `core` has what every part shares: the status, the report, credentials and pending restarts.
-//! - `in_place` tries a config out on a host that is never replaced, and `boot` has the stages
-//!   that every node goes through.
+//! - `in_place` validates a new config on an SSH host and rolls it back if it fails, and `boot` has
+//!   the stages that every node goes through.
 //! - `join` is the join service and its client, `metrics` relays the services' metrics, `commands`
 //!   carries out what the operator asks for, and `snapshot` reads snapshots of etcd.
 //! - `worker` and `control_plane` put those together, and `run` starts one of the two.

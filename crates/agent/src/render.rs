@@ -1,4 +1,5 @@
-//! What a config would put on a machine, without a machine. The tests of the manifest's fields compare it.
+//! What a config would put on a machine, without a machine. The tests of the manifest's fields
+//! compare it.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -11,8 +12,10 @@ use windlass_spec::{Instance, NodeConfig};
 use crate::paths;
 use crate::services::{MachineFacts, Member, Node};
 
-/// The files of an ordinary virtual machine with this config, by path. A binary stands for itself by its download, a
-/// certificate by its names, and a file of the operator's starts with its mode.
+/// Returns the files that an ordinary virtual machine with this config gets, by path.
+///
+/// A binary is represented by its download, and a certificate by its names. A file from
+/// `fileAssets` starts with its mode.
 pub fn render_node(instance: &Instance, config: &NodeConfig) -> Result<BTreeMap<String, String>> {
     let node = Node {
         name: instance.name.clone(),
@@ -44,9 +47,9 @@ pub fn render_node(instance: &Instance, config: &NodeConfig) -> Result<BTreeMap<
         files.insert(file.path.into(), format!("{:04o}\n{text}", file.mode));
     }
     for asset in config.assets.values() {
-        for program in &asset.programs {
+        for binary in &asset.programs {
             files.insert(
-                paths::program(program),
+                paths::binary(binary),
                 json!([asset.origin, asset.sha256]).to_string(),
             );
         }

@@ -12,12 +12,12 @@ use crate::commands::{self, update};
 use crate::control_plane::{self, Storage};
 use crate::core::{Agent, SyncedKeys, credentials, reporter, restarts};
 use crate::host::linux::Linux;
-use crate::in_place::Trial;
+use crate::in_place::Validation;
 use crate::services::{MachineFacts, Member};
 use crate::worker;
 
-/// Runs until the node's certificates are due, or services must restart. systemd then starts the
-/// agent again, and its boot sees to that.
+/// Runs until the node's certificates must be renewed, or services must restart. systemd then
+/// starts the agent again, and the new boot does that work.
 pub async fn run_agent(
     boot: Boot,
     cloud: Option<Arc<dyn CloudMachine>>,
@@ -27,8 +27,8 @@ pub async fn run_agent(
 }
 
 pub(crate) async fn run(agent: &Agent) -> Result<()> {
-    let trial = match agent.boot.in_place {
-        Some(_) => Some(Trial::begin(agent)?),
+    let validation = match agent.boot.in_place {
+        Some(_) => Some(Validation::begin(agent)?),
         None => None,
     };
     agent.status.edit(|report| {
@@ -36,15 +36,15 @@ pub(crate) async fn run(agent: &Agent) -> Result<()> {
         report.restarted = restarts::last_request(agent.files());
         report.certificates = credentials::validities(agent.files());
     });
-    let watch_trial = async {
-        match &trial {
-            Some(trial) => trial.watch().await,
+    let watch_validation = async {
+        match &validation {
+            Some(validation) => validation.watch().await,
             None => pending().await,
         }
     };
     tokio::select! {
         result = run_role(agent) => result,
-        result = watch_trial => result,
+        result = watch_validation => result,
         result = commands::serve(agent) => result,
         result = update::follow(agent) => result,
         never = reporter::keep_reporting(agent) => never,

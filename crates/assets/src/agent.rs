@@ -1,4 +1,4 @@
-//! The binaries that nodes run as their agent, and the checksum that names one in every plan.
+//! The binary that nodes run as their agent, and its checksum, by which every plan names it.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -12,14 +12,16 @@ use windlass_spec::Download;
 
 use crate::{Cache, Error, Progress, sha256_of_file};
 
-const NOTE: &str = "own-checksum";
+/// The file in the cache that holds the checksum of the last agent binary.
+const CHECKSUM_FILE: &str = "own-checksum";
 
 impl Cache {
-    /// The agent of the nodes for which the manifest names none: the binary that the operator chose, or else this one.
+    /// Returns the agent for nodes whose manifest names none: the binary that the operator chose,
+    /// or else the running one.
     pub fn agent_file(&self) -> Result<PathBuf, Error> {
         match self.chosen_agent() {
             Some(file) => Ok(file.into()),
-            None => std::env::current_exe().map_err(Error::io("this program's file")),
+            None => std::env::current_exe().map_err(Error::io("the windlass binary")),
         }
     }
 
@@ -31,7 +33,7 @@ impl Cache {
             return Ok(sum.clone());
         }
         let file = self.agent_file()?;
-        let sum = noted_checksum(&file, self.root()).map_err(Error::io(&file))?;
+        let sum = cached_checksum(&file, self.root()).map_err(Error::io(&file))?;
         known.insert(key, sum.clone());
         Ok(sum)
     }
@@ -46,7 +48,7 @@ impl Cache {
         let is_intact = || sha256_of_file(&file).is_ok_and(|found| found == agent.sha256);
         if !is_intact() {
             self.require_online(&agent.url)?;
-            let _turn = Self::wait_for_turn(&file).await.map_err(Error::io(&file))?;
+            let _lock = Self::lock_entry(&file).await.map_err(Error::io(&file))?;
             if !is_intact() {
                 self.download(&agent.url, &agent.sha256, &file, progress)
                     .await?;
@@ -56,10 +58,11 @@ impl Cache {
     }
 }
 
-/// Hashing the program can take longer than all the rest of a plan, so its checksum is noted in `folder`, if that exists.
-fn noted_checksum(program: &Path, folder: &Path) -> io::Result<String> {
-    let found = fs::metadata(program)?;
-    // Unlike the time of modification, nobody can set the time of change back.
+/// Returns a binary's checksum. Hashing it can take longer than all the rest of a plan, so the
+/// result is cached in `folder`, if that exists.
+fn cached_checksum(binary: &Path, folder: &Path) -> io::Result<String> {
+    let found = fs::metadata(binary)?;
+    // The ctime is used because, unlike the mtime, nobody can set it back.
     let identity = format!(
         "{} {} {} {}.{} ",
         found.dev(),
@@ -68,17 +71,17 @@ fn noted_checksum(program: &Path, folder: &Path) -> io::Result<String> {
         found.ctime(),
         found.ctime_nsec()
     );
-    let note = fs::read_to_string(folder.join(NOTE)).unwrap_or_default();
-    if let Some(sum) = note
+    let cached = fs::read_to_string(folder.join(CHECKSUM_FILE)).unwrap_or_default();
+    if let Some(sum) = cached
         .strip_prefix(&identity)
         .filter(|sum| sum.len() == 64 && hex::decode(sum).is_ok())
     {
         return Ok(sum.into());
     }
-    let sum = sha256_of_file(program)?;
+    let sum = sha256_of_file(binary)?;
     let _ = NamedTempFile::new_in(folder).and_then(|mut file| {
         write!(file, "{identity}{sum}")?;
-        Ok(file.persist(folder.join(NOTE))?)
+        Ok(file.persist(folder.join(CHECKSUM_FILE))?)
     });
     Ok(sum)
 }
@@ -89,29 +92,29 @@ mod tests {
     use crate::sha256;
 
     #[test]
-    fn a_note_counts_only_for_the_very_file_and_only_when_whole() {
+    fn a_cached_checksum_is_used_only_for_the_same_file_and_only_if_complete() {
         let folder = tempfile::tempdir().unwrap();
-        let [program, other, note] =
-            ["program", "other", NOTE].map(|name| folder.path().join(name));
-        let sum = || noted_checksum(&program, folder.path()).unwrap();
-        fs::write(&program, "one").unwrap();
+        let [binary, other, cached] =
+            ["program", "other", CHECKSUM_FILE].map(|name| folder.path().join(name));
+        let sum = || cached_checksum(&binary, folder.path()).unwrap();
+        fs::write(&binary, "one").unwrap();
         assert_eq!(sum(), sha256("one"));
 
-        let text = fs::read_to_string(&note).unwrap();
-        fs::write(&note, &text[..text.len() - 2]).unwrap();
+        let text = fs::read_to_string(&cached).unwrap();
+        fs::write(&cached, &text[..text.len() - 2]).unwrap();
         assert_eq!(sum(), sha256("one"));
-        fs::write(&note, text.replace(&sha256("one"), &sha256("noted"))).unwrap();
+        fs::write(&cached, text.replace(&sha256("one"), &sha256("noted"))).unwrap();
         assert_eq!(sum(), sha256("noted"));
 
         fs::write(&other, "two").unwrap();
         fs::File::open(&other)
             .unwrap()
-            .set_modified(program.metadata().unwrap().modified().unwrap())
+            .set_modified(binary.metadata().unwrap().modified().unwrap())
             .unwrap();
-        fs::rename(&other, &program).unwrap();
+        fs::rename(&other, &binary).unwrap();
         assert_eq!(sum(), sha256("two"));
 
-        assert_eq!(noted_checksum(&program, &other).unwrap(), sha256("two"));
+        assert_eq!(cached_checksum(&binary, &other).unwrap(), sha256("two"));
         assert!(!other.exists());
     }
 }

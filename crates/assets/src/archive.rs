@@ -1,4 +1,5 @@
-//! The user's image archives, checked and given the names under which pods will ask for them.
+//! Checking the operator's image archives, and giving each image the full name by which pods will
+//! ask for it.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
@@ -13,7 +14,8 @@ use crate::Error;
 use crate::digest::Hashing;
 use crate::image::{NAME_ANNOTATION, append};
 
-const MAX_INDEX: u64 = 4 << 20;
+/// The size limit of `index.json` and `manifest.json`, which are read into memory.
+const MAX_INDEX_BYTES: u64 = 4 << 20;
 
 /// An uncompressed archive in which every image has its full name.
 pub struct Loadable {
@@ -22,7 +24,8 @@ pub struct Loadable {
     pub names: Vec<String>,
 }
 
-/// Copies a Docker or OCI archive, gzipped or not, into `scratch`. An image without a name is named after the file.
+/// Copies a Docker or OCI archive, gzipped or not, into `scratch`. An image without a name is named
+/// after the file.
 pub fn prepare_archive(path: &Path, scratch: &Path) -> Result<Loadable, Error> {
     let mut input = BufReader::new(File::open(path).map_err(Error::io(path))?);
     let is_gzip = input
@@ -56,7 +59,7 @@ pub fn prepare_archive(path: &Path, scratch: &Path) -> Result<Loadable, Error> {
         }
         // The tar reader's messages quote the bytes that it took for a header.
         Err(error) if error.kind() != io::ErrorKind::InvalidInput => {
-            Err("it is cut short, or not a tar file".into())
+            Err("it is truncated, or not a tar file".into())
         }
         result => result.map_err(|error| error.to_string()),
     };
@@ -72,7 +75,7 @@ pub fn prepare_archive(path: &Path, scratch: &Path) -> Result<Loadable, Error> {
     })
 }
 
-/// The name under which containerd knows an image, with its registry and its tag.
+/// Returns the name by which containerd knows an image, with its registry and its tag.
 pub fn full_image_name(written: &str) -> Option<String> {
     written
         .parse::<Reference>()
@@ -84,9 +87,12 @@ fn invalid(cause: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, cause.into())
 }
 
+/// Copies the archive, with full image names in its list of images. Returns those names.
 fn rewrite(input: impl Read, out: impl Write, default_name: &str) -> io::Result<BTreeSet<String>> {
     let mut copy = tar::Builder::new(out);
-    let (mut oci, mut docker, mut files) = (None, None, HashSet::new());
+    let mut oci = None;
+    let mut docker = None;
+    let mut files = HashSet::new();
     for entry in tar::Archive::new(input).entries()? {
         let mut entry = entry?;
         let path = entry
@@ -96,13 +102,13 @@ fn rewrite(input: impl Read, out: impl Write, default_name: &str) -> io::Result<
             .to_owned();
         let mut header = entry.header().clone();
         if path == "index.json" || path == "manifest.json" {
-            let list: Value = serde_json::from_reader(entry.take(MAX_INDEX))
+            let list: Value = serde_json::from_reader(entry.take(MAX_INDEX_BYTES))
                 .map_err(|_| invalid(format!("{path} is not JSON")))?;
-            *if path == "index.json" {
-                &mut oci
+            if path == "index.json" {
+                oci = Some(list);
             } else {
-                &mut docker
-            } = Some(list);
+                docker = Some(list);
+            }
         } else if let Some(target) = entry.link_name()? {
             copy.append_link(&mut header, &path, target)?;
         } else if header.entry_type().is_file() {
@@ -113,89 +119,100 @@ fn rewrite(input: impl Read, out: impl Write, default_name: &str) -> io::Result<
         files.insert(path);
     }
 
-    let mut names = BTreeSet::new();
-    let mut name = |written: Option<&str>| -> io::Result<Value> {
-        let written = written.unwrap_or(default_name);
-        let name = full_image_name(written)
-            .ok_or_else(|| invalid(format!("{written:?} is not an image name")))?;
-        names.insert(name.clone());
-        Ok(json!(name))
+    let mut namer = Namer {
+        default_name,
+        files: &files,
+        names: BTreeSet::new(),
     };
-    // An entry that is no mapping names no file, so it ends here.
-    let require = |path: &str| match files.contains(path) && !["", "blobs/"].contains(&path) {
-        true => Ok(()),
-        false => Err(invalid(format!("it lacks {path:?}"))),
-    };
-    // Of an archive that has both lists, containerd reads the OCI one.
+    // If an archive has both lists, containerd reads the OCI one.
     if let Some(mut index) = oci.filter(|_| files.contains("oci-layout")) {
-        for image in index
-            .get_mut("manifests")
-            .and_then(Value::as_array_mut)
-            .into_iter()
-            .flatten()
-        {
-            require(&format!(
-                "blobs/{}",
-                image["digest"]
-                    .as_str()
-                    .unwrap_or_default()
-                    .replace(':', "/")
-            ))?;
-            let mut annotations = image["annotations"]
-                .as_object()
-                .cloned()
-                .unwrap_or_default();
-            let written = |key: &str| {
-                annotations
-                    .get(key)
-                    .and_then(Value::as_str)
-                    .map(str::to_owned)
-            };
-            // The OCI name is often a bare tag.
-            let tagged = written("org.opencontainers.image.ref.name").map(|tag| {
-                if tag.contains([':', '/']) {
-                    tag
-                } else {
-                    format!("{default_name}:{tag}")
-                }
-            });
-            annotations.insert(
-                NAME_ANNOTATION.into(),
-                name(written(NAME_ANNOTATION).or(tagged).as_deref())?,
-            );
-            image["annotations"] = annotations.into();
+        let images = index.get_mut("manifests").and_then(Value::as_array_mut);
+        for image in images.into_iter().flatten() {
+            namer.name_oci_image(image)?;
         }
         append(&mut copy, "index.json", &index.to_string())?;
     } else if let Some(mut list) = docker {
         for image in list.as_array_mut().into_iter().flatten() {
-            let parts = image["Layers"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .chain([&image["Config"]]);
-            parts
-                .map(|part| part.as_str().unwrap_or_default())
-                .try_for_each(require)?;
-            let tags: Vec<&str> = image["RepoTags"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter_map(Value::as_str)
-                .collect();
-            let tags = if tags.is_empty() {
-                vec![None]
-            } else {
-                tags.into_iter().map(Some).collect()
-            };
-            image["RepoTags"] = tags.into_iter().map(&mut name).collect::<io::Result<_>>()?;
+            namer.name_docker_image(image)?;
         }
         append(&mut copy, "manifest.json", &list.to_string())?;
     }
     copy.into_inner()?.flush()?;
-    if names.is_empty() {
-        Err(invalid("it lists no image in index.json or manifest.json"))
-    } else {
-        Ok(names)
+    if namer.names.is_empty() {
+        return Err(invalid("it lists no image in index.json or manifest.json"));
+    }
+    Ok(namer.names)
+}
+
+/// Checks the entries of an archive's list of images, and writes the full names into them.
+struct Namer<'a> {
+    default_name: &'a str,
+    /// The paths of the files in the archive.
+    files: &'a HashSet<String>,
+    /// The names that have been given so far.
+    names: BTreeSet<String>,
+}
+
+impl Namer<'_> {
+    fn name_oci_image(&mut self, image: &mut Value) -> io::Result<()> {
+        let digest = image["digest"].as_str().unwrap_or_default();
+        self.require_file(&format!("blobs/{}", digest.replace(':', "/")))?;
+        let mut annotations = image["annotations"]
+            .as_object()
+            .cloned()
+            .unwrap_or_default();
+        let written = |key: &str| {
+            annotations
+                .get(key)
+                .and_then(Value::as_str)
+                .map(str::to_owned)
+        };
+        // The OCI name is often a bare tag.
+        let tagged = written("org.opencontainers.image.ref.name").map(|tag| {
+            if tag.contains([':', '/']) {
+                tag
+            } else {
+                format!("{}:{tag}", self.default_name)
+            }
+        });
+        let name = self.full_name(written(NAME_ANNOTATION).or(tagged).as_deref())?;
+        annotations.insert(NAME_ANNOTATION.into(), name);
+        image["annotations"] = annotations.into();
+        Ok(())
+    }
+
+    fn name_docker_image(&mut self, image: &mut Value) -> io::Result<()> {
+        let layers = image["Layers"].as_array().into_iter().flatten();
+        for part in layers.chain([&image["Config"]]) {
+            self.require_file(part.as_str().unwrap_or_default())?;
+        }
+        let tags = image["RepoTags"].as_array().into_iter().flatten();
+        let mut names = Vec::new();
+        for tag in tags.filter_map(Value::as_str) {
+            names.push(self.full_name(Some(tag))?);
+        }
+        if names.is_empty() {
+            names.push(self.full_name(None)?);
+        }
+        image["RepoTags"] = names.into();
+        Ok(())
+    }
+
+    /// An entry that is not a JSON object gives an empty path. It must fail here, because writing a
+    /// name into it would panic.
+    fn require_file(&self, path: &str) -> io::Result<()> {
+        if !self.files.contains(path) || ["", "blobs/"].contains(&path) {
+            return Err(invalid(format!("it lacks {path:?}")));
+        }
+        Ok(())
+    }
+
+    fn full_name(&mut self, written: Option<&str>) -> io::Result<Value> {
+        let written = written.unwrap_or(self.default_name);
+        let name = full_image_name(written)
+            .ok_or_else(|| invalid(format!("{written:?} is not an image name")))?;
+        self.names.insert(name.clone());
+        Ok(json!(name))
     }
 }
 

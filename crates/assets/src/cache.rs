@@ -1,4 +1,4 @@
-//! The cache of verified programs.
+//! The local cache of downloaded binaries, whose checksums have been verified.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -14,7 +14,7 @@ use crate::{Error, download, unpack};
 
 const RECEIPT: &str = "receipt.json";
 
-/// Hears how downloads go.
+/// A listener that is told how downloads progress.
 pub trait Progress {
     fn downloading(&self, _what: &str, _done: u64, _total: Option<u64>) {}
     fn downloaded(&self, _what: &str) {}
@@ -24,7 +24,7 @@ pub struct Silent;
 
 impl Progress for Silent {}
 
-/// What a program was when it came out of a verified download.
+/// The checksum, size and time of a binary when it was unpacked from a verified download.
 #[derive(Serialize, Deserialize)]
 struct Receipt {
     sha256: String,
@@ -65,7 +65,7 @@ impl Cache {
         &self.root
     }
 
-    /// Fails, naming `what` is missing, if the cache must not download.
+    /// Fails if the cache is offline. `what` names the missing thing in the error.
     pub fn require_online(&self, what: &str) -> Result<(), Error> {
         if self.offline {
             Err(Error::Offline {
@@ -77,7 +77,7 @@ impl Cache {
         }
     }
 
-    /// The folder of an asset's programs, whether or not they are there.
+    /// Returns the directory for an asset's binaries, whether or not they have been downloaded.
     pub fn folder(&self, asset: &Asset) -> PathBuf {
         match (&asset.origin, &asset.sha256) {
             (Origin::System { folder }, _) => folder.into(),
@@ -90,16 +90,18 @@ impl Cache {
         }
     }
 
-    /// The asset, with its publisher's checksum if it had none. Offline, only a checksum that was read before counts.
+    /// Returns the asset with its publisher's checksum filled in, if it had none. Offline, only a
+    /// checksum that was read before is used.
     pub async fn pin(&self, asset: &Asset) -> Result<Asset, Error> {
         let (Origin::Release { url, checksum_url }, None) = (&asset.origin, &asset.sha256) else {
             return Ok(asset.clone());
         };
-        let sha256 = match self.offline {
-            true => fs::read_to_string(self.checksum_path(url))
+        let sha256 = if self.offline {
+            fs::read_to_string(self.checksum_path(url))
                 .ok()
-                .filter(|sum| sum.len() == 64),
-            false => Some(download::checksum(url, checksum_url).await?),
+                .filter(|sum| sum.len() == 64)
+        } else {
+            Some(download::checksum(url, checksum_url).await?)
         };
         Ok(Asset {
             sha256,
@@ -107,7 +109,7 @@ impl Cache {
         })
     }
 
-    /// Downloads a release file as its publisher has it, and checks it.
+    /// Downloads a release file without unpacking it, and verifies its checksum.
     pub async fn download(
         &self,
         url: &str,
@@ -128,7 +130,8 @@ impl Cache {
         self.root.join("checksums").join(sha256(url))
     }
 
-    /// Makes sure that the asset's programs are there and intact, and returns their folder.
+    /// Makes sure that the asset's binaries are in the cache and intact, and returns their
+    /// directory.
     pub async fn fetch(&self, asset: &Asset, progress: &dyn Progress) -> Result<PathBuf, Error> {
         let asset = self.pin(asset).await?;
         let folder = self.folder(&asset);
@@ -142,9 +145,10 @@ impl Cache {
         self.require_online(&what)?;
 
         let staging = folder.with_added_extension("partial");
-        let _turn = Self::wait_for_turn(&folder)
+        let _lock = Self::lock_entry(&folder)
             .await
             .map_err(Error::io(&folder))?;
+        // Another process may have downloaded it while this one waited for the lock.
         if is_intact(&folder, &asset.programs) {
             return Ok(folder);
         }
@@ -156,7 +160,9 @@ impl Cache {
                 progress.downloading(&what, done, total)
             })
             .await?;
-            let (staging, folder, url) = (staging.clone(), folder.clone(), url.clone());
+            let staging = staging.clone();
+            let folder = folder.clone();
+            let url = url.clone();
             let installed = tokio::task::spawn_blocking(move || {
                 install(&staging, &url, &asset.programs, &folder)
             })
@@ -178,7 +184,8 @@ impl Cache {
         written.map(|()| folder).map_err(Error::io(remembered))
     }
 
-    /// The name and checksum of each file in a fetched asset's folder. The last says that the folder is whole.
+    /// Returns the name and checksum of each file of a fetched asset. The receipt comes last,
+    /// because it marks a copy of the directory as complete.
     pub fn files(&self, asset: &Asset) -> Result<Vec<(String, String)>, Error> {
         let path = self.folder(asset).join(RECEIPT);
         let bytes = fs::read(&path).map_err(Error::io(&path))?;
@@ -187,28 +194,30 @@ impl Cache {
             .map_err(Error::io(&path))?;
         Ok(receipts
             .into_iter()
-            .map(|(name, own)| (name, own.sha256))
+            .map(|(name, receipt)| (name, receipt.sha256))
             .chain([(RECEIPT.into(), sha256(bytes))])
             .collect())
     }
 
-    /// Waits until no other process is making the entry at `path`, and keeps the others out until the file is closed.
-    pub async fn wait_for_turn(path: &Path) -> io::Result<File> {
+    /// Waits until no other process is creating the cache entry at `path`, and keeps the others out
+    /// until the returned file is closed.
+    pub async fn lock_entry(path: &Path) -> io::Result<File> {
         fs::create_dir_all(path.parent().unwrap_or(path))?;
         let file = File::create(path.with_added_extension("lock"))?;
         tokio::task::spawn_blocking(move || file.lock().map(|()| file)).await?
     }
 }
 
-fn install(staging: &Path, url: &str, programs: &[String], folder: &Path) -> io::Result<()> {
+fn install(staging: &Path, url: &str, binaries: &[String], folder: &Path) -> io::Result<()> {
     let download = staging.join(".download");
-    unpack::unpack(&download, url, programs, staging)?;
+    unpack::unpack(&download, url, binaries, staging)?;
     let _ = fs::remove_file(download);
     let mut receipts = BTreeMap::new();
-    for program in programs {
-        let (path, found) = (staging.join(program), fs::metadata(staging.join(program))?);
+    for binary in binaries {
+        let path = staging.join(binary);
+        let found = fs::metadata(&path)?;
         receipts.insert(
-            program,
+            binary,
             Receipt {
                 sha256: sha256_of_file(&path)?,
                 length: found.len(),
@@ -221,15 +230,16 @@ fn install(staging: &Path, url: &str, programs: &[String], folder: &Path) -> io:
     fs::rename(staging, folder)
 }
 
-/// A program is hashed again only if it was touched: hashing all of them would take longer than booting a node.
-fn is_intact(folder: &Path, programs: &[String]) -> bool {
+/// A binary is hashed again only if its size or time has changed, because hashing all of them would
+/// take longer than booting a node.
+fn is_intact(folder: &Path, binaries: &[String]) -> bool {
     let receipts: BTreeMap<String, Receipt> = fs::read(folder.join(RECEIPT))
         .ok()
         .and_then(|bytes| serde_json::from_slice(&bytes).ok())
         .unwrap_or_default();
-    programs.iter().all(|program| {
-        let path = folder.join(program);
-        let (Some(receipt), Ok(found)) = (receipts.get(program), fs::metadata(&path)) else {
+    binaries.iter().all(|binary| {
+        let path = folder.join(binary);
+        let (Some(receipt), Ok(found)) = (receipts.get(binary), fs::metadata(&path)) else {
             return false;
         };
         let is_untouched = found.len() == receipt.length

@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
-// Where the processor has no instructions for SHA-256, this one's assembly is much faster than `sha2`.
+// On processors without SHA-256 instructions, AWS-LC's assembly is much faster than the `sha2`
+// crate.
 use aws_lc_rs::digest::{Context, SHA256, digest};
 
 pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
@@ -20,7 +21,7 @@ pub fn sha256_of_file(path: &Path) -> io::Result<String> {
     Ok(hashing.finish().0)
 }
 
-/// A writer that sums up what passes through it.
+/// A writer that hashes and counts the bytes that pass through it.
 pub(crate) struct Hashing<W> {
     inner: W,
     hasher: Context,
@@ -36,7 +37,7 @@ impl<W> Hashing<W> {
         }
     }
 
-    /// The checksum and the length.
+    /// Returns the checksum and the length.
     pub fn finish(self) -> (String, u64) {
         (hex::encode(self.hasher.finish()), self.length)
     }

@@ -23,7 +23,7 @@ pub(crate) fn conda_url(file: &str) -> String {
     format!("{}{file}", channel.platform_url(Subdir::Linux64))
 }
 
-/// The checksum of the file at `url`, from the publisher's list at `checksum_url`.
+/// Reads the checksum of the file at `url` from the publisher's list at `checksum_url`.
 pub(crate) async fn checksum(url: &str, checksum_url: &str) -> Result<String, Error> {
     let text = retry(async || {
         get(checksum_url)
@@ -40,7 +40,8 @@ pub(crate) async fn checksum(url: &str, checksum_url: &str) -> Result<String, Er
     })
 }
 
-/// Publishers write a bare checksum, or lines of checksum and name, some of them inside a PGP signature.
+/// Publishers write a bare checksum, or lines of checksum and name, some of them inside a PGP
+/// signature.
 fn find_checksum(text: &str, file: &str) -> Option<String> {
     text.lines().find_map(|line| {
         let mut words = line.split_whitespace();
@@ -54,7 +55,8 @@ fn find_checksum(text: &str, file: &str) -> Option<String> {
     })
 }
 
-/// Downloads `url` to `path` and checks it. `progress` gets the bytes so far, and the total if it is known.
+/// Downloads `url` to `path` and checks it. `progress` gets the bytes so far, and the total if it
+/// is known.
 pub(crate) async fn file(
     url: &str,
     expected: &str,
@@ -63,7 +65,8 @@ pub(crate) async fn file(
 ) -> Result<(), Error> {
     let found = retry(async || {
         let mut response = get(url).await?;
-        let (mut done, total) = (0, response.content_length());
+        let mut done = 0;
+        let total = response.content_length();
         let mut file = Hashing::new(File::create(path).map_err(Error::io(path))?);
         while let Some(chunk) = response.chunk().await.map_err(failed(url))? {
             file.write_all(&chunk).map_err(Error::io(path))?;
@@ -111,7 +114,8 @@ async fn get(url: &str) -> Result<Response, Error> {
     response.error_for_status().map_err(failed(url))
 }
 
-/// Only a broken transfer is tried again: a missing or corrupt file would be the same the next time.
+/// Only a broken transfer is tried again: a missing or corrupt file would be the same the next
+/// time.
 async fn retry<T>(attempt: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
     let mut backoff = Backoff::with_attempts(ATTEMPTS);
     loop {
@@ -140,7 +144,8 @@ mod tests {
 
     #[test]
     fn every_publishers_checksum_format_is_read() {
-        let (ours, other) = ("a".repeat(64), "b".repeat(64));
+        let ours = "a".repeat(64);
+        let other = "b".repeat(64);
         let formats = [
             ours.clone(),
             format!("{}  runc.amd64\n", ours.to_uppercase()),

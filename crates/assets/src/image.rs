@@ -1,4 +1,4 @@
-//! Container images made from one static program, so that no registry is needed.
+//! Building a container image from one static binary, so that no registry is needed.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
@@ -12,27 +12,34 @@ use crate::digest::{Hashing, sha256};
 pub(crate) const NAME_ANNOTATION: &str = "io.containerd.image.name";
 const BLOCK: u64 = 512;
 
-/// Writes an OCI archive of image `name`, which holds `program` at `entrypoint[0]`. The same input gives the same image.
+/// Writes an OCI archive of the image `name`, which holds `binary` at `entrypoint[0]`. The same
+/// input always gives the same image.
 pub fn write_image(
     name: &str,
-    program: &Path,
+    binary: &Path,
     entrypoint: &[&str],
     architecture: Architecture,
     out: impl Write,
 ) -> io::Result<()> {
-    let inside = entrypoint
+    let path_in_image = entrypoint
         .first()
         .ok_or(io::ErrorKind::InvalidInput)?
         .trim_start_matches('/');
     let mut hashing = Hashing::new(io::sink());
-    io::copy(&mut layer(program, inside)?, &mut hashing)?;
+    io::copy(&mut layer(binary, path_in_image)?, &mut hashing)?;
     let (layer_sum, layer_length) = hashing.finish();
-    let descriptor = |kind: &str, sum: &str, length: u64| json!({ "mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{sum}"), "size": length });
+    let descriptor = |kind: &str, sum: &str, length: u64| {
+        json!({
+            "mediaType": format!("application/vnd.oci.image.{kind}"),
+            "digest": format!("sha256:{sum}"),
+            "size": length,
+        })
+    };
 
     let mut archive = tar::Builder::new(out);
     archive.append(
         &header(&format!("blobs/sha256/{layer_sum}"), layer_length)?,
-        layer(program, inside)?,
+        layer(binary, path_in_image)?,
     )?;
     let mut add_blob = |kind: &str, value: Value| -> io::Result<Value> {
         let text = value.to_string();
@@ -70,12 +77,13 @@ pub fn write_image(
     archive.into_inner()?.flush()
 }
 
-/// A tar archive of one file, as a stream: the agent's memory must not grow with the program's size.
-fn layer(program: &Path, inside: &str) -> io::Result<impl Read> {
-    let file = File::open(program)?;
+/// Streams a tar archive of one file, so that the agent's memory does not grow with the binary's
+/// size.
+fn layer(binary: &Path, path_in_image: &str) -> io::Result<impl Read> {
+    let file = File::open(binary)?;
     let length = file.metadata()?.len();
     let padding = io::repeat(0).take(length.next_multiple_of(BLOCK) - length + 2 * BLOCK);
-    let stream = io::Cursor::new(*header(inside, length)?.as_bytes())
+    let stream = io::Cursor::new(*header(path_in_image, length)?.as_bytes())
         .chain(file)
         .chain(padding);
     Ok(BufReader::with_capacity(1 << 17, stream))

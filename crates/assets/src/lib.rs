@@ -1,4 +1,5 @@
-//! From an [`Asset`](windlass_spec::Asset) to verified programs in a cache, and from programs to images.
+//! Downloading and verifying the binaries that a cluster needs, and building, checking and copying
+//! container images.
 
 mod agent;
 mod archive;
@@ -61,10 +62,10 @@ impl Error {
         Some(match self {
             Self::NotFound { .. } => "check the version and, if you use one, the mirror",
             Self::Corrupt { .. } => {
-                "nothing was kept; run the command again, and check the mirror or proxy if it fails again"
+                "the download was discarded; run the command again, and check the mirror or proxy if it fails again"
             }
             Self::Offline { .. } => "run the command once without WINDLASS_OFFLINE",
-            Self::NotImage { .. } => "make one with `docker save -o FILE IMAGE`",
+            Self::NotImage { .. } => "create one with `docker save -o FILE IMAGE`",
             Self::Io { .. }
             | Self::Download { .. }
             | Self::NoChecksum { .. }

@@ -1,10 +1,13 @@
-//! A pause program for arm64, for which catatonit has no release and the clouds' images have no package.
+//! A pause binary for arm64, for which catatonit has no release and the clouds' images have no
+//! package.
 //!
-//! It is kept as machine code, because building a static arm64 program would take a cross toolchain in every build of
-//! Windlass. `llvm-mc -triple=aarch64 -show-encoding` turns the assembly in the comments into these numbers.
+//! It is written as machine code, because building a static arm64 binary would take a cross
+//! toolchain in every build of Windlass. `llvm-mc -triple=aarch64 -show-encoding` turns the
+//! assembly in the comments into these numbers.
 
-/// The first process of a pod must reap orphans, and exit when it is told to. The kernel reaps the children of a process
-/// that ignores SIGCHLD, and it delivers a signal to the first process of a namespace if that signal is blocked.
+/// The first process of a pod must reap orphans, and exit when it is told to. The kernel reaps the
+/// children of a process that ignores SIGCHLD, and it delivers a signal to the first process of a
+/// namespace if that signal is blocked.
 #[rustfmt::skip]
 const INSTRUCTIONS: [u32; 24] = [
     // rt_sigprocmask(SIG_BLOCK, {SIGINT, SIGTERM}, NULL, 8)
@@ -43,7 +46,7 @@ const LOAD_ADDRESS: u64 = 0x40_0000;
 /// The largest page size of arm64 kernels.
 const ALIGNMENT: u64 = 0x1_0000;
 
-/// A static ELF executable with one segment. It ignores its arguments.
+/// Returns a static ELF executable with one segment. It ignores its arguments.
 pub fn arm64_pause_program() -> Vec<u8> {
     let code: Vec<u8> = INSTRUCTIONS
         .iter()

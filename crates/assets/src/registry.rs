@@ -18,13 +18,14 @@ const MANIFESTS: [&str; 4] = [
     "application/vnd.docker.distribution.manifest.v2+json",
 ];
 
-/// A mirror, which has each image under its own path without its host.
+/// A registry that mirrors images. It has each image under its original path, without the original
+/// host.
 pub struct Registry {
     host: String,
-    /// Empty, or with a `/` at its end.
+    /// The path under which the images are stored. It is empty, or ends in `/`.
     prefix: String,
-    is_plain: bool,
-    /// A Docker config.
+    is_http: bool,
+    /// The Docker config that has the logins for this registry and for the original ones.
     logins: Value,
 }
 
@@ -41,28 +42,27 @@ impl Registry {
         Self {
             host: host.into(),
             prefix,
-            is_plain: scheme == "http",
+            is_http: scheme == "http",
             logins,
         }
     }
 
     fn target(&self, source: &Reference) -> Reference {
-        let (host, repository) = (
-            self.host.clone(),
-            format!("{}{}", self.prefix, source.repository()),
-        );
+        let host = self.host.clone();
+        let repository = format!("{}{}", self.prefix, source.repository());
         match (source.tag(), source.digest()) {
             (None, Some(digest)) => Reference::with_digest(host, repository, digest.into()),
             (tag, _) => Reference::with_tag(host, repository, tag.unwrap_or("latest").into()),
         }
     }
 
+    /// Returns the name that an image has in this registry.
     pub fn name_of(&self, image: &str) -> Option<String> {
         Some(self.target(&image.parse().ok()?).whole())
     }
 
     fn login(&self, image: &Reference) -> RegistryAuth {
-        let is_its = |(key, _): &(&String, &Value)| {
+        let is_for_registry = |(key, _): &(&String, &Value)| {
             let host = key
                 .rsplit("://")
                 .next()
@@ -73,7 +73,7 @@ impl Registry {
             .as_object()
             .into_iter()
             .flatten()
-            .find(is_its);
+            .find(is_for_registry);
         let text = entry.and_then(|(_, entry)| {
             String::from_utf8(BASE64_STANDARD.decode(entry["auth"].as_str()?).ok()?).ok()
         });
@@ -83,7 +83,7 @@ impl Registry {
         })
     }
 
-    /// Returns false if the mirror had it already.
+    /// Copies an image into this registry. Returns false if the registry already had it.
     pub async fn copy(&self, image: &str) -> Result<bool, Error> {
         let copy = async {
             let source: Reference = image.parse()?;
@@ -91,11 +91,14 @@ impl Registry {
             let is_loopback = ["127.0.0.1:", "localhost:"]
                 .iter()
                 .any(|host| source.registry().starts_with(host));
-            let plain = [
-                self.is_plain.then(|| self.host.clone()),
-                is_loopback.then(|| source.registry().to_owned()),
-            ];
-            let protocol = ClientProtocol::HttpsExcept(plain.into_iter().flatten().collect());
+            let mut http_hosts = Vec::new();
+            if self.is_http {
+                http_hosts.push(self.host.clone());
+            }
+            if is_loopback {
+                http_hosts.push(source.registry().to_owned());
+            }
+            let protocol = ClientProtocol::HttpsExcept(http_hosts);
             let client = Client::try_from(ClientConfig {
                 protocol,
                 use_monolithic_push: true,
@@ -116,7 +119,8 @@ impl Registry {
         })
     }
 
-    /// Its parts go first, so a manifest that is there is whole.
+    /// Copies a manifest after everything that it refers to, so that a manifest in the registry is
+    /// always complete.
     async fn copy_manifest(
         &self,
         client: &Client,
@@ -140,7 +144,7 @@ impl Registry {
         let manifest: Value = serde_json::from_slice(&bytes)?;
         let items = |key: &str| manifest[key].as_array().into_iter().flatten();
         for digest in items("manifests")
-            .filter_map(|own| own["digest"].as_str())
+            .filter_map(|entry| entry["digest"].as_str())
             .filter(|_| depth < 3)
         {
             let [from, to] = [source, target].map(|image| image.clone_with_digest(digest.into()));

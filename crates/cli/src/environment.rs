@@ -1,4 +1,5 @@
-//! What the environment says, and the session that follows from it.
+//! Chooses the cluster, the state store and the cache from the global flags and the environment
+//! variables, and opens a session with them.
 
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -6,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use windlass_assets::Cache;
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_ops::apply::SavedPlan;
 use windlass_ops::session::Session;
 use windlass_pki::kubeconfig::Kubeconfigs;
@@ -17,6 +19,7 @@ use crate::input::variable;
 use crate::platforms::{self, KeyServices};
 use crate::terminal::Terminal;
 
+/// The name of the cluster that a bare `windlass up` creates, which we call the quick start.
 const QUICK_START: &str = "local";
 const STORE_VARIABLES: [&str; 2] = ["WINDLASS_STATE_STORE", "KOPS_STATE_STORE"];
 
@@ -30,10 +33,10 @@ pub struct Environment {
 }
 
 fn home() -> Result<PathBuf> {
-    std::env::home_dir().context("can't find the home folder\nhint: set HOME")
+    std::env::home_dir().context_with_hint(|| hinted("can't find the home directory", "set HOME"))
 }
 
-/// Our folder under one of the XDG base directories.
+/// Returns Windlass's directory under the XDG base directory that the variable `name` holds.
 fn standard_folder(name: &str, below_home: &str) -> Result<PathBuf> {
     match variable(name)
         .map(PathBuf::from)
@@ -55,7 +58,10 @@ fn refuse_root_with_users_home() -> Result<()> {
         invoker.is_none()
             || home().ok().and_then(owner) != invoker
             || !rustix::process::geteuid().is_root(),
-        "Windlass runs as root, with another user's home folder\nhint: run it without sudo, which it calls when it must"
+        hinted(
+            "Windlass is running as root with another user's home directory",
+            "run it without sudo; Windlass calls sudo itself when it needs root"
+        )
     );
     Ok(())
 }
@@ -123,11 +129,12 @@ impl Environment {
         )?)
     }
 
-    /// The cluster that the command names: by `given`, which is its argument or its manifest's, or by `--name`.
+    /// Returns the cluster that the command line names. `given` comes from an argument or from a
+    /// manifest, and must agree with `--name`.
     pub fn explicit_name(&self, given: Option<ClusterName>) -> Result<Option<ClusterName>> {
         match (given, &self.name) {
             (Some(given), Some(flag)) if given != *flag => {
-                bail!("this command is given cluster {given}, but --name says {flag}")
+                bail!("this command was given cluster {given}, but --name says {flag}")
             }
             (given, flag) => Ok(given.or(flag.clone())),
         }
@@ -135,8 +142,10 @@ impl Environment {
 
     pub fn chosen_name(&self, given: Option<ClusterName>) -> Result<Option<ClusterName>> {
         let from_environment = || {
-            variable("KOPS_CLUSTER_NAME")
-                .map(|name| name.parse().context("KOPS_CLUSTER_NAME is not usable"))
+            variable("KOPS_CLUSTER_NAME").map(|name| {
+                name.parse()
+                    .context("KOPS_CLUSTER_NAME is not a valid cluster name")
+            })
         };
         self.explicit_name(given)?
             .map(Ok)
@@ -155,13 +164,18 @@ impl Environment {
     /// This has no default name, for a command that must never act on a cluster by accident.
     pub fn named_session(&self, given: Option<ClusterName>) -> Result<Session> {
         self.open(
-            self.chosen_name(given)?
-                .context("name the cluster\nhint: add --name NAME")?,
+            self.chosen_name(given)?.context_with_hint(|| {
+                hinted(
+                    "you must name the cluster, because this command has no default",
+                    "add --name NAME",
+                )
+            })?,
             self.store()?,
         )
     }
 
-    /// The quick start's cluster. No variable leads it elsewhere, so it can't reach production.
+    /// Opens the quick start's cluster. It ignores the variables that name a cluster or a store, so
+    /// that it can't reach production by accident.
     pub fn quick_start(&self) -> Result<Session> {
         self.open(
             QUICK_START.parse()?,
@@ -172,7 +186,8 @@ impl Environment {
         )
     }
 
-    /// The variable that leads other commands to another store than the quick start's.
+    /// Returns the variable, if any, that makes other commands use a different store from the quick
+    /// start's.
     pub fn store_variable(&self) -> Option<&'static str> {
         STORE_VARIABLES
             .into_iter()
@@ -220,7 +235,8 @@ impl Environment {
         ))
     }
 
-    /// The cluster and the store that a saved plan was made for. Only flags can say otherwise.
+    /// Opens the cluster and the store that a saved plan was made for. Environment variables are
+    /// ignored, but `--state` overrides the store.
     pub fn session_of(&self, saved: &SavedPlan, given: Option<ClusterName>) -> Result<Session> {
         let named = self
             .explicit_name(given)?
@@ -236,17 +252,19 @@ impl Environment {
         )
     }
 
-    /// A session for a cluster's twin, and the folder that holds the twin's store and kubeconfig.
-    pub fn twin_of(&self, original: &Session) -> Result<(Session, PathBuf)> {
+    /// Opens the temporary local cluster on which a change to `original` is rehearsed. Also returns
+    /// the directory that holds its store and kubeconfig.
+    pub fn rehearsal_session(&self, original: &Session) -> Result<(Session, PathBuf)> {
         let id = windlass_spec::Revision::of(&(original.store.to_string(), &original.name));
         let folder = standard_folder("XDG_DATA_HOME", ".local/share")?
             .join("rehearsals")
             .join(id.as_str());
-        // The twin gets no environment variables, so that it has no credential for any other store.
+        // The rehearsal cluster gets no environment variables, so that it has no credential for any
+        // other store.
         let store = Store::open(&folder.join("state").to_string_lossy(), Access::default())?;
-        let mut twin = self.open_quietly(original.name.clone(), store)?;
-        twin.kubeconfigs = Kubeconfigs::new(folder.join("kubeconfig"), Vec::new());
-        Ok((twin, folder))
+        let mut rehearsal = self.open_quietly(original.name.clone(), store)?;
+        rehearsal.kubeconfigs = Kubeconfigs::new(folder.join("kubeconfig"), Vec::new());
+        Ok((rehearsal, folder))
     }
 
     /// Says which cluster and store a command is about to work on.

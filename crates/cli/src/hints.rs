@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 const OPENING: &str = "`windlass ";
-/// These commands are about no one cluster.
+/// These commands do not work on a particular cluster, so they get no `--name`.
 const WITHOUT_CLUSTER: [&str; 7] = [
     "get clusters",
     "get versions",
@@ -18,12 +18,12 @@ const WITHOUT_CLUSTER: [&str; 7] = [
 #[derive(Debug, Clone, Default)]
 pub struct ClusterFlags {
     pub name: Option<String>,
-    /// Absent if the next command finds the store by itself.
+    /// This is `None` if the next command would find the store without `--state`.
     pub state: Option<String>,
 }
 
 impl ClusterFlags {
-    /// Adds them to each `windlass` command in backticks that lacks them.
+    /// Adds the flags to each `windlass` command in backticks that lacks them.
     pub fn complete(&self, text: &str) -> String {
         let mut completed = String::new();
         let mut rest = text;

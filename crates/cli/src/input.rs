@@ -1,4 +1,4 @@
-//! The files and environment variables that commands are given.
+//! Reads the files and environment variables that commands are given.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -10,39 +10,39 @@ use windlass_spec::Manifest;
 /// A file's name, for messages, and its contents.
 pub type Contents = (String, Vec<u8>);
 
-/// Reads a file, or standard input for `-`. Of one that is too large it reads just enough to tell.
+/// Reads a file, or standard input for `-`. It stops one byte past the size limit, so that the
+/// caller can reject a huge file without loading it.
 pub fn read(path: &Path) -> Result<Contents> {
-    let (name, mut bytes) = (
-        if path == "-" {
-            "standard input".into()
-        } else {
-            path.display().to_string()
-        },
-        Vec::new(),
-    );
+    let name = if path == "-" {
+        "standard input".into()
+    } else {
+        path.display().to_string()
+    };
+    let mut bytes = Vec::new();
     let reader: std::io::Result<Box<dyn Read>> = if path == "-" {
         Ok(Box::new(std::io::stdin()))
     } else {
-        File::open(at_home(path)).map(|file| Box::new(file) as _)
+        File::open(expand_tilde(path)).map(|file| Box::new(file) as _)
     };
     let read = reader.and_then(|reader| {
         reader
             .take(Manifest::MAX_BYTES as u64 + 1)
             .read_to_end(&mut bytes)
     });
-    read.with_context(|| format!("can't read {name}"))
-        .map(|_| (name, bytes))
+    read.with_context(|| format!("can't read {name}"))?;
+    Ok((name, bytes))
 }
 
-/// The shell leaves a `~` alone after `=` or a comma.
-fn at_home(path: &Path) -> PathBuf {
+/// Expands a leading `~`, which the shell leaves alone after `=` or a comma.
+fn expand_tilde(path: &Path) -> PathBuf {
     path.strip_prefix("~")
         .ok()
         .zip(std::env::home_dir())
         .map_or(path.to_owned(), |(rest, home)| home.join(rest))
 }
 
-/// Each file, and in each folder the files that `is_wanted`, in the order of their paths.
+/// Reads each file in `paths`. From a directory it reads the files that pass `is_wanted`, sorted by
+/// path.
 pub fn read_all(paths: &[PathBuf], is_wanted: fn(&Path) -> bool) -> Result<Vec<Contents>> {
     let mut files = Vec::new();
     for path in paths {
@@ -50,7 +50,7 @@ pub fn read_all(paths: &[PathBuf], is_wanted: fn(&Path) -> bool) -> Result<Vec<C
         found.retain(|file| file == path || is_wanted(file));
         ensure!(
             !found.is_empty(),
-            "the folder {} holds no file to read",
+            "the directory {} contains no file to read",
             path.display()
         );
         files.extend(
@@ -63,18 +63,18 @@ pub fn read_all(paths: &[PathBuf], is_wanted: fn(&Path) -> bool) -> Result<Vec<C
     Ok(files)
 }
 
-/// The files below a folder, or else the path itself.
+/// Lists the files below a directory. For any other path, it returns the path itself.
 pub fn paths_in(path: &Path) -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();
-    if !at_home(path).is_dir() {
+    if !expand_tilde(path).is_dir() {
         return Ok(vec![path.to_owned()]);
     }
-    walk(&at_home(path), &mut found)
-        .with_context(|| format!("can't read {}", path.display()))
-        .map(|()| found)
+    walk(&expand_tilde(path), &mut found)
+        .with_context(|| format!("can't read {}", path.display()))?;
+    Ok(found)
 }
 
-/// Passes over hidden entries, such as `.git`, and links to folders, which may go in circles.
+/// Skips hidden entries, such as `.git`, and symbolic links to directories, which may form a loop.
 fn walk(folder: &Path, found: &mut Vec<PathBuf>) -> std::io::Result<()> {
     let mut entries = fs::read_dir(folder)?.collect::<Result<Vec<_>, _>>()?;
     entries.sort_by_key(fs::DirEntry::file_name);
@@ -107,7 +107,7 @@ pub fn manifests(paths: &[PathBuf]) -> Result<Manifest> {
     Ok(Manifest::parse_all(&manifest_files(paths)?)?)
 }
 
-/// A file's name, and its text.
+/// Decodes a file, and returns its name and its text.
 pub fn text((name, bytes): Contents) -> Result<(String, String)> {
     ensure!(
         bytes.len() <= Manifest::MAX_BYTES,
@@ -118,11 +118,12 @@ pub fn text((name, bytes): Contents) -> Result<(String, String)> {
     Ok((name, text))
 }
 
-/// The passphrase in a file, without its line end.
+/// Reads the passphrase in a file, without its trailing newline.
 pub fn passphrase(path: &Path) -> Result<String> {
     let name = path.display();
     let bytes = fs::read(path).with_context(|| format!("can't read the passphrase in {name}"))?;
-    // UTF-8 is taken byte for byte, with any byte order mark: keys may already be encrypted with exactly those bytes.
+    // UTF-8 is taken byte for byte, with any byte order mark: keys may already be encrypted with
+    // exactly those bytes.
     let text = String::from_utf8(bytes)
         .or_else(|error| text((name.to_string(), error.into_bytes())).map(|(_, text)| text))?;
     Ok(text.trim_end_matches(['\r', '\n']).to_owned())

@@ -1,4 +1,5 @@
-//! Ctrl-C and SIGTERM. They end the program at once, unless it has asked to stop by itself at the first.
+//! Handles Ctrl-C and SIGTERM. They end the process at once, unless an operation is catching them
+//! in order to stop at a safe point. A second signal always ends the process.
 
 use std::cell::Cell;
 use std::io::Write;
@@ -10,15 +11,17 @@ use tokio::signal::unix::{SignalKind, signal};
 #[derive(Default)]
 pub struct Interrupt {
     is_listening: Cell<bool>,
+    /// How many operations are catching the signals.
     catchers: Arc<AtomicUsize>,
-    has_come: Arc<AtomicBool>,
+    was_received: Arc<AtomicBool>,
 }
 
 impl Interrupt {
-    pub fn has_come(&self) -> bool {
-        self.has_come.load(SeqCst)
+    pub fn was_received(&self) -> bool {
+        self.was_received.load(SeqCst)
     }
 
+    /// Starts or stops catching the signals. Calls may nest.
     pub fn catch(&self, is_on: bool) {
         if is_on {
             self.catchers.fetch_add(1, SeqCst)
@@ -30,14 +33,14 @@ impl Interrupt {
         }
         // A handler stays for the life of the process, so it must also do what the default would.
         for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
-            let (Ok(mut signals), catchers, has_come) =
-                (signal(kind), self.catchers.clone(), self.has_come.clone())
-            else {
+            let Ok(mut signals) = signal(kind) else {
                 continue;
             };
+            let catchers = self.catchers.clone();
+            let was_received = self.was_received.clone();
             tokio::spawn(async move {
                 while signals.recv().await.is_some() {
-                    if catchers.load(SeqCst) == 0 || has_come.swap(true, SeqCst) {
+                    if catchers.load(SeqCst) == 0 || was_received.swap(true, SeqCst) {
                         std::process::exit(128 + kind.as_raw_value());
                     }
                     let _ = writeln!(

@@ -9,7 +9,8 @@ use tracing_subscriber::prelude::*;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reader {
     Operator,
-    /// The process is a service on a node. Its log is its only output, and the journal adds the time.
+    /// The process is a service on a node. Its log is its only output, and the journal adds the
+    /// time.
     Journal,
 }
 

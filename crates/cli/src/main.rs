@@ -1,4 +1,5 @@
-//! The `windlass` program: arguments, output and wiring.
+//! The `windlass` binary. It parses the arguments, runs one operation of `windlass_ops`, and prints
+//! the result.
 
 mod args;
 mod commands;
@@ -29,9 +30,12 @@ fn main() -> ExitCode {
         Err(error) => {
             match args::advice(&error) {
                 Some(advice) => Terminal::new().say(&advice),
-                None => drop(error.print()),
+                None => {
+                    let _ = error.print();
+                }
             }
-            // Not clap's 2, which here means that a cluster is not valid, or that a plan has changes.
+            // A usage error exits with 1. clap would use 2, which in Windlass means that a cluster
+            // is not valid, or that a plan has changes.
             return ExitCode::from(u8::from(error.use_stderr()));
         }
     };
@@ -56,7 +60,8 @@ fn main() -> ExitCode {
         .build();
     let result = runtime.map_err(Into::into).and_then(|runtime| {
         let result = runtime.block_on(commands::run(cli, words, terminal.clone()));
-        // After a failure, nothing that is still unpacking or waiting for a lock is worth waiting for.
+        // After a failure, nothing that is still unpacking or waiting for a lock is worth waiting
+        // for.
         runtime.shutdown_background();
         result
     });

@@ -1,4 +1,5 @@
-//! Which crate serves each platform. This is the only file of the binary that names a provider's backend.
+//! Which crate serves each platform. This is the only file of the binary that names a provider's
+//! backend.
 
 use std::pin::Pin;
 use std::rc::Rc;
@@ -33,7 +34,7 @@ type KmsConstructor = fn(&Access) -> Box<dyn Kms>;
 type Connecting<'a> = Pin<Box<dyn Future<Output = Result<Arc<dyn CloudMachine>>> + 'a>>;
 
 impl Wiring {
-    /// For a platform that runs no agent, or whose agents call no cloud.
+    /// Wires a platform that runs no agent, or whose agents call no cloud.
     const fn backend_only(backend: fn(&ProviderContext) -> Result<Backend>) -> Self {
         Self {
             backend,
@@ -54,7 +55,7 @@ fn wiring(platform: Platform) -> Result<Wiring> {
         Platform::Aws => AWS,
         #[cfg(not(feature = "aws"))]
         Platform::Aws => anyhow::bail!(
-            "this Windlass was built without AWS\nhint: build it without --no-default-features"
+            "this Windlass was built without AWS support; build it without --no-default-features"
         ),
         Platform::Gce => GCE,
         Platform::Eks => Wiring::backend_only(|context| {
@@ -80,7 +81,8 @@ const AWS: Wiring = Wiring {
                 Ok(Arc::new(machine) as Arc<dyn CloudMachine>)
             })
         },
-        // An EC2 instance has no region in its environment, and must look for its buckets in its own partition.
+        // An EC2 instance has no region in its environment, and must look for its buckets in its
+        // own partition.
         prepare_store_access: |settings, access| {
             if let Some(region) = settings["region"].as_str() {
                 access
@@ -120,7 +122,8 @@ fn local_backend(context: &ProviderContext) -> Result<Backend> {
     )
 }
 
-/// The backups of any platform are checked by a scratch etcd in a container on this host, which needs Linux.
+/// The backups of any platform are checked by a scratch etcd in a container on this host, which
+/// needs Linux.
 #[cfg(target_os = "linux")]
 fn snapshot_examiner(context: &ProviderContext) -> Option<Rc<dyn SnapshotExaminer>> {
     Some(windlass_local::snapshot_examiner(context))
@@ -157,7 +160,7 @@ fn machine_wiring(settings: &Value) -> Result<MachineWiring> {
     wiring(platform)?.machine.with_context(unknown)
 }
 
-/// `access`, with what the machine that this agent runs on needs to reach the state store.
+/// Extends `access` with what this agent's machine needs to reach the state store.
 pub fn access_of_machine(boot: &Boot, mut access: Access) -> Result<Access> {
     if let Some(settings) = &boot.cloud {
         (machine_wiring(settings)?.prepare_store_access)(settings, &mut access);
@@ -165,7 +168,7 @@ pub fn access_of_machine(boot: &Boot, mut access: Access) -> Result<Access> {
     Ok(access)
 }
 
-/// The cloud of the machine that this agent runs on.
+/// Connects to the cloud that this agent's machine is in, if any.
 pub async fn cloud_of(boot: &Boot, access: &Access) -> Result<Option<Arc<dyn CloudMachine>>> {
     let Some(settings) = &boot.cloud else {
         return Ok(None);
@@ -178,10 +181,16 @@ pub async fn cloud_of(boot: &Boot, access: &Access) -> Result<Option<Arc<dyn Clo
 pub struct KeyServices(pub Access);
 
 impl KeyServices {
-    fn of(&self, key: &str) -> Result<Box<dyn Kms>, String> {
-        let unknown = || format!("{key:?} is not the name of a key in any cloud's key service");
+    fn of(&self, key: &str) -> Result<Box<dyn Kms>, windlass_hint::Hinted> {
+        let unknown = || {
+            windlass_hint::hinted(
+                format!("{key:?} does not name a key in AWS KMS or in Google Cloud KMS"),
+                "set spec.keyEncryption.kms to the key's ARN or its full resource name",
+            )
+        };
         let platform = Platform::of_kms_key(key).ok_or_else(unknown)?;
-        let wiring = wiring(platform).map_err(|error| error.to_string())?;
+        let wiring = wiring(platform)
+            .map_err(|error| windlass_protocol::Explanation::of(&error).into_hinted())?;
         let connect = wiring.kms.ok_or_else(unknown)?;
         Ok(connect(&self.0))
     }
@@ -189,11 +198,11 @@ impl KeyServices {
 
 #[async_trait::async_trait]
 impl Kms for KeyServices {
-    async fn wrap(&self, key: &str, plain: &[u8]) -> Result<Vec<u8>, String> {
+    async fn wrap(&self, key: &str, plain: &[u8]) -> Result<Vec<u8>, windlass_hint::Hinted> {
         self.of(key)?.wrap(key, plain).await
     }
 
-    async fn unwrap(&self, key: &str, wrapped: &[u8]) -> Result<Vec<u8>, String> {
+    async fn unwrap(&self, key: &str, wrapped: &[u8]) -> Result<Vec<u8>, windlass_hint::Hinted> {
         self.of(key)?.unwrap(key, wrapped).await
     }
 }

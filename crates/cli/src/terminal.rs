@@ -1,4 +1,4 @@
-//! Progress, on standard error: bars on a terminal, and plain lines elsewhere.
+//! Shows progress on standard error: bars on a terminal, and plain lines elsewhere.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use serde::Serialize;
 use windlass_assets::Progress;
+use windlass_hint::hinted;
 use windlass_ops::events::{Event, EventKind};
 use windlass_ops::session::Ui;
 use windlass_plan::{Action, Step};
@@ -21,7 +22,8 @@ use crate::input::variable;
 use crate::interrupt::Interrupt;
 use crate::output;
 
-/// In a log, a line about what is going on is worth having only now and then.
+/// Without a terminal, the current activity is printed at most this often, so that it does not
+/// flood a CI log.
 const LOG_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Terminal {
@@ -29,7 +31,7 @@ pub struct Terminal {
     downloads: RefCell<HashMap<String, ProgressBar>>,
     activity: RefCell<Option<ProgressBar>>,
     logged: Cell<Instant>,
-    /// A line for each node that a roll has in hand, with the step that it is in.
+    /// Each node that is being updated has a spinner, and the text of its current step.
     nodes: RefCell<HashMap<String, (ProgressBar, String)>>,
     streams_events: Cell<bool>,
     interrupt: Interrupt,
@@ -56,16 +58,17 @@ impl Terminal {
         }
     }
 
-    /// Prints what a command is about to do. If it `goes_on` in JSON, that is one line, and each event another.
+    /// Prints what a command is about to do. With `-o json`, a command that `will_run` prints its
+    /// preview on one line, and then a line for each event.
     pub fn begin(
         &self,
         form: Output,
-        goes_on: bool,
+        will_run: bool,
         preview: &impl Serialize,
         table: impl FnOnce() -> String,
     ) -> Result<()> {
-        self.settle();
-        self.streams_events.set(goes_on && form == Output::Json);
+        self.clear_activity();
+        self.streams_events.set(will_run && form == Output::Json);
         if self.streams_events.get() {
             output::print(&serde_json::to_string(preview)?)
         } else {
@@ -97,18 +100,19 @@ impl Terminal {
         spinner
     }
 
-    /// Ends the line that shows the current activity.
-    pub fn settle(&self) {
-        self.activity
-            .take()
-            .iter()
-            .for_each(ProgressBar::finish_and_clear);
+    /// Removes the line that shows the current activity.
+    pub fn clear_activity(&self) {
+        if let Some(spinner) = self.activity.take() {
+            spinner.finish_and_clear();
+        }
     }
 
     pub fn say(&self, text: &str) {
-        self.settle();
-        self.bars
-            .suspend(|| drop(writeln!(std::io::stderr(), "{}", self.complete(text))));
+        self.clear_activity();
+        // A closed standard error must not stop a change midway.
+        let _ = self
+            .bars
+            .suspend(|| writeln!(std::io::stderr(), "{}", self.complete(text)));
     }
 }
 
@@ -129,11 +133,9 @@ impl Progress for Terminal {
     }
 
     fn downloaded(&self, what: &str) {
-        self.downloads
-            .borrow_mut()
-            .remove(what)
-            .iter()
-            .for_each(ProgressBar::finish_and_clear);
+        if let Some(bar) = self.downloads.borrow_mut().remove(what) {
+            bar.finish_and_clear();
+        }
         self.say(&format!("verified {what}"));
     }
 }
@@ -160,7 +162,7 @@ impl ProviderUi for Terminal {
     }
 
     fn is_interrupted(&self) -> bool {
-        self.interrupt.has_come()
+        self.interrupt.was_received()
     }
 
     fn finished(&self, step: &Step) {
@@ -177,16 +179,16 @@ impl ProviderUi for Terminal {
 impl Ui for Terminal {
     fn event(&self, event: &Event) {
         if self.streams_events.get() {
-            return self
-                .bars
-                .suspend(|| drop(output::print(&serde_json::json!(event).to_string())));
+            let line = serde_json::json!(event).to_string();
+            let _ = self.bars.suspend(|| output::print(&line));
+            return;
         }
-        let (node, mut nodes) = (
-            event.node.clone().unwrap_or("cluster".into()),
-            self.nodes.borrow_mut(),
-        );
+        let node = event.node.clone().unwrap_or("cluster".into());
+        let mut nodes = self.nodes.borrow_mut();
         let line = match (event.kind, event.seconds) {
-            (EventKind::Waiting, _) => format!("{node}: waiting: {}", event.message),
+            (EventKind::Waiting, _) if !event.is_waiting_for_ready() => {
+                format!("{node}: waiting: {}", event.message)
+            }
             (_, Some(seconds)) if seconds >= 0.5 => {
                 format!("{node}: {} ({seconds:.1}s)", event.message)
             }
@@ -211,10 +213,11 @@ impl Ui for Terminal {
             EventKind::Stopping | EventKind::Done => nodes
                 .drain()
                 .for_each(|(_, (bar, _))| bar.finish_and_clear()),
-            _ => nodes
-                .remove(&node)
-                .iter()
-                .for_each(|(bar, _)| bar.finish_and_clear()),
+            _ => {
+                if let Some((bar, _)) = nodes.remove(&node) {
+                    bar.finish_and_clear();
+                }
+            }
         }
         self.say(&line);
     }
@@ -227,20 +230,22 @@ impl Ui for Terminal {
             (Some(passphrase), _) => passphrase,
             (None, Some(file)) => crate::input::passphrase(file.as_ref())?,
             (None, None) => {
-                let hint =
-                    "hint: set WINDLASS_PASSPHRASE or WINDLASS_PASSPHRASE_FILE, or use a terminal";
                 ensure!(
                     std::io::stdin().is_terminal(),
-                    "the cluster's keys need a passphrase\n{hint}"
+                    hinted(
+                        "the cluster's keys need a passphrase",
+                        "set WINDLASS_PASSPHRASE or WINDLASS_PASSPHRASE_FILE, or run this \
+                         command in a terminal"
+                    )
                 );
-                self.settle();
+                self.clear_activity();
                 let typed = rpassword::prompt_password(if is_new {
                     "New passphrase for the cluster's keys: "
                 } else {
                     "Passphrase: "
                 })?;
                 ensure!(
-                    !is_new || rpassword::prompt_password("The same again: ")? == typed,
+                    !is_new || rpassword::prompt_password("Repeat the passphrase: ")? == typed,
                     "the two passphrases differ"
                 );
                 typed

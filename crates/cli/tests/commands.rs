@@ -72,7 +72,7 @@ fn named_commands_use_the_variables_in_their_order() {
 }
 
 #[test]
-fn every_example_plans_or_if_that_would_reach_for_hosts_lints() {
+fn local_examples_can_be_planned_and_the_others_pass_lint() {
     let examples =
         fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples")).unwrap();
     let plan = |entry: std::io::Result<fs::DirEntry>| {
@@ -213,9 +213,9 @@ fn a_cluster_and_its_groups_can_be_created_one_file_at_a_time() {
     run(&mut home.command("create -f -"), documents[0]).ok();
     home.windlass("update cluster dev")
         .fails_with(&["no control plane"]);
-    documents[1..]
-        .iter()
-        .for_each(|document| drop(run(&mut home.command("create -f -"), document).ok()));
+    for document in &documents[1..] {
+        run(&mut home.command("create -f -"), document).ok();
+    }
     assert!(
         home.windlass("update cluster dev")
             .ok()
@@ -241,14 +241,14 @@ fn bad_input_is_named_and_stores_nothing() {
             "up --kubernetes-version 1.99.0 --yes",
             "unknown Kubernetes version 1.99.0: the supported minors are 1.32",
         ),
-        ("up --kubernetes-version 1.34 --yes", "no patch number"),
+        ("up --kubernetes-version 1.34 --yes", "needs a patch number"),
         ("up --control-plane-count 2 --yes", "odd number"),
         ("up --name Dev --yes", "not a DNS name"),
         ("up --name ../dev --yes", "not a DNS name"),
         ("up --yes --user nobody", "no user \"nobody\""),
         ("up --yes", "the node image is missing from the cache"),
         ("up -f missing.yaml --yes", "can't read missing.yaml"),
-        ("up -f - --yes", "standard input holds no document"),
+        ("up -f - --yes", "standard input contains no YAML document"),
         ("up --name dev --state ftp://bucket --yes", "is not a store"),
         ("create cluster dev --cloud moon", "invalid value 'moon'"),
         (
@@ -282,7 +282,7 @@ fn bad_input_is_named_and_stores_nothing() {
         ),
         (
             "rolling-update cluster --interactive",
-            "roll one group with --instance-group",
+            "update one group with --instance-group",
         ),
         (
             "rolling-update cluster --instance-group-roles apiserver",
@@ -341,7 +341,7 @@ fn offline_any_patch_of_a_known_minor_plans_with_warnings() {
 }
 
 #[test]
-fn deleting_a_cluster_spares_the_secrets_that_a_namesake_keeps_in_its_store() {
+fn deleting_a_cluster_keeps_the_secrets_of_another_cluster_with_the_same_name() {
     let home = home();
     let shared = home.path("shared");
     home.windlass("create cluster prod --cloud local --state shared")
@@ -418,4 +418,25 @@ fn a_channel_file_gives_the_first_version_and_each_upgrade() {
     home.windlass("upgrade cluster dev --kubernetes-version 1.33 --yes")
         .ok();
     assert_eq!(version(), "1.33.4");
+}
+
+#[test]
+fn each_log_level_adds_detail_on_standard_error_and_none_shows_a_secret() {
+    let home = home();
+    home.windlass("create cluster dev --cloud local").ok();
+    let store_secret = |flag: &str| {
+        let words = format!("create secret dockerconfig -f - --force --name dev {flag}");
+        let outcome = run(
+            &mut home.command(&words),
+            r#"{"auths": {"a.test": {"auth": "hunter2"}}}"#,
+        );
+        let log = outcome.stderr.clone();
+        assert!(!log.contains("hunter2"), "{log}");
+        assert!(!outcome.ok().contains("INFO"));
+        (log.contains("INFO"), log.contains("store call"))
+    };
+    assert_eq!(store_secret("-v 10"), (true, true));
+    assert_eq!(store_secret("--v=4"), (true, true));
+    assert_eq!(store_secret("-v=2"), (true, false));
+    assert_eq!(store_secret(""), (false, false));
 }

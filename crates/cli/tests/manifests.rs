@@ -1,4 +1,4 @@
-//! Checking, changing, reviewing and restoring manifests through the commands.
+//! Tests the commands that check, change, review and restore manifests.
 
 use std::fs;
 use std::path::Path;
@@ -70,7 +70,7 @@ fn lint_reports_everything_in_a_folder_with_its_place() {
     home.windlass("create -f in").fails_with(&[
         "a tab indents",
         "placeholder ${SIZE}",
-        "spec.subnets needs cloud aws",
+        "spec.subnets requires cloudProvider aws",
     ]);
     assert_eq!(home.files(".local"), "");
 
@@ -100,10 +100,8 @@ fn what_get_prints_changes_nothing_when_it_is_stored_again() {
     )
     .ok();
     let windlass = |words: &str| home.command(&format!("{words} --name shaped"));
-    let (before, plan) = (
-        home.files(".local"),
-        run(&mut windlass("update cluster -o json"), "").json(),
-    );
+    let before = home.files(".local");
+    let plan = run(&mut windlass("update cluster -o json"), "").json();
     for words in [
         "get all -o yaml",
         "get -o json",
@@ -138,7 +136,7 @@ fn what_get_prints_changes_nothing_when_it_is_stored_again() {
 }
 
 #[test]
-fn edits_by_flag_are_in_the_history_and_can_be_taken_back() {
+fn edits_by_flag_are_in_the_history_and_can_be_reverted() {
     let home = with_cluster();
     let first = home.windlass("get all -o yaml").ok();
     home.windlass(
@@ -180,7 +178,7 @@ fn edits_by_flag_are_in_the_history_and_can_be_taken_back() {
 }
 
 #[test]
-fn groups_keys_and_secrets_come_and_go() {
+fn groups_keys_and_secrets_can_be_created_and_deleted() {
     let home = with_cluster();
     home.write("id.pub", KEY);
     home.write(
@@ -376,7 +374,7 @@ fn a_template_renders_to_a_manifest() {
     );
 }
 
-/// As PowerShell's `>` saves a text.
+/// Encodes a text in the way that PowerShell's `>` saves it.
 fn utf16(text: &str) -> Vec<u8> {
     format!("\u{feff}{}", text.replace('\n', "\r\n"))
         .encode_utf16()

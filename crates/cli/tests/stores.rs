@@ -1,4 +1,5 @@
-//! One suite for every kind of store. Those with real servers download them, so `scripts/test` runs them.
+//! One suite for every kind of store. Those with real servers download them, so `scripts/test` runs
+//! them.
 
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
@@ -8,7 +9,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use windlass_spec::{ClusterName, Revision};
 use windlass_state::documents::addons;
-use windlass_state::{Access, Author, Error, Key, Store, Term};
+use windlass_state::{Access, Author, Error, Key, LeaseTerm, Store};
 use windlass_testkit::{Home, TestStore, run};
 
 #[test]
@@ -42,7 +43,8 @@ fn google_cloud_storage() {
     ]);
 }
 
-/// No variable moves Google's service for impersonation, so a proxy on loopback sees the call and lets nothing through.
+/// No variable moves Google's service for impersonation, so a proxy on loopback sees the call and
+/// lets nothing through.
 #[test]
 fn a_google_store_logs_in_by_impersonation_or_says_how_to_log_in() {
     let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -268,7 +270,7 @@ async fn a_write_needs_the_version_that_was_read(store: &Store) {
     );
     assert!(matches!(
         store
-            .lease(&name("versions"), &author("a"), Term::LONG)
+            .lease(&name("versions"), &author("a"), LeaseTerm::LONG)
             .await,
         Err(Error::Occupied { .. })
     ));
@@ -354,7 +356,8 @@ fn racing_commands_lose_no_update(home: &Home) {
 fn a_killed_command_leaves_the_old_state_or_the_new(home: &Home) {
     let start = Instant::now();
     run(&mut label(home, "timed"), "").ok();
-    let (whole, mut known) = (start.elapsed(), labels(home));
+    let whole = start.elapsed();
+    let mut known = labels(home);
     for point in 0..30 {
         let key = format!("killed{point}");
         let mut child = label(home, &key).stderr(Stdio::null()).spawn().unwrap();
@@ -384,7 +387,7 @@ fn a_killed_command_leaves_the_old_state_or_the_new(home: &Home) {
 
 async fn a_second_writer_is_told_who_holds_the_lease(store: &Store, home: &Home) {
     let lease = store
-        .lease(&name("dev"), &author("ada@desk"), Term::LONG)
+        .lease(&name("dev"), &author("ada@desk"), LeaseTerm::LONG)
         .await
         .unwrap();
     run(&mut label(home, "second"), "")
@@ -405,12 +408,14 @@ async fn a_lease_is_ended_while_its_holder_renews_it(store: &Store) {
     let state = store.cluster(&name("dev"));
     for _ in 0..5 {
         let lease = store
-            .lease(&name("dev"), &author("busy"), Term::LONG)
+            .lease(&name("dev"), &author("busy"), LeaseTerm::LONG)
             .await
             .unwrap();
         let renew = async {
             let mut pause = Duration::ZERO;
-            while lease.intend("a step").await.is_ok() && lease.settle("a step").await.is_ok() {
+            while lease.intend("a step").await.is_ok()
+                && lease.finish_intent("a step").await.is_ok()
+            {
                 tokio::time::sleep(pause).await;
                 pause += Duration::from_millis(2);
             }
@@ -421,10 +426,10 @@ async fn a_lease_is_ended_while_its_holder_renews_it(store: &Store) {
         assert_eq!(state.holder().await.unwrap(), None);
     }
     let last = store
-        .lease(&name("dev"), &author("next"), Term::LONG)
+        .lease(&name("dev"), &author("next"), LeaseTerm::LONG)
         .await
         .unwrap();
-    last.settle("a step").await.unwrap();
+    last.finish_intent("a step").await.unwrap();
     last.release().await.unwrap();
 }
 
@@ -432,7 +437,7 @@ async fn a_holder_that_slept_is_fenced_off(place: &TestStore) {
     let store = open(place);
     let (dev, term) = (
         name("dev"),
-        Term {
+        LeaseTerm {
             length: Duration::from_millis(200),
             is_brief: false,
         },
@@ -444,7 +449,7 @@ async fn a_holder_that_slept_is_fenced_off(place: &TestStore) {
     let other = open(place);
     let take_over = async || {
         let lease = other
-            .lease(&dev, &author("desk"), Term::LONG)
+            .lease(&dev, &author("desk"), LeaseTerm::LONG)
             .await
             .unwrap();
         let inherited = lease.inherited().to_vec();
@@ -461,11 +466,11 @@ async fn a_holder_that_slept_is_fenced_off(place: &TestStore) {
 
     // An intent passes on until somebody settles it.
     let next = store
-        .lease(&dev, &author("desk"), Term::LONG)
+        .lease(&dev, &author("desk"), LeaseTerm::LONG)
         .await
         .unwrap();
     assert_eq!(next.inherited(), ["instance a"]);
-    next.settle("instance a").await.unwrap();
+    next.finish_intent("instance a").await.unwrap();
     next.release().await.unwrap();
 }
 

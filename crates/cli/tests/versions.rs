@@ -1,4 +1,4 @@
-//! The versions that clusters get, and what `get versions` says of them.
+//! Tests the versions that new clusters get, and how `windlass get versions` lists them.
 
 use serde_json::{Value, json};
 use windlass_spec::catalog::{self, Components, Support};
@@ -51,7 +51,11 @@ fn production_gets_a_supported_minor_with_current_components_and_addons_that_sup
     for (spec, _) in variants::all() {
         let cluster = variants::resolve(&variants::documents(spec.clone())).unwrap();
         for addon in windlass_addons::addons(&cluster, minor) {
-            assert!(addon.doubt.is_none(), "{spec}: {:?}", addon.doubt);
+            assert!(
+                addon.compatibility_warning.is_none(),
+                "{spec}: {:?}",
+                addon.compatibility_warning
+            );
         }
     }
 }

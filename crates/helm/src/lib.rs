@@ -1,4 +1,4 @@
-//! Running Helm, apart from any Helm settings of the machine or its user.
+//! Runs Helm, isolated from any Helm settings of the machine or its user.
 
 mod postrender;
 
@@ -19,9 +19,9 @@ const MESSAGE_LENGTH: usize = 1500;
 
 pub struct Helm {
     pub program: PathBuf,
-    /// For its own files, and the charts that it has fetched.
+    /// The directory for Helm's own files, and for the charts that it has fetched.
     pub home: PathBuf,
-    /// A Docker config, for charts in a registry.
+    /// A Docker config file with the logins for charts in a registry.
     pub logins: Option<PathBuf>,
 }
 
@@ -36,40 +36,37 @@ impl Helm {
         for name in ["CACHE_HOME", "CONFIG_HOME", "DATA_HOME", "PLUGINS"] {
             command.env(format!("HELM_{name}"), self.home.join(name.to_lowercase()));
         }
-        command
-            .envs(
-                self.logins
-                    .iter()
-                    .map(|file| ("HELM_REGISTRY_CONFIG", file)),
-            )
-            .env("KUBECONFIG", "/dev/null");
+        if let Some(file) = &self.logins {
+            command.env("HELM_REGISTRY_CONFIG", file);
+        }
+        command.env("KUBECONFIG", "/dev/null");
         let mut child = command
             .stdin(Stdio::piped())
             .spawn()
             .with_context(|| format!("can't run {}", self.program.display()))?;
-        let mut stdin = child.stdin.take().context("no pipe to helm")?;
+        let mut stdin = child.stdin.take().context("helm has no standard input")?;
         let (_, output) = tokio::join!(
             async move { stdin.write_all(input.as_bytes()).await },
             child.wait_with_output()
         );
         let output = output?;
         if !output.status.success() {
-            let said = String::from_utf8_lossy(&output.stderr);
-            let said = said
+            let message = String::from_utf8_lossy(&output.stderr);
+            let message = message
                 .rsplit_once("Error: ")
-                .map_or(&*said, |(_, error)| error)
+                .map_or(&*message, |(_, error)| error)
                 .split_whitespace()
                 .collect::<Vec<_>>()
                 .join(" ");
             bail!(
                 "{}",
-                redact::text(&said[..said.floor_char_boundary(MESSAGE_LENGTH)])
+                redact::text(&message[..message.floor_char_boundary(MESSAGE_LENGTH)])
             );
         }
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 
-    /// Where the chart is kept, once it has been fetched.
+    /// Where the chart is stored, once it has been fetched.
     pub fn path_of(&self, chart: &Chart) -> PathBuf {
         let name = Revision::of(&(chart.to_string(), chart.version()));
         self.home.join("charts").join(if chart.version().is_some() {
@@ -85,16 +82,17 @@ impl Helm {
             return Ok(path);
         }
         fs::create_dir_all(self.home.join("charts"))
-            .with_context(|| format!("can't make {}", self.home.display()))?;
+            .with_context(|| format!("can't create {}", self.home.display()))?;
         let staging = tempfile::tempdir_in(self.home.join("charts"))?;
         match chart {
-            Chart::Own { files } => {
-                let about = json!({ "apiVersion": "v2", "name": "windlass", "version": "1.0.0" })
-                    .to_string();
+            Chart::Inline { files } => {
+                let chart_yaml =
+                    json!({ "apiVersion": "v2", "name": "windlass", "version": "1.0.0" })
+                        .to_string();
                 for (name, text) in files
                     .iter()
                     .map(|(name, text)| (name.as_str(), text))
-                    .chain([("Chart.yaml", &about)])
+                    .chain([("Chart.yaml", &chart_yaml)])
                 {
                     write(staging.path().join("chart").join(name), text.as_bytes())?;
                 }
@@ -105,11 +103,13 @@ impl Helm {
                 version,
                 mirror,
             } => {
-                let whole = chart.to_string();
+                let reference = chart.to_string();
                 let folder = staging.path().display().to_string();
                 let source = match mirror {
                     Some(url) => vec![url.as_str()],
-                    None if repository.starts_with("oci://") => vec![&whole, "--version", version],
+                    None if repository.starts_with("oci://") => {
+                        vec![&reference, "--version", version]
+                    }
                     None => vec![name.as_str(), "--repo", repository, "--version", version],
                 };
                 let pull = self
@@ -121,17 +121,17 @@ impl Helm {
                 pull.with_context(|| {
                     format!(
                         "can't download the chart {} {version}",
-                        mirror.as_ref().unwrap_or(&whole)
+                        mirror.as_ref().unwrap_or(&reference)
                     )
                 })?;
             }
         }
         let fetched = fs::read_dir(staging.path())?
             .next()
-            .context("helm fetched no file")??
+            .context("`helm pull` succeeded, but wrote no file")??
             .path();
         fs::File::open(&fetched)?.sync_all()?;
-        // Another may have fetched it meanwhile.
+        // Another process may have fetched it meanwhile.
         fs::rename(fetched, &path)
             .or_else(|error| if path.exists() { Ok(()) } else { Err(error) })?;
         Ok(path)
@@ -159,7 +159,7 @@ impl Helm {
         .await
     }
 
-    /// All that the release would install, without a cluster.
+    /// Returns the objects that the release would install, without using a cluster.
     pub async fn render(
         &self,
         release: &Release,

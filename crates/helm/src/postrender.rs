@@ -1,4 +1,4 @@
-//! The changes to a rendered chart that no value can make.
+//! Helm's post-renderer, which makes the changes to a rendered chart that no chart value can make.
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -18,17 +18,18 @@ pub fn documents(text: &str) -> impl Iterator<Item = &str> {
     text.strip_prefix("---\n").unwrap_or(text).split("\n---\n")
 }
 
-/// What a release asks of the rendering, as one argument.
+/// Encodes a release's options for [`postrender`] as one command-line argument.
 pub fn postrender_options(release: &Release) -> String {
     BASE64_STANDARD.encode(json!([release.on_host_network, release.role]).to_string())
 }
 
-/// Marks the objects that Helm must never delete, in an upgrade, a rollback or an uninstall, moves some Deployments to
-/// the host's network, and gives a service account's pods their role. All others pass unchanged.
+/// Marks the objects that Helm must never delete, in an upgrade, a rollback or an uninstall, moves
+/// some Deployments to the host's network, and gives a service account's pods their IAM role. All
+/// others pass unchanged.
 pub fn postrender(rendered: &str, encoded_options: &str) -> Result<String> {
     let (on_host_network, role): (Vec<String>, Option<ServiceRole>) =
         serde_json::from_slice(&BASE64_STANDARD.decode(encoded_options)?)?;
-    let one = |document: &str| {
+    let process = |document: &str| {
         let names = on_host_network
             .iter()
             .chain(role.iter().map(|role| &role.account))
@@ -39,11 +40,13 @@ pub fn postrender(rendered: &str, encoded_options: &str) -> Result<String> {
         } else {
             Vec::new()
         };
-        let changed = objects.iter_mut().fold(false, |changed, object| {
-            change(object, &on_host_network)
-                | role.as_ref().is_some_and(|role| take_role(object, role))
-                | changed
-        });
+        let mut changed = false;
+        for object in &mut objects {
+            changed |= patch_object(object, &on_host_network);
+            if let Some(role) = &role {
+                changed |= inject_iam_role(object, role);
+            }
+        }
         anyhow::Ok(if changed {
             objects
                 .iter()
@@ -53,11 +56,12 @@ pub fn postrender(rendered: &str, encoded_options: &str) -> Result<String> {
             format!("---\n{document}\n")
         })
     };
-    documents(rendered).map(one).collect()
+    documents(rendered).map(process).collect()
 }
 
-/// As the pod identity webhook would, which can't run before these controllers do.
-fn take_role(object: &mut Value, role: &ServiceRole) -> bool {
+/// Does what the pod identity webhook would, which can't run before these controllers do. Returns
+/// whether the object has changed.
+fn inject_iam_role(object: &mut Value, role: &ServiceRole) -> bool {
     const FOLDER: &str = "/var/run/secrets/amazonaws.com";
     let pod = object.pointer_mut("/spec/template/spec");
     let Some(pod) = pod.filter(|pod| pod["serviceAccountName"] == role.account) else {
@@ -91,12 +95,15 @@ fn take_role(object: &mut Value, role: &ServiceRole) -> bool {
     true
 }
 
-/// Returns whether it did.
-fn change(object: &mut Value, on_host_network: &[String]) -> bool {
+/// Protects an object from deletion, or moves it to the host's network. Returns whether it has
+/// changed.
+fn patch_object(object: &mut Value, on_host_network: &[String]) -> bool {
     if let Some(items) = object.get_mut("items").and_then(Value::as_array_mut) {
-        return items.iter_mut().fold(false, |changed, item| {
-            change(item, on_host_network) | changed
-        });
+        let mut changed = false;
+        for item in items {
+            changed |= patch_object(item, on_host_network);
+        }
+        return changed;
     }
     let patch = match object["kind"].as_str().unwrap_or_default() {
         kind if KEPT.contains(&kind) => {

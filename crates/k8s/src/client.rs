@@ -3,7 +3,7 @@
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::future::BoxFuture;
 use kube::client::ClientBuilder;
@@ -12,6 +12,7 @@ use rustls::pki_types::pem::PemObject;
 use tokio::time::Instant;
 use tower::Service;
 use tower::layer::layer_fn;
+use windlass_hint::hinted;
 use windlass_pki::Credential;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -36,7 +37,8 @@ pub fn client_of(
     Ok(build(config)?)
 }
 
-/// Builds a [`client`] that gets its credential from a plugin. `exec` is that field of a kubeconfig.
+/// Builds a [`client`] that gets its credential from a plugin. `exec` is that field of a
+/// kubeconfig.
 pub fn client_through(
     server: &str,
     ca_bundle: &str,
@@ -47,10 +49,11 @@ pub fn client_through(
         provide_cluster_info: false,
         ..serde_json::from_value(exec.clone())?
     });
-    let program = &exec["command"];
+    let binary = &exec["command"];
     let hint = exec["installHint"].as_str().unwrap_or_default();
     build(config).map_err(|error| {
-        anyhow!("{program} gives no credential: {error}\nhint: {hint}, and log in")
+        let message = format!("the credential plugin {binary} returned no credential: {error}");
+        hinted(message, format!("{hint}, and log in")).into()
     })
 }
 
@@ -101,8 +104,9 @@ where
     }
 }
 
-/// It is written when it is dropped, so that a request that fails or times out is logged too.
-/// The query, the headers and the bodies are left out, because they can hold secrets.
+/// The log entry of one request. It is written when it is dropped, so that a request that fails or
+/// times out is logged too. The query, the headers and the bodies are left out, because they can
+/// hold secrets.
 struct LogEntry {
     method: http::Method,
     path: String,

@@ -54,10 +54,10 @@ impl std::fmt::Display for PodWait {
                 write!(f, "pod {pod} is held by the {finalizers}")
             }
             Self::LastReadyReplica { pod } => {
-                write!(f, "pod {pod} is the last of its workload that is ready")
+                write!(f, "pod {pod} is the last ready replica of its workload")
             }
             Self::ServesWebhook { pod, dependence } => write!(f, "pod {pod} {dependence}"),
-            Self::EvictionFailed { pod, error } => write!(f, "pod {pod}: {error}"),
+            Self::EvictionFailed { pod, error } => write!(f, "pod {pod} can't be evicted: {error}"),
         }
     }
 }
@@ -79,7 +79,7 @@ impl std::fmt::Display for Dependence {
         let consequence = if self.has_controller {
             "its replacement can't be created without it"
         } else {
-            "no controller would create it again"
+            "no controller would recreate it"
         };
         write!(
             f,

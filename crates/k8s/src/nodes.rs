@@ -54,7 +54,11 @@ pub fn why_node_not_ready(node: &Node) -> Option<String> {
         return None;
     }
     let message = ready_condition(node).and_then(|condition| condition.message.as_deref());
-    Some(message.unwrap_or("it has no status yet").into())
+    Some(
+        message
+            .unwrap_or("the kubelet has not posted a status yet")
+            .into(),
+    )
 }
 
 pub fn is_cordoned(node: &Node) -> bool {

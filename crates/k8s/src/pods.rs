@@ -73,7 +73,7 @@ pub fn why_pod_not_ready(pod: &Pod) -> String {
         .find_map(|condition| condition.message.as_deref());
     of_container
         .or(of_condition)
-        .unwrap_or("it is pending")
+        .unwrap_or("the pod is Pending")
         .into()
 }
 

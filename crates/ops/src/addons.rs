@@ -31,7 +31,8 @@ pub struct ListedAddon {
     pub namespace: String,
     pub chart: String,
     pub version: Option<String>,
-    /// There is no state if the addon is not applied in this form yet, or if no control plane reports.
+    /// There is no state if the addon is not applied in this form yet, or if no control plane
+    /// reports.
     pub state: Option<ReleaseState>,
     pub message: Option<String>,
     /// The pods of its Deployments, DaemonSets and StatefulSets, if the API answers.
@@ -49,7 +50,7 @@ pub struct Pods {
 /// Lists the addons of the stored manifest.
 pub async fn addons(session: &Session) -> Result<Vec<ListedAddon>> {
     let lock = session.stored_lock().await?;
-    let active = documents::published(&session.state()).await?;
+    let active = documents::read_active_revisions(&session.state()).await?;
     let (mut cluster, _) = manifest(session).await?.resolve(lock.as_ref())?;
     // Some releases have the id among their values, and would not match their reports without it.
     cluster.addons.dns_owner = lock.as_ref().and_then(|lock| lock.dns_owner.clone());
@@ -94,7 +95,8 @@ pub async fn addons(session: &Session) -> Result<Vec<ListedAddon>> {
         .collect())
 }
 
-/// The state of each release, from the control plane that has heard the latest about the active addon list.
+/// The state of each release, from the control plane that has heard the latest about the active
+/// addon list.
 pub(crate) fn reported<'a>(
     machines: impl IntoIterator<Item = &'a Machine>,
     active: &ActiveRevisions,

@@ -1,7 +1,8 @@
 //! Connecting to the Kubernetes API of a cluster as its administrator.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_pki::kubeconfig::ADMIN_USER;
 use windlass_pki::{Credential, Keyring, Profile};
 use windlass_provider::{ApiAddress, ApiLogin, Backend, ControlPlane, api_address};
@@ -13,7 +14,8 @@ use crate::session::Session;
 /// The command's own credential must outlast the longest roll.
 const CREDENTIAL_LIFETIME: SignedDuration = SignedDuration::from_hours(24);
 
-/// The client has an admin credential that is never written down, so the operator's kubeconfig plays no part.
+/// The client has an admin credential that is never written down, so the operator's kubeconfig
+/// plays no part.
 pub(crate) async fn api(session: &Session, lock: &Lockfile) -> Result<kube::Client> {
     match &*session.backend(lock.platform)? {
         Backend::Managed(_) => control_plane(session, lock).await?.client(),
@@ -36,10 +38,10 @@ pub(crate) async fn api_url(session: &Session, lock: &Lockfile) -> Result<ApiAdd
 /// The control plane of a managed cluster.
 pub(crate) async fn control_plane(session: &Session, lock: &Lockfile) -> Result<ControlPlane> {
     let found = session.backend(lock.platform)?.control_plane(lock).await?;
-    found.with_context(|| {
-        format!(
-            "cluster {} has no control plane yet\nhint: run `windlass up --name {0} --yes`",
-            session.name
+    found.context_with_hint(|| {
+        hinted(
+            format!("cluster {} has no control plane yet", session.name),
+            "run `windlass up --yes`",
         )
     })
 }

@@ -1,7 +1,7 @@
-//! Finding a cluster's folder in a backup store, and the recovery bundles there.
+//! Finding a cluster's directory in a backup store, and the recovery bundles there.
 //!
-//! It is apart from `backup`, because the last copy of a lost manifest may be in a recovery bundle,
-//! and backups need the manifest.
+//! This is separate from `backup`, because the last copy of a lost manifest may be in a recovery
+//! bundle, and backups need the manifest.
 
 use anyhow::Result;
 use windlass_spec::Lockfile;
@@ -10,31 +10,29 @@ use windlass_state::documents::backups::{self, RecoveryBundle};
 
 use crate::session::Session;
 
-/// Without a `location`, the backups are in the state store.
+/// Returns the cluster's directory in the backup store at `location`, or else in the state store.
 pub(crate) fn backups_in(session: &Session, location: Option<&String>) -> Result<Prefix> {
-    Ok(location
-        .map_or(Ok(session.store.clone()), |location| {
-            session.store.open_other(location)
-        })?
-        .backups_of(&session.name))
+    let store = match location {
+        Some(location) => session.store.open_other(location)?,
+        None => session.store.clone(),
+    };
+    Ok(store.backups_of(&session.name))
 }
 
-/// The cluster's kits that can be read now. One that can't is checked when it is about to be overwritten.
-pub(crate) async fn kits_of(session: &Session, lock: &Lockfile) -> Result<Vec<RecoveryBundle>> {
-    let mut kits = Vec::new();
+/// Returns the copies of the cluster's recovery bundle that can be read now. An unreadable copy is
+/// checked when it is about to be overwritten.
+pub(crate) async fn bundles_of(session: &Session, lock: &Lockfile) -> Result<Vec<RecoveryBundle>> {
+    let mut bundles = Vec::new();
     for location in [None].into_iter().chain(
         lock.backup_store
             .iter()
             .chain(&session.backup_store)
             .map(Some),
     ) {
-        kits.extend(
-            backups_in(session, location)?
-                .read(&backups::kit(&lock.id))
-                .await
-                .ok()
-                .flatten(),
-        );
+        let store = backups_in(session, location)?;
+        if let Ok(Some(bundle)) = store.read(&backups::bundle(&lock.id)).await {
+            bundles.push(bundle);
+        }
     }
-    Ok(kits)
+    Ok(bundles)
 }

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use serde::Serialize;
-use windlass_plan::roll::StepKind;
+use windlass_plan::roll::{StepKind, WaitReason};
 
 use crate::wait::Wait;
 
@@ -36,6 +36,17 @@ pub struct Event {
 }
 
 impl Event {
+    /// Whether the message itself starts with "waiting for", and so needs no such prefix.
+    pub fn is_waiting_for_ready(&self) -> bool {
+        matches!(
+            self.wait,
+            Some(Wait::Planner {
+                reason: WaitReason::NotReady,
+                ..
+            })
+        )
+    }
+
     /// An event that concerns no node and no step.
     pub(crate) fn new(kind: EventKind, message: impl Into<String>) -> Self {
         Self {

@@ -19,7 +19,8 @@ pub enum Credentials {
     User(String),
     /// The context gets a new admin certificate with this lifetime.
     Admin(SignedDuration),
-    /// The same, unless the operator chose a user or the present admin certificate is still good.
+    /// The context gets a new admin certificate, unless the operator chose a user or the present
+    /// admin certificate is still good.
     AdminIfNeeded(SignedDuration),
     /// kubectl asks Windlass for a short-lived admin certificate whenever it needs one.
     Plugin,
@@ -27,7 +28,7 @@ pub enum Credentials {
 
 /// Fails if the export would, so that a command can fail before it changes anything.
 pub async fn check_export(session: &Session, credentials: &Credentials) -> Result<()> {
-    let mut ca = inventory(session).await?.all_authorities();
+    let mut ca = inventory(session).await?.all_ca_certificates();
     if let Some(lock) = session.stored_lock().await?
         && lock.platform.is_managed()
     {
@@ -66,20 +67,21 @@ async fn export_managed(
     let control_plane = control_plane(session, lock).await?;
     if matches!(credentials, Credentials::Admin(_) | Credentials::Plugin) {
         session.ui.warn(&format!(
-            "warning: Windlass has no keys of this cluster, so {} gives the credentials",
+            "warning: Windlass can't issue credentials for a managed cluster, so kubectl will \
+             get them from {}",
             control_plane.exec_plugin["command"]
         ));
     }
     let user = match credentials {
         Credentials::User(name) => User::Named(name.clone()),
-        _ => User::OfCloud(control_plane.exec_plugin),
+        _ => User::CloudPlugin(control_plane.exec_plugin),
     };
     let endpoint = Endpoint {
         name: session.name.clone(),
         server: control_plane.server,
         tls_name: None,
-        authority: control_plane.ca,
-        former: String::new(),
+        ca_bundle: control_plane.ca,
+        former_cas: String::new(),
     };
     Ok(session.kubeconfigs.export(&endpoint, &user)?)
 }
@@ -90,7 +92,7 @@ async fn export_self_hosted(
     credentials: &Credentials,
 ) -> Result<Exported> {
     let inventory = inventory(session).await?;
-    let Some(ca) = inventory.authority else {
+    let Some(ca) = inventory.ca_bundle else {
         return Err(not_applied(session).await);
     };
     let user = match credentials {
@@ -113,8 +115,8 @@ async fn export_self_hosted(
         name: session.name.clone(),
         server: address.url,
         tls_name: address.tls_name,
-        authority: ca,
-        former: inventory.former_authorities,
+        ca_bundle: ca,
+        former_cas: inventory.former_cas,
     };
     Ok(session.kubeconfigs.export(&endpoint, &user)?)
 }

@@ -1,17 +1,19 @@
 //! Running an operation as the only writer of a cluster.
 
 use anyhow::{Result, anyhow};
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 use crate::checkpoint::finish_with_checkpoint;
 use crate::checkpoint::{require_current_state, require_whole_state};
 use crate::session::Session;
 
-/// Does `work` as the cluster's only writer. Unless that only stores a document, the state must be as new as the
-/// cluster, and the control planes get a checkpoint of it afterwards.
+/// Does `work` under the cluster's lease, which is its write lock. Unless the term is brief, as for
+/// storing a document, this first checks that the state is complete and not older than the cluster.
+/// Afterwards it gives the control planes a checkpoint, by which later commands detect an outdated
+/// state.
 pub async fn leased<T>(
     session: &Session,
-    term: Term,
+    term: LeaseTerm,
     work: impl AsyncFnOnce(&Lease) -> Result<T>,
 ) -> Result<T> {
     let guarded = async |lease: &Lease| {
@@ -21,13 +23,14 @@ pub async fn leased<T>(
         require_current_state(session).await?;
         require_whole_state(session).await?;
         let result = work(lease).await;
-        // A command that has refused to work on this state has nothing to record, and says why itself.
+        // A command that has refused to work on this state has nothing to record, and says why
+        // itself.
         if lease.check().await.is_ok()
             && (result.is_ok() || session.has_changed_machines.get())
             && let Err(error) = finish_with_checkpoint(session).await
         {
             session.ui.warn(&format!(
-                "warning: the control planes' checkpoint of the state is behind: {error:#}"
+                "warning: can't update the control planes' checkpoint of the state: {error:#}"
             ));
         }
         result
@@ -35,11 +38,11 @@ pub async fn leased<T>(
     leased_as_it_is(session, term, guarded).await
 }
 
-/// This is [`leased`] without its checks, for the commands that repair or discard a state which may be older than its
-/// cluster.
+/// This is [`leased`] without its checks, for the commands that repair or discard a state which may
+/// be older than its cluster.
 pub async fn leased_as_it_is<T>(
     session: &Session,
-    term: Term,
+    term: LeaseTerm,
     work: impl AsyncFnOnce(&Lease) -> Result<T>,
 ) -> Result<T> {
     let lease = session
@@ -48,7 +51,8 @@ pub async fn leased_as_it_is<T>(
         .await?;
     tracing::info!("took the cluster's lease");
     let mut result = work(&lease).await;
-    // If the lease was lost, another command may have undone the last steps, so this one can't report success.
+    // If the lease was lost, another command may have undone the last steps, so this one can't
+    // report success.
     if result.is_ok()
         && !term.is_brief
         && matches!(lease.confirm().await, Err(windlass_state::Error::LeaseLost))
@@ -57,7 +61,7 @@ pub async fn leased_as_it_is<T>(
     }
     if let Err(error) = lease.release().await {
         session.ui.warn(&format!(
-            "warning: the lease could not be given back, and will expire: {:#}",
+            "warning: can't release the cluster's lease, which will expire by itself: {:#}",
             anyhow!(error)
         ));
     }

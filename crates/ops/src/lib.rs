@@ -1,8 +1,8 @@
-//! The operations on a cluster. What to do is decided by pure code in `windlass_plan`, and this crate observes, acts
-//! and waits.
+//! The operations on a cluster. What to do is decided by pure code in `windlass_plan`, and this
+//! crate observes, acts and waits.
 //!
-//! Each operation is a function that takes a [`session::Session`], in the module of its job. No two modules import
-//! each other, directly or through others, and `tests/layering.rs` checks that.
+//! Each operation is a function that takes a [`session::Session`], in the module of its job. No two
+//! modules import each other, directly or through others, and `tests/layering.rs` checks that.
 
 pub mod addons;
 mod api_client;
@@ -37,9 +37,4 @@ fn today() -> jiff::civil::Date {
     jiff::Timestamp::now()
         .to_zoned(jiff::tz::TimeZone::UTC)
         .date()
-}
-
-/// The first line of an error's message, for a warning that has no room for its causes and hints.
-fn first_line(error: &anyhow::Error) -> String {
-    error.to_string().lines().next().unwrap_or_default().into()
 }

@@ -1,7 +1,8 @@
 //! What rolls, restarts, rotations, restores and etcd's maintenance wait for.
 //!
-//! A check of a condition returns a [`Wait`] as its error while the condition does not hold. The terminal, the JSON
-//! events and the tests all get that value, and if the time runs out, it becomes the operation's error.
+//! A check of a condition returns a [`Wait`] as its error while the condition does not hold. The
+//! terminal, the JSON events and the tests all get that value, and if the time runs out, it becomes
+//! the operation's error.
 
 use std::fmt;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use anyhow::Result;
 use windlass_k8s::PodWait;
 use windlass_plan::roll::WaitReason;
 use windlass_protocol::Stage;
-use windlass_provider::{BastionProblem, Vacancy};
+use windlass_provider::{BastionProblem, Shortfall};
 use windlass_retry::{Pace, Poller, retry_until};
 use windlass_state::Prefix;
 
@@ -28,7 +29,7 @@ pub enum Wait {
         blockers: String,
     },
     /// A scaling group has not replaced its terminated machine yet.
-    GroupNotFull(Vacancy),
+    GroupNotFull(Shortfall),
     BastionUnhealthy {
         bastion: String,
         problem: BastionProblem,
@@ -143,16 +144,25 @@ impl fmt::Display for Wait {
                 cause: Some(cause),
             } => write!(f, "{reason}: {cause}"),
             Self::Drain { blockers } => f.write_str(blockers),
-            Self::GroupNotFull(vacancy) => write!(f, "{vacancy}"),
+            Self::GroupNotFull(shortfall) => write!(f, "{shortfall}"),
             Self::HostUnreachable { cause } => f.write_str(cause),
             Self::BastionUnhealthy { bastion, problem } => {
                 write!(f, "bastion {bastion} is not healthy: {problem}")
             }
-            Self::RestartNotBegun => f.write_str("its agent has not taken up the request"),
-            Self::ConfigNotReceived => f.write_str("its agent has not taken up the config"),
-            Self::HostValidating { problem } => f.write_str(problem.as_deref().unwrap_or_default()),
+            Self::RestartNotBegun => f.write_str("the node's agent has not begun the restart yet"),
+            Self::ConfigNotReceived => {
+                f.write_str("the host's agent has not received the new config yet")
+            }
+            Self::HostValidating { problem } => f.write_str(
+                problem
+                    .as_deref()
+                    .unwrap_or("the agent is still validating the node's new config"),
+            ),
             Self::HostRollingBack { cause } => {
-                write!(f, "it is going back to its last config: {cause}")
+                write!(
+                    f,
+                    "the host is rolling back to its previous config: {cause}"
+                )
             }
             Self::NewAgentNotReported { node } => {
                 write!(f, "the new agent of {node} has not reported yet")
@@ -162,15 +172,21 @@ impl fmt::Display for Wait {
                 stage,
                 failure,
             } => {
-                let failure = failure.as_deref().unwrap_or("it has not failed");
-                write!(f, "the new agent of {node} is in stage {stage}: {failure}")
+                write!(
+                    f,
+                    "the new agent of {node} is still starting, in stage {stage}"
+                )?;
+                match failure {
+                    Some(failure) => write!(f, ": {failure}"),
+                    None => Ok(()),
+                }
             }
             Self::ImageNotLoaded { nodes } => {
-                write!(f, "the image is not yet on {}", nodes.join(", "))
+                write!(f, "the image is not loaded yet on {}", nodes.join(", "))
             }
-            Self::NoOtherHealthyMember => f.write_str("no other member is healthy"),
+            Self::NoOtherHealthyMember => f.write_str("no other etcd member is healthy"),
             Self::EtcdMembersStarting => f.write_str("etcd's members are starting"),
-            Self::NoHealthyMember => f.write_str("no healthy member answers"),
+            Self::NoHealthyMember => f.write_str("no healthy etcd member answers"),
             Self::MemberCatchingUp { cluster, member } => {
                 write!(
                     f,
@@ -180,15 +196,25 @@ impl fmt::Display for Wait {
             Self::CaBundleNotPublished { namespace } => {
                 write!(
                     f,
-                    "namespace {namespace} does not have the new authorities yet"
+                    "namespace {namespace} does not have the new CA bundle in its \
+                     kube-root-ca.crt yet"
                 )
             }
-            Self::TokenNotReread { pod } => write!(f, "{pod} may not have read its new token"),
+            Self::TokenNotReread { pod } => write!(
+                f,
+                "pod {pod} may not have read its new service account token yet"
+            ),
+            Self::PodsToRestart { count: 1, first } => write!(f, "1 pod to restart; {first}"),
             Self::PodsToRestart { count, first } => write!(f, "{count} pods to restart; {first}"),
             Self::WorkloadNotReady { pod } => {
-                write!(f, "pod {pod} waits for its workload's others")
+                write!(
+                    f,
+                    "pod {pod} restarts once more of its workload's pods are ready"
+                )
             }
-            Self::ReplacementNotReady { pod } => write!(f, "pod {pod} waits for its successor"),
+            Self::ReplacementNotReady { pod } => {
+                write!(f, "the replacement of pod {pod} is not ready yet")
+            }
             Self::Pod(wait) => write!(f, "{wait}"),
             Self::Api(error) => write!(f, "{error}"),
             Self::CallFailed { message } => f.write_str(message),
@@ -201,12 +227,12 @@ impl std::error::Error for Wait {}
 impl fmt::Display for NotReady {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::TerminatedByCloud => f.write_str("its cloud is terminating it"),
+            Self::TerminatedByCloud => f.write_str("the cloud is terminating the machine"),
             Self::HostUnreachable { cause } => f.write_str(cause),
-            Self::NoAgentReport => f.write_str("its agent has not reported yet"),
-            Self::Booting { stage } => write!(f, "in stage {stage}"),
+            Self::NoAgentReport => f.write_str("its Windlass agent has not reported yet"),
+            Self::Booting { stage } => write!(f, "still booting, in stage {stage}"),
             Self::NoApi => f.write_str("the API does not answer"),
-            Self::NoNode => f.write_str("its kubelet has not reported yet"),
+            Self::NoNode => f.write_str("its kubelet has not registered the Node yet"),
             Self::AgentProblem { message }
             | Self::NodeCondition { message }
             | Self::Dns { message }
@@ -234,10 +260,11 @@ impl Wait {
     }
 }
 
-/// Hears why something is not done yet.
+/// A callback that is told why something is not done yet.
 pub(crate) type OnWait<'a> = &'a dyn Fn(&Wait);
 
-/// Repeats `attempt` until it succeeds. Each error is a reason to wait, and after `timeout` the last one is returned.
+/// Repeats `attempt` until it succeeds. Each error is a reason to wait, and after `timeout` the
+/// last one is returned.
 pub(crate) async fn wait_until<T>(
     timeout: Duration,
     on_wait: OnWait<'_>,
@@ -272,7 +299,8 @@ pub(crate) async fn wait_for_cloud<T>(
     }
 }
 
-/// How often the agents' reports may be read. A bucket charges for each request, and a folder does not.
+/// How often the agents' reports may be read. A bucket charges for each request, and a folder does
+/// not.
 pub(crate) fn pace_of_reports(state: &Prefix) -> Pace {
     if state.folder().is_some() {
         Pace::Local

@@ -1,4 +1,4 @@
-//! Keys, and what a certificate says.
+//! Private keys and signatures, and reading certificates.
 
 use std::net::IpAddr;
 
@@ -9,18 +9,17 @@ use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256, SigningKey};
 use serde::{Deserialize, Serialize};
 use windlass_spec::Secret;
 use x509_parser::extensions::GeneralName;
-
 use x509_parser::x509::X509Name;
 
 use crate::Error;
-use crate::authority::BACKDATE;
+use crate::ca::BACKDATE;
 
 /// A private key, as PKCS #8 in PEM.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PrivateKey(Secret);
 
 impl PrivateKey {
-    /// An ECDSA P-256 key.
+    /// Generates an ECDSA P-256 key.
     pub fn generate() -> Result<Self, Error> {
         Ok(Self::from_pem(
             KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?.serialize_pem(),
@@ -35,7 +34,7 @@ impl PrivateKey {
         self.0.expose()
     }
 
-    /// The public key, in PEM.
+    /// Returns the public key, in PEM.
     pub fn public(&self) -> Result<String, Error> {
         Ok(self.pair()?.public_key_pem())
     }
@@ -56,18 +55,19 @@ pub struct Credential {
     pub key: PrivateKey,
 }
 
+/// The fields of a certificate that Windlass looks at.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Facts {
+pub struct CertificateInfo {
     pub common_name: String,
     pub addresses: Vec<IpAddr>,
-    /// The common name of its authority.
+    /// The common name of the CA that signed the certificate.
     pub issuer: String,
     pub validity: Validity,
     /// The subject's public key, as a DER `SubjectPublicKeyInfo`.
     public_key: Vec<u8>,
 }
 
-impl Facts {
+impl CertificateInfo {
     pub fn from_pem(pem: &str) -> Result<Self, Error> {
         Self::from_der(&pem_contents(pem).ok_or(Error::NotCertificate)?)
     }
@@ -105,9 +105,10 @@ impl Facts {
         })
     }
 
-    /// The first certificate of a bundle is that of the authority which signs now.
+    /// Whether the issuer is named like the first CA in `bundle`, which is the one that signs now.
+    /// The signature itself is not verified.
     pub fn is_signed_by_first_of(&self, bundle: &str) -> bool {
-        Self::from_pem(bundle).is_ok_and(|authority| authority.common_name == self.issuer)
+        Self::from_pem(bundle).is_ok_and(|ca| ca.common_name == self.issuer)
     }
 
     pub fn is_for(&self, public_key_pem: &str) -> bool {
@@ -123,24 +124,26 @@ pub struct Validity {
 }
 
 impl Validity {
-    /// From when it was issued.
+    /// The time from when the certificate was issued until it expires.
     pub fn lifetime(&self) -> SignedDuration {
         self.not_after.duration_since(self.not_before) - BACKDATE
     }
 
-    /// Whether two thirds of its life are over.
+    /// Whether the certificate is due for renewal, because two thirds of its lifetime are over.
     pub fn is_due(&self, now: Timestamp) -> bool {
         self.not_after.duration_since(now) < self.lifetime() / 3
     }
 
-    /// Whether it should have been renewed by now: with a quarter of its life left, or half a year of a long one.
+    /// Whether the renewal is overdue: less than a quarter of the lifetime is left, and less than
+    /// 180 days.
     pub fn is_ending(&self, now: Timestamp) -> bool {
         self.not_after.duration_since(now)
             < (self.lifetime() / 4).min(SignedDuration::from_hours(180 * 24))
     }
 }
 
-/// Whether `signature` is what [`PrivateKey::sign`] gives for this message, with the key of this public one.
+/// Whether `signature` is what [`PrivateKey::sign`] gives for this message, with the private key
+/// that belongs to this public key.
 pub fn is_signed(public_key_pem: &str, message: &str, signature: &str) -> bool {
     pem_contents(public_key_pem)
         .zip(BASE64_STANDARD.decode(signature).ok())
@@ -163,8 +166,10 @@ mod tests {
 
     #[test]
     fn a_signature_holds_for_its_key_and_message_only() {
-        let [own, other] = [(); 2].map(|()| PrivateKey::generate().unwrap());
-        let (public, signature) = (own.public().unwrap(), own.sign("a").unwrap());
+        let key = PrivateKey::generate().unwrap();
+        let other = PrivateKey::generate().unwrap();
+        let public = key.public().unwrap();
+        let signature = key.sign("a").unwrap();
         assert!(is_signed(&public, "a", &signature));
         assert!(
             !is_signed(&public, "b", &signature)

@@ -1,4 +1,7 @@
-//! A cluster's keys, and the three stages by which each is rotated: trust both, switch, drop the old.
+//! The keyring, which holds all of a cluster's keys.
+//!
+//! Each key is rotated in three stages: trust both the old and the new key, switch to the new one,
+//! and drop the old one.
 
 use std::collections::BTreeSet;
 use std::mem;
@@ -9,26 +12,29 @@ use rcgen::{KeyPair, PKCS_RSA_SHA256, RsaKeySize};
 use serde::{Deserialize, Serialize};
 use windlass_spec::{Revision, Secret};
 
-use crate::{Authority, Error, PrivateKey, random};
+use crate::{CertificateAuthority, Error, PrivateKey, random};
 
-const AUTHORITIES: [&str; 3] = ["kubernetes-ca", "etcd-ca", "front-proxy-ca"];
+const CA_NAMES: [&str; 3] = ["kubernetes-ca", "etcd-ca", "front-proxy-ca"];
 
-/// The authorities are separate, because each of etcd and the aggregated APIs trusts every client of its own.
+/// A cluster's CAs and other keys. There are three CAs, because etcd and the aggregated APIs each
+/// trust every client that their CA has signed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Keyring {
-    pub cluster: Authority,
-    pub etcd: Authority,
-    pub front_proxy: Authority,
-    /// RSA, which every verifier of OIDC tokens accepts.
+    pub cluster: CertificateAuthority,
+    pub etcd: CertificateAuthority,
+    pub front_proxy: CertificateAuthority,
+    /// Signs service-account tokens. It is an RSA key, because every verifier of OIDC tokens
+    /// accepts those.
     pub service_account: PrivateKey,
-    /// Encrypts Secrets in etcd: 32 bytes, in Base64.
+    /// Encrypts Secrets in etcd. It has 32 bytes, in Base64.
     encryption: Secret,
     #[serde(default = "first_name")]
     encryption_name: String,
-    /// During a rotation, those that are trusted and do not sign.
-    #[serde(default)]
-    other_authorities: Option<[Authority; 3]>,
+    /// During a rotation, the CAs that are trusted but do not sign.
+    #[serde(default, rename = "otherAuthorities")]
+    other_cas: Option<[CertificateAuthority; 3]>,
+    /// During a rotation, the service-account key that is trusted but does not sign.
     #[serde(default)]
     other_service_account: Option<PrivateKey>,
     /// The keys that API servers only decrypt with.
@@ -39,12 +45,14 @@ pub struct Keyring {
     retired: Vec<EncryptionKey>,
 }
 
+/// A key with which API servers encrypt Secrets in etcd.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EncryptionKey {
     pub name: String,
     pub secret: Secret,
 }
 
+/// The kind of key that `windlass rotate` replaces.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Rotated {
@@ -60,7 +68,8 @@ impl std::fmt::Display for Rotated {
 }
 
 impl EncryptionKey {
-    /// Names are not unique between clusters.
+    /// Identifies the key in a backup's record. Its name can't, because names are not unique
+    /// between clusters.
     pub fn fingerprint(&self) -> Revision {
         Revision::of(&("encryption key", &self.secret))
     }
@@ -80,14 +89,15 @@ fn new_service_account() -> Result<PrivateKey, Error> {
     ))
 }
 
-fn new_authorities(suffix: &str, now: Timestamp) -> Result<[Authority; 3], Error> {
-    let [a, b, c] = AUTHORITIES.map(|name| Authority::generate(&format!("{name}{suffix}"), now));
+fn new_cas(suffix: &str, now: Timestamp) -> Result<[CertificateAuthority; 3], Error> {
+    let [a, b, c] =
+        CA_NAMES.map(|name| CertificateAuthority::generate(&format!("{name}{suffix}"), now));
     Ok([a?, b?, c?])
 }
 
 impl Keyring {
     pub fn generate(now: Timestamp) -> Result<Self, Error> {
-        let [cluster, etcd, front_proxy] = new_authorities("", now)?;
+        let [cluster, etcd, front_proxy] = new_cas("", now)?;
         Ok(Self {
             cluster,
             etcd,
@@ -95,30 +105,32 @@ impl Keyring {
             service_account: new_service_account()?,
             encryption: new_secret(),
             encryption_name: first_name(),
-            other_authorities: None,
+            other_cas: None,
             other_service_account: None,
             readers: Vec::new(),
             retired: Vec::new(),
         })
     }
 
-    /// The certificates to trust for the cluster, etcd and the front proxy, each with the one that signs first.
+    /// Returns the CA bundles of the cluster, etcd and the front proxy. Each starts with the CA
+    /// that signs.
     pub fn bundles(&self) -> [String; 3] {
         let other = |index: usize| {
-            self.other_authorities
+            self.other_cas
                 .as_ref()
                 .map_or("", |others| &others[index].certificate)
         };
-        let own = [&self.cluster, &self.etcd, &self.front_proxy];
-        std::array::from_fn(|index| format!("{}{}", own[index].certificate, other(index)))
+        let signers = [&self.cluster, &self.etcd, &self.front_proxy];
+        std::array::from_fn(|index| format!("{}{}", signers[index].certificate, other(index)))
     }
 
+    /// Returns the cluster's CA bundle.
     pub fn bundle(&self) -> String {
         let [cluster, ..] = self.bundles();
         cluster
     }
 
-    /// The public keys whose tokens are accepted, in PEM.
+    /// Returns the public keys whose service-account tokens are accepted, in PEM.
     pub fn token_verifiers(&self) -> Result<String, Error> {
         [&self.service_account]
             .into_iter()
@@ -127,7 +139,7 @@ impl Keyring {
             .collect()
     }
 
-    /// The first encrypts.
+    /// Returns the keys that API servers use. They encrypt with the first, and decrypt with any.
     pub fn encryption_keys(&self) -> Vec<EncryptionKey> {
         let first = EncryptionKey {
             name: self.encryption_name.clone(),
@@ -136,7 +148,7 @@ impl Keyring {
         [first].into_iter().chain(self.readers.clone()).collect()
     }
 
-    /// Those that it has ever had.
+    /// Returns every encryption key that the cluster has ever had.
     pub(crate) fn all_encryption_keys(&self) -> Vec<EncryptionKey> {
         [self.encryption_keys(), self.retired.clone()].concat()
     }
@@ -147,7 +159,8 @@ impl Keyring {
             .find(|key| key.fingerprint() == *fingerprint)
     }
 
-    /// Adds the encryption keys that only `other` has. API servers decrypt with them, since etcd may hold their data.
+    /// Adds the encryption keys that only `other` has. API servers decrypt with them, since etcd
+    /// may hold their data.
     pub fn keep_encryption_keys_of(&mut self, other: &Self) {
         let known = self.all_encryption_keys();
         other
@@ -158,7 +171,7 @@ impl Keyring {
     }
 
     pub(crate) fn ca_certificates(&self) -> Vec<&str> {
-        let other = self.other_authorities.as_ref().map(|[cluster, ..]| cluster);
+        let other = self.other_cas.as_ref().map(|[cluster, ..]| cluster);
         [&self.cluster]
             .into_iter()
             .chain(other)
@@ -174,28 +187,28 @@ impl Keyring {
             .collect()
     }
 
-    /// The signing key of which it has two, because a rotation is under way.
+    /// Returns the kind of signing key of which the keyring has two, because a rotation is under
+    /// way.
     pub fn rotating(&self) -> Option<Rotated> {
-        let ca = self.other_authorities.as_ref().map(|_| Rotated::Ca);
+        let ca = self.other_cas.as_ref().map(|_| Rotated::Ca);
         ca.or(self
             .other_service_account
             .as_ref()
             .map(|_| Rotated::ServiceAccountKey))
     }
 
-    /// Has API servers decrypt with this key too, until the next rotation.
+    /// Lets API servers decrypt with this key too, until the next rotation.
     pub fn read_with(&mut self, key: EncryptionKey) {
         if !self.encryption_keys().contains(&key) {
             self.readers.push(key);
         }
     }
 
+    /// The first stage of a rotation, which generates the new key and trusts it.
     pub fn trust_next(&mut self, what: Rotated, now: Timestamp) -> Result<(), Error> {
         let suffix = Revision::from_random(random());
         match what {
-            Rotated::Ca => {
-                self.other_authorities = Some(new_authorities(&format!("-{suffix}"), now)?)
-            }
+            Rotated::Ca => self.other_cas = Some(new_cas(&format!("-{suffix}"), now)?),
             Rotated::ServiceAccountKey => self.other_service_account = Some(new_service_account()?),
             Rotated::EncryptionKey => self.readers.insert(
                 0,
@@ -208,18 +221,19 @@ impl Keyring {
         Ok(())
     }
 
+    /// The second stage of a rotation, after which the new key signs or encrypts.
     pub fn switch(&mut self, what: Rotated) {
         match (
             what,
-            &mut self.other_authorities,
+            &mut self.other_cas,
             &mut self.other_service_account,
             self.readers.first_mut(),
         ) {
             (Rotated::Ca, Some(others), ..) => {
-                let own = [&mut self.cluster, &mut self.etcd, &mut self.front_proxy];
-                own.into_iter()
-                    .zip(others)
-                    .for_each(|(own, other)| mem::swap(own, other));
+                let signers = [&mut self.cluster, &mut self.etcd, &mut self.front_proxy];
+                for (signer, other) in signers.into_iter().zip(others) {
+                    mem::swap(signer, other);
+                }
             }
             (Rotated::ServiceAccountKey, _, Some(other), _) => {
                 mem::swap(&mut self.service_account, other)
@@ -232,9 +246,11 @@ impl Keyring {
         }
     }
 
+    /// The last stage of a rotation, which stops trusting the old key. An old encryption key is
+    /// kept for backups.
     pub fn drop_old(&mut self, what: Rotated) {
         match what {
-            Rotated::Ca => self.other_authorities = None,
+            Rotated::Ca => self.other_cas = None,
             Rotated::ServiceAccountKey => self.other_service_account = None,
             Rotated::EncryptionKey => self.retired.append(&mut self.readers),
         }

@@ -1,31 +1,34 @@
-//! Authorities, certificates and kubeconfigs.
+//! A cluster's CAs, certificates and other keys, their encryption at rest, and kubeconfigs.
 
-mod authority;
+mod ca;
 mod certificate;
-mod guarded;
+mod key_loss;
 mod keyring;
 pub mod kubeconfig;
+mod private_document;
 mod session_key;
-mod succession;
 mod token;
 
-pub use authority::{Authority, Profile, Usage, node_lifetime};
-pub use certificate::{Credential, Facts, PrivateKey, Validity, is_signed};
-pub use guarded::{Guarded, Kms};
+pub use ca::{CertificateAuthority, Profile, Usage, node_lifetime};
+pub use certificate::{CertificateInfo, Credential, PrivateKey, Validity, is_signed};
+pub use key_loss::DroppedKeys;
 pub use keyring::{EncryptionKey, Keyring, Rotated};
+pub use private_document::{Kms, PrivateDocument};
 pub use session_key::{KeyExchange, SessionKey};
-pub use succession::DroppedKeys;
 pub use token::{JoinToken, random};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("can't use the key {0}: {1}")]
-    Kms(String, String),
-    #[error("can't make or read a key or certificate")]
+    #[error("can't use the KMS key {key}")]
+    Kms {
+        key: String,
+        source: windlass_hint::Hinted,
+    },
+    #[error("can't create or read a key or certificate")]
     Crypto(#[from] rcgen::Error),
     #[error("not a PEM certificate")]
     NotCertificate,
-    #[error("the certificate would end after the year 9999")]
+    #[error("the certificate would expire after the year 9999")]
     Lifetime,
     #[error("the passphrase is wrong, or the encrypted document is damaged")]
     WrongPassphrase,

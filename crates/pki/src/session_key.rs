@@ -1,4 +1,5 @@
-//! A key that two parties agree on in public, for messages that pass through a store which others can read.
+//! A key that two parties agree on in public, for messages that pass through a store which others
+//! can read.
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::agreement::{EphemeralPrivateKey, UnparsedPublicKey, X25519, agree_ephemeral};
@@ -8,10 +9,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use crate::{Error, random};
 
-/// One party's half of an X25519 exchange. It serves once and is never stored.
+/// One party's half of an X25519 exchange. It is used once and never stored.
 pub struct KeyExchange {
     private_key: EphemeralPrivateKey,
-    /// In hexadecimal.
+    /// The public key to send to the other party, in hexadecimal.
     pub public_key: String,
 }
 
@@ -48,7 +49,7 @@ impl KeyExchange {
 pub struct SessionKey(LessSafeKey);
 
 impl SessionKey {
-    /// Returns the nonce and the ciphertext in Base64. They open only under the same `label`.
+    /// Returns the nonce and the ciphertext in Base64. Decrypting them needs the same `label`.
     pub fn encrypt(&self, label: &str, mut message: Vec<u8>) -> Result<String, Error> {
         let nonce = random::<NONCE_LEN>();
         self.0

@@ -1,4 +1,4 @@
-//! One-time tokens, with which a machine proves who it is.
+//! One-time join tokens, with which a machine proves who it is, and random bytes.
 
 use aws_lc_rs::hmac;
 use serde::{Deserialize, Serialize};
@@ -10,7 +10,7 @@ pub fn random<const N: usize>() -> [u8; N] {
     bytes
 }
 
-/// The token never travels: the machine signs its request with it.
+/// The token is never sent to the join service. The machine signs its request with it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JoinToken(Secret);
 

@@ -1,3 +1,5 @@
+//! Exporting a cluster into the operator's kubeconfig must never lose or change other entries.
+
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
@@ -5,7 +7,7 @@ use std::path::Path;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use windlass_pki::kubeconfig::{ADMIN_USER, Endpoint, Kubeconfigs, User};
-use windlass_pki::{Authority, Credential, Profile};
+use windlass_pki::{CertificateAuthority, Credential, Profile};
 
 const THEIRS: &str = "
 current-context: prod
@@ -19,8 +21,8 @@ users: [{name: sso, user: {exec: {command: login, args: ['--port', '8000', 'yes'
 
 fn cluster(name: &str) -> (Endpoint, Credential) {
     let now = Timestamp::now();
-    let authority = Authority::generate("test", now).unwrap();
-    let admin = authority
+    let ca = CertificateAuthority::generate("test", now).unwrap();
+    let admin = ca
         .issue(
             &Profile::client(ADMIN_USER, None),
             now,
@@ -31,10 +33,10 @@ fn cluster(name: &str) -> (Endpoint, Credential) {
     (
         Endpoint {
             tls_name: None,
-            former: String::new(),
+            former_cas: String::new(),
             name: name.parse().unwrap(),
             server,
-            authority: authority.certificate,
+            ca_bundle: ca.certificate,
         },
         admin,
     )
@@ -100,7 +102,7 @@ fn export_then_remove_leaves_the_other_entries() {
     fs::write(&broken, "[").unwrap();
     assert_eq!(
         Kubeconfigs::new(broken, vec![path.clone()])
-            .remove(&endpoint.name, &endpoint.authority)
+            .remove(&endpoint.name, &endpoint.ca_bundle)
             .len(),
         1
     );
@@ -111,7 +113,8 @@ fn export_then_remove_leaves_the_other_entries() {
 #[test]
 fn an_admin_is_renewed_only_when_it_is_due() {
     let (_folder, path, files) = scratch("");
-    let ((endpoint, first), (_, second)) = (cluster("dev"), cluster("dev"));
+    let (endpoint, first) = cluster("dev");
+    let (_, second) = cluster("dev");
     files
         .export(&endpoint, &User::AdminIfNeeded(first, Timestamp::now()))
         .unwrap();
@@ -154,7 +157,7 @@ fn refusals_leave_the_file_as_it_was() {
             THEIRS,
             "sso",
             User::Admin(cluster("sso").1),
-            "a user \"sso\" that Windlass did not make",
+            "a user \"sso\" that Windlass did not create",
         ),
         (
             THEIRS,
@@ -187,7 +190,8 @@ fn refusals_leave_the_file_as_it_was() {
 #[test]
 fn entries_go_to_the_listed_file_that_has_them_and_through_links() {
     let (folder, theirs, _) = scratch(THEIRS);
-    let (first, link) = (folder.path().join("first"), folder.path().join("link"));
+    let first = folder.path().join("first");
+    let link = folder.path().join("link");
     fs::write(&first, "# empty\n").unwrap();
     symlink(&theirs, &link).unwrap();
     Kubeconfigs::new(first.clone(), vec![link.clone()])
@@ -203,7 +207,8 @@ fn racing_writers_lose_nothing_even_after_one_was_killed() {
     fs::write(folder.path().join("config.lock"), "windlass\n").unwrap();
     std::thread::scope(|scope| {
         for number in 0..8 {
-            let (files, (endpoint, admin)) = (&files, cluster(&format!("c{number}")));
+            let files = &files;
+            let (endpoint, admin) = cluster(&format!("c{number}"));
             scope.spawn(move || files.export(&endpoint, &User::Admin(admin)).unwrap());
         }
     });
@@ -313,7 +318,7 @@ fn comments_stay_with_their_entries() {
         .replace("current-context: new\n", "");
     let theirs = "# Ask before use.\n- name: root\n  user:\n    # token: OLD\n    token: NEW # From May.\n# The end.\n";
     fs::write(&path, exported + theirs).unwrap();
-    assert!(files.remove(&endpoint.name, &endpoint.authority).is_empty());
+    assert!(files.remove(&endpoint.name, &endpoint.ca_bundle).is_empty());
     let expected = "\
 # My clusters.
 kind: Config

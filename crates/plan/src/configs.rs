@@ -28,8 +28,8 @@ impl ConfigSet {
         revision
     }
 
-    /// Adds a stored config. Its revision is given, because a newer Windlass may have written fields that this one
-    /// drops, and then the hash would be another.
+    /// Adds a stored config. Its revision is given, because a newer Windlass may have written
+    /// fields that this one drops, and then the hash would be another.
     pub fn insert(&mut self, revision: Revision, config: Rc<NodeConfig>) {
         self.by_revision.entry(revision).or_insert(config);
     }
@@ -61,8 +61,9 @@ impl ConfigSet {
 
     /// Where a roll would move an etcd member's pin now.
     ///
-    /// A control plane's kubelet may talk to any API server, and must not be newer than that. So while another
-    /// control plane is of an older minor version, this one keeps its old kubelet, and is rolled a second time later.
+    /// A control plane's kubelet may talk to any API server, and must not be newer than that. So
+    /// while another control plane is of an older minor version, this one keeps its old kubelet,
+    /// and is rolled a second time later.
     pub fn next_pin(
         &mut self,
         active: &ActiveRevisions,
@@ -102,8 +103,8 @@ impl ConfigSet {
     }
 }
 
-/// A new version of a binary is shown as one change, without its URL and checksum. Kubernetes' own binaries are not
-/// listed at all, because `spec.kubernetesVersion` already says that they change.
+/// A new version of a binary is shown as one change, without its URL and checksum. Kubernetes' own
+/// binaries are not listed at all, because `spec.kubernetesVersion` already says that they change.
 fn changes_by_field(from: &NodeConfig, to: &NodeConfig) -> Vec<Change> {
     let mut old = json!(from);
     let mut new = json!(to);

@@ -37,19 +37,20 @@ pub struct Disk {
 pub enum Error {
     #[error("there is nothing to delete")]
     NothingToDelete,
-    /// With a cluster of this name running again, `--delete-volumes` could be meant for either one's disks.
+    /// With a cluster of this name running again, `--delete-volumes` could be meant for either
+    /// one's disks.
     #[error(
-        "nothing was deleted: a deleted cluster {0} has left disks, and another cluster {0} exists now\n\
-         hint: to delete only the old disks, use the cloud's own tools; `windlass delete cluster {0}` lists them\n\
-         hint: to delete the cluster and the disks of both, delete it without --delete-volumes, and then again with it"
+        "nothing was deleted: a deleted cluster {0} has left disks, and another cluster {0} \
+         exists now"
     )]
     AmbiguousDisks(ClusterName),
     #[error(transparent)]
     Conflict(#[from] Conflict),
 }
 
-/// The provider's resources go first. The backups and the disks follow, once no machine can add a backup or hold a
-/// disk. The state goes last, because without it nothing could prove what belongs to the cluster.
+/// The provider's resources go first. The backups and the disks follow, once no machine can add a
+/// backup or hold a disk. The state goes last, because without it nothing could prove what belongs
+/// to the cluster.
 pub fn plan(snapshot: &Snapshot, deletes_disks: bool) -> Result<Plan, Error> {
     let mut data = Vec::new();
     if snapshot.backups > 0 {

@@ -1,10 +1,15 @@
-//! How an etcd member starts. No answer here lets an empty cluster take the place of a real one.
+//! Decides how an etcd member starts, from its disk and the state store's record.
+//!
+//! In a new cluster, one member claims the right to initialise etcd, and the others join it. An
+//! epoch is the life of etcd between two restores.
+//!
+//! No answer here lets an empty cluster take the place of a real one.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// What the state says of the etcd cluster. Only the CLI makes it, together with the keys.
+/// What the state says of the etcd cluster. Only the CLI creates it, together with the keys.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
@@ -81,16 +86,18 @@ impl fmt::Display for Reason {
             ),
             Self::OtherEpoch { disk, state } => write!(
                 f,
-                "the etcd disk is of epoch {disk}, and the state of {state}"
+                "the etcd disk is of epoch {disk} (each restore starts a new epoch), but the \
+                 state store is still at epoch {state}"
             ),
             Self::StateIsOlder => write!(
                 f,
-                "the etcd disk holds data, but the state says that it never started"
+                "the etcd disk holds data, but the state store says that etcd never started"
             ),
             Self::OnlyDiskLost => {
                 write!(
                     f,
-                    "the only etcd disk is blank, and an empty cluster must not replace the real one"
+                    "the only etcd disk is blank, and an empty cluster must not replace the \
+                     real one"
                 )
             }
         }
@@ -136,7 +143,8 @@ pub fn next_start(
                     state: record.epoch,
                 })
             } else if is_claimer && !stamp.has_served {
-                // A crash in the very first start can leave a log without members, from which etcd never starts.
+                // A crash in the very first start can leave a log without members, from which etcd
+                // never starts.
                 Start::Initialize
             } else if is_claimer || *phase == Phase::Initialized {
                 Start::Resume

@@ -9,7 +9,8 @@ const API_SERVICES: [&str; 3] = ["etcd", "etcd-events", "kube-apiserver"];
 const CONTROLLER_SERVICES: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];
 /// Every node runs these.
 const NODE_SERVICES: [&str; 3] = ["containerd", "kubelet", "kube-proxy"];
-/// A kubelet setting whose name has one of these parts decides whether a running pod still fits, or how it was created.
+/// A kubelet setting whose name has one of these parts decides whether a running pod still fits, or
+/// how it was created.
 const POD_SETTINGS: [&str; 12] = [
     "cgroup",
     "cpu",
@@ -36,7 +37,8 @@ pub struct InPlaceUpdate {
 }
 
 impl InPlaceUpdate {
-    /// The update of a host whose replacement was asked for. This is as close to a new machine as a host can get.
+    /// The update of a host whose replacement was asked for. This is as close to a new machine as a
+    /// host can get.
     pub fn restart_all() -> Self {
         Self {
             restarts: services_of(Role::ControlPlane).collect(),
@@ -99,7 +101,8 @@ fn needs_restart(from: &NodeConfig, to: &NodeConfig, service: &str) -> bool {
         || reads_a_changed_file(from, to, service)
 }
 
-/// A service is taken to read a file of `fileAssets` if one of its flags names the file, or the path has its name.
+/// A service is taken to read a file of `fileAssets` if one of its flags names the file, or the
+/// path has its name.
 fn reads_a_changed_file(from: &NodeConfig, to: &NodeConfig, service: &str) -> bool {
     let old_files = &from.settings.file_assets;
     let new_files = &to.settings.file_assets;
@@ -153,8 +156,10 @@ mod tests {
 
     fn control_plane(fields: &str) -> NodeConfig {
         let text = format!(
-            "apiVersion: windlass/v1\nkind: Cluster\nmetadata: {{name: a}}\nspec: {{cloudProvider: metal, {fields}}}\n---\n\
-             apiVersion: windlass/v1\nkind: InstanceGroup\nmetadata: {{name: a}}\nspec: {{role: ControlPlane, hosts: [{{name: a}}]}}"
+            "apiVersion: windlass/v1\nkind: Cluster\nmetadata: {{name: a}}\nspec: \
+             {{cloudProvider: metal, {fields}}}\n---\napiVersion: windlass/v1\nkind: \
+             InstanceGroup\nmetadata: {{name: a}}\nspec: {{role: ControlPlane, hosts: [{{name: \
+             a}}]}}"
         );
         let (cluster, _) = Manifest::parse("a", text.as_bytes())
             .unwrap()
@@ -190,7 +195,8 @@ mod tests {
         let kubernetes = "kube-apiserver kube-controller-manager kube-proxy kube-scheduler kubelet";
         let audit = |text| {
             format!(
-                "kubeAPIServer: {{auditPolicyFile: /srv/a}}, fileAssets: [{{name: a, path: /srv/a, content: {text}}}]"
+                "kubeAPIServer: {{auditPolicyFile: /srv/a}}, fileAssets: [{{name: a, path: \
+                 /srv/a, content: {text}}}]"
             )
         };
         let cases = [
@@ -252,7 +258,8 @@ mod tests {
         }
         let [old, new] = ["1.33.4", "1.34.3"].map(|version| {
             control_plane(&format!(
-                "kubernetesVersion: {version}, containerd: {{version: 1.7.1, runc: {{version: 1.1.1}}}}"
+                "kubernetesVersion: {version}, containerd: {{version: 1.7.1, runc: {{version: \
+                 1.1.1}}}}"
             ))
         });
         let halfway = new.with_kubelet_of(&old);

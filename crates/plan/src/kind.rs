@@ -125,8 +125,8 @@ mod tests {
             Terraform("aws_vpc"),
         ];
         kinds.sort();
-        let expected = "agent agents aws_vpc backups batch config disk folder handover instance keys \
-                        opentofu_state persistent-volume pool-nodes state";
+        let expected = "agent agents aws_vpc backups batch config disk folder handover instance \
+                        keys opentofu_state persistent-volume pool-nodes state";
         assert_eq!(json!(kinds), json!(expected.split(' ').collect::<Vec<_>>()));
     }
 }

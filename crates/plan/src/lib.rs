@@ -1,4 +1,5 @@
-//! Decisions as pure functions of what is wanted and what was seen.
+//! The planners: pure functions from the desired and the observed state to the steps to take. They
+//! do no I/O, so every decision can be tested without a cluster. `windlass_ops` runs the steps.
 
 pub mod cluster;
 pub mod configs;

@@ -69,7 +69,8 @@ pub struct StaleNode {
 }
 
 impl RunningAgent {
-    /// Whether it is the wanted binary. The answer is `None` until the agent has said which one it is.
+    /// Whether it is the wanted binary. The answer is `None` until the agent has said which one it
+    /// is.
     pub fn is_current(&self, wanted: &BTreeMap<Architecture, AgentBuild>) -> Option<bool> {
         match self {
             Self::Unknown => None,
@@ -120,8 +121,8 @@ impl NodeState {
     }
 }
 
-/// A running machine says which config it has. A stopped one comes back with its pin if it is a control plane, and
-/// otherwise with the config that it joined with.
+/// A running machine says which config it has. A stopped one comes back with its pin if it is a
+/// control plane, and otherwise with the config that it joined with.
 pub fn running_revision<'a>(
     booted_with: Option<&'a Revision>,
     etcd_member: Option<&str>,
@@ -146,7 +147,8 @@ pub(crate) fn in_order(nodes: &[NodeState]) -> Vec<&NodeState> {
     sorted
 }
 
-/// The nodes that differ from what their groups end up with. Surge nodes are left out, since a roll removes them.
+/// The nodes that differ from what their groups end up with. Surge nodes are left out, since a roll
+/// removes them.
 pub fn stale_nodes(
     nodes: &[NodeState],
     active: &ActiveRevisions,
@@ -177,8 +179,8 @@ pub fn stale_nodes(
     Ok(stale)
 }
 
-/// Whether any node leaves a job to an addon that its next config has the node do itself. Until that node has rolled,
-/// removing the addon would cut it off from Services or from DNS.
+/// Whether any node leaves a job to an addon that its next config has the node do itself. Until
+/// that node has rolled, removing the addon would cut it off from Services or from DNS.
 pub fn rely_on_addons(
     nodes: &[NodeState],
     active: &ActiveRevisions,

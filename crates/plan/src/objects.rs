@@ -3,7 +3,8 @@
 use serde_json::Value;
 use windlass_spec::SshKey;
 
-/// Puts each object under the key `Kind/name`, so that a diff names the object rather than its place in the list.
+/// Puts each object under the key `Kind/name`, so that a diff names the object rather than its
+/// place in the list.
 pub fn by_name(objects: &[Value]) -> Value {
     let entries = objects.iter().map(|object| {
         let key = format!("{}/{}", text(&object["kind"]), name(object));

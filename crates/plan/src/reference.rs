@@ -1,5 +1,6 @@
-//! References in properties, to what only the cloud can name: `«subnet a»` for its id, or
-//! `«balancer api#dns_name»`.
+//! Placeholders in a resource's properties for values that are known only once the cloud has
+//! created another resource. `«subnet a»` stands for that subnet's id, and `«balancer
+//! api#dns_name»` for an attribute of the load balancer.
 
 use std::fmt::Display;
 

@@ -89,7 +89,7 @@ impl Desired {
             properties: json!(instance),
             facts: Facts::of_instance(instance),
             needs: Vec::new(),
-            purpose: format!("group {} calls for it", instance.group),
+            purpose: format!("it belongs to group {}", instance.group),
         }
     }
 }

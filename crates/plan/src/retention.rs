@@ -1,8 +1,8 @@
 //! The order of a cluster's backups, and which of them are kept.
 //!
-//! A wall clock can be wrong in either direction, and two control planes can disagree. So each backup records a
-//! [`Position`] that comes from etcd and from a monotonic clock, and its date is only a label. Backups that Windlass 0.1.0
-//! took have no position.
+//! A wall clock can be wrong in either direction, and two control planes can disagree. So each
+//! backup records a [`Position`] that comes from etcd and from a monotonic clock, and its date is
+//! only a label. Backups that Windlass 0.1.0 took have no position.
 
 use std::collections::HashSet;
 
@@ -19,19 +19,21 @@ const CLOCK_TOLERANCE: i64 = 120;
 pub struct Position {
     /// etcd's revision when the snapshot began. The higher one has the newer data.
     pub revision: u64,
-    /// How long the cluster had run: the previous backup's value, plus what a monotonic clock has measured since. Time
-    /// that no agent measured is left out, so a backup may seem younger than it is, but not older.
+    /// How long the cluster had run: the previous backup's value, plus what a monotonic clock has
+    /// measured since. Time that no agent measured is left out, so a backup may seem younger than
+    /// it is, but not older.
     pub running_seconds: u64,
-    /// The latest date among the backups without a position that existed then. One with a later date was taken after this
-    /// backup, by a control plane that still ran the older agent.
+    /// The latest date among the backups without a position that existed then. One with a later
+    /// date was taken after this backup, by a control plane that still ran the older agent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub follows_date: Option<i64>,
 }
 
-/// What matters here of one backup. Dates are Unix times, by the clock of whoever wrote them.
+/// The facts about one backup that decide its order and retention. Dates are Unix times, by the
+/// clock of whoever wrote them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Entry {
-    /// A restore raises it.
+    /// etcd's epoch when the backup was taken. Each restore raises the epoch.
     pub epoch: u32,
     pub date: i64,
     pub position: Option<Position>,
@@ -51,7 +53,8 @@ pub fn running_seconds(backups: &[Entry]) -> u64 {
         .unwrap_or(0)
 }
 
-/// The position of a backup that is taken `seconds_since_last` after the last of `backups` appeared.
+/// The position of a backup that is taken `seconds_since_last` after the last of `backups`
+/// appeared.
 pub fn next_position(backups: &[Entry], revision: u64, seconds_since_last: u64) -> Position {
     let known_date = |backup: &Entry| {
         backup
@@ -67,8 +70,8 @@ pub fn next_position(backups: &[Entry], revision: u64, seconds_since_last: u64) 
 
 /// The indices of the backups that have a position, oldest first.
 ///
-/// A new SSH host may take a backup before it has copied the others' records, and so count from zero. Its backup then
-/// inherits the values of the one before it.
+/// A new SSH host may take a backup before it has copied the others' records, and so count from
+/// zero. Its backup then inherits the values of the one before it.
 fn positioned(backups: &[Entry]) -> Vec<(usize, Position)> {
     let mut sorted: Vec<(usize, Position)> = backups
         .iter()
@@ -95,8 +98,8 @@ fn is_in_future(backup: &Entry, now: i64) -> bool {
     backup.date > now.saturating_add(CLOCK_TOLERANCE)
 }
 
-/// The indices of `backups`, oldest first. `now` matters only where positions don't decide: there a backup that is dated
-/// in the future goes first, so that it is not taken for the latest.
+/// The indices of `backups`, oldest first. `now` matters only where positions don't decide: there a
+/// backup that is dated in the future goes first, so that it is not taken for the latest.
 pub fn order(backups: &[Entry], now: i64) -> Vec<usize> {
     let mut positions = vec![None; backups.len()];
     for (index, position) in positioned(backups) {
@@ -123,8 +126,8 @@ pub fn order(backups: &[Entry], now: i64) -> Vec<usize> {
 
 /// The indices of the backups whose date can't be right. `ordered` is in [`order`].
 ///
-/// Those are the ones in the future or before the oldest backup, and the fewest others without which the dates rise with
-/// the order.
+/// Those are the ones in the future or before the oldest backup, and the fewest others without
+/// which the dates rise with the order.
 pub fn misdated(ordered: &[Entry], now: i64) -> Vec<usize> {
     let oldest_date = ordered
         .iter()
@@ -132,7 +135,8 @@ pub fn misdated(ordered: &[Entry], now: i64) -> Vec<usize> {
         .map_or(now, |backup| backup.date);
     let is_impossible =
         |backup: &Entry| is_in_future(backup, now) || backup.date + CLOCK_TOLERANCE < oldest_date;
-    // For each backup, the length of the longest run of rising dates that ends with it, and the one before it in that run.
+    // For each backup, the length of the longest run of rising dates that ends with it, and the one
+    // before it in that run.
     let mut runs: Vec<(usize, Option<usize>)> = Vec::new();
     for (index, backup) in ordered.iter().enumerate() {
         let may_precede = |earlier: &usize| {
@@ -158,8 +162,8 @@ pub fn misdated(ordered: &[Entry], now: i64) -> Vec<usize> {
 
 /// The indices of the backups that have passed their retention of `days`.
 ///
-/// Ages count from the second newest backup, so the last two always stay. Scheduled ones thin out: all of the last hour
-/// stay, then the first of each hour for a day, then the first of each day.
+/// Ages count from the second newest backup, so the last two always stay. Scheduled ones thin out:
+/// all of the last hour stay, then the first of each hour for a day, then the first of each day.
 pub fn expired(backups: &[Entry], days: u32) -> Vec<usize> {
     let retention = u64::from(days) * DAY;
     let positioned = positioned(backups);
@@ -173,8 +177,8 @@ pub fn expired(backups: &[Entry], days: u32) -> Vec<usize> {
     for (index, position) in &positioned {
         let age = age(position.running_seconds);
         let period = if age <= DAY { HOUR } else { DAY };
-        // Many backups can inherit one time, as after the backup of a member that was far behind. Their own times keep
-        // them apart.
+        // Many backups can inherit one time, as after the backup of a member that was far behind.
+        // Their own times keep them apart.
         let recorded = backups[*index]
             .position
             .map_or(0, |recorded| recorded.running_seconds);
@@ -189,8 +193,8 @@ pub fn expired(backups: &[Entry], days: u32) -> Vec<usize> {
             expired.push(*index);
         }
     }
-    // The date of a backup without a position may be wrong. So it also stays until the cluster has run for the whole
-    // retention since it began to record positions.
+    // The date of a backup without a position may be wrong. So it also stays until the cluster has
+    // run for the whole retention since it began to record positions.
     for (index, backup) in backups
         .iter()
         .enumerate()
@@ -201,7 +205,8 @@ pub fn expired(backups: &[Entry], days: u32) -> Vec<usize> {
             expired.push(index);
         }
     }
-    // The retention of a restored backup starts again with the first backup after the restore began.
+    // The retention of a restored backup starts again with the first backup after the restore
+    // began.
     let is_held = |restored_after: u64| {
         let mut times = positioned
             .iter()

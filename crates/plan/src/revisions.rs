@@ -3,31 +3,37 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use windlass_spec::{Architecture, Revision, Upkeep};
+use windlass_spec::{Architecture, MaintenanceSettings, Revision};
 
-/// NodeConfigs and addon lists are immutable, and have no effect until this document names them. So one write
-/// switches the whole cluster from one set to the next.
+/// NodeConfigs and addon lists are immutable, and have no effect until this document names them. So
+/// one write switches the whole cluster from one set to the next.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ActiveRevisions {
     /// The config that a new worker gets, by instance group.
     pub groups: BTreeMap<String, Revision>,
-    /// The config of each control plane, by etcd member. A new machine for that member gets the same one, so a crash
-    /// never upgrades a control plane. Only a roll moves a pin.
+    /// The config of each control plane, by etcd member. A new machine for that member gets the
+    /// same one, so a crash never upgrades a control plane. Only a roll moves a pin.
     pub pins: BTreeMap<String, Revision>,
     /// The addon list that the control planes apply.
     pub addons: Revision,
-    /// The configs that take the place of those in `groups` once no API server is older than they are.
+    /// The configs that take the place of those in `groups` once no API server is older than they
+    /// are.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub held: BTreeMap<String, Revision>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub held_addons: Option<HeldAddons>,
-    #[serde(default, skip_serializing_if = "Upkeep::is_default")]
-    pub upkeep: Upkeep,
+    #[serde(
+        rename = "upkeep",
+        default,
+        skip_serializing_if = "MaintenanceSettings::is_default"
+    )]
+    pub maintenance: MaintenanceSettings,
     /// The revision of the last proposal from Terraform that this document includes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub proposal: Option<Revision>,
-    /// The agent to which the running machines of scaling groups update themselves, by architecture.
+    /// The agent to which the running machines of scaling groups update themselves, by
+    /// architecture.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub agents: BTreeMap<Architecture, AgentBuild>,
 }
@@ -47,8 +53,8 @@ pub struct HeldAddons {
     pub revision: Revision,
     /// The list waits until no API server is older than this minor version.
     pub minor: u32,
-    /// The list also waits for the workers' roll, because it removes a release on which some node still relies for
-    /// Services or DNS.
+    /// The list also waits for the workers' roll, because it removes a release on which some node
+    /// still relies for Services or DNS.
     pub until_rolled: bool,
 }
 

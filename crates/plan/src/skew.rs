@@ -2,7 +2,8 @@
 
 use windlass_spec::KubernetesVersion;
 
-/// Whether workers must keep their older config, because an API server has not reached `target` yet.
+/// Whether workers must keep their older config, because an API server has not reached `target`
+/// yet.
 pub fn holds_workers<'a>(
     target: &KubernetesVersion,
     api_servers: impl IntoIterator<Item = &'a KubernetesVersion>,
@@ -10,7 +11,8 @@ pub fn holds_workers<'a>(
     api_servers.into_iter().any(|version| version < target)
 }
 
-/// Whether a control plane that moves to `target` must keep its older kubelet, and so move again after the `others`.
+/// Whether a control plane that moves to `target` must keep its older kubelet, and so move again
+/// after the `others`.
 pub fn holds_kubelet<'a>(
     target: &KubernetesVersion,
     others: impl IntoIterator<Item = &'a KubernetesVersion>,

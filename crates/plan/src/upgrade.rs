@@ -1,4 +1,5 @@
-//! The pre-flight: what must be done before this cluster can take other versions.
+//! The pre-flight checks, which find what must be done before a cluster can move to other versions
+//! of Kubernetes, etcd or containerd.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -24,7 +25,7 @@ pub enum Check {
     Addons,
     /// The API could not be asked.
     Api,
-    /// The cloud account, before a cluster's first apply.
+    /// The cloud account is checked before a cluster's first apply.
     Account,
 }
 
@@ -35,13 +36,13 @@ impl fmt::Display for Check {
 }
 
 impl Check {
-    /// The others guard etcd's data, which no operator can know better about.
+    /// The version and etcd checks protect etcd's data, so `--ignore-findings` can't skip them.
     pub fn can_be_ignored(self) -> bool {
         !matches!(self, Self::Version | Self::Etcd)
     }
 }
 
-/// Only one that can be ignored.
+/// Parses a value of `--ignore-findings`, so it accepts only the checks that can be ignored.
 impl FromStr for Check {
     type Err = &'static str;
 
@@ -49,7 +50,10 @@ impl FromStr for Check {
         let check = serde_json::from_value::<Self>(text.into())
             .ok()
             .filter(|check| check.can_be_ignored());
-        check.ok_or("use removed-setting, removed-api, containerd, cgroups, budget, certificates, addons or api")
+        check.ok_or(
+            "use removed-setting, removed-api, containerd, cgroups, budget, certificates, \
+             addons, api or account",
+        )
     }
 }
 
@@ -57,7 +61,7 @@ impl FromStr for Check {
 #[serde(rename_all = "camelCase")]
 pub struct Finding {
     pub check: Check,
-    /// Otherwise it is advice.
+    /// A required finding stops the command. Any other is only advice.
     pub required: bool,
     pub message: String,
     pub fix: String,
@@ -84,7 +88,7 @@ pub struct NodeFacts {
     pub group: String,
     pub kubelet: Option<KubernetesVersion>,
     pub has_cgroup_v1: bool,
-    /// What it runs now.
+    /// The version of containerd that the node runs now.
     pub containerd: Option<KubernetesVersion>,
 }
 
@@ -98,7 +102,7 @@ pub struct Upgrade<'a> {
 }
 
 impl Upgrade<'_> {
-    /// Empty unless a control plane would get another version of something.
+    /// Returns no findings unless a control plane would get a different version of some component.
     pub fn findings(&self) -> Vec<Finding> {
         let Some(target) = self
             .targets
@@ -119,8 +123,8 @@ impl Upgrade<'_> {
                     .and_then(|(from, to)| etcd(&from, &to)),
             );
             if has_events(pin) && !has_events(target) {
-                let message =
-                    "the etcd cluster events would lose its quorum while API servers still use it";
+                let message = "the etcd cluster events would lose its quorum while API servers \
+                               still use it";
                 found.insert(Finding::new(
                     Check::Etcd,
                     message,
@@ -128,7 +132,8 @@ impl Upgrade<'_> {
                 ));
             }
             if self.changes_members && changes_version(pin, target) {
-                let message = "the set of control planes would change while their version does";
+                let message =
+                    "control planes can't be added or removed while their version changes";
                 found.insert(Finding::new(
                     Check::Version,
                     message,
@@ -143,14 +148,14 @@ impl Upgrade<'_> {
             .iter()
             .any(|pin| pin.kubernetes_version != target.kubernetes_version);
         if is_new || self.pins.iter().any(differs) {
-            self.targets
-                .iter()
-                .for_each(|config| found.extend(self.containerd(config)));
+            for config in &self.targets {
+                found.extend(self.containerd(config));
+            }
         }
         if is_new {
-            self.targets
-                .iter()
-                .for_each(|config| found.extend(self.of_group(config)));
+            for config in &self.targets {
+                found.extend(self.of_group(config));
+            }
         }
         found.into_iter().collect()
     }
@@ -160,7 +165,8 @@ impl Upgrade<'_> {
     }
 
     fn of_group(&self, config: &NodeConfig) -> Vec<Finding> {
-        let (version, group) = (&config.kubernetes_version, &config.group);
+        let version = &config.kubernetes_version;
+        let group = &config.group;
         let removals = catalog::removals(&config.settings, version).into_iter();
         let mut found: Vec<Finding> = removals
             .map(|removal| {
@@ -180,12 +186,13 @@ impl Upgrade<'_> {
             oldest.filter(|kubelet| kubelet.minor() + KUBELET_SKEW < version.minor())
         {
             let message = format!(
-                "group {group} runs kubelet {kubelet}, more than {KUBELET_SKEW} minors behind {version}"
+                "group {group} runs kubelet {kubelet}, more than {KUBELET_SKEW} minor versions \
+                 behind {version}"
             );
             found.push(Finding::new(
                 Check::Version,
                 message,
-                "roll that group first",
+                "run a rolling update of that group first",
             ));
         }
 
@@ -193,28 +200,30 @@ impl Upgrade<'_> {
             .settings
             .components
             .get("kubelet")
-            .and_then(|own| own.flag("fail-cgroupv1"))
+            .and_then(|kubelet| kubelet.flag("fail-cgroupv1"))
             == Some("false");
         let refuses_v1 = catalog::refuses_cgroup_v1(version);
         if refuses_v1 && !allows_v1 && self.nodes_of(config).any(|node| node.has_cgroup_v1) {
             let message = format!(
                 "group {group} runs on cgroup v1, which kubelet {version} refuses by default"
             );
-            let fix = "move its machines to cgroup v2, or accept v1 with spec.kubelet.extraArgs.fail-cgroupv1: false";
+            let fix = "move its machines to cgroup v2, or accept v1 with \
+                       spec.kubelet.extraArgs.fail-cgroupv1: false";
             found.push(Finding::new(Check::Cgroups, message, fix));
         }
         found
     }
 
     fn containerd(&self, config: &NodeConfig) -> Option<Finding> {
-        let (version, containerd) = (&config.kubernetes_version, &config.settings.containerd);
-        let is_own = containerd.skip_install || containerd.is_of_image;
+        let version = &config.kubernetes_version;
+        let containerd = &config.settings.containerd;
+        let is_preinstalled = containerd.skip_install || containerd.is_of_image;
         let running = || {
             self.nodes_of(config)
                 .filter_map(|node| node.containerd.clone())
                 .min()
         };
-        let release = if is_own {
+        let release = if is_preinstalled {
             running()
         } else {
             config.release_of("containerd")
@@ -224,15 +233,17 @@ impl Upgrade<'_> {
             .iter()
             .find(|least| least.line() >= release.line())
             .filter(|least| **least > release)?;
-        let fix = match is_own {
-            true => format!(
+        let fix = if is_preinstalled {
+            format!(
                 "install containerd {least} or newer on the machines of group {}",
                 config.group
-            ),
-            false => format!("set spec.containerd.version to {least} or newer"),
+            )
+        } else {
+            format!("set spec.containerd.version to {least} or newer")
         };
         let message = format!(
-            "containerd {release} is older than containerd recommends for Kubernetes {version}"
+            "containerd {release} is older than the containerd project recommends for Kubernetes \
+             {version}"
         );
         Some(
             Finding::new(Check::Containerd, message, fix)
@@ -262,7 +273,8 @@ pub fn kubernetes(from: &KubernetesVersion, to: &KubernetesVersion) -> Option<Fi
     let next = from.minor() + 1;
     if to.minor() < from.minor() {
         let message = format!(
-            "a control plane has run {from}, and what it has stored may be unreadable to {to}"
+            "a control plane has already run Kubernetes {from}, and the data that it stored may \
+             be unreadable to {to}"
         );
         Some(Finding::new(
             Check::Version,
@@ -271,11 +283,12 @@ pub fn kubernetes(from: &KubernetesVersion, to: &KubernetesVersion) -> Option<Fi
         ))
     } else if to.minor() > next {
         let fix = format!(
-            "go there first: `windlass upgrade cluster --kubernetes-version 1.{next} --yes`, and reconcile"
+            "upgrade to 1.{next} first: run `windlass upgrade cluster --kubernetes-version \
+             1.{next} --yes`, and then `windlass reconcile cluster --yes`"
         );
         Some(Finding::new(
             Check::Version,
-            format!("from {from} to {to} skips 1.{next}"),
+            format!("an upgrade from Kubernetes {from} to {to} skips 1.{next}"),
             fix,
         ))
     } else {
@@ -283,8 +296,11 @@ pub fn kubernetes(from: &KubernetesVersion, to: &KubernetesVersion) -> Option<Fi
     }
 }
 
+/// Checks a change of etcd's version. etcd's versions have the same form as those of Kubernetes, so
+/// they share the type.
 fn etcd(from: &KubernetesVersion, to: &KubernetesVersion) -> Option<Finding> {
-    let ((major, minor), field) = (from.line(), "the version of each of spec.etcdClusters");
+    let (major, minor) = from.line();
+    let field = "spec.etcdClusters[*].version";
     let least =
         catalog::etcd_step_from(from).filter(|least| *least > from && to.line() > from.line());
     let (message, fix) = match least {
@@ -293,13 +309,16 @@ fn etcd(from: &KubernetesVersion, to: &KubernetesVersion) -> Option<Finding> {
             format!("set {field} to {from} or newer"),
         ),
         Some(least) => (
-            format!("etcd {from} must be {least} or a later patch before it moves on to {to}"),
-            format!("set {field} to {least}, and reconcile; then go on"),
+            format!("etcd {from} must be {least} or a later patch before it is upgraded to {to}"),
+            format!("set {field} to {least}, and run `windlass reconcile cluster --yes` first"),
         ),
         None if to.line() > (major, minor + 1) => (
-            format!("etcd moves one minor at a time, and {from} to {to} is more"),
             format!(
-                "set {field} to the newest {major}.{}, and reconcile; then go on",
+                "etcd must be upgraded one minor version at a time, but {from} to {to} skips one"
+            ),
+            format!(
+                "set {field} to the newest {major}.{}, and run `windlass reconcile cluster \
+                 --yes` first",
                 minor + 1
             ),
         ),
@@ -379,7 +398,7 @@ mod tests {
             (
                 "1.33.9 etcdClusters[0].version=3.4.16",
                 "1.34.9",
-                "one minor at a time",
+                "one minor version at a time",
             ),
             (
                 "1.33.4 etcdClusters[1].name=events",
@@ -389,7 +408,7 @@ mod tests {
             (
                 "1.32.3",
                 "1.33.4 kubelet.featureGates=AppArmor=true",
-                "spec.kubelet.featureGates: there is no feature gate",
+                "spec.kubelet.featureGates: the feature gate AppArmor was removed",
             ),
             (
                 "1.32.3",
@@ -404,12 +423,12 @@ mod tests {
             (
                 "1.33.4",
                 "1.34.3 kubelet.extraArgs.register-schedulable=true",
-                "no flag --register-schedulable",
+                "flag --register-schedulable was removed",
             ),
             (
                 "1.36.1",
                 &format!("1.37.0 {v1} kubeAPIServer.enableAdmissionPlugins=PodGroupWorkloadExists"),
-                "no admission",
+                "admission plugin PodGroupWorkloadExists was removed",
             ),
             ("1.34.9", "1.35.1", "cgroup v1"),
             ("1.34.9", &format!("1.35.1 {v1}"), ""),
@@ -474,8 +493,8 @@ mod tests {
         assert_eq!(
             fixes,
             [
-                "roll that group first",
-                "finish one of the two changes first"
+                "finish one of the two changes first",
+                "run a rolling update of that group first"
             ]
         );
     }

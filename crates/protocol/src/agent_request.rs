@@ -1,4 +1,7 @@
-//! What a command asks of the control planes. It never reaches etcd itself.
+//! The requests that a command, such as a rolling update, sends to the control planes' agents.
+//!
+//! The command never connects to etcd. It writes a request to the state store, and the agents
+//! answer in their reports.
 
 use serde::{Deserialize, Serialize};
 use windlass_plan::etcd_maintenance::Maintenance;
@@ -11,18 +14,21 @@ use windlass_state::documents::backups;
 #[serde(rename_all = "camelCase")]
 pub struct AgentRequest {
     pub id: Revision,
-    /// The member whose control plane must stay out of service, for as long as new requests keep coming.
-    pub withdrawn: Option<String>,
+    /// The etcd member whose control plane must step down: stop its API server and its controllers,
+    /// and pass on etcd's leadership. It stays down for as long as new requests keep coming.
+    #[serde(rename = "withdrawn")]
+    pub member_to_step_down: Option<String>,
     pub task: Option<AssignedTask>,
 }
 
-/// Something that one control plane does once.
+/// A task that the control plane of `member` carries out once.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AssignedTask {
     pub id: Revision,
     pub member: String,
-    pub duty: Task,
+    #[serde(rename = "duty")]
+    pub kind: Task,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,18 +36,17 @@ pub struct AssignedTask {
 pub enum Task {
     /// Take a backup, and answer with its id.
     Backup { reason: backups::Reason },
-    /// Take a member out of every etcd cluster.
+    /// Remove a member from every etcd cluster.
     #[serde(rename = "expel")]
     RemoveMember { member: String },
-    /// `cluster` is `main` or `events`.
+    /// Compact, defragment or repair the member of `cluster`, which is `main` or `events`.
     MaintainEtcd {
         cluster: String,
         action: Maintenance,
     },
 }
 
-/// Where the request is in the state.
+/// The key of the current request in the cluster's state.
 pub fn agent_request_key() -> Key<AgentRequest> {
     Key::new("orders.json")
 }
-

@@ -1,24 +1,28 @@
-//! How the command hands a config to a host that is updated in place, and how the host says that it has failed.
+//! How a command gives a new config to an SSH host, which is updated in place and never replaced.
+//!
+//! The config and its options are called an assignment. If the node does not become healthy with
+//! it, the agent rolls back, and reports an [`AssignmentFailure`].
 
 use serde::{Deserialize, Serialize};
 use windlass_plan::InPlaceUpdate;
 use windlass_spec::{NodeConfig, Revision, Secret};
 
-/// What a command has put at [`ASSIGNMENT`](crate::paths::ASSIGNMENT), before it restarts the agent.
+/// The document that a command writes to [`ASSIGNMENT`](crate::paths::ASSIGNMENT) before it
+/// restarts the agent.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Assignment {
     /// The id is random, so that a config which has failed can be tried again.
     pub id: Revision,
     pub config: NodeConfig,
-    /// The secret `dockerconfig`.
+    /// The registry logins from the secret `dockerconfig`.
     pub registry_logins: Option<Secret>,
-    /// If not, only the services whose config has changed restart.
+    /// Whether every service restarts. Otherwise only those whose config has changed do.
     pub restarts_all: bool,
 }
 
 impl Assignment {
-    /// What restarts when this takes the place of the `earlier` config.
+    /// Works out which services must restart when this config replaces the `earlier` one.
     pub fn update_from(&self, earlier: &NodeConfig) -> InPlaceUpdate {
         if self.restarts_all {
             InPlaceUpdate::restart_all()
@@ -35,6 +39,8 @@ pub struct AssignmentFailure {
     pub assignment: Revision,
     pub cause: String,
     pub log: Vec<String>,
-    /// If not, the host had no config to go back to, and keeps trying.
-    pub has_gone_back: bool,
+    /// Whether the host has returned to its last healthy config. A host that has none to return to
+    /// keeps trying the new one.
+    #[serde(rename = "hasGoneBack")]
+    pub has_rolled_back: bool,
 }

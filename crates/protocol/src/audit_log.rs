@@ -1,7 +1,8 @@
-//! Keeps the API server's audit log beyond its machine.
+//! Preserves the API server's audit log when its machine is replaced.
 //!
-//! The API server writes an ordinary file, which log shippers can follow and which can't fill etcd's disk. The agent copies
-//! each new line to the backups' store, and puts the newest lines back into that file on the member's next machine.
+//! The API server writes an ordinary file, which log shippers can follow and which can't fill
+//! etcd's disk. The agent copies each new line to the backup store, in compressed pieces that are
+//! called segments. On the member's next machine, it puts the newest lines back into the file.
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom, Write};
@@ -22,7 +23,8 @@ use windlass_state::documents::audit::{self, Segment};
 
 /// The last segment is stored again whenever it has grown, so it must be small.
 const SEGMENT_BYTES: u64 = 1 << 20;
-/// Half of the size at which the API server rotates its file by default.
+/// How much of the log a new machine gets back. It is half of the size at which the API server
+/// rotates its file by default.
 const RESTORED_BYTES: u64 = 50 << 20;
 /// The API server's start waits for the old lines, so a slow store must not hold it up for longer.
 const RESTORE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -37,12 +39,12 @@ struct Cursor {
 }
 
 pub struct AuditLog {
-    /// Absent if the manifest sends the log to standard output, or turns it off.
+    /// The path is absent if the manifest sends the log to standard output, or turns it off.
     path: Option<PathBuf>,
     cursor_file: PathBuf,
     store: Prefix,
     member: String,
-    /// Held during each copy and during the restore, since they share the cursor.
+    /// This is held during each copy and during the restore, because they share the cursor.
     cursor_lock: Mutex<()>,
 }
 
@@ -74,7 +76,12 @@ impl AuditLog {
         let _guard = self.cursor_lock.lock().await;
         self.copy_files(open_oldest_first(path)?)
             .await
-            .with_context(|| format!("can't store {}", path.display()))
+            .with_context(|| {
+                format!(
+                    "can't copy the audit log {} to the backup store",
+                    path.display()
+                )
+            })
     }
 
     async fn copy_files(&self, mut log_files: Vec<(u64, File)>) -> Result<()> {
@@ -82,7 +89,8 @@ impl AuditLog {
         let saved: Option<Cursor> = fs::read(&self.cursor_file)
             .ok()
             .and_then(|bytes| windlass_state::decode(self.cursor_file.display(), &bytes).ok());
-        // If the cursor's file is gone, then rotation has deleted it, and all that are left are newer.
+        // If the cursor's file is gone, then rotation has deleted it, and all that are left are
+        // newer.
         let first = log_files
             .iter()
             .position(|(inode, _)| saved.is_some_and(|cursor| cursor.inode == *inode));
@@ -114,7 +122,7 @@ impl AuditLog {
                     (&file).take(SEGMENT_BYTES).read_to_end(&mut lines)? as u64 == SEGMENT_BYTES;
                 match lines.iter().rposition(|byte| *byte == b'\n') {
                     Some(last_newline) => lines.truncate(last_newline + 1),
-                    // One line that is longer than a segment goes on in the next.
+                    // One line that is longer than a segment continues in the next.
                     None if is_full => {}
                     None => break,
                 }
@@ -152,8 +160,8 @@ impl AuditLog {
         Ok(self.store.put_file(&segment.file(), file.path()).await?)
     }
 
-    /// On a machine that has no log yet, starts it with the newest stored lines. A failure is only logged: the lines are
-    /// still in the store, and the API server must start.
+    /// On a machine that has no log yet, starts it with the newest stored lines. A failure is only
+    /// logged: the lines are still in the store, and the API server must start.
     pub async fn restore(&self) {
         let Some(path) = self.path.as_deref().filter(|path| !path.exists()) else {
             return;
@@ -161,11 +169,11 @@ impl AuditLog {
         let _guard = self.cursor_lock.lock().await;
         let outcome = timeout(RESTORE_TIMEOUT, self.restore_to(path))
             .await
-            .context("the store is too slow")
+            .context("the download from the backup store timed out")
             .flatten();
         if let Err(error) = outcome {
             tracing::warn!(
-                "can't put the earlier audit log back at {}: {error:#}",
+                "can't restore the previous machine's audit log to {}: {error:#}",
                 path.display()
             );
         }
@@ -185,7 +193,9 @@ impl AuditLog {
         if newest.is_empty() {
             return Ok(());
         }
-        let folder = path.parent().context("the path names no file")?;
+        let folder = path
+            .parent()
+            .context("the audit log's path has no file name")?;
         fs::create_dir_all(folder)?;
         let mut log = tempfile::NamedTempFile::new_in(folder)?;
         let mut downloads = stream::iter(newest)
@@ -234,7 +244,7 @@ pub async fn store_audit_log(path: &Path, store: Prefix, member: &str) -> Result
     .await
 }
 
-/// The lines of a stored segment.
+/// Returns the lines of a stored segment.
 pub async fn read_audit_segment(store: &Prefix, segment: &Segment) -> Result<Vec<u8>> {
     let download = tempfile::NamedTempFile::new()?;
     let path = store.fetch_file(&segment.file(), download.path()).await?;
@@ -244,8 +254,9 @@ pub async fn read_audit_segment(store: &Prefix, segment: &Segment) -> Result<Vec
     Ok(lines)
 }
 
-/// A log that begins anew starts at the time in nanoseconds. An SSH host sees only its own segments, and must not reuse
-/// the names of those that a command has stored from the member's earlier host.
+/// The offset of the next segment. A new log starts at the time in nanoseconds. An SSH host sees
+/// only its own segments, and must not reuse the names of those that a command has stored from the
+/// member's earlier host.
 fn next_start(stored: &[Segment]) -> u64 {
     stored.last().map_or_else(
         || {
@@ -258,9 +269,11 @@ fn next_start(stored: &[Segment]) -> u64 {
     )
 }
 
-/// The log's files, each with its inode. The API server rotates `audit.log` to a name like `audit-2026-12-25T10-15-00.000.log`.
+/// Opens the log's files, each with its inode. The API server rotates `audit.log` to a name like
+/// `audit-2026-12-25T10-15-00.000.log`.
 fn open_oldest_first(path: &Path) -> Result<Vec<(u64, File)>> {
-    // Opened before the listing, so that a rotation in between can't hide a file.
+    // The current file is opened before the listing, so that a rotation in between can't hide a
+    // file.
     let current = File::open(path).with_context(|| format!("can't read {}", path.display()))?;
     let current_inode = current.metadata()?.ino();
     let prefix = format!(
@@ -363,7 +376,7 @@ mod tests {
         append(&path, "four\n");
         second.restore().await;
         second.copy().await.unwrap();
-        // As `logrotate` does with `copytruncate`.
+        // This truncates the file, as `logrotate` does with `copytruncate`.
         fs::write(&path, "five\n").unwrap();
         second.copy().await.unwrap();
         assert!(stored_text(&second).await == format!("{expected}four\nfive\n"));

@@ -8,23 +8,27 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use windlass_spec::ClusterId;
 
-/// A machine's user data. It holds no secret, no CA and no version, so it never goes stale.
+/// A machine's user data. It holds no secret, no CA and no version, so a change to those never
+/// makes the machine outdated.
 ///
-/// Each place is a folder, or the URL of a prefix in a bucket.
+/// Each location is a directory, or the URL of a prefix in a bucket.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Boot {
     pub cluster_id: ClusterId,
     /// The instance's name, which becomes the node's. It is empty if the cloud chooses it.
     pub name: String,
-    /// The discovery prefix of the cluster's state.
+    /// The discovery prefix: the part of the cluster's state that every node may read. It holds the
+    /// CA certificates and the control planes' addresses, and no secret.
     pub discovery: String,
-    /// Where it keeps a [`Report`](crate::Report): in `report.json`, or under the name that its cloud lets it write.
+    /// Where the agent writes its [`Report`](crate::Report): to `report.json`, or under the name
+    /// that its cloud lets it write.
     pub reports: String,
-    /// Where it may put its dumps.
+    /// Where the agent uploads its logs for `windlass toolbox dump`.
     pub dumps: String,
     pub identity: Identity,
-    /// What the program needs to reach the machine's [`CloudMachine`](crate::CloudMachine).
+    /// The provider's settings, from which the agent builds its
+    /// [`CloudMachine`](crate::CloudMachine).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cloud: Option<Value>,
     /// This is set for a host that finds its config in an [`Assignment`](crate::Assignment).
@@ -36,7 +40,8 @@ pub struct Boot {
 #[serde(rename_all = "camelCase")]
 pub struct InPlace {
     pub address: Ipv4Addr,
-    /// The prefix in a bucket that a control plane copies its backups to, if the host has [credentials](crate::paths::VARIABLES).
+    /// The prefix in a bucket that a control plane copies its backups to, if the host has
+    /// [credentials](crate::paths::VARIABLES).
     pub bucket: Option<String>,
 }
 
@@ -48,7 +53,8 @@ pub struct InPlace {
     rename_all_fields = "camelCase"
 )]
 pub enum Identity {
-    /// It can read the cluster's state, has been handed the cluster's `keys`, and runs an etcd member from `disk`.
+    /// A control plane reads the cluster's `state`, issues its own certificates from its copy of
+    /// the `keys`, and runs an etcd member from `disk`.
     ControlPlane {
         state: String,
         keys: String,
@@ -56,11 +62,12 @@ pub enum Identity {
         disk: PathBuf,
         backups: String,
     },
-    /// It joins with the one-time token in this file.
+    /// A worker that joins with the one-time token in this file.
     Token { file: PathBuf },
-    /// It joins with a proof of its identity from its cloud.
+    /// A worker that joins with a proof of its identity from its cloud.
     Cloud,
-    /// A command has put its public keys into its node record.
+    /// An SSH worker needs no proof, because a command has put its public keys into its node
+    /// record.
     Admitted,
 }
 

@@ -12,9 +12,11 @@ use windlass_spec::Revision;
 /// A machine of the cluster that has proved who it is.
 pub struct VerifiedMachine {
     pub group: String,
-    /// If not, the machine only has the group's settings, and needs a node record from a command.
+    /// Whether the machine belongs to the group's scaling group. A surge node only has the group's
+    /// settings, and needs a node record from a command.
     pub is_in_group: bool,
-    /// Tells it from an earlier machine of its name, where the cloud makes machines anew under their names.
+    /// An id that tells this machine from an earlier one of the same name. Some clouds recreate
+    /// machines under their old names.
     pub life: String,
 }
 
@@ -24,21 +26,24 @@ pub struct AttachedDisk {
     pub was_formatted: bool,
 }
 
+/// The cloud's API, as the agent of one machine uses it.
 #[async_trait]
 pub trait CloudMachine: Send + Sync {
     fn machine(&self) -> &str;
 
     fn account(&self) -> &str;
 
-    /// The one name under which this machine may write a report. It ends in the machine's.
+    /// The only name under which this machine may write a report. It ends in the machine's name.
     fn report_name(&self) -> &str;
 
-    /// The name under which it uploads its part of a dump. It ends in the machine's, after a colon.
+    /// The name under which this machine uploads its part of a dump. It ends in a colon and the
+    /// machine's name.
     fn dump_name(&self) -> String {
         self.report_name().into()
     }
 
-    /// Adds proof that this machine wrote the report, where the store's permissions can't tell one machine from another.
+    /// Adds proof that this machine wrote the report, where the store's permissions can't tell one
+    /// machine from another.
     async fn sign_report(&self, report: Value) -> Result<Value> {
         Ok(report)
     }
@@ -48,10 +53,11 @@ pub trait CloudMachine: Send + Sync {
         Ok(bundle)
     }
 
-    /// What shows a control plane that this machine has sent `message`.
+    /// Returns evidence from which a control plane can tell that this machine has sent `message`.
     async fn prove(&self, message: &str) -> Result<Value>;
 
-    /// The inner error says why the proof is refused.
+    /// Checks the evidence from another machine's [`Self::prove`]. The inner error says why it is
+    /// refused.
     async fn verify(
         &self,
         machine: &str,
@@ -65,20 +71,21 @@ pub trait CloudMachine: Send + Sync {
     /// Tags the machine with its config, so that a plan learns every revision from one listing.
     async fn tag_revision(&self, machine: &str, revision: &Revision) -> Result<()>;
 
-    /// The names of the machines that are not terminated.
+    /// Lists the names of the cluster's machines that are not terminated.
     async fn machines(&self) -> Result<HashSet<String>>;
 
     /// Attaches a member's disk, and is safe to repeat. The inner error says what it waits for.
     async fn attach(&self, member: &str, etcd: &str) -> Result<Result<AttachedDisk, String>>;
 
+    /// Tags the disk as formatted, so that it is never formatted again if it later seems blank.
     async fn tag_formatted(&self, member: &str, etcd: &str) -> Result<()>;
 
-    /// Puts the control planes' addresses into the API's record, if that is theirs to keep.
+    /// Puts the control planes' addresses into the API's DNS record, if the agents maintain that.
     async fn update_dns_record(&self) -> Result<()>;
 
-    /// A user and a password, which last a few minutes at least.
+    /// Returns a user and a password for the registry, which are valid for at least a few minutes.
     async fn registry_login(&self, registry: &str) -> Result<(String, String)>;
 
-    /// Where the issuer's documents go, if anywhere.
+    /// Returns where the OIDC discovery documents for service accounts are published, if anywhere.
     async fn issuer_store(&self) -> Result<Option<String>>;
 }

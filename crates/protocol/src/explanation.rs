@@ -22,15 +22,7 @@ impl Explanation {
         let mut causes = Vec::new();
         for cause in error.chain().rev() {
             hints.extend(hints_of(cause));
-            let text = cause.to_string();
-            let mut lines = Vec::new();
-            for line in text.lines() {
-                match line.trim_start().strip_prefix("hint: ") {
-                    Some(hint) => hints.push(hint.into()),
-                    None => lines.push(line),
-                }
-            }
-            causes.insert(0, lines.join("\n").trim_start_matches("error: ").to_owned());
+            causes.insert(0, cause.to_string());
         }
         if let Some(outermost) = error.downcast_ref::<Hinted>() {
             hints.extend_from_slice(outermost.hints());
@@ -49,6 +41,11 @@ impl Explanation {
     pub fn summary(&self) -> String {
         let parts = std::iter::once(&self.message).chain(&self.causes);
         parts.map(String::as_str).collect::<Vec<_>>().join(": ")
+    }
+
+    /// Flattens the message and its causes into one error, which keeps the hints.
+    pub fn into_hinted(self) -> Hinted {
+        Hinted::new(self.summary(), self.hints)
     }
 
     /// Turns an explanation from another process back into an error that reads the same.

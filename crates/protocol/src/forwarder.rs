@@ -1,4 +1,5 @@
-//! A small load balancer in front of the API servers: on each worker, and wherever a provider needs one.
+//! The forwarder is a small TCP load balancer in front of the API servers. It runs on each worker,
+//! and wherever a provider needs one.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -19,9 +20,10 @@ use crate::net::{https_client, notice_death};
 use crate::ports::API_PORT;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(700);
-const CHECK_EVERY: Duration = Duration::from_secs(1);
-/// An API server that has lost its etcd member keeps its connections, and a kubelet on one would go NotReady. They are
-/// cut once it has not been ready for this long while another is, which leaves one that shuts down time to finish.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// An API server that has lost its etcd member keeps its connections, and a kubelet on one would go
+/// NotReady. They are cut once it has not been ready for this long while another is, which leaves
+/// one that shuts down time to finish.
 const DISCONNECT_AFTER: Duration = Duration::from_secs(10);
 
 /// Passes each connection to an API server that `discovery` lists, a ready one if there is any.
@@ -36,10 +38,11 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
     let mut bundle = discovery.require(&discovery::trust()).await?.bundle;
     let mut client = client_for(&bundle)?;
     let ready = RefCell::new(Vec::new());
-    let turn = Cell::new(0);
+    let connection_count = Cell::new(0);
     let known = RefCell::new(Vec::new());
     let unhealthy = watch::Sender::new(Vec::new());
-    // The last list stays in use while there is none to read, so that the API outlives the state.
+    // The last list stays in use while none can be read, so that the API stays reachable if the
+    // state store is lost.
     let listed = async || -> Vec<SocketAddr> {
         if let Ok(Some(members)) = discovery.read(&discovery::control_planes()).await {
             known.replace(
@@ -63,7 +66,7 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
             }
             let probe = async |server: SocketAddr| {
                 let response = client.get(format!("https://{server}/readyz")).send().await;
-                // A server that takes no anonymous request can only be known to answer.
+                // A server that forbids anonymous requests answers 401, which counts as ready.
                 let response = response
                     .ok()
                     .filter(|response| matches!(response.status().as_u16(), 200 | 401))?;
@@ -95,7 +98,7 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
             if !failing.is_empty() || !unhealthy.borrow().is_empty() {
                 unhealthy.send_replace(failing);
             }
-            sleep(CHECK_EVERY).await;
+            sleep(CHECK_INTERVAL).await;
         }
     };
     let serve = async {
@@ -104,11 +107,16 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
             tokio::select! {
                 accepted = listener.accept() => match accepted {
                     Ok((stream, _)) => {
-                        let servers = in_order(listed().await, &ready.borrow(), turn.replace(turn.get() + 1));
+                        let listed = listed().await;
+                         let number = connection_count.replace(connection_count.get() + 1);
+                         let servers = in_order(listed, &ready.borrow(), number);
                         connections.push(relay(stream, servers, unhealthy.subscribe()));
                     }
-                    // Out of file descriptors, most likely: let some connections end.
-                    Err(_) => drop(timeout(CHECK_EVERY, connections.next()).await),
+                    // The process has most likely run out of file descriptors, so it waits for a
+                    // connection to close.
+                    Err(_) => {
+                         let _ = timeout(CHECK_INTERVAL, connections.next()).await;
+                     }
                 },
                 Some(()) = connections.next() => {}
             }
@@ -117,14 +125,19 @@ pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
     tokio::select! { never = check => never, never = serve => never }
 }
 
-/// The ready servers in turn, and then the others: one that came up since the last check is better than none.
-fn in_order(listed: Vec<SocketAddr>, ready: &[SocketAddr], turn: usize) -> Vec<SocketAddr> {
-    let (mut first, rest): (Vec<_>, Vec<_>) = listed
+/// Orders the servers for one connection: the ready ones by round robin, and then the others. One
+/// that has come up since the last check is better than none.
+fn in_order(
+    listed: Vec<SocketAddr>,
+    ready: &[SocketAddr],
+    connection_number: usize,
+) -> Vec<SocketAddr> {
+    let (mut first, not_ready): (Vec<_>, Vec<_>) = listed
         .into_iter()
         .partition(|server| ready.contains(server));
-    let offset = turn % first.len().max(1);
+    let offset = connection_number % first.len().max(1);
     first.rotate_left(offset);
-    [first, rest].concat()
+    [first, not_ready].concat()
 }
 
 async fn relay(
@@ -134,11 +147,9 @@ async fn relay(
 ) {
     for address in servers {
         if let Ok(Ok(mut server)) = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await {
-            let _ = (
-                client.set_nodelay(true),
-                server.set_nodelay(true),
-                notice_death(&server),
-            );
+            let _ = client.set_nodelay(true);
+            let _ = server.set_nodelay(true);
+            let _ = notice_death(&server);
             tokio::select! {
                 _ = tokio::io::copy_bidirectional(&mut client, &mut server) => {}
                 Ok(()) = async { unhealthy.wait_for(|servers| servers.contains(&address)).await.map(drop) } => {}
@@ -165,19 +176,18 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_connection_passes_over_a_dead_server_and_is_cut_from_a_sick_one() {
+    async fn a_connection_skips_a_dead_server_and_is_cut_from_an_unhealthy_one() {
         let listen = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (front, live, dead) = (
-            listen().await,
-            listen().await,
-            listen().await.local_addr().unwrap(),
-        );
-        let mut caller = TcpStream::connect(front.local_addr().unwrap())
+        let entrance = listen().await;
+        let live = listen().await;
+        let dead = listen().await.local_addr().unwrap();
+        let mut caller = TcpStream::connect(entrance.local_addr().unwrap())
             .await
             .unwrap();
-        let (address, unhealthy) = (live.local_addr().unwrap(), watch::Sender::new(vec![dead]));
+        let address = live.local_addr().unwrap();
+        let unhealthy = watch::Sender::new(vec![dead]);
         tokio::spawn(relay(
-            front.accept().await.unwrap().0,
+            entrance.accept().await.unwrap().0,
             vec![dead, address],
             unhealthy.subscribe(),
         ));

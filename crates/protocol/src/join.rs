@@ -87,12 +87,12 @@ impl Claim {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "camelCase")]
 pub enum Proof {
-    /// The claim's message, signed with the token that was made for its name.
+    /// The claim's message is signed with the join token that was created for the node's name.
     Token { signature: String },
-    /// The same, signed with the kubelet key that the node was admitted with.
+    /// The claim's message is signed with the kubelet key in the node's record.
     Key { signature: String },
-    /// What the machine's cloud gave it for that message.
-    CloudMachine { evidence: serde_json::Value },
+    /// The machine's cloud has given evidence that the machine sent the claim's message.
+    Cloud { evidence: serde_json::Value },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -104,21 +104,23 @@ pub struct JoinRequest {
 /// Each credential's certificate, in PEM.
 pub type Certificates = BTreeMap<String, String>;
 
+/// What a worker receives when it joins.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Grant {
     pub certificates: Certificates,
     pub config: PublishedConfig,
-    /// What the cloud called this life of the machine.
+    /// See [`VerifiedMachine::life`](crate::VerifiedMachine::life). It is empty outside a cloud.
     #[serde(default)]
     pub life: String,
-    /// The secret `dockerconfig`.
+    /// The registry logins from the secret `dockerconfig`.
     pub registry_logins: Option<Secret>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ViewRequest {
-    /// The answer waits, for a while, until the view is another.
+    /// The revision of the caller's view. The service answers once the view differs from it, or
+    /// after [`LONG_POLL_TIMEOUT`].
     pub known: Option<Revision>,
 }
 
@@ -127,7 +129,8 @@ pub struct ViewRequest {
 #[serde(rename_all = "camelCase")]
 pub struct View {
     pub control_planes: BTreeMap<String, Ipv4Addr>,
-    /// The route to each node. This is absent while the API is down, which is not the same as no nodes.
+    /// The route to each node. This is absent while the API is down, which is not the same as no
+    /// nodes.
     pub routes: Option<BTreeMap<String, Route>>,
     pub images: Vec<Image>,
     #[serde(default)]
@@ -154,10 +157,31 @@ pub struct Route {
     pub pods: Ipv4Net,
     /// This is absent until the node's kubelet has reported it.
     pub address: Option<Ipv4Addr>,
-    /// Such a Node lacks some of its group's labels.
+    /// Whether kubelet has created the Node by itself. Such a Node lacks some of its group's
+    /// labels.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_made_by_kubelet: bool,
-    /// True until the node's kubelet has reported its capacity.
+    /// This is true until the node's kubelet has reported its capacity.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lacks_capacity: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::Proof;
+
+    /// Workers join through control planes of other releases while Windlass is upgraded.
+    #[test]
+    fn each_kind_of_proof_keeps_its_name_on_the_wire() {
+        for sent in [
+            json!({ "type": "token", "signature": "a" }),
+            json!({ "type": "key", "signature": "a" }),
+            json!({ "type": "cloud", "evidence": "a" }),
+        ] {
+            let proof: Proof = serde_json::from_value(sent.clone()).unwrap();
+            assert_eq!(json!(proof), sent);
+        }
+    }
 }

@@ -7,10 +7,10 @@
 //! | the command | the control planes | [`AgentRequest`]: step down, or run a [`Task`] | [`agent_request_key`] in the state |
 //! | the command | any agent | [`requests`]: restart services, upload a dump, or start a session | the discovery prefix |
 //! | the command | one agent, and back | [`exec`]: the encrypted streams of `windlass exec` | the discovery prefix, and the prefix for dumps |
-//! | the command | a host's agent | [`Assignment`]: a config to try out, which may end in a [`AssignmentFailure`] | [`paths::ASSIGNMENT`], over SSH |
+//! | the command | a host's agent | [`Assignment`]: a new config, which may end in an [`AssignmentFailure`] | [`paths::ASSIGNMENT`], over SSH |
 //! | a worker | a control plane | [`join`]: certificates, the config, and a view of the cluster | TLS on [`join::PORT`] |
 //! | a control plane | the next one | that it runs the published agent | [`updated_agents_key`] in the state |
-//! | a control plane | the command | [`AuditLog`]: the API server's audit log, in segments | the store for backups |
+//! | a control plane | the command | [`AuditLog`]: the API server's audit log, in segments | the backup store |
 //!
 //! No channel needs the Kubernetes API, and the command opens no connection to an agent. A request
 //! has a random id, so that an answer shows which request it is for, and so that an agent does

@@ -6,7 +6,8 @@ use crate::paths;
 
 /// The systemd unit of the agent, which the provider installs and enables.
 ///
-/// The text is part of each cloud's user data, so a change to it makes every running machine stale.
+/// The text is part of each cloud's user data, so a change to it makes every running machine need
+/// updating.
 pub fn agent_unit() -> String {
     format!(
         r#"[Unit]
@@ -30,7 +31,7 @@ WantedBy=multi-user.target
     )
 }
 
-/// The architecture that this program was built for.
+/// The architecture that this binary was built for.
 pub fn architecture() -> Architecture {
     if cfg!(target_arch = "aarch64") {
         Architecture::Arm64
@@ -47,18 +48,21 @@ pub enum CgroupVersion {
 }
 
 impl CgroupVersion {
-    /// From the text of `/proc/self/mounts`. A hybrid host counts as v1, because its controllers are there.
+    /// Reads the text of `/proc/self/mounts`. A hybrid host counts as v1, because its controllers
+    /// are there.
     pub fn detect(mounts: &str) -> Option<Self> {
         let mounts = mounts.lines().filter_map(|line| {
             let mut words = line.split(' ').skip(1);
             Some((words.next()?, words.next()?))
         });
         // A later mount hides an earlier one.
-        mounts.fold(None, |found, (place, kind)| match (place, kind) {
-            ("/sys/fs/cgroup", "cgroup2") => Some(Self::V2),
-            ("/sys" | "/sys/fs/cgroup", _) => None,
-            (_, "cgroup") if place.starts_with("/sys/fs/cgroup/") => Some(Self::V1),
-            _ => found,
+        mounts.fold(None, |found, (mount_point, kind)| {
+            match (mount_point, kind) {
+                ("/sys/fs/cgroup", "cgroup2") => Some(Self::V2),
+                ("/sys" | "/sys/fs/cgroup", _) => None,
+                (_, "cgroup") if mount_point.starts_with("/sys/fs/cgroup/") => Some(Self::V1),
+                _ => found,
+            }
         })
     }
 }

@@ -21,7 +21,8 @@ pub fn https_client(ca: &str, credential: Option<&Credential>) -> Result<reqwest
     })
 }
 
-/// A machine that dies sends no reset. Without this, a kubelet's watch would hang until its node is NotReady.
+/// Makes a connection fail within seconds if its peer dies. A machine that dies sends no reset, so
+/// without this a kubelet's watch would hang until its node is NotReady.
 pub fn notice_death(stream: &TcpStream) -> std::io::Result<()> {
     let socket = SockRef::from(stream);
     #[cfg(target_os = "linux")]

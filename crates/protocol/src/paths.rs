@@ -1,19 +1,20 @@
 //! The paths on a node that a provider or the command must know too.
 
-/// The provider puts these three there before the agent starts.
+/// The provider installs the agent, its boot document and its unit before the agent starts.
 pub const AGENT: &str = "/opt/windlass/windlass";
 pub const BOOT: &str = "/etc/windlass/boot.json";
 pub const AGENT_UNIT: &str = "/etc/systemd/system/windlass-agent.service";
 
 /// The node's asset cache, which a provider may fill beforehand.
 pub const CACHE: &str = "/var/cache/windlass";
-/// A link to each binary of the node's config.
+/// This directory has a link to each binary of the node's config.
 pub const BIN: &str = "/opt/windlass/bin";
 
-/// What the agent remembers.
+/// The agent stores here what must survive a reboot.
 pub const DATA: &str = "/var/lib/windlass";
-/// On a machine that is changed in place: the newest assignment, and the last with which it was healthy.
+/// The newest assignment of a host that is updated in place.
 pub const ASSIGNMENT: &str = "/var/lib/windlass/assignment.json";
+/// The last assignment with which that host was healthy, and to which it rolls back.
 pub const GOOD_ASSIGNMENT: &str = "/var/lib/windlass/good.json";
 /// A host's copy of the state, its keys, its backups and its etcd disk, which outlive its node.
 pub const PERSISTENT_FOLDERS: [&str; 4] = [
@@ -22,7 +23,7 @@ pub const PERSISTENT_FOLDERS: [&str; 4] = [
     "/var/lib/windlass/backups",
     "/var/lib/windlass/etcd",
 ];
-/// The operator's own variables for the agent.
+/// The operator may put environment variables for the agent here, such as a bucket's credentials.
 pub const VARIABLES: &str = "/etc/default/windlass";
 
 /// The API server writes its audit log here, unless the manifest sets `auditLogPath`.

@@ -17,8 +17,8 @@ pub const KUBE_PROXY_METRICS_PORT: u16 = 10249;
 pub const CONTROLLER_MANAGER_PORT: u16 = 10257;
 pub const SCHEDULER_PORT: u16 = 10259;
 
-/// The ports of a control plane that a cloud's firewall must open to workers and pods, so that Prometheus can scrape
-/// it.
+/// The ports of a control plane that a cloud's firewall must open to workers and pods, so that
+/// Prometheus can scrape it.
 pub const METRICS_PORTS: [u16; 6] = [
     ETCD_METRICS_PORT,
     ETCD_EVENTS_METRICS_PORT,

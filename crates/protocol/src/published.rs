@@ -1,8 +1,9 @@
 //! A node config as the document that was published.
 //!
-//! While Windlass itself is upgraded, an agent handles configs that a newer Windlass wrote. Parsing one into a
-//! [`NodeConfig`] drops the fields that this version does not know, and the rest has another hash. So an agent passes
-//! on the document, takes the revision from it, and reads only the fields that it needs.
+//! While Windlass itself is upgraded, an agent handles configs that a newer Windlass wrote. Parsing
+//! one into a [`NodeConfig`] drops the fields that this version does not know, and the rest has
+//! another hash. So an agent passes on the document, takes the revision from it, and reads only the
+//! fields that it needs.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +17,8 @@ use windlass_state::{Prefix, documents};
 #[serde(transparent)]
 pub struct PublishedConfig(Value);
 
-/// What a control plane must know of another node's config, to admit the node and to make its Node object.
+/// What a control plane must know of another node's config, to let the node join and to create its
+/// Node object.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ConfigSummary {
@@ -46,14 +48,16 @@ impl PublishedConfig {
         Revision::of(&self.0)
     }
 
-    /// For the node that runs on it.
+    /// Parses the whole config. Only the node that runs it needs to.
     pub fn parse(&self) -> Result<NodeConfig> {
-        NodeConfig::deserialize(&self.0)
-            .context("this agent can't read the node's config, which a newer Windlass wrote")
+        NodeConfig::deserialize(&self.0).context(
+            "this agent can't parse the node's config, which a newer version of Windlass wrote",
+        )
     }
 
     pub fn summary(&self) -> Result<ConfigSummary> {
-        ConfigSummary::deserialize(&self.0).context("the node's config is damaged")
+        ConfigSummary::deserialize(&self.0)
+            .context("the node's config in the state store is damaged")
     }
 
     /// Whether a cloud controller initialises the Node.

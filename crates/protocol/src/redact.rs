@@ -1,4 +1,4 @@
-//! Taking secrets out of what leaves a node or a cluster to be looked at.
+//! Removes secrets from the logs and objects that go into reports and dumps.
 
 use std::sync::LazyLock;
 
@@ -6,22 +6,24 @@ use regex::Regex;
 use serde_json::Value;
 
 pub const REDACTED: &str = "<redacted>";
-/// What a secret's name ends in.
-const WORDS: &str = "password|passwd|passphrase|secret|token|credentials?|auth|authorization|(?:api|access|secret|private)[_-]?key(?:[_-]?id)?|key-data";
+/// A name that ends in one of these words is taken to be that of a secret.
+const SECRET_WORDS: &str = "password|passwd|passphrase|secret|token|credentials?|auth|authorization|(?:api|access|secret|private)[_-]?key(?:[_-]?id)?|key-data";
 
-/// The first group of each is what stays.
+/// Each pattern's first group is kept, and the rest of its match is replaced.
 static PATTERNS: LazyLock<[Regex; 5]> = LazyLock::new(|| {
     [
         r"()-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\z)",
         r"()eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
         r"((?i:bearer|basic) )[\w+/=.~-]{12,}",
         r"([a-z]://)[^\s/@]+@",
-        &format!(r#"((?i:{WORDS})\\?["']?(?:=|[ \t]*[:=][ \t]*\\?["']|:[ \t]))[^\s"'\\,}}{{]+"#),
+        &format!(
+            r#"((?i:{SECRET_WORDS})\\?["']?(?:=|[ \t]*[:=][ \t]*\\?["']|:[ \t]))[^\s"'\\,}}{{]+"#
+        ),
     ]
     .map(|pattern| Regex::new(pattern).expect("the patterns are checked by the tests"))
 });
 
-/// Without private keys, tokens, logins in URLs, and the values of names that sound secret.
+/// Replaces private keys, tokens, logins in URLs, and the values of names that sound secret.
 pub fn text(text: &str) -> String {
     let replacement = format!("${{1}}{REDACTED}");
     PATTERNS.iter().fold(text.to_owned(), |text, pattern| {
@@ -29,7 +31,8 @@ pub fn text(text: &str) -> String {
     })
 }
 
-/// As [`text`], and without all that an operator may have put a secret in: a Secret's data, variables, files and hooks.
+/// Redacts each string as [`text`] does, and blanks every field in which an operator may have put a
+/// secret: a Secret's data, environment variables, files and hooks.
 pub fn document(value: &mut Value) {
     let is_secret = value["kind"] == "Secret";
     let is_variable = value
@@ -84,7 +87,7 @@ fn sounds_secret(name: &str) -> bool {
     text(&format!("{name}=value")).contains(REDACTED)
 }
 
-/// A mapping keeps its keys.
+/// Replaces a value. A mapping keeps its keys, so that the reader still sees what was set.
 fn blank(value: &mut Value) {
     match value {
         Value::Null => {}
@@ -100,7 +103,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn secrets_go_and_their_surroundings_stay() {
+    fn secrets_are_removed_and_their_surroundings_stay() {
         let lines = [
             "before -----BEGIN EC PRIVATE KEY-----\nhunter2\n-----END EC PRIVATE KEY----- after",
             "before eyJhunter2hunter2.eyJhunter2hunter2.hunter2 after",

@@ -1,4 +1,5 @@
-//! What a node says about itself, by a path that needs no Kubernetes API.
+//! The report in which a node's agent says how the node is doing. Commands read it from the store
+//! or over SSH, so it is available while the Kubernetes API is down.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -13,6 +14,7 @@ use windlass_spec::{Architecture, KubernetesVersion, Revision};
 use crate::assignment::AssignmentFailure;
 use crate::machine::CgroupVersion;
 
+/// The stages of a node's boot, in order. A worker skips `Disk`, `Etcd` and `ApiServer`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Default, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Stage {
@@ -49,12 +51,14 @@ pub struct Report {
     pub waiting_cause: Option<FailureCause>,
     pub failure: Option<Failure>,
     pub agent: Option<AgentReport>,
-    /// The public keys that a worker has joined with, by credential. A recovery admits it again with these.
+    /// The public keys that a worker has joined with, by credential. A recovery admits it again
+    /// with these.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub public_keys: BTreeMap<String, String>,
-    /// What its cloud called this life of the machine when it joined.
+    /// The [`VerifiedMachine::life`](crate::VerifiedMachine::life) with which the worker joined.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub life: String,
+    /// The revision of the NodeConfig that this machine booted with.
     pub revision: Option<Revision>,
     pub kubernetes_version: Option<KubernetesVersion>,
     /// The services that the agent has started so far.
@@ -68,18 +72,20 @@ pub struct Report {
     pub problem_causes: BTreeMap<String, FailureCause>,
     /// The addon list that this control plane has applied.
     pub addons: Option<Revision>,
-    /// How far the leading control plane is with each release of that list, and with those that have left it.
+    /// How far the leading control plane is with each release of that list, and with those that
+    /// have left it.
     pub releases: BTreeMap<String, ReleaseReport>,
     /// The listed images that are loaded, by sequence number.
     pub images: BTreeSet<u64>,
-    /// Why each of the others could not be loaded.
+    /// Why each of the other listed images could not be loaded.
     pub image_failures: BTreeMap<u64, String>,
     /// Whether this machine ever finished its boot with all services healthy.
     pub was_healthy: bool,
     pub cgroups: Option<CgroupVersion>,
-    /// Its etcd member has the short time-outs that only suit a cluster of one.
-    pub is_timed_alone: bool,
-    /// Its etcd member's files have gone since it started.
+    /// Whether the etcd member runs with the short timeouts that only suit a cluster of one.
+    #[serde(rename = "isTimedAlone")]
+    pub has_single_member_timing: bool,
+    /// Whether the etcd member's files have disappeared since it started.
     pub has_lost_disk: bool,
     /// This has an entry for each etcd cluster.
     pub etcd: BTreeMap<String, MemberStatus>,
@@ -88,11 +94,12 @@ pub struct Report {
     pub etcd_integrity: BTreeMap<String, Integrity>,
     /// When each of the node's certificates is valid, by the credential's name.
     pub certificates: BTreeMap<String, Validity>,
-    /// The revision of the keys that it runs with: a control plane's keyring, or a worker's trusted CAs.
+    /// The revision of the keys that the node runs with: a control plane's keyring, or a worker's
+    /// trusted CAs.
     pub keys: Option<Revision>,
-    /// The last restart that it was asked for and has begun.
+    /// The id of the last restart request that the agent has accepted.
     pub restarted: Option<Revision>,
-    /// The folders whose disks have next to no room left.
+    /// The directories whose disks are almost out of space or inodes.
     pub full_disks: Vec<String>,
     pub answer: Option<Answer>,
     /// How this boot's requests to each of a rehearsal's probes went.
@@ -100,11 +107,12 @@ pub struct Report {
     /// The newest assignment that a host which is updated in place has read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub assignment: Option<Revision>,
-    /// It has not yet been healthy with its config.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub is_on_trial: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub setback: Option<AssignmentFailure>,
+    /// Whether a host that is updated in place has yet to become healthy with its new config.
+    #[serde(rename = "isOnTrial", skip_serializing_if = "std::ops::Not::not")]
+    pub is_validating: bool,
+    /// Why the newest assignment has failed, if it has.
+    #[serde(rename = "setback", skip_serializing_if = "Option::is_none")]
+    pub assignment_failure: Option<AssignmentFailure>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -118,7 +126,7 @@ pub struct MemberStatus {
     pub alarms: Vec<String>,
 }
 
-/// Which Windlass a node's agent is.
+/// The version and the build of a node's agent.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AgentReport {
@@ -128,6 +136,7 @@ pub struct AgentReport {
     pub sha256: Option<String>,
 }
 
+/// The progress of one addon's Helm release.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ReleaseReport {
@@ -138,7 +147,7 @@ pub struct ReleaseReport {
     /// How often in a row this revision has failed.
     pub failures: u32,
     pub since: Timestamp,
-    /// Its dependencies, which are removed after it.
+    /// The releases that this one depends on, which are uninstalled after it.
     pub after: Vec<String>,
 }
 
@@ -186,14 +195,16 @@ impl ReleaseReport {
 #[serde(rename_all = "camelCase")]
 pub struct Answer {
     /// The id of the request.
-    pub orders: Revision,
+    #[serde(rename = "orders")]
+    pub request_id: Revision,
     /// This has an entry for each etcd cluster.
     pub members: BTreeMap<String, MemberReport>,
     #[serde(rename = "hasWithdrawn")]
     pub has_stepped_down: bool,
     /// The last task's id, and how it ended.
     pub task: Option<(Revision, Result<String, String>)>,
-    /// A number that changes while a backup that was requested, or one that it waits for, is being saved and uploaded.
+    /// A number that changes while a backup that was requested, or one that it waits for, is being
+    /// saved and uploaded.
     #[serde(default)]
     pub task_progress: u64,
 }
@@ -275,24 +286,29 @@ impl Failure {
 }
 
 impl Report {
-    /// The services that keep exiting through a fault of their own, not because etcd or the API server is down.
+    /// The key in `problems` of the task that applies the core addons. `status` looks it up, also
+    /// in the reports of older agents, so it can't be reworded.
+    pub const ADDONS_TASK: &str = "addons";
+
+    /// The services that keep exiting for a reason of their own, and not because etcd or the API
+    /// server is down.
     pub fn crashing(&self) -> impl Iterator<Item = &ServiceReport> {
         let failing = || {
             self.services
                 .iter()
                 .filter(|service| service.problem.is_some())
         };
-        let base = ["etcd", "etcd-events", "kube-apiserver"]
+        let dependency = ["etcd", "etcd-events", "kube-apiserver"]
             .into_iter()
             .find(|name| failing().any(|service| service.name == *name));
         failing().filter(move |service| {
             service.exits >= MAX_CONSECUTIVE_FAILURES
-                && base.is_none_or(|base| service.name == base)
+                && dependency.is_none_or(|dependency| service.name == dependency)
         })
     }
 
-    /// The agent of Windlass 0.1.0 can't parse a request to maintain etcd, and passes over it without an answer. It
-    /// does not store the audit log either.
+    /// The agent of Windlass 0.1.0 can't parse a request to maintain etcd, and ignores it without
+    /// an answer. It does not store the audit log either.
     pub fn predates_etcd_maintenance(&self) -> bool {
         !self.etcd.is_empty() && self.etcd_integrity.is_empty()
     }

@@ -1,4 +1,5 @@
-//! What a command asks of any node, and where the nodes put their dumps.
+//! The requests that a command can send to any node: restart services, upload logs for a dump, or
+//! start a session of `windlass exec`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -18,14 +19,14 @@ pub struct Requests {
     pub execs: Vec<crate::exec::ExecRequest>,
 }
 
-/// The agent starts over, and restarts these units on its way.
+/// Asks the agent to restart, and to restart these units during its boot.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Restart {
     pub id: Revision,
     /// These may be patterns, as `systemctl` takes them.
     pub units: Vec<String>,
-    /// A control plane takes up the keys that were synced last.
+    /// Whether a control plane switches to the keys that were synced last, as in a rotation.
     pub takes_keys: bool,
 }
 
@@ -33,7 +34,7 @@ pub struct Restart {
 #[serde(rename_all = "camelCase")]
 pub struct Dump {
     pub id: Revision,
-    /// When its command gives up, by that command's clock.
+    /// When the command stops waiting for the dump, by that command's clock.
     pub until: jiff::Timestamp,
     /// If this is absent, every node uploads a dump.
     pub nodes: Option<BTreeSet<String>>,
@@ -43,11 +44,13 @@ pub fn key() -> Key<Requests> {
     Key::new("requests.json")
 }
 
-/// The key is below the prefix for dumps. All parts of one dump are in one folder, so that one listing says who has finished.
+/// The key of one node's archive, below the prefix for dumps. All parts of one dump are in one
+/// folder, so that one listing says who has finished.
 pub fn bundle(dump: &Revision, node: &str) -> Key<File> {
     Key::new(format!("{dump}/{node}.tar.gz"))
 }
 
+/// Lists the names under which nodes have uploaded their parts of a dump.
 pub async fn finished(dumps: &Prefix, dump: &Revision) -> Result<Vec<String>, Error> {
     dumps.below(dump.as_str()).names_ending(".tar.gz").await
 }

@@ -10,10 +10,9 @@ use serde_json::Value;
 pub struct Contents {
     pub objects: u64,
     pub secrets: u64,
-    /// The names of the cluster's own keys that Secrets are under.
+    /// The names of the cluster's encryption keys with which its Secrets are encrypted.
     pub key_names: BTreeSet<String>,
     /// The PersistentVolumes, with the fields that say where their data is.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<Value>,
 }
-

@@ -6,12 +6,14 @@ use async_trait::async_trait;
 use serde::Serialize;
 use windlass_spec::{Cluster, Lockfile};
 
+/// Runs the read-only checks of `windlass doctor` and of a cluster's first apply.
 #[async_trait(?Send)]
 pub trait AccountChecker {
     /// Checks that the cloud account can hold the cluster. It only reads.
     async fn check_account(&self, cluster: &Cluster, lock: &Lockfile) -> Vec<AccountCheck>;
 }
 
+/// The part of the account that a check looks at.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Subject {
@@ -37,7 +39,7 @@ pub enum Outcome {
     Passed,
     /// The cluster can't come up until this is fixed.
     Failed,
-    /// It could not be checked, or it is only a risk.
+    /// The check could not be run, or it has found something that is only a risk.
     Unknown,
 }
 
@@ -47,10 +49,12 @@ impl fmt::Display for Outcome {
     }
 }
 
+/// The result of one check.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct AccountCheck {
     pub subject: Subject,
     pub outcome: Outcome,
+    /// What the check has found, as a whole sentence.
     pub finding: String,
     /// What the operator can do about it. Only a check that has passed has no fix.
     pub fix: Option<String>,
@@ -84,6 +88,7 @@ impl AccountCheck {
         }
     }
 
+    /// Returns the finding and its fix, as they are printed.
     pub fn describe(&self) -> String {
         let fix = self
             .fix

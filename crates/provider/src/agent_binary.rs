@@ -1,4 +1,5 @@
-//! What a binary needs of the machine that is to run it as its agent.
+//! Reads a binary's headers to tell whether a machine can run it as its agent, which is the copy of
+//! Windlass on each node.
 
 use std::fs::File;
 use std::io::Read;
@@ -17,9 +18,9 @@ const MACOS_MAGIC: [&[u8]; 2] = [b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe"];
 pub(crate) enum AgentBinary {
     Linux {
         architecture: Architecture,
-        /// The path of its dynamic loader, which is empty for a static binary.
+        /// The path of the dynamic loader. It is empty for a static binary.
         loader: String,
-        /// The minor version of the newest glibc 2 whose symbols it uses.
+        /// The minor version of the newest glibc 2 whose symbols the binary uses.
         glibc: Option<u32>,
     },
     /// The text says what the file is instead, such as "a macOS binary".
@@ -36,7 +37,7 @@ impl AgentBinary {
             }
             Ok(Self::read_elf(File::open(path)?).unwrap_or(Self::Other("not a Linux executable")))
         };
-        read().with_context(|| format!("can't read the agent {}", path.display()))
+        read().with_context(|| format!("can't read the agent binary {}", path.display()))
     }
 
     fn read_elf(file: File) -> Result<Self> {
@@ -79,9 +80,9 @@ impl AgentBinary {
         }
     }
 
-    /// Why such a machine can't run it, as the rest of a sentence about the binary. An unknown
-    /// glibc is no reason.
-    pub fn fault_on(&self, machine: Architecture, machine_glibc: Option<u32>) -> Option<String> {
+    /// Returns why such a machine can't run the binary, as the rest of a sentence that starts with
+    /// the binary's name. If the machine's glibc is unknown, it is assumed to be new enough.
+    pub fn problem_on(&self, machine: Architecture, machine_glibc: Option<u32>) -> Option<String> {
         match self {
             Self::Other(what) => Some(format!("is {what}")),
             Self::Linux { architecture, .. } if *architecture != machine => Some(format!(
@@ -90,12 +91,18 @@ impl AgentBinary {
             Self::Linux { loader, .. }
                 if !loader.is_empty() && !GLIBC_LOADERS.contains(&loader.as_str()) =>
             {
-                Some(format!("needs the loader {loader}, which nodes lack"))
+                Some(format!(
+                    "needs the loader {loader}, which nodes do not have"
+                ))
             }
             Self::Linux { glibc, .. } => {
                 let (needed, present) = glibc.zip(machine_glibc)?;
-                (needed > present)
-                    .then(|| format!("needs glibc 2.{needed}, and the system has 2.{present}"))
+                if needed <= present {
+                    return None;
+                }
+                Some(format!(
+                    "needs glibc 2.{needed}, and the system has 2.{present}"
+                ))
             }
         }
     }
@@ -113,16 +120,19 @@ mod tests {
 
     #[test]
     fn the_format_and_the_architecture_come_from_the_file() {
-        let fault =
-            |bytes: &[u8], machine| read(bytes).fault_on(machine, Some(17)).unwrap_or_default();
+        let problem = |bytes: &[u8], machine| {
+            read(bytes)
+                .problem_on(machine, Some(17))
+                .unwrap_or_default()
+        };
         let static_arm64 = windlass_assets::arm64_pause_program();
-        assert_eq!(fault(&static_arm64, Architecture::Arm64), "");
+        assert_eq!(problem(&static_arm64, Architecture::Arm64), "");
         assert_eq!(
-            fault(&static_arm64, Architecture::Amd64),
+            problem(&static_arm64, Architecture::Amd64),
             "is built for arm64, and not for amd64"
         );
         assert_eq!(
-            fault(b"\xcf\xfa\xed\xfe\x0c\0\0\x01", Architecture::Arm64),
+            problem(b"\xcf\xfa\xed\xfe\x0c\0\0\x01", Architecture::Arm64),
             "is a macOS binary"
         );
         for damaged in [
@@ -131,7 +141,7 @@ mod tests {
             &static_arm64[..30],
         ] {
             assert_eq!(
-                fault(damaged, Architecture::Arm64),
+                problem(damaged, Architecture::Arm64),
                 "is not a Linux executable"
             );
         }
@@ -139,22 +149,22 @@ mod tests {
 
     #[test]
     fn a_newer_or_other_c_library_is_refused() {
-        let fault = |loader: &str, glibc, machine_glibc| {
+        let problem = |loader: &str, glibc, machine_glibc| {
             let binary = AgentBinary::Linux {
                 architecture: Architecture::Amd64,
                 loader: loader.into(),
                 glibc,
             };
             binary
-                .fault_on(Architecture::Amd64, machine_glibc)
+                .problem_on(Architecture::Amd64, machine_glibc)
                 .unwrap_or_default()
         };
-        assert_eq!(fault(GLIBC_LOADERS[0], Some(39), Some(39)), "");
-        assert_eq!(fault(GLIBC_LOADERS[0], Some(39), None), "");
+        assert_eq!(problem(GLIBC_LOADERS[0], Some(39), Some(39)), "");
+        assert_eq!(problem(GLIBC_LOADERS[0], Some(39), None), "");
         assert_eq!(
-            fault(GLIBC_LOADERS[0], Some(39), Some(35)),
+            problem(GLIBC_LOADERS[0], Some(39), Some(35)),
             "needs glibc 2.39, and the system has 2.35"
         );
-        assert!(fault("/lib/ld-musl-x86_64.so.1", None, None).contains("ld-musl"));
+        assert!(problem("/lib/ld-musl-x86_64.so.1", None, None).contains("ld-musl"));
     }
 }

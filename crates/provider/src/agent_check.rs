@@ -1,5 +1,5 @@
-//! Whether machines can run the agent that they would get. One that they can't run would fail where
-//! nobody sees it.
+//! Checks that machines can run the agent binary that they would get. The agent is what reports a
+//! node's problems, so one that can't start would fail without anybody seeing why.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,22 +7,24 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use windlass_assets::{Cache, Error, Progress};
+use windlass_hint::{Hinted, hinted};
 use windlass_plan::cluster::unpinned_architectures;
 use windlass_spec::{Architecture, Cluster, Group, Lockfile};
 
 use crate::agent_binary::AgentBinary;
 
-/// An agent that needs no newer glibc than containerd does is no risk of its own on an unknown
-/// image.
+/// containerd needs glibc 2.34. An agent that needs nothing newer adds no risk on an unknown image.
 const COMMON_GLIBC: u32 = 34;
 
-/// For a cloud whose manifests may give an image by its id, which tells nothing about its glibc.
+/// Finds the name of an image that a manifest gives by its id. Only the name tells which glibc the
+/// image has.
 #[async_trait(?Send)]
 pub trait ImageLookup {
     /// Returns the name of the image, if the cloud knows one.
     async fn image_name(&self, lock: &Lockfile, image: &str) -> Result<Option<String>>;
 }
 
+/// Returns the shell command that builds a static agent for this architecture.
 fn build_command(architecture: Architecture) -> String {
     if cfg!(target_os = "linux") && architecture == windlass_protocol::architecture() {
         return "cargo xtask dist".into();
@@ -36,14 +38,15 @@ fn build_command(architecture: Architecture) -> String {
 
 fn hint_for_variable(architecture: Architecture) -> String {
     format!(
-        "hint: in the source folder of this Windlass, run `{} && export WINDLASS_AGENT=\"$PWD/dist/windlass-linux-{architecture}\"`",
+        "in the source directory of this Windlass version, run `{} && export \
+         WINDLASS_AGENT=\"$PWD/dist/windlass-linux-{architecture}\"`",
         build_command(architecture)
     )
 }
 
 fn hint_for_manifest(architecture: Architecture) -> String {
     format!(
-        "hint: in the source folder of this Windlass, run `{}`, upload dist/windlass-linux-{architecture}, \
+        "in the source directory of this Windlass version, run `{}`, upload dist/windlass-linux-{architecture}, \
          and set spec.assets.agents.url{key} to its URL and hash{key} to the printed checksum",
         build_command(architecture),
         key = architecture.field_suffix()
@@ -53,28 +56,28 @@ fn hint_for_manifest(architecture: Architecture) -> String {
 /// Fails unless the binary runs on a machine with this host's architecture and glibc 2.`glibc`.
 pub(crate) fn check_libc(path: &Path, glibc: u32) -> Result<()> {
     let architecture = windlass_protocol::architecture();
-    match AgentBinary::read(path)?.fault_on(architecture, Some(glibc)) {
-        Some(fault) => bail!(
-            "the agent {} {fault}\n{}",
-            path.display(),
+    match AgentBinary::read(path)?.problem_on(architecture, Some(glibc)) {
+        Some(problem) => bail!(hinted(
+            format!("the agent {} {problem}", path.display()),
             hint_for_variable(architecture)
-        ),
+        )),
         None => Ok(()),
     }
 }
 
 struct Agent {
-    /// How messages name it.
+    /// The words by which messages refer to this agent.
     name: String,
     binary: AgentBinary,
     hint: String,
 }
 
-/// The agent for each architecture of a cluster.
+/// The agent binary for each architecture of a cluster.
 #[derive(Default)]
 pub struct AgentBinaries {
     readable: BTreeMap<Architecture, Agent>,
-    /// Why the others could not be read. The machines may reach a URL that this command can't.
+    /// Why the other agents could not be downloaded. These are not errors, because the machines may
+    /// reach a URL that this command can't.
     warnings: Vec<String>,
 }
 
@@ -90,16 +93,17 @@ impl AgentBinaries {
         for &architecture in &unpinned {
             let name = match cache.chosen_agent() {
                 Some(file) => format!("the agent {} in WINDLASS_AGENT", file.display()),
-                None => "this Windlass, which nodes run as their agent,".into(),
+                None => "this Windlass binary, which nodes run as their agent,".into(),
             };
             let binary = AgentBinary::read(&cache.agent_file()?)?;
-            // The variable names one file, so the second architecture needs the manifest.
-            let is_for_another = unpinned.iter().any(|other| {
+            // WINDLASS_AGENT names one file, so the agent for a second architecture must be in the
+            // manifest.
+            let needs_second_binary = unpinned.iter().any(|other| {
                 *other != architecture
-                    && (*other == lock.architecture || binary.fault_on(*other, None).is_none())
-                    && binary.fault_on(architecture, None).is_some()
+                    && (*other == lock.architecture || binary.problem_on(*other, None).is_none())
+                    && binary.problem_on(architecture, None).is_some()
             });
-            let hint = if is_for_another {
+            let hint = if needs_second_binary {
                 hint_for_manifest(architecture)
             } else {
                 hint_for_variable(architecture)
@@ -133,10 +137,9 @@ impl AgentBinaries {
                     );
                 }
                 Err(error @ (Error::Download { .. } | Error::Offline { .. })) => {
-                    let cause = error.to_string();
                     agents
                         .warnings
-                        .push(format!("{name} was not checked: {cause}"));
+                        .push(format!("{name} was not checked: {error}"));
                 }
                 Err(error) => return Err(error).with_context(|| format!("{name} is unusable")),
             }
@@ -148,23 +151,21 @@ impl AgentBinaries {
         &self.warnings
     }
 
-    /// Returns the cause and the hint, if a machine of this group can't run its agent or its
-    /// containerd.
-    pub fn fault(&self, lock: &Lockfile, group: &Group, glibc: Option<u32>) -> Option<String> {
+    /// Returns why a machine of this group can't run its agent or its containerd, if it can't.
+    pub fn fault(&self, lock: &Lockfile, group: &Group, glibc: Option<u32>) -> Option<Hinted> {
         let architecture = lock.architecture_of(group);
-        let of_agent = self.readable.get(&architecture).and_then(|agent| {
-            Some(format!(
-                "{} {}\n{}",
-                agent.name,
-                agent.binary.fault_on(architecture, glibc)?,
-                agent.hint
-            ))
+        let agent_problem = self.readable.get(&architecture).and_then(|agent| {
+            let problem = agent.binary.problem_on(architecture, glibc)?;
+            Some(hinted(format!("{} {problem}", agent.name), &agent.hint))
         });
-        let of_containerd = glibc.and_then(|glibc| lock.containerd_glibc_fault(group, glibc));
-        of_agent
-            .into_iter()
-            .chain(of_containerd)
-            .reduce(|first, second| format!("{first}\n{second}"))
+        let containerd_problem = glibc.and_then(|glibc| lock.containerd_glibc_error(group, glibc));
+        match (agent_problem, containerd_problem) {
+            (Some(agent), Some(containerd)) => Some(Hinted::new(
+                format!("{agent}; {containerd}"),
+                [agent.hints(), containerd.hints()].concat(),
+            )),
+            (agent, containerd) => agent.or(containerd),
+        }
     }
 
     /// Returns a warning if the agent needs a newer glibc than an unknown image is likely to have.
@@ -175,7 +176,7 @@ impl AgentBinaries {
             .needed_glibc()
             .filter(|needed| *needed > COMMON_GLIBC)?;
         Some(format!(
-            "{} needs glibc 2.{needed}, and the glibc of the image {image} is unknown\n{}",
+            "{} needs glibc 2.{needed}, and the glibc of the image {image} is unknown\nhint: {}",
             agent.name, agent.hint
         ))
     }
@@ -190,9 +191,10 @@ mod tests {
 
     const MACH_O: &[u8] = b"\xcf\xfa\xed\xfe\x07\0\0\x01";
 
-    /// The fault of the workers of a cluster on GCE, whose control plane is amd64. The cache has
-    /// `pinned`.
-    async fn fault(workers: &str, chosen: Option<&[u8]>, pinned: Option<&[u8]>) -> String {
+    /// Returns the printed problem of the workers of a cluster on GCE, whose control plane is
+    /// amd64. `chosen` is the content of WINDLASS_AGENT, and `pinned` that of the manifest's arm64
+    /// agent.
+    async fn problem(workers: &str, chosen: Option<&[u8]>, pinned: Option<&[u8]>) -> String {
         let folder = tempfile::tempdir().unwrap();
         let mut assets = String::new();
         if let Some(bytes) = pinned {
@@ -217,7 +219,8 @@ mod tests {
                 "Cluster",
                 "dev",
                 &format!(
-                    "cloudProvider: gce, project: p, subnets: [{{name: a, region: us-east1}}], {assets}"
+                    "cloudProvider: gce, project: p, subnets: [{{name: a, region: us-east1}}], \
+                     {assets}"
                 ),
             ),
             document("InstanceGroup", "control-plane", "role: ControlPlane"),
@@ -250,12 +253,15 @@ mod tests {
             .iter()
             .find(|group| group.name == "nodes")
             .unwrap();
-        agents.fault(&lock, group, glibc).unwrap_or_default()
+        agents
+            .fault(&lock, group, glibc)
+            .map(|problem| format!("{problem}\n{}", problem.hints().join("\n")))
+            .unwrap_or_default()
     }
 
     #[track_caller]
-    fn assert_has(fault: &str, parts: &[&str]) {
-        assert!(parts.iter().all(|part| fault.contains(part)), "{fault}");
+    fn assert_has(problem: &str, parts: &[&str]) {
+        assert!(parts.iter().all(|part| problem.contains(part)), "{problem}");
     }
 
     #[tokio::test]
@@ -263,7 +269,7 @@ mod tests {
         let command =
             "`cargo xtask dist && export WINDLASS_AGENT=\"$PWD/dist/windlass-linux-amd64\"`";
         assert_has(
-            &fault("", Some(MACH_O), None).await,
+            &problem("", Some(MACH_O), None).await,
             &["is a macOS binary", command],
         );
     }
@@ -271,10 +277,10 @@ mod tests {
     #[tokio::test]
     async fn the_groups_image_decides_the_glibc_for_the_agent_and_for_containerd() {
         assert_eq!(
-            fault("", Some(&std::fs::read("/usr/bin/true").unwrap()), None).await,
+            problem("", Some(&std::fs::read("/usr/bin/true").unwrap()), None).await,
             ""
         );
-        let on_rocky_8 = fault("image: rocky-linux-cloud/family/rocky-linux-8", None, None).await;
+        let on_rocky_8 = problem("image: rocky-linux-cloud/family/rocky-linux-8", None, None).await;
         assert_has(
             &on_rocky_8,
             &[
@@ -290,15 +296,15 @@ mod tests {
     async fn a_second_architecture_needs_a_pinned_agent_which_is_checked_too() {
         let arm64 = "machineType: t2a-standard-2";
         assert_has(
-            &fault(arm64, None, None).await,
+            &problem(arm64, None, None).await,
             &["not for arm64", "--platform linux/arm64", "agents.urlArm64"],
         );
         assert_has(
-            &fault(arm64, None, Some(MACH_O)).await,
+            &problem(arm64, None, Some(MACH_O)).await,
             &["agents.urlArm64 is a macOS binary"],
         );
         assert_eq!(
-            fault(arm64, None, Some(&windlass_assets::arm64_pause_program())).await,
+            problem(arm64, None, Some(&windlass_assets::arm64_pause_program())).await,
             ""
         );
     }

@@ -10,13 +10,14 @@ const NAME_IN_EVERY_CERTIFICATE: &str = "kubernetes";
 
 #[async_trait(?Send)]
 pub trait ApiAccess {
-    /// Chooses where the operator will reach the API. `lock` is that of a cluster that exists.
+    /// Chooses the address at which the operator will reach the API. `lock` is absent for a new
+    /// cluster.
     fn endpoint(&self, cluster: &Cluster, lock: Option<&Lockfile>) -> Result<ApiEndpoint>;
 
-    /// Looks up the API's host. It is asked only if the lock file names none.
+    /// Looks up the API's host name. This is called only if the lockfile has none.
     async fn find_host(&self, lock: &Lockfile) -> Result<String>;
 
-    /// Returns the client that the command itself uses. That may take another way than the
+    /// Returns the client that the command itself uses. It may take another route than the
     /// operator's kubeconfig does, such as a tunnel.
     async fn connect(&self, lock: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client>;
 }
@@ -28,6 +29,7 @@ pub struct ApiEndpoint {
     pub port: u16,
 }
 
+/// What a client needs in order to authenticate with the API.
 #[derive(Clone, Copy)]
 pub struct ApiLogin<'a> {
     /// The CA certificates to trust, in PEM.
@@ -38,12 +40,12 @@ pub struct ApiLogin<'a> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ApiAddress {
     pub url: String,
-    /// The name to expect in the server's certificate, if that can't have the URL's host.
+    /// The name to expect in the server's certificate, if the URL's host is not in it.
     pub tls_name: Option<&'static str>,
 }
 
 impl ApiAddress {
-    /// An address that was not known when the API servers got their certificates.
+    /// Returns an address that was not yet known when the API servers got their certificates.
     pub fn not_in_certificate(host: &str, port: u16) -> Self {
         Self {
             url: format!("https://{host}:{port}"),

@@ -1,10 +1,11 @@
-//! All that one command can ask of one platform.
+//! Everything that one command can ask of one platform.
 
 use std::path::Path;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use windlass_assets::Cache;
+use windlass_hint::hinted;
 use windlass_plan::{Action, Plan, ResourceKind, Step};
 use windlass_protocol::Contents;
 use windlass_spec::{Asset, Cluster, Lockfile, MachineTraits, Revision};
@@ -22,8 +23,8 @@ use crate::terraform::{OpenTofuRunner, TerraformExport};
 
 const HTTPS_PORT: u16 = 443;
 
-/// A platform, as one command sees it. It is built once, so that the parts which carry out a plan
-/// are those that made it. A clone shares them.
+/// A platform, as one command sees it. It is built once for each command, so that the objects which
+/// apply a plan still remember what they found while making it. Clones share those objects.
 #[derive(Clone)]
 pub enum Backend {
     SelfHosted(SelfHosted),
@@ -56,7 +57,7 @@ pub struct SelfHosted {
     pub images: Option<Rc<dyn ImageLookup>>,
     /// Without a verifier, the store must let only a node itself write under its name.
     pub uploads: Option<Rc<dyn UploadVerifier>>,
-    /// A cloud uses the local provider's examiner, which only a Linux host has.
+    /// This verifies etcd backups in a scratch etcd. It is absent unless the command runs on Linux.
     pub snapshots: Option<Rc<dyn SnapshotExaminer>>,
 }
 
@@ -75,14 +76,20 @@ pub struct Managed {
 }
 
 impl SelfHosted {
-    /// Returns the checksum of the agent for the nodes that `spec.assets.agents` names none for.
+    /// Returns the checksum of the agent that nodes run unless `spec.assets.agents` names another.
     /// It fails if the machines are known to be unable to run that binary.
     pub fn agent_checksum(&self, cache: &Cache) -> Result<String> {
-        let checksum = cache.agent_checksum().with_context(|| match cache.chosen_agent() {
-            Some(_) => {
-                "can't read the agent that WINDLASS_AGENT names\nhint: correct the variable, or run `unset WINDLASS_AGENT`"
+        let checksum = cache.agent_checksum().map_err(|error| {
+            if cache.chosen_agent().is_some() {
+                hinted(
+                    "can't read the agent that WINDLASS_AGENT names",
+                    "correct the variable, or run `unset WINDLASS_AGENT`",
+                )
+                .caused_by(error)
+            } else {
+                anyhow::Error::from(error)
+                    .context("can't read this Windlass binary, which nodes run as their agent")
             }
-            None => "can't read this Windlass, which nodes run as their agent",
         })?;
         let binary = cache.agent_file()?;
         if let Some(glibc) = self.machine_glibc {
@@ -142,7 +149,7 @@ impl Backend {
         }
     }
 
-    /// For an operation that needs the machines or their agents.
+    /// Fails for a managed cluster. Operations that need the machines or their agents call this.
     pub fn self_hosted(&self) -> Result<&SelfHosted> {
         self.as_self_hosted()
             .context("the cloud runs this cluster's machines")
@@ -224,10 +231,11 @@ impl Backend {
         }
     }
 
-    /// Carries out a step of a plan that is neither OpenTofu's nor one on the cluster's state.
+    /// Applies one step of a plan. OpenTofu's steps and those on the cluster's state are applied
+    /// elsewhere.
     ///
-    /// It terminates an instance without a drain. It launches none, because that needs a node
-    /// record and a token: see [`Launcher`](crate::Launcher).
+    /// This terminates an instance without draining it. It never launches one, because that needs a
+    /// node record and a join token: see [`Launcher`](crate::Launcher).
     pub async fn execute(&self, lock: &Lockfile, step: &Step, agent: Option<&str>) -> Result<()> {
         match self {
             Self::SelfHosted(backend) => backend.execute(lock, step, agent).await,

@@ -1,15 +1,14 @@
-//! The `cloudLabels` that a cluster has had. They tell the tags that Windlass once set from those
-//! that others have added.
+//! Reads the `cloudLabels` that a cluster has ever had. They distinguish the tags that Windlass
+//! once set from those that other people have added.
 
 use std::collections::BTreeSet;
 
 use windlass_state::Prefix;
 
-/// Returns every key and value in any stored revision of the manifest, of the cluster and of its
-/// instance groups.
+/// Returns every key and value in any stored revision of the cluster or of its instance groups.
 ///
-/// A history that can't be read gives none. A tag then stays that could have been removed, which
-/// does no harm.
+/// If the history can't be read, the result is empty. A tag that could have been removed is then
+/// left in place, which does no harm.
 pub async fn cloud_labels_in_history(state: &Prefix) -> BTreeSet<(String, String)> {
     let revisions = state
         .history()

@@ -1,4 +1,4 @@
-//! What a provider is built from.
+//! The inputs from which a provider is built.
 
 use std::rc::Rc;
 
@@ -14,6 +14,7 @@ pub trait ProviderUi: Progress {
     /// Shows what is being done or waited for now.
     fn doing(&self, activity: &str);
 
+    /// Reports that a step of the plan has been applied.
     fn finished(&self, step: &Step);
 
     /// While any caller has this on, the first Ctrl-C only sets [`ProviderUi::is_interrupted`].

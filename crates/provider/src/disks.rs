@@ -1,4 +1,5 @@
-//! The cloud disks of PersistentVolumes, which outlive their cluster unless a flag says otherwise.
+//! The cloud disks of PersistentVolumes. They outlive their cluster unless it is deleted with
+//! `--delete-volumes`.
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -10,30 +11,33 @@ use windlass_spec::Lockfile;
 pub struct Volume {
     /// The disk's id in its cloud.
     pub id: String,
-    /// The PersistentVolumeClaim that it was made for, as `namespace/name`.
+    /// The PersistentVolumeClaim that the disk was created for, as `namespace/name`.
     pub claim: Option<String>,
-    /// Whether it provably belongs to this cluster. If not, it is only ever listed.
+    /// Whether the disk provably belongs to this cluster. If not, it is listed and never deleted.
     pub is_proven: bool,
 }
 
 #[async_trait(?Send)]
 pub trait PersistentDisks {
     /// Lists the disks, which [`Infrastructure::observe`](crate::Infrastructure::observe) must
-    /// leave out. It needs only the lock file, because it is also called after the state is gone.
+    /// leave out. This needs only the lockfile, because it is also called after the cluster's state
+    /// has been deleted.
     async fn list_disks(&self, lock: &Lockfile) -> Result<Vec<Volume>>;
 
-    /// Deletes one of those, once the cluster's machines are gone. It is safe to repeat.
+    /// Deletes a listed disk, after the cluster's machines have been terminated. This is safe to
+    /// repeat.
     async fn delete_disk(&self, lock: &Lockfile, volume: &Volume) -> Result<()>;
 }
 
-/// For a cloud that deletes some disks together with their cluster.
+/// A cloud implements this if it deletes some disks together with their cluster.
 #[async_trait(?Send)]
 pub trait DiskLossCheck {
     /// Fails if the deletion of the cluster would delete the disk of a PersistentVolume.
     async fn check_disks_can_stay(&self, lock: &Lockfile) -> Result<()>;
 }
 
-/// For a cloud where the proof that a resource is the cluster's would be deleted with the cluster.
+/// A cloud implements this if the proof that a resource belongs to the cluster is lost during the
+/// cluster's deletion, for instance with its instances.
 #[async_trait(?Send)]
 pub trait OwnershipRecorder {
     /// Tags the plan's resources and the proven `volumes` with the cluster's id. It runs before the

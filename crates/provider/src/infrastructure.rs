@@ -1,4 +1,5 @@
-//! The resources of a cluster: what the manifest asks for, what exists, and changing one of them.
+//! The resources of a cluster: listing those that the manifest needs and those that exist, and
+//! changing them.
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -8,23 +9,23 @@ use windlass_spec::{Cluster, Lockfile};
 use crate::machine::Machine;
 
 #[derive(Clone, Copy)]
-pub struct SurveyRequest<'a> {
+pub struct InventoryRequest<'a> {
     pub cluster: &'a Cluster,
     pub lock: &'a Lockfile,
     /// The checksum of the agent that new machines run. It is empty for a managed cluster.
     pub agent: &'a str,
 }
 
-/// The two sides that a plan is made from.
+/// The resources that a cluster needs and those that exist. A plan is the difference between them.
 #[derive(Debug, Clone, Default)]
-pub struct Survey {
+pub struct ResourceInventory {
     pub desired: Vec<Desired>,
     /// The machines of scaling groups have no reports here, because a plan must not cost a read
     /// for each node.
     pub observation: Observation,
 }
 
-/// What exists of a cluster.
+/// The resources and machines of a cluster that exist now.
 #[derive(Debug, Clone, Default)]
 pub struct Observation {
     /// Each resource comes after those that it needs.
@@ -40,41 +41,43 @@ pub struct Unproven {
     /// The kind in words for the operator, such as `load balancer`.
     pub kind: &'static str,
     pub name: String,
-    /// Why it may be the cluster's, and what proof it lacks.
+    /// Why the resource can't be counted as the cluster's. It is printed after the resource's name.
     pub reason: String,
 }
 
 #[async_trait(?Send)]
 pub trait Infrastructure {
     /// Returns the resources that the cluster needs and those that exist. It changes nothing.
-    async fn survey(&self, request: SurveyRequest<'_>) -> Result<Survey>;
+    async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory>;
 
-    /// Returns all that would be deleted with the cluster. It needs only the right to read, and no
-    /// manifest, so that a cluster whose manifest is no longer valid can still be deleted.
+    /// Returns everything that would be deleted with the cluster. This needs only read permissions
+    /// and no manifest, so that a cluster whose manifest is no longer valid can still be deleted.
     async fn observe(&self, lock: &Lockfile) -> Result<Observation>;
 
-    /// Carries out a step on one of the provider's own kinds of resource, and is safe to repeat.
-    /// `agent` is the checksum of the agent in the discovery prefix, and is absent while the
-    /// cluster is being deleted.
+    /// Applies a step to one of the provider's own kinds of resource. This is safe to repeat.
+    /// `agent` is the checksum of the agent binary that nodes download from the state store, and is
+    /// absent while the cluster is being deleted.
     async fn execute(&self, lock: &Lockfile, step: &Step, agent: Option<&str>) -> Result<()>;
 }
 
-/// For a platform that can tell beforehand that a plan would fail halfway.
+/// A platform implements this if it can tell in advance that a plan would fail halfway.
 #[async_trait(?Send)]
 pub trait PlanCheck {
-    /// Fails, before anything is changed, if the plan can't be carried out from here.
+    /// Fails, before anything is changed, if the plan can't be applied from this host.
     async fn check_plan(&self, plan: &Plan) -> Result<()>;
 }
 
-/// For a platform whose machines get their binaries from the command.
+/// A platform implements this if its machines get their binaries from the command.
 #[async_trait(?Send)]
 pub trait Downloads {
     /// Fetches what the plan's steps will need. It touches no machine.
     async fn download_for(&self, lock: &Lockfile, plan: &Plan) -> Result<()>;
 }
 
-/// For a cloud that reacts to some changes by terminating machines, with no drain by Windlass.
+/// A cloud implements this if it reacts to some changes by terminating machines that Windlass has
+/// not drained.
 pub trait Disruptions {
-    /// The group in which the cloud terminates machines of its own choice because of this step.
+    /// Returns the instance group in which this step makes the cloud terminate machines of its own
+    /// choice.
     fn group_disrupted_by(&self, step: &Step) -> Option<String>;
 }

@@ -18,9 +18,9 @@ mod managed;
 mod managed_objects;
 mod node_access;
 mod shell_quote;
+mod shortfall;
 mod storage;
 mod terraform;
-mod vacancy;
 
 pub use account::{AccountCheck, AccountChecker, Outcome, Subject};
 pub use agent_check::{AgentBinaries, ImageLookup};
@@ -30,9 +30,10 @@ pub use cloud_labels::cloud_labels_in_history;
 pub use context::{ProviderContext, ProviderUi};
 pub use disks::{DiskLossCheck, OwnershipRecorder, PersistentDisks, Volume};
 pub use infrastructure::{
-    Disruptions, Downloads, Infrastructure, Observation, PlanCheck, Survey, SurveyRequest, Unproven,
+    Disruptions, Downloads, Infrastructure, InventoryRequest, Observation, PlanCheck,
+    ResourceInventory, Unproven,
 };
-pub use machine::{Bastion, BastionProblem, InGroup, Machine, OutOfReach, with_reports};
+pub use machine::{Bastion, BastionProblem, InGroup, Machine, ReadFailure, with_reports};
 pub use machines::{
     Bastions, Hosts, LaunchRequest, Launcher, MachineSet, Machines, NamedMachines, ScalingGroups,
     StartRequest, TerminateRequest,
@@ -41,6 +42,6 @@ pub use managed::{CloudAccount, ControlPlane, ManagedApi, ManagedRemains};
 pub use managed_objects::{DriverVolume, LoadBalancerObject};
 pub use node_access::{Shell, SnapshotExaminer, UploadVerifier};
 pub use shell_quote::shell_quote;
+pub use shortfall::{Shortfall, ShortfallCause};
 pub use storage::{NodeStorage, StateStoreStorage, Storage, StorageHolder, node_storage_in_store};
 pub use terraform::{OpenTofuRunner, TerraformExport, TerraformRequest};
-pub use vacancy::{Vacancy, VacancyCause};

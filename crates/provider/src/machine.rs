@@ -20,18 +20,20 @@ pub struct Machine {
     pub address: Option<Ipv4Addr>,
     /// The agent's report from this boot of the machine.
     pub report: Option<Report>,
-    /// The last lines of its console, which tell why there is no report.
+    /// The last lines of the machine's console, which may show why it has not reported.
     pub console: Vec<String>,
+    /// This is present only for the machines of scaling groups.
     pub in_group: Option<InGroup>,
     /// Why nothing is known about a machine that may well be running.
-    pub out_of_reach: Option<OutOfReach>,
+    pub read_failure: Option<ReadFailure>,
 }
 
-/// The error that has kept a host from being read.
+/// The error that has prevented Windlass from reading a host's state.
 #[derive(Debug, Clone)]
-pub struct OutOfReach {
+pub struct ReadFailure {
     pub message: String,
-    /// Whether the login has failed. Otherwise the host has answered, and a script on it has failed.
+    /// Whether the login has failed. Otherwise the host has answered, and a script on it has
+    /// failed.
     pub is_login_failure: bool,
 }
 
@@ -43,7 +45,7 @@ impl Machine {
             report: None,
             console: Vec::new(),
             in_group: None,
-            out_of_reach: None,
+            read_failure: None,
         }
     }
 
@@ -59,12 +61,13 @@ impl Machine {
 pub struct InGroup {
     /// The revision of the NodeConfig that this machine booted with.
     pub revision: Option<Revision>,
+    /// Whether a rolling update has launched the machine in addition to its group's size.
     pub is_surge: bool,
-    /// Its group has begun to terminate it. It still runs its pods, but no longer counts toward the
-    /// group's size.
+    /// Whether the group has begun to terminate the machine. The machine still runs its pods, but
+    /// no longer counts toward the group's size.
     pub is_terminating: bool,
     /// The launch settings that this machine got.
-    pub made_with: Value,
+    pub launched_with: Value,
     /// The launch settings that a new machine of its group would get.
     pub template: Value,
 }
@@ -75,13 +78,14 @@ pub struct Bastion {
     pub name: String,
     pub group: String,
     /// The launch settings that this bastion got.
-    pub made_with: Value,
+    pub launched_with: Value,
     /// The launch settings that a new bastion of its group would get.
     pub template: Value,
-    /// Why its load balancer sends it no connections.
+    /// Why the bastion's load balancer sends it no connections.
     pub problem: Option<BastionProblem>,
 }
 
+/// Why a bastion gets no connections. The text is printed after the bastion's name.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum BastionProblem {
     NotRegistered,
@@ -97,16 +101,16 @@ impl fmt::Display for BastionProblem {
         match self {
             Self::NotRegistered => f.write_str("it is not registered with its load balancer yet"),
             Self::Unhealthy { state, description } => {
-                write!(f, "its load balancer finds it {state}: {description}")
+                write!(f, "its load balancer reports it as {state}: {description}")
             }
         }
     }
 }
 
-/// Adds to each machine the report that it has written below `reports`.
+/// Adds to each machine the report that its agent has written below `reports`.
 ///
 /// `writer` maps a machine's name to the name under which it reports. For a machine that has not
-/// reported, `console_command` gives the command that shows its boot.
+/// reported, `console_command` returns the command that shows its boot log.
 pub async fn with_reports(
     machines: Vec<Machine>,
     reports: &Prefix,
@@ -117,11 +121,12 @@ pub async fn with_reports(
         let Some(writer) = writer(&machine.instance.name) else {
             let command = console_command(&machine.instance.name);
             return Ok(Machine {
-                console: vec![format!("`{command}` shows its boot")],
+                console: vec![format!("`{command}` shows the machine's boot log")],
                 ..machine
             });
         };
-        // A node writes its report, so a damaged one must not keep the others from being seen.
+        // One node's damaged report must not hide the others, so only a failure of the store is an
+        // error.
         match reports.read(&documents::report(&writer)).await {
             Err(error @ windlass_state::Error::Unusable { .. }) => Err(anyhow::Error::from(error)),
             report => Ok(Machine {

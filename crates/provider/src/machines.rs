@@ -1,4 +1,5 @@
-//! The three kinds of machines, and what a roll can ask of each. Every call is safe to repeat.
+//! The three kinds of machines, and what a rolling update can ask of each. Every call is safe to
+//! repeat.
 
 use std::net::Ipv4Addr;
 use std::rc::Rc;
@@ -12,16 +13,17 @@ use windlass_protocol::Assignment;
 use windlass_spec::{Instance, Lockfile, NodeConfig};
 
 use crate::machine::{Bastion, Machine};
-use crate::vacancy::Vacancy;
+use crate::shortfall::Shortfall;
 
-/// How a platform's machines come and go, which decides how a roll updates them.
+/// How a platform's machines are launched and replaced, which decides how a rolling update works.
 #[derive(Clone)]
 pub enum Machines {
     /// Windlass names each machine, and replaces it by terminating it and launching it again.
     Named(Rc<dyn NamedMachines>),
-    /// The cloud keeps each group at its size, names the machines, and replaces any that is gone.
+    /// The cloud keeps each group at its size, names the machines, and replaces any that is
+    /// terminated.
     ScalingGroups(Rc<dyn ScalingGroups>),
-    /// The machines exist already and are never replaced. A roll updates them in place.
+    /// The machines exist already and are never replaced. A rolling update changes them in place.
     Hosts(Rc<dyn Hosts>),
 }
 
@@ -76,7 +78,7 @@ impl Machines {
 #[derive(Debug, Clone, Copy)]
 pub struct LaunchRequest<'a> {
     pub instance: &'a Instance,
-    /// The checksum of the agent in the discovery prefix.
+    /// The checksum of the agent binary that the machine downloads from the state store.
     pub agent: &'a str,
     /// The one-time token with which a worker joins. A control plane has none.
     pub token: Option<&'a JoinToken>,
@@ -87,7 +89,7 @@ pub struct LaunchRequest<'a> {
 #[derive(Debug, Clone, Copy)]
 pub struct StartRequest<'a> {
     pub instance: &'a Instance,
-    /// The checksum of the agent in the discovery prefix.
+    /// The checksum of the agent binary that the machine downloads from the state store.
     pub agent: &'a str,
 }
 
@@ -118,14 +120,14 @@ pub trait MachineSet {
     /// Returns the cluster's machines, with their reports.
     async fn list(&self, lock: &Lockfile) -> Result<Vec<Machine>>;
 
-    /// Terminates a machine, or on a host, removes its node. Its etcd disk stays.
+    /// Terminates a machine. On a host, this uninstalls the node instead. The etcd disk is kept.
     async fn terminate(&self, lock: &Lockfile, request: TerminateRequest<'_>) -> Result<()>;
 }
 
-/// For the machines that Windlass launches itself, together with their etcd disks.
+/// Creates the machines that Windlass launches itself, and their etcd disks.
 #[async_trait(?Send)]
 pub trait Launcher: MachineSet {
-    /// Launches a new node. Nothing of an earlier one of that name stays, except its etcd disk.
+    /// Launches a new node. Of an earlier node with the same name, only the etcd disk is kept.
     async fn launch(&self, lock: &Lockfile, request: LaunchRequest<'_>) -> Result<()>;
 
     /// Makes an existing node run again, with its files and with the request's agent.
@@ -139,8 +141,8 @@ pub trait Launcher: MachineSet {
 
 #[async_trait(?Send)]
 pub trait NamedMachines: Launcher {
-    /// Fails if no machine could be launched from here. A roll asks this first, so that it never
-    /// terminates a machine that it can't replace.
+    /// Fails if no machine could be launched from this host. A rolling update checks this first, so
+    /// that it never terminates a machine that it can't replace.
     async fn check_can_launch(&self) -> Result<()>;
 }
 
@@ -156,21 +158,23 @@ pub trait Hosts: Launcher {
 
 #[async_trait(?Send)]
 pub trait ScalingGroups: MachineSet {
-    /// The resource that may be deleted only after the group's machines. If a group is several
-    /// resources, there is none, and the survey itself lists the machines that must go first.
+    /// Returns the group's cloud resource, which may be deleted only after the group's machines. If
+    /// a group consists of several resources, this returns `None`, and the inventory itself lists
+    /// the machines that must be terminated first.
     fn resource(&self, group: &str) -> Option<ResourceId>;
 
-    /// What [`InGroup::template`](crate::InGroup::template) will be once `desired` is applied.
+    /// Returns what [`InGroup::template`](crate::InGroup::template) will be once `desired` is
+    /// applied.
     fn template(&self, desired: &[Desired], group: &str) -> Option<Value>;
 
-    /// Why the group has fewer machines than it should, if it has.
-    async fn vacancy(&self, lock: &Lockfile, group: &str) -> Result<Option<Vacancy>>;
+    /// Returns why the group has fewer machines than it should, or `None` if it is full.
+    async fn shortfall(&self, lock: &Lockfile, group: &str) -> Result<Option<Shortfall>>;
 
     /// Launches a machine in addition to the group's size, and returns its name.
     async fn launch_surge_node(&self, lock: &Lockfile, group: &str) -> Result<String>;
 }
 
-/// For a cloud with bastions. They are in scaling groups, and are terminated like any machine.
+/// Lists a cloud's bastions. They are in scaling groups, and are terminated like any other machine.
 #[async_trait(?Send)]
 pub trait Bastions {
     /// Returns the bastions that count toward the sizes of their groups.

@@ -1,4 +1,5 @@
-//! Clusters whose cloud runs the control plane and boots the nodes.
+//! The traits for managed clusters (EKS, GKE and AKS), whose cloud runs the control plane and boots
+//! the nodes.
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -41,7 +42,8 @@ pub struct ManagedRemains {
     pub name: String,
     /// The id of the network that was created for it, unless it uses a shared one.
     pub dedicated_network: Option<String>,
-    /// While this holds, no other cluster can have `name`.
+    /// Whether the control plane still exists. As long as it does, no other cluster can have
+    /// `name`.
     pub has_control_plane: bool,
 }
 
@@ -53,17 +55,19 @@ pub trait CloudAccount {
     /// Checks that the account can hold this cluster. It changes nothing.
     async fn check_account(&self, cluster: &Cluster, lock: &Lockfile) -> Vec<AccountCheck>;
 
-    /// Finds the load balancers that the cluster's controllers have created, with their parts.
+    /// Finds the load balancers that the cluster's controllers have created, with their target
+    /// groups and security groups.
     async fn find_load_balancers(
         &self,
         lock: &Lockfile,
         cluster: &ManagedRemains,
     ) -> Result<Observation>;
 
-    /// Deletes one of those. It is safe to repeat.
+    /// Deletes one of the resources that were found. This is safe to repeat.
     async fn delete_load_balancer(&self, lock: &Lockfile, step: &Step) -> Result<()>;
 
-    /// Finds the disks that have the cluster's id or `name`, and those of `in_api` that exist.
+    /// Finds the disks that are tagged with the cluster's id or `name`, and those of `in_api` that
+    /// exist. `in_api` lists the disks that the cluster's PersistentVolumes name.
     async fn find_volumes(
         &self,
         lock: &Lockfile,

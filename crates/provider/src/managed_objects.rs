@@ -1,4 +1,5 @@
-//! The Kubernetes objects of a managed cluster that stand for resources in its cloud.
+//! The Kubernetes objects of a managed cluster that own resources in its cloud: PersistentVolumes,
+//! and the Services, Ingresses and Gateways that have load balancers.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Post
 use kube::{Api, ResourceExt};
 use serde_json::json;
 use tokio::time::Instant;
+use windlass_hint::hinted;
 use windlass_k8s::{Watch, call, call_if_found, list_all};
 use windlass_plan::{Observed, ResourceId, ResourceKind, Step};
 use windlass_spec::ClusterName;
@@ -17,19 +19,21 @@ use crate::context::ProviderUi;
 use crate::managed::ControlPlane;
 
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(600);
-/// How often an object is read although its watch shows no change, in case that has missed one.
+/// How often an object is read although its watch shows no change, in case the watch has missed
+/// one.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
 
-/// A PersistentVolume whose data a storage driver keeps.
+/// A PersistentVolume whose data is stored by a CSI driver.
 #[derive(Debug, Clone, Default)]
 pub struct DriverVolume {
     pub driver: String,
-    /// The driver's id for it.
+    /// The driver's id for the volume.
     pub handle: String,
     pub attributes: BTreeMap<String, String>,
-    /// Its PersistentVolumeClaim, as `namespace/name`.
+    /// The volume's PersistentVolumeClaim, as `namespace/name`.
     pub claim: Option<String>,
-    /// The driver has made it for a claim. Otherwise somebody has only pointed the cluster at it.
+    /// Whether the driver has provisioned the volume for a claim. If not, the disk existed before,
+    /// and somebody has written a PersistentVolume for it.
     pub is_provisioned: bool,
 }
 
@@ -45,7 +49,7 @@ pub enum LoadBalancerObject {
 impl LoadBalancerObject {
     const ALL: [Self; 3] = [Self::Service, Self::Ingress, Self::Gateway];
 
-    /// The kind of object that steps of this kind delete, if they delete one.
+    /// Returns the kind of object that steps of this kind delete, if they delete one.
     pub fn of(kind: ResourceKind) -> Option<Self> {
         Self::ALL.into_iter().find(|object| object.kind() == kind)
     }
@@ -116,8 +120,8 @@ fn driver_volume(volume: PersistentVolume) -> Option<DriverVolume> {
     })
 }
 
-/// An operator in the cluster would make a deleted Service again, and the cloud a new load balancer
-/// for it.
+/// Sets the namespace's quota of load balancers to zero. Otherwise a controller in the cluster
+/// could recreate a deleted Service, and the cloud would create a new load balancer for it.
 async fn forbid_new_load_balancers(client: &kube::Client, namespace: &str) -> Result<()> {
     let quota: ResourceQuota = serde_json::from_value(json!({
         "metadata": { "name": "windlass-cluster-deletion" },
@@ -125,9 +129,10 @@ async fn forbid_new_load_balancers(client: &kube::Client, namespace: &str) -> Re
     }))?;
     let quotas: Api<ResourceQuota> = Api::namespaced(client.clone(), namespace);
     match call(quotas.create(&PostParams::default(), &quota)).await {
-        // It exists already, or the namespace is being deleted or has gone.
+        // The quota exists already, or the namespace is being deleted or has been deleted.
         Err(error) if matches!(error.status_code(), Some(403 | 404 | 409)) => Ok(()),
-        result => Ok(result.map(drop)?),
+        Err(error) => Err(error.into()),
+        Ok(_) => Ok(()),
     }
 }
 
@@ -141,7 +146,7 @@ impl ControlPlane {
             .collect())
     }
 
-    /// The Services, Ingresses and Gateways that may have a load balancer in the cloud.
+    /// Lists the Services, Ingresses and Gateways that may have a load balancer in the cloud.
     pub async fn load_balancer_objects(&self) -> Result<Vec<Observed>> {
         let client = self.client()?;
         let mut found: Vec<Observed> = Vec::new();
@@ -152,7 +157,8 @@ impl ControlPlane {
                 Err(error) if error.status_code() == Some(404) => continue,
                 objects => objects?,
             };
-            // A Gateway's controller may keep a Service for it, so the Services go last.
+            // A Gateway's controller may recreate a Service for it, so the Services are deleted
+            // last.
             let services: Vec<ResourceId> = found
                 .iter()
                 .map(|object| object.id.clone())
@@ -176,21 +182,25 @@ impl ControlPlane {
         Ok(found)
     }
 
-    /// Returns once the object is gone. Its controller lets it go only after it has deleted the
-    /// load balancer.
+    /// Deletes the step's object and waits until it is gone. Its controller removes its finalizer
+    /// only after it has deleted the load balancer.
     pub async fn delete_load_balancer_object(
         &self,
         cluster: &ClusterName,
         step: &Step,
         ui: &dyn ProviderUi,
     ) -> Result<()> {
-        let kind = LoadBalancerObject::of(step.resource.kind)
-            .with_context(|| format!("a managed cluster has no {}", step.resource))?;
+        let kind = LoadBalancerObject::of(step.resource.kind).with_context(|| {
+            format!(
+                "{} is not a Service, an Ingress or a Gateway",
+                step.resource
+            )
+        })?;
         let (namespace, name) = step
             .resource
             .name
             .split_once('/')
-            .context("the step names no namespace")?;
+            .with_context(|| format!("{} has no namespace in its name", step.resource))?;
         let client = self.client()?;
         if kind == LoadBalancerObject::Service {
             forbid_new_load_balancers(&client, namespace).await?;
@@ -203,7 +213,8 @@ impl ControlPlane {
         );
         tracing::debug!("{activity}");
         let start = Instant::now();
-        // The watch only says when to look again, so that an API that fails ends the step.
+        // The watch only triggers the next read. A watch retries for ever, whereas a read that
+        // fails ends the step.
         let mut watch = Watch::one(api.clone(), name);
         while let Some(object) = call_if_found(api.get(name)).await? {
             if object.metadata.deletion_timestamp.is_none() {
@@ -214,12 +225,20 @@ impl ControlPlane {
             if remaining.is_zero() {
                 let finalizers = object.finalizers().join(", ");
                 let plural = format!("{}.{}", resource.plural, resource.group);
-                bail!(
-                    "its controller has not deleted its load balancer, and holds it with the finalizer {finalizers}\n\
-                     hint: `kubectl describe {} {name} --namespace {namespace} --context {cluster}` shows the controller's events\n\
-                     hint: if that controller is gone for good, remove the object's finalizers and run this command again",
-                    plural.trim_end_matches('.')
+                let plural = plural.trim_end_matches('.');
+                let message = format!(
+                    "the controller of {} has not deleted its load balancer, and holds the \
+                     object with the finalizer {finalizers}",
+                    step.resource
                 );
+                let events = format!(
+                    "`kubectl describe {plural} {name} --namespace {namespace} --context \
+                     {cluster}` shows the controller's events"
+                );
+                bail!(hinted(message, events).and_hint(
+                    "if that controller will never run again, remove the object's finalizers \
+                         and run this command again"
+                ));
             }
             watch.changed(remaining.min(RECHECK_INTERVAL)).await;
         }

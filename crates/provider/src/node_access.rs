@@ -1,4 +1,4 @@
-//! Running something on a platform's machines, and trusting what they upload.
+//! Running commands on a platform's machines, and verifying what they upload.
 
 use std::path::Path;
 
@@ -7,18 +7,19 @@ use async_trait::async_trait;
 use windlass_protocol::Contents;
 use windlass_spec::{Asset, Lockfile, Revision};
 
-/// A way into the machines that does not depend on their agents.
+/// Runs commands on machines without going through their agents.
 #[async_trait(?Send)]
 pub trait Shell {
     /// Runs a command on a machine with this process's standard streams, and returns its exit code.
     async fn exec(&self, lock: &Lockfile, instance: &str, command: &[String]) -> Result<u8>;
 }
 
-/// For a platform whose store lets one node write under another's name.
+/// A platform implements this if its store lets one node write under another node's name.
 #[async_trait(?Send)]
 pub trait UploadVerifier {
-    /// Checks that `node` has made this upload for the dump or the `exec` session `id`. The inner
-    /// error says why it has not, and the outer one why that could not be checked.
+    /// Checks that `node` is the author of this upload for the dump or the `exec` session `id`. The
+    /// inner error says why the upload is rejected, and the outer error why it could not be
+    /// checked.
     async fn verify_upload(
         &self,
         lock: &Lockfile,
@@ -30,7 +31,7 @@ pub trait UploadVerifier {
 
 #[async_trait(?Send)]
 pub trait SnapshotExaminer {
-    /// Restores a snapshot into a scratch etcd that can reach nothing, and reads it. The cluster
-    /// need not exist.
+    /// Restores a snapshot into a scratch etcd that has no network, and reads it. The cluster need
+    /// not exist.
     async fn examine_snapshot(&self, etcd: &Asset, snapshot: &Path) -> Result<Contents>;
 }

@@ -10,14 +10,15 @@ pub trait Storage {
     fn node_storage(&self, lock: &Lockfile) -> NodeStorage;
 }
 
-/// The places that the machines read and write.
+/// The locations that the machines read from and write to.
 pub struct NodeStorage {
-    /// The machines' copy of the state, if they can't reach the store. What they write is only
-    /// here.
+    /// The machines' copy of the state, if they can't reach the state store. What they write is
+    /// then only in this copy.
     pub copy: Option<Prefix>,
     /// The control planes' copy of the keys and secrets.
     pub keys: Prefix,
-    /// Where the control planes put their backups. If they can reach the backup store, it is that.
+    /// Where the control planes write their backups. This is the backup store itself if they can
+    /// reach it.
     pub backups: Prefix,
     /// Where the command collects the backups of control planes that can't reach the backup store,
     /// or could not earlier.
@@ -27,7 +28,8 @@ pub struct NodeStorage {
     pub holder: StorageHolder,
 }
 
-/// What holds the copy of the state and the keys. A plan creates that before it syncs the keys.
+/// The resource that holds the copy of the state and the keys. A plan creates it before it syncs
+/// the keys.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum StorageHolder {
     /// The state store holds them, and no plan creates it.
@@ -38,6 +40,7 @@ pub enum StorageHolder {
 }
 
 impl NodeStorage {
+    /// Returns whether `resource` holds this storage.
     pub fn is_in(&self, resource: &ResourceId) -> bool {
         match &self.holder {
             StorageHolder::StateStore => false,
@@ -68,7 +71,7 @@ impl Storage for StateStoreStorage {
     }
 }
 
-/// The places that machines use if they can reach the state store.
+/// Returns the locations that machines use if they can reach the state store.
 pub fn node_storage_in_store(store: &Store, name: &ClusterName, lock: &Lockfile) -> NodeStorage {
     let state = store.cluster(name);
     let backup_store = lock

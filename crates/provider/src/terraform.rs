@@ -19,7 +19,7 @@ pub struct TerraformRequest<'a> {
 
 #[async_trait(?Send)]
 pub trait TerraformExport {
-    /// Returns the resources that a survey would ask for. It makes no call to the cloud.
+    /// Returns the cluster's desired resources as a module, without calling the cloud.
     async fn module(&self, request: TerraformRequest<'_>) -> Result<Module>;
 }
 
@@ -27,8 +27,9 @@ pub trait TerraformExport {
 /// OpenTofu](windlass_plan::ResourceKind::is_run_by_opentofu).
 #[async_trait(?Send)]
 pub trait OpenTofuRunner {
-    /// Carries out these steps in one run. All other steps that they wait for are done. It reports
-    /// each step that it finishes, and stops if the lease is lost.
+    /// Applies these steps in one run of OpenTofu. The caller has finished every other step that
+    /// they depend on. This reports each step that it finishes, and stops if the cluster's lease is
+    /// lost.
     async fn run(&self, steps: &[&Step], lease: &Lease) -> Result<()>;
 
     /// Records that the operator will apply this module, so that a deletion looks for its

@@ -79,7 +79,7 @@ fn sweep_node_records(world: &mut World) {
         let record = world.node_record(&name);
         let is_marked = record.is_some_and(|record| record.mark.is_some());
         if !is_marked && !world.machines.contains_key(&name) {
-            let path = path_of(world.machines_state(), documents::admission(&name));
+            let path = path_of(world.machines_state(), documents::node_record(&name));
             world.documents.remove(&path);
         }
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
+use futures::stream::{FuturesUnordered, StreamExt};
 use serde_json::{Value, json};
 use windlass_assets::{Cache, Progress};
 use windlass_ops::apply::{self, ApplyOptions, Source};
@@ -24,12 +25,12 @@ use windlass_plan::Step;
 use windlass_provider::{ProviderContext, ProviderUi};
 use windlass_spec::Secret;
 use windlass_state::documents::backups::Reason;
-use windlass_state::{Author, Key, Lease, Term};
+use windlass_state::{Author, Key, Lease, LeaseTerm};
 
 use crate::clock::{self, TICK};
 use crate::documents::STATE;
 use crate::manifest::{CLUSTER_NAME, ClusterSpec};
-use crate::process::{KillPoint, Process, Schedule};
+use crate::process::{KillPoint, Process, Schedule, StepEnd};
 use crate::world::{Activity, World};
 use crate::{provider, store};
 
@@ -71,6 +72,7 @@ pub struct Outcome {
     pub ending: Ending,
     pub effects: usize,
     pub kill_points: Vec<KillPoint>,
+    pub killed_after_step: Option<StepEnd>,
 }
 
 /// Runs one command on a paused clock, while time passes in the world.
@@ -88,6 +90,7 @@ pub fn run(world: &mut World, command: &Command, schedule: Schedule) -> Outcome 
     Outcome {
         ending,
         effects: process.effects(),
+        killed_after_step: process.killed_after_step(),
         kill_points: process.take_kill_points(),
     }
 }
@@ -124,14 +127,13 @@ fn run_process(process: &Arc<Process>, command: &Command) -> Ending {
         process.world().violate("the command never ends".into());
     };
     runtime.block_on(async {
-        // The command has a task of its own, so that its deep future is not polled at every tick.
-        let mut command =
-            futures::stream::FuturesUnordered::from_iter([execute(&session, command)]);
+        // In this set, the deep future of the command is not polled at every tick.
+        let mut command = FuturesUnordered::from_iter([execute(&session, command)]);
         tokio::select! {
             biased;
             () = process.until_killed() => Ending::Killed,
             () = time_passes => Ending::Killed,
-            Some(result) = futures::StreamExt::next(&mut command) => match result {
+            Some(result) = command.next() => match result {
                 Ok(()) => Ending::Succeeded,
                 Err(error) => Ending::Failed(format!("{error:#}")),
             },
@@ -212,7 +214,7 @@ async fn execute(session: &Session, command: &Command) -> Result<()> {
                 edit.manifest = spec.manifest();
                 manifest::store(session, &edit, lease).await
             };
-            leased(session, Term::BRIEF, store).await
+            leased(session, LeaseTerm::BRIEF, store).await
         }
         Command::ExpectEmptyPlan => {
             let options = apply_options(true);
@@ -241,14 +243,14 @@ async fn execute(session: &Session, command: &Command) -> Result<()> {
         Command::Backup => {
             let take =
                 async |lease: &Lease| backup::take_backup(session, Reason::Manual, lease).await;
-            leased(session, Term::LONG, take).await.map(drop)
+            leased(session, LeaseTerm::LONG, take).await.map(drop)
         }
         Command::Restore(id) => {
             let restore = async |lease: &Lease| {
                 let preview = restore::preview_restore(session, id).await?;
                 restore::restore(session, &preview, TIMEOUT, false, lease).await
             };
-            leased(session, Term::LONG, restore).await
+            leased(session, LeaseTerm::LONG, restore).await
         }
         Command::Delete(extent) => delete::run(session, *extent, |_| Ok(())).await.map(drop),
     }
@@ -286,8 +288,9 @@ impl ProviderUi for RecordingUi {
         }
     }
 
-    fn finished(&self, _: &Step) {
-        self.process.note_end_of_step();
+    fn finished(&self, step: &Step) {
+        self.process
+            .end_step(format!("{} {}", step.action, step.resource));
     }
 
     fn catch_interrupt(&self, is_on: bool) {
@@ -301,11 +304,11 @@ impl ProviderUi for RecordingUi {
 
 impl Ui for RecordingUi {
     fn event(&self, event: &Event) {
-        if event.kind == EventKind::Finished {
-            self.process.note_end_of_step();
-        }
         let node = event.node.as_deref().unwrap_or("the roll");
         self.warn(&format!("{node}: {}", event.message));
+        if event.kind == EventKind::Finished {
+            self.process.end_step(format!("{:?} {node}", event.step));
+        }
     }
 
     fn passphrase(&self, _is_new: bool) -> Result<Secret> {

@@ -8,12 +8,9 @@ use windlass_state::{Key, documents};
 
 use crate::documents::{ON_MACHINES, STATE};
 use crate::invariants::locked_out_client;
-use crate::manifest::{CONTROL_PLANE_GROUP, max_pods_of};
+use crate::manifest::max_pods_of;
 use crate::objects::{FIRST_SECRET, WEB_REPLICAS};
 use crate::world::World;
-
-/// Taints and annotations with this prefix are Windlass's, and last only as long as a roll.
-const OUR_PREFIX: &str = "windlass/";
 
 /// Returns what is not as the operator has asked, and what a command has left behind.
 pub fn unfinished_work(world: &World) -> Vec<String> {
@@ -28,45 +25,54 @@ pub fn unfinished_work(world: &World) -> Vec<String> {
 /// Returns what even an interrupted roll must not leave: a missing machine, or a cordon.
 pub fn unsafe_leftovers(world: &World) -> Vec<String> {
     let mut found = Vec::new();
-    for (group, size, _) in groups(world) {
-        if world.machines_of(group).count() < size {
-            found.push(format!("group {group} lacks a machine"));
+    for group in wanted_groups(world) {
+        if world.machines_of(&group.name).count() < group.size {
+            found.push(format!("group {} lacks a machine", group.name));
         }
     }
     for (name, node) in &world.objects().nodes {
-        if node
-            .annotations
-            .keys()
-            .any(|key| key.starts_with(OUR_PREFIX))
-        {
+        // The Node of the only control plane can't be uncordoned until its new machine is up.
+        let machine = world.machines.get(name);
+        if node.has_our_annotation() && machine.is_some_and(|machine| machine.services.kubelet) {
             found.push(format!("{name} is cordoned"));
         }
     }
     found
 }
 
-/// Returns each group's name, size and `maxPods`.
-fn groups(world: &World) -> Vec<(&'static str, usize, u32)> {
+struct WantedGroup {
+    name: String,
+    size: usize,
+    max_pods: u32,
+}
+
+fn wanted_groups(world: &World) -> Vec<WantedGroup> {
     let spec = &world.spec;
-    let max_pods = spec.control_plane_max_pods;
-    let mut groups = vec![(CONTROL_PLANE_GROUP, spec.control_planes, max_pods)];
-    groups.extend(
-        spec.groups
-            .iter()
-            .map(|group| (group.name, group.size, group.max_pods)),
-    );
-    groups
+    let control_planes = spec
+        .control_plane_groups()
+        .into_iter()
+        .map(|(name, size)| WantedGroup {
+            name,
+            size,
+            max_pods: spec.control_plane_max_pods,
+        });
+    let workers = spec.groups.iter().map(|group| WantedGroup {
+        name: group.name.into(),
+        size: group.size,
+        max_pods: group.max_pods,
+    });
+    control_planes.chain(workers).collect()
 }
 
 fn check_machines(world: &World, found: &mut Vec<String>) {
-    let groups = groups(world);
-    if world.machines.len() != groups.iter().map(|(_, size, _)| size).sum::<usize>() {
+    let groups = wanted_groups(world);
+    if world.machines.len() != groups.iter().map(|group| group.size).sum::<usize>() {
         found.push(format!("the machines are {:?}", world.machines.keys()));
     }
-    for (group, _, max_pods) in groups {
-        for machine in world.machines_of(group) {
+    for group in groups {
+        for machine in world.machines_of(&group.name) {
             let is_current = machine.node_config().is_some_and(|config| {
-                max_pods_of(config) == max_pods
+                max_pods_of(config) == group.max_pods
                     && config.kubernetes_version.to_string() == world.spec.version
                     && *config.kubelet() == config.kubernetes_version
             });
@@ -89,11 +95,7 @@ fn check_kubernetes(world: &World, found: &mut Vec<String>) {
         found.push(format!("the Nodes are {:?}", objects.nodes.keys()));
     }
     for (name, node) in &objects.nodes {
-        let is_tainted = node
-            .taints
-            .iter()
-            .any(|taint| taint.key.starts_with(OUR_PREFIX));
-        if node.is_cordoned || is_tainted || !node.is_ready {
+        if node.is_cordoned || node.has_our_taint() || !node.is_ready {
             found.push(format!("{name} is not back in service: {node:?}"));
         }
     }

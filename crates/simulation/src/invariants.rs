@@ -40,12 +40,13 @@ fn must_keep_serving(world: &World) -> bool {
     world.activity == Activity::Changing && !world.last_fault_at.is_some_and(is_new)
 }
 
+/// Whether Windlass has cordoned the node. A roll's limits don't count the operator's cordons.
 fn is_cordoned(world: &World, name: &str) -> bool {
     let node = world
         .etcd
         .as_ref()
         .and_then(|etcd| etcd.objects.nodes.get(name));
-    node.is_some_and(|node| node.is_cordoned)
+    node.is_some_and(|node| node.is_cordoned && node.has_our_annotation())
 }
 
 fn is_healthy(world: &World, machine: &Machine) -> bool {
@@ -121,7 +122,8 @@ fn missing_drain(world: &World, machine: &Machine) -> Option<String> {
     let has_pods = pods.any(|(pod_name, pod)| {
         pod.workload == Workload::Web && machine.pods.contains_key(pod_name)
     });
-    (has_pods || !is_cordoned(world, name)).then(|| format!("{name} was not drained"))
+    let takes_pods = !world.objects().nodes[name].is_cordoned;
+    (has_pods || takes_pods).then(|| format!("{name} was not drained"))
 }
 
 fn missing_backup(world: &World, machine: &Machine) -> Option<String> {
@@ -139,6 +141,10 @@ pub fn check_cordon(world: &mut World, name: &str) {
         return;
     }
     let is_control_plane = machine.member().is_some();
+    // A removal comes before the roll, and leaves a killed roll's cordon to that roll.
+    if is_control_plane && world.control_planes().count() > world.spec.control_planes {
+        return;
+    }
     // A broken control plane may be replaced beside the one whose turn it is.
     let is_out_of_service = |other: &&Machine| {
         let name = &other.instance.name;

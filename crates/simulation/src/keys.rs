@@ -1,7 +1,7 @@
 //! What the simulation needs to know of keys and certificates: who signs, and who trusts whom.
 
 use serde_json::{Value, json};
-use windlass_pki::{EncryptionKey, Facts, Keyring};
+use windlass_pki::{CertificateInfo, EncryptionKey, Keyring};
 use windlass_spec::Revision;
 
 /// One side of a TLS connection. A CA is known by its common name, which each rotation changes.
@@ -22,7 +22,7 @@ impl TlsIdentity {
 pub fn ca_names(bundle: &str) -> Vec<String> {
     bundle
         .split_inclusive("-----END CERTIFICATE-----")
-        .filter_map(|pem| Facts::from_pem(pem.trim_start()).ok())
+        .filter_map(|pem| CertificateInfo::from_pem(pem.trim_start()).ok())
         .map(|facts| facts.common_name)
         .collect()
 }

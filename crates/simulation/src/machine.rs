@@ -44,7 +44,7 @@ pub struct Assignments {
     pub newest: Option<Arc<Assignment>>,
     pub last_healthy: Option<Arc<Assignment>>,
     /// Why the host has gone back from the newest.
-    pub setback: Option<AssignmentFailure>,
+    pub assignment_failure: Option<AssignmentFailure>,
 }
 
 /// What the agent's process holds, and loses when it restarts.

@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 use windlass_spec::{Manifest, NodeConfig};
 
 pub const CLUSTER_NAME: &str = "test";
-pub const CONTROL_PLANE_GROUP: &str = "control-plane";
 pub const OLD_VERSION: &str = "1.33.4";
 pub const NEW_VERSION: &str = "1.34.3";
 
@@ -84,6 +83,17 @@ impl ClusterSpec {
         self.groups.iter().find(|group| group.name == name)
     }
 
+    /// Returns the name and size of each. In a cloud, every control plane has a group to itself.
+    pub fn control_plane_groups(&self) -> Vec<(String, usize)> {
+        if self.kind != MachineKind::ScalingGroups {
+            return vec![("control-plane".into(), self.control_planes)];
+        }
+        let numbers = 1..=self.control_planes;
+        numbers
+            .map(|number| (format!("control-plane-{number}"), 1))
+            .collect()
+    }
+
     pub fn manifest(&self) -> Manifest {
         let mut cluster = match self.kind {
             MachineKind::Named => json!({ "cloudProvider": "local" }),
@@ -97,14 +107,13 @@ impl ClusterSpec {
         cluster["kubernetesVersion"] = json!(self.version);
         cluster["rollingUpdate"] = json!({ "maxConcurrentNodes": self.max_concurrent_nodes });
 
-        let mut control_planes = self.sized_group(CONTROL_PLANE_GROUP, self.control_planes);
-        control_planes["role"] = json!("ControlPlane");
-        control_planes["kubelet"] = json!({ "maxPods": self.control_plane_max_pods });
-
-        let mut documents = vec![
-            document("Cluster", CLUSTER_NAME, cluster),
-            document("InstanceGroup", CONTROL_PLANE_GROUP, control_planes),
-        ];
+        let mut documents = vec![document("Cluster", CLUSTER_NAME, cluster)];
+        for (name, size) in self.control_plane_groups() {
+            let mut spec = self.sized_group(&name, size);
+            spec["role"] = json!("ControlPlane");
+            spec["kubelet"] = json!({ "maxPods": self.control_plane_max_pods });
+            documents.push(document("InstanceGroup", &name, spec));
+        }
         for group in &self.groups {
             let mut spec = self.sized_group(group.name, group.size);
             spec["role"] = json!("Node");

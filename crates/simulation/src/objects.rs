@@ -17,6 +17,8 @@ pub const NAMESPACE: &str = "default";
 pub const WEB_REPLICAS: usize = 2;
 pub const WEB_MIN_AVAILABLE: usize = 1;
 pub const FIRST_SECRET: &str = "password";
+/// Taints and annotations with this prefix are Windlass's, and last only as long as a roll.
+const OUR_PREFIX: &str = "windlass/";
 
 #[derive(Clone, PartialEq)]
 pub struct Objects {
@@ -106,6 +108,20 @@ impl Workload {
             spec["priorityClassName"] = json!("system-node-critical");
         }
         spec
+    }
+}
+
+impl Node {
+    pub fn has_our_annotation(&self) -> bool {
+        self.annotations
+            .keys()
+            .any(|key| key.starts_with(OUR_PREFIX))
+    }
+
+    pub fn has_our_taint(&self) -> bool {
+        self.taints
+            .iter()
+            .any(|taint| taint.key.starts_with(OUR_PREFIX))
     }
 }
 

@@ -4,13 +4,18 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::Notify;
+use windlass_spec::Revision;
 
 use crate::faults::{self, Fault};
 use crate::invariants;
+use crate::machine::Machine;
 use crate::world::World;
 
 /// Each effect takes this long, so that concurrent steps and the agents can come between two.
 const LATENCY: Duration = Duration::from_millis(15);
+
+/// A command that waits writes these all the time, which would push all else out of the history.
+const ROUTINE_WRITES: [&str; 2] = ["/lease.json", "/orders.json"];
 
 /// What goes wrong during one command. Its effects are counted from zero.
 #[derive(Debug, Clone, Default)]
@@ -23,11 +28,13 @@ pub struct Schedule {
     pub records_kill_points: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Kill {
     Before(usize),
     /// The effect takes place, and the command never hears of it.
     After(usize),
+    /// The kill comes at the end of the first step of the plan or the roll that is none of these.
+    AfterStepExcept(Vec<StepEnd>),
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -38,13 +45,19 @@ pub struct ScheduledFault {
     pub fault: Fault,
 }
 
+/// Tells a step from the same step later on, such as in the next stage of a rotation.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct StepEnd {
+    step: String,
+    /// For each machine, the revisions of its config and of its keys.
+    revisions: Vec<[Option<Revision>; 2]>,
+}
+
 /// The world as a command that was killed would have left it.
 pub struct KillPoint {
     pub world: World,
     /// The last effect that took place.
     pub after: String,
-    /// Whether a step of the plan or the roll ended here.
-    pub ends_step: bool,
 }
 
 #[derive(Default)]
@@ -53,6 +66,7 @@ struct Progress {
     is_dead: bool,
     catches_interrupt: bool,
     kill_points: Vec<KillPoint>,
+    killed_after_step: Option<StepEnd>,
 }
 
 pub struct Process {
@@ -108,18 +122,18 @@ impl Process {
             progress.kill_points.push(KillPoint {
                 world: world.clone(),
                 after,
-                ends_step: false,
             });
         }
         self.inject_faults(&mut world, number);
-        world.note(&label);
+        if !ROUTINE_WRITES.iter().any(|name| label.ends_with(name)) {
+            world.note(&label);
+        }
         let outcome = change(&mut world);
         invariants::check_data(&mut world);
         if self.schedule.records_kill_points {
             progress.kill_points.push(KillPoint {
                 world: world.clone(),
                 after: label,
-                ends_step: false,
             });
         }
         (self.schedule.kill != Some(Kill::After(number))).then_some(outcome)
@@ -140,10 +154,26 @@ impl Process {
         self.killed.notified().await;
     }
 
-    pub fn note_end_of_step(&self) {
-        if let Some(last) = self.progress().kill_points.last_mut() {
-            last.ends_step = true;
+    pub fn end_step(&self, step: String) {
+        let Some(Kill::AfterStepExcept(spared)) = &self.schedule.kill else {
+            return;
+        };
+        let revisions_of = |machine: &Machine| {
+            let report = &machine.agent.report;
+            [report.revision.clone(), report.keys.clone()]
+        };
+        let revisions = self.world().machines.values().map(revisions_of).collect();
+        let end = StepEnd { step, revisions };
+        let mut progress = self.progress();
+        if !progress.is_dead && !spared.contains(&end) {
+            progress.is_dead = true;
+            progress.killed_after_step = Some(end);
+            self.killed.notify_one();
         }
+    }
+
+    pub fn killed_after_step(&self) -> Option<StepEnd> {
+        self.progress().killed_after_step.clone()
     }
 
     pub fn catch_interrupt(&self, is_on: bool) {

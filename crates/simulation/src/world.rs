@@ -67,6 +67,10 @@ pub struct World {
     pub heartbeats: BTreeMap<String, Duration>,
     /// How many requests the load balancer has passed on, each to the next API server.
     pub api_requests: usize,
+    /// How often all Nodes have been listed.
+    pub node_lists: usize,
+    /// Watches on Nodes stay open and get no events, as when their API server has lost power.
+    pub are_node_watches_silent: bool,
 
     /// What the operator has asked for last.
     pub spec: ClusterSpec,
@@ -102,6 +106,8 @@ impl World {
             watch_cache: WatchCache::default(),
             heartbeats: BTreeMap::new(),
             api_requests: 0,
+            node_lists: 0,
+            are_node_watches_silent: false,
             spec,
             activity: Activity::Changing,
             has_backup_since_change: false,
@@ -198,7 +204,7 @@ impl World {
     }
 
     pub fn active_revisions(&self) -> Option<Arc<ActiveRevisions>> {
-        let key = documents::publication();
+        let key = documents::active_revisions();
         self.documents.read(self.machines_state(), key)
     }
 
@@ -208,14 +214,14 @@ impl World {
     }
 
     pub fn node_record(&self, name: &str) -> Option<Arc<NodeRecord>> {
-        let key = documents::admission(name);
+        let key = documents::node_record(name);
         self.documents.read(self.machines_state(), key)
     }
 
     pub fn write_node_record(&mut self, name: &str, record: &NodeRecord) {
         let folder = self.machines_state();
         self.documents
-            .write(folder, documents::admission(name), record);
+            .write(folder, documents::node_record(name), record);
     }
 
     pub fn node_record_names(&self) -> Vec<String> {

@@ -1,4 +1,4 @@
-//! What the manifest says about addons. Their charts, values and needs are the `addons` crate's.
+//! What the manifest says about addons. The `addons` crate turns that into Helm charts and values.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,13 +6,15 @@ use serde_json::Value;
 
 use crate::network::PodNetwork;
 
+/// The addon settings of one cluster. A release is a Helm release, and a built-in one is a release
+/// that Windlass defines itself.
 #[derive(Debug, Clone, PartialEq, Eq, Default)]
 pub struct Addons {
-    /// The built-in releases that are switched on.
+    /// The names of the built-in releases that are enabled.
     pub enabled: BTreeSet<&'static str>,
-    /// The cluster's `spec`, with each value in its one proper form.
+    /// The cluster's `spec`, with normalized values: `"yes"` is `true`, and `"7"` is `7`.
     pub spec: Value,
-    /// Each group's `spec`, in the same form.
+    /// Each instance group's normalized `spec`, by the name of the group.
     pub groups: BTreeMap<String, Value>,
     /// The items of `spec.addons`, by name.
     pub items: BTreeMap<String, AddonItem>,
@@ -45,10 +47,11 @@ impl Addons {
     }
 }
 
-/// Stands in a release for the cloud account, which the control plane that installs it knows.
+/// A placeholder for the cloud account's id in a release's values. The control plane that installs
+/// the release fills it in.
 pub const ACCOUNT: &str = "WINDLASS-ACCOUNT";
 
-/// A release of the operator's, or changes to a built-in one.
+/// An item of `spec.addons`: either the operator's own release, or changes to a built-in one.
 #[derive(Debug, Clone, PartialEq, Eq, Default)]
 pub struct AddonItem {
     pub repository: Option<String>,
@@ -63,18 +66,18 @@ pub struct AddonItem {
     pub timeout_seconds: Option<u32>,
 }
 
-/// What in its section of the manifest switches an addon on.
+/// The rule by which an addon's section of the manifest enables the addon.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Switch {
-    /// It is the cluster's pod network.
+    /// The addon is enabled if it is the cluster's pod network.
     Network(PodNetwork),
-    /// It is off unless `enabled` is true.
+    /// The addon is disabled unless `enabled` is true.
     Enabled,
-    /// It is on unless `enabled` is false, on the platforms that can run it.
+    /// The addon is enabled on the platforms that can run it, unless `enabled` is false.
     Default,
-    /// It is on if the section is there.
+    /// The addon is enabled if its section is present.
     Present,
-    /// It is on if `provider` names it.
+    /// The addon is enabled if `provider` names it.
     Provider,
 }
 

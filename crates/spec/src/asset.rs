@@ -1,4 +1,4 @@
-//! A file that nodes need, and where it comes from.
+//! Assets are the files that hold a node's binaries, such as kubelet or an etcd archive.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,12 +8,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::names::InvalidValue;
 
+/// The value of `spec.assets.source`, which says who built the binaries.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum AssetSource {
-    /// conda-forge and Debian.
+    /// The binaries come from conda-forge's and Debian's packages. Only local clusters use these.
     Packages,
-    /// The projects' own release files, or a mirror of them.
+    /// The binaries come from the projects' own releases, or from a mirror of those.
     Upstream,
 }
 
@@ -39,7 +40,7 @@ pub enum Architecture {
 }
 
 impl Architecture {
-    /// How the names of the manifest's fields for it end, as in `urlAmd64`.
+    /// The suffix of the manifest's fields for this architecture, as in `urlAmd64`.
     pub fn field_suffix(self) -> &'static str {
         match self {
             Self::Amd64 => "Amd64",
@@ -58,17 +59,19 @@ impl fmt::Display for Architecture {
     }
 }
 
+/// One file that nodes install. It is hashed as part of a NodeConfig, so renaming a serialized
+/// field would mark every running node as needing an update.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Asset {
     pub name: String,
     pub version: String,
     pub origin: Origin,
-    /// Of the download. Absent until it is read from the publisher.
+    /// The checksum of the download. It is `None` until it has been read from the publisher.
     pub sha256: Option<String>,
-    /// The programs to take from it, by file name.
+    /// The file names of the binaries that the asset provides.
     pub programs: Vec<String>,
-    /// Workers do without it.
+    /// Whether only control planes install this asset.
     pub control_plane_only: bool,
 }
 
@@ -78,12 +81,13 @@ pub struct Asset {
     rename_all = "camelCase",
     rename_all_fields = "camelCase"
 )]
+/// Where a node gets an asset.
 pub enum Origin {
-    /// A program or a gzipped tar archive.
+    /// The asset is downloaded as a single binary or as a gzipped tar archive.
     Release { url: String, checksum_url: String },
-    /// A conda-forge package for linux-64.
+    /// The asset is a conda-forge package for linux-64.
     Conda { file: String },
-    /// Installed in the machine's image.
+    /// The binaries are already installed in this directory of the machine's image.
     System { folder: String },
 }
 
@@ -107,14 +111,14 @@ pub struct AssetSettings {
     pub versions: BTreeMap<String, String>,
     /// Files that take the place of the catalog's, by `<asset name>/<architecture>`.
     pub downloads: BTreeMap<String, Download>,
-    /// Every group's machines have a containerd and a runc of their own.
+    /// Whether every group brings its own containerd and runc, so that neither is downloaded.
     #[serde(default, skip_serializing_if = "crate::settings::is_default")]
     pub skips_runtime: bool,
 }
 
+/// A file that the manifest names by its URL and checksum.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Download {
     pub url: String,
     pub sha256: String,
 }
-

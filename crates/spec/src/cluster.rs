@@ -1,4 +1,4 @@
-//! A cluster with every default filled in.
+//! The resolved cluster: a manifest that has passed its checks and has every default filled in.
 
 use std::collections::BTreeMap;
 
@@ -22,14 +22,14 @@ pub struct Cluster {
     /// Whether the manifest says `portable` in place of a version.
     pub is_portable: bool,
     pub channel: ChannelName,
-    /// How many workers a roll has under way at once.
+    /// How many workers, across all groups, a rolling update may replace at the same time.
     pub max_concurrent_nodes: u32,
     pub network: Network,
     pub additional_sans: Vec<String>,
     pub assets: AssetSettings,
     pub keys: KeySettings,
     pub backup_store: Option<String>,
-    pub upkeep: Upkeep,
+    pub maintenance: MaintenanceSettings,
     pub addons: Addons,
     pub has_encryption_config: bool,
     pub ssh_keys: Vec<String>,
@@ -38,17 +38,18 @@ pub struct Cluster {
     pub etcd_members: BTreeMap<String, String>,
 }
 
-/// What agents do by themselves. A change takes effect without a roll.
+/// The settings for backups and certificate renewal, which the agents carry out by themselves. A
+/// change takes effect without a rolling update.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Upkeep {
-    /// Zero for no schedule.
+pub struct MaintenanceSettings {
+    /// The time between scheduled backups. Zero turns them off.
     pub backup_interval_seconds: u32,
     pub backup_retention_days: u32,
     pub certificate_lifetime_seconds: Option<u32>,
 }
 
-impl Default for Upkeep {
+impl Default for MaintenanceSettings {
     fn default() -> Self {
         Self {
             backup_interval_seconds: 900,
@@ -58,13 +59,14 @@ impl Default for Upkeep {
     }
 }
 
-impl Upkeep {
+impl MaintenanceSettings {
     pub fn is_default(&self) -> bool {
         *self == Self::default()
     }
 }
 
-/// Where private keys and secrets are kept. No store means with the rest of the state.
+/// Where private keys and secrets are stored, and how they are encrypted. A store that is `None`
+/// defaults to the state store.
 #[derive(Debug, Clone, PartialEq, Eq, Default)]
 pub struct KeySettings {
     pub key_store: Option<String>,
@@ -74,8 +76,8 @@ pub struct KeySettings {
     pub kms_key: Option<String>,
 }
 
-/// Each provider reaches its own settings through one of these. Code that serves every platform must not use them,
-/// because a new platform would silently take the other branch.
+/// Each provider reaches its own settings through one of these. Code that serves every platform
+/// must not use them, because a new platform would silently take the other branch.
 impl Cluster {
     pub fn local(&self) -> Option<&local::Local> {
         match &self.platform_settings {
@@ -112,12 +114,13 @@ impl Cluster {
         }
     }
 
-    /// The issuer of service account tokens in an S3 bucket, if the lockfile does not have the bucket's region yet.
+    /// The issuer of service account tokens in an S3 bucket, if the lockfile does not have the
+    /// bucket's region yet.
     pub fn unlocated_issuer(&self) -> Option<&aws::Issuer> {
         self.aws()?.unlocated_issuer()
     }
 
-    /// Makes the cluster what it would be with this region of the issuer in its lockfile.
+    /// Updates the issuer's URL, and the flags that contain it, once its bucket's region is known.
     pub fn locate_issuer(&mut self, region: String) {
         if let PlatformSettings::Aws(aws) = &mut self.platform_settings {
             aws.locate_issuer(region, &mut self.groups);
@@ -141,12 +144,12 @@ impl Cluster {
         self.platform_settings.queries().image_of(group)
     }
 
-    /// The agent that `spec.assets.agents` names for an architecture.
+    /// The agent binary that `spec.assets.agents` names for an architecture.
     pub fn pinned_agent(&self, architecture: Architecture) -> Option<&Download> {
         self.platform_settings.queries().pinned_agent(architecture)
     }
 
-    /// Whether the cloud keeps each group at its size, under names of its choice.
+    /// Whether the cloud keeps each group at its size, and chooses the names of the machines.
     pub fn has_cloud_groups(&self) -> bool {
         self.platform.traits().machines.are_named_by_cloud()
     }
@@ -156,18 +159,19 @@ impl Cluster {
         self.platform_settings.queries().bastion_groups()
     }
 
+    /// Whether the manifest still asks for this instance.
     pub fn wants(&self, instance: &Instance) -> bool {
-        let calls_for_it = |group: &Group| {
+        let includes_instance = |group: &Group| {
             self.has_cloud_groups() || group.instance_names().any(|name| name == instance.name)
         };
         self.groups
             .iter()
-            .any(|group| group.name == instance.group && calls_for_it(group))
+            .any(|group| group.name == instance.group && includes_instance(group))
     }
 
-    /// The instances that the groups call for, control planes first.
+    /// The instances that the groups ask for, control planes first.
     pub fn instances(&self) -> Vec<Instance> {
-        let of_group = |group: &Group| -> Vec<Instance> {
+        let instances_of = |group: &Group| -> Vec<Instance> {
             let instance = |name: String| Instance {
                 etcd_member: self.etcd_members.get(&name).cloned(),
                 name,
@@ -176,6 +180,6 @@ impl Cluster {
             };
             group.instance_names().map(instance).collect()
         };
-        self.groups.iter().flat_map(of_group).collect()
+        self.groups.iter().flat_map(instances_of).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! Findings about a manifest, and how they are shown.
+//! Diagnostics are the errors and warnings about a manifest. Each points at a line and has a hint.
 
 use std::fmt;
 use std::ops::Range;
@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 
 use crate::kind::Kind;
 
-/// Of a longer line, such as a whole file of JSON, only this much around the finding is shown.
-const SHOWN: usize = 200;
+/// At most this many bytes are shown on each side of the marked text, because a whole JSON file may
+/// be a single line.
+const MAX_CONTEXT_BYTES: usize = 200;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -20,7 +21,7 @@ pub enum Severity {
     Warning,
 }
 
-/// The kind of fault that a diagnostic reports.
+/// The kind of problem that a diagnostic reports.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Code {
@@ -58,7 +59,8 @@ impl Source {
         })
     }
 
-    /// The number of the line that holds a byte, counted from 1, and where that line is, without its end.
+    /// Returns the number of the line that contains `offset`, counted from 1, and the byte range of
+    /// that line without its line break.
     pub fn line_at(&self, offset: usize) -> (usize, Range<usize>) {
         let number = self.line_starts.partition_point(|start| *start <= offset);
         let start = self.line_starts[number - 1];
@@ -78,13 +80,14 @@ impl Source {
 pub struct Diagnostic {
     pub severity: Severity,
     pub code: Code,
-    /// Of the document, if that is known.
+    /// The kind of the document that has the problem, if that is known.
     pub kind: Option<Kind>,
-    /// The field, like `spec.etcdClusters[0].name`; empty for a whole document.
+    /// The path of the field, such as `spec.etcdClusters[0].name`. It is empty if the problem
+    /// concerns the whole document.
     pub path: String,
     pub message: String,
     pub hint: String,
-    pub(crate) place: Option<(Arc<Source>, Range<usize>)>,
+    pub(crate) position: Option<(Arc<Source>, Range<usize>)>,
     /// The document's name.
     pub(crate) name: String,
 }
@@ -97,7 +100,7 @@ impl Diagnostic {
             Severity::Error
         };
         let hint = match code {
-            Code::Syntax => "correct the YAML at this place, or just before it",
+            Code::Syntax => "correct the YAML here, or just before this point",
             Code::Missing => "add it",
             Code::Invalid => "correct the value",
             _ => "remove it",
@@ -109,7 +112,7 @@ impl Diagnostic {
             path: String::new(),
             message: message.into(),
             hint: hint.into(),
-            place: None,
+            position: None,
             name: String::new(),
         }
     }
@@ -121,9 +124,13 @@ impl Diagnostic {
             .line_at(span.start.min(text.len().saturating_sub(1)))
             .1;
         let start = text.floor_char_boundary(span.start.min(line.end));
-        self.place = Some((
+        self.position = Some((
             source.clone(),
-            start..text.floor_char_boundary(span.end.clamp(start, line.end.min(start + SHOWN))),
+            start
+                ..text.floor_char_boundary(
+                    span.end
+                        .clamp(start, line.end.min(start + MAX_CONTEXT_BYTES)),
+                ),
         ));
         self
     }
@@ -133,7 +140,8 @@ impl Diagnostic {
         self
     }
 
-    /// Names the cause if the faulty value is one that a template tool should have filled in.
+    /// Rewrites the diagnostic if the invalid value is a placeholder such as `${VERSION}`, which a
+    /// template tool should have replaced.
     pub(crate) fn mention_placeholder(&mut self, value: &Value) -> &mut Self {
         let text = value.as_str().unwrap_or_default();
         let placeholder = [("${", "}"), ("$(", ")"), ("{{", "}}")]
@@ -143,12 +151,9 @@ impl Diagnostic {
                 Some(&rest[..rest.find(close)? + close.len()])
             });
         if let Some(placeholder) = placeholder.or(text.starts_with('$').then_some(text)) {
-            self.message = format!(
-                "{} holds the placeholder {placeholder}, which nothing has replaced",
-                self.path
-            );
+            self.message = format!("{} still contains the placeholder {placeholder}", self.path);
             self.hint(
-                "Windlass expands no variables: render the file first, with envsubst or `windlass toolbox template`",
+                "Windlass does not expand variables; render the file first, with envsubst or `windlass toolbox template`",
             );
         }
         self
@@ -156,13 +161,13 @@ impl Diagnostic {
 
     /// The line in the source, counted from 1.
     pub fn line(&self) -> Option<usize> {
-        self.place
+        self.position
             .as_ref()
             .map(|(source, span)| source.line_at(span.start).0)
     }
 
-    fn position(&self) -> Option<(&str, usize)> {
-        self.place
+    fn file_and_offset(&self) -> Option<(&str, usize)> {
+        self.position
             .as_ref()
             .map(|(source, span)| (source.name.as_str(), span.start))
     }
@@ -179,7 +184,7 @@ impl Serialize for Diagnostic {
             hint,
             ..
         } = self;
-        let file = self.position().map(|(file, _)| file);
+        let file = self.file_and_offset().map(|(file, _)| file);
         let line = self.line();
         json!({ "severity": severity, "code": code, "kind": kind, "path": path, "file": file, "line": line, "message": message, "hint": hint })
             .serialize(serializer)
@@ -194,14 +199,14 @@ impl fmt::Display for Diagnostic {
             Level::WARNING
         };
         let mut group = annotate_snippets::Group::with_title(level.primary_title(&self.message));
-        if let Some((source, span)) = &self.place {
+        if let Some((source, span)) = &self.position {
             let (number, line) = source.line_at(span.start);
             let start = source
                 .text
-                .floor_char_boundary(line.start.max(span.start.saturating_sub(SHOWN)));
+                .floor_char_boundary(line.start.max(span.start.saturating_sub(MAX_CONTEXT_BYTES)));
             let end = source
                 .text
-                .floor_char_boundary(line.end.min(span.end + SHOWN));
+                .floor_char_boundary(line.end.min(span.end + MAX_CONTEXT_BYTES));
             let mark = AnnotationKind::Primary.span(span.start - start..span.end - start);
             let snippet = Snippet::source(&source.text[start..end])
                 .line_start(number)
@@ -213,7 +218,7 @@ impl fmt::Display for Diagnostic {
     }
 }
 
-/// All findings of one pass, so that they can be fixed in one go.
+/// All the diagnostics for a manifest, so that the operator can fix everything at once.
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct Diagnostics(pub Vec<Diagnostic>);
 
@@ -228,12 +233,15 @@ impl Diagnostics {
         self.0.push_mut(diagnostic)
     }
 
-    /// In the order of the source, and each once, though many groups may have led to it.
-    pub(crate) fn tidied(mut self) -> Self {
-        self.0
-            .sort_by(|a, b| (a.position(), &a.message).cmp(&(b.position(), &b.message)));
-        self.0
-            .dedup_by(|a, b| (a.position(), &a.message) == (b.position(), &b.message));
+    /// Sorts the diagnostics by their position and removes duplicates, which arise when several
+    /// groups inherit one field.
+    pub(crate) fn sorted_and_deduplicated(mut self) -> Self {
+        self.0.sort_by(|a, b| {
+            (a.file_and_offset(), &a.message).cmp(&(b.file_and_offset(), &b.message))
+        });
+        self.0.dedup_by(|a, b| {
+            (a.file_and_offset(), &a.message) == (b.file_and_offset(), &b.message)
+        });
         self
     }
 }
@@ -246,10 +254,13 @@ impl From<Diagnostic> for Diagnostics {
 
 impl fmt::Display for Diagnostics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let separators = std::iter::once("").chain(std::iter::repeat("\n\n"));
-        separators
-            .zip(&self.0)
-            .try_for_each(|(separator, diagnostic)| write!(f, "{separator}{diagnostic}"))
+        for (index, diagnostic) in self.0.iter().enumerate() {
+            if index > 0 {
+                f.write_str("\n\n")?;
+            }
+            write!(f, "{diagnostic}")?;
+        }
+        Ok(())
     }
 }
 

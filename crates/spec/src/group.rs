@@ -1,4 +1,4 @@
-//! Instance groups, and the machines that they call for.
+//! Instance groups, and the instances that they consist of.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -12,15 +12,16 @@ use crate::names::InvalidValue;
 use crate::settings::NodeSettings;
 use crate::taint::Taint;
 
+/// An InstanceGroup, with the cluster's settings and every default filled in.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Group {
     pub name: String,
     pub role: Role,
     pub size: u32,
     pub max_size: u32,
-    /// Absent if the machines have this host's.
+    /// The architecture of the group's machines. It is `None` if the group uses the cluster's.
     pub architecture: Option<Architecture>,
-    /// Absent if the provider makes its machines.
+    /// The existing hosts that the group lists. It is `None` if the provider creates the machines.
     pub hosts: Option<Vec<Host>>,
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
@@ -78,7 +79,7 @@ impl fmt::Display for Role {
     }
 }
 
-/// One machine that a group calls for. Its name is its node's name too.
+/// One machine that a group asks for. Its Node has the same name.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Instance {
@@ -96,4 +97,3 @@ impl Group {
         numbered.chain(self.hosts.iter().flatten().map(|host| host.name.clone()))
     }
 }
-

@@ -1,4 +1,4 @@
-//! What the manifest says about hosts that exist already, and are reached over SSH.
+//! The existing hosts of a `metal` cluster, which Windlass reaches over SSH.
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -10,14 +10,16 @@ use crate::names::InvalidValue;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Host {
-    /// The name of its node.
+    /// The name of the host's Node.
     pub name: String,
     pub login: Login,
-    /// Without it, the host uses the address of its default route.
+    /// The address at which other hosts reach this one. It defaults to the address of the host's
+    /// default route.
     pub private_address: Option<Ipv4Addr>,
 }
 
-/// What `ssh` is given. All that is absent comes from the operator's own config.
+/// The destination that is passed to `ssh`. Whatever is `None` comes from the operator's SSH
+/// config.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Login {
     pub address: String,
@@ -26,15 +28,17 @@ pub struct Login {
 }
 
 impl Login {
-    /// `ssh` must never take it for an option, and puts it into the commands of its config.
+    /// Checks an address or a user name. `ssh` must never mistake it for an option, and substitutes
+    /// it into shell commands such as `ProxyCommand`, so it must not contain shell syntax.
     pub(crate) fn check_word(text: &str) -> Result<String, InvalidValue> {
         let is_plain =
             |character: char| character.is_ascii_alphanumeric() || "-_.:".contains(character);
-        match !text.is_empty() && !text.starts_with('-') && text.chars().all(is_plain) {
-            true => Ok(text.into()),
-            false => Err(InvalidValue(format!(
-                "{text:?} may hold only letters, digits, and inner '-', '_', '.' or ':'"
-            ))),
+        if !text.is_empty() && !text.starts_with('-') && text.chars().all(is_plain) {
+            Ok(text.into())
+        } else {
+            Err(InvalidValue(format!(
+                "{text:?} may contain only letters, digits, '-', '_', '.' and ':', and must not start with '-'"
+            )))
         }
     }
 }

@@ -27,4 +27,3 @@ impl fmt::Display for Kind {
         f.pad(self.as_str())
     }
 }
-

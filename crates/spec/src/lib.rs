@@ -1,4 +1,7 @@
-//! What a cluster is meant to be: manifests, diagnostics, defaults and the version catalog.
+//! Reads manifests, checks them, and resolves them to the [`Cluster`] that they describe.
+//!
+//! A manifest is the set of YAML documents that describe one cluster, in kOps' format. Start at
+//! [`Manifest::resolve`]. This crate also has the catalog of supported versions.
 //!
 //! Everything here is pure. Time, randomness and I/O belong to the callers.
 
@@ -26,7 +29,7 @@ pub mod yaml;
 
 pub use addons::{ACCOUNT, AddonItem, Addons};
 pub use asset::{Architecture, Asset, AssetSettings, AssetSource, Download, Origin};
-pub use cluster::{Cluster, KeySettings, Upkeep};
+pub use cluster::{Cluster, KeySettings, MaintenanceSettings};
 pub use diagnostic::{Code, Diagnostic, Diagnostics, Severity};
 pub use fields::{field_reference, parse_amount, parse_duration, schema};
 pub use group::{Group, Instance, Role, RollingUpdate};
@@ -45,7 +48,7 @@ pub use platform::metal::Metal;
 pub use platform::{
     CloudShape, MachineKind, Platform, PlatformSettings, PlatformTraits, aws, gce, managed,
 };
-pub use resolve::{LeftOut, lint};
+pub use resolve::{OmittedField, lint};
 pub use settings::{
     CgroupDriver, Component, Containerd, FileAsset, Hook, HookAction, NodeSettings, SecretName,
     UpdatePolicy,

@@ -1,4 +1,4 @@
-//! Where in its cloud a cluster is.
+//! Where a cluster is in its cloud: the region, the project, the network and the DNS zone.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::settings::is_default;
 
-/// What a command must know to find a cluster's resources. The lockfile keeps it, also once the manifest has dropped it.
+/// What a command needs in order to find a cluster's resources. It is stored in the lockfile, so
+/// that resources can still be found after their fields are removed from the manifest.
 #[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct CloudLocation {
@@ -21,18 +22,23 @@ pub struct CloudLocation {
     /// The id of a shared network, which Windlass uses and does not own.
     pub network_id: Option<String>,
     pub dns: Option<DnsZone>,
-    /// The catalog's image when the cluster was made, with `{arch}` for the architecture.
+    /// The default image at the time when the cluster was created, with `{arch}` for the
+    /// architecture.
     pub image: String,
+    /// Whether the cluster has ever had an IAM OIDC provider, which may then still need deleting.
     pub has_had_issuer: bool,
-    /// It keeps the URL of the issuer, which every token and IAM's trust depend on, from ever changing by itself.
+    /// The region of the OIDC issuer's bucket. It is stored so that the issuer's URL, on which
+    /// every token and IAM's trust depend, never changes by itself.
     #[serde(skip_serializing_if = "is_default")]
     pub issuer: Option<IssuerLocation>,
-    /// Whether an EKS cluster has had its add-ons from the start. The operator of an older one may run their own.
+    /// Whether an EKS cluster has had its add-ons from the start. The operator of an older one may
+    /// run their own.
     #[serde(skip_serializing_if = "is_default")]
     pub has_eks_addons: bool,
     /// The ranges that subnets were assigned, by name.
     pub assigned: BTreeMap<String, Ipv4Net>,
-    /// The most nodes that the groups have ever allowed. What is sized by it never shrinks.
+    /// The highest number of nodes that the groups have ever allowed. Disks and control planes are
+    /// sized by it, so they never shrink.
     #[serde(skip_serializing_if = "is_default", rename = "mostNodes")]
     pub max_nodes: u32,
 }
@@ -40,7 +46,7 @@ pub struct CloudLocation {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DnsZone {
-    /// An id, or a name in the zone.
+    /// The zone's id, or a domain name inside the zone.
     pub name: String,
     pub is_private: bool,
 }
@@ -73,7 +79,7 @@ pub struct ZoneSize {
 }
 
 impl ZoneSize {
-    /// Spreads a group evenly over zones. What is left over goes to the first zones.
+    /// Spreads a group evenly over zones. The first zones get the remainder.
     pub fn divide(zones: &[String], size: u32, max_size: u32) -> Vec<Self> {
         let part = |total: u32, index: usize| {
             (total + (zones.len() - 1 - index) as u32) / zones.len() as u32
@@ -86,6 +92,7 @@ impl ZoneSize {
         zones.iter().enumerate().map(of_zone).collect()
     }
 
+    /// The suffix of the zone's name, such as `b` for `us-east1-b`.
     pub fn letter(&self) -> &str {
         self.zone.rsplit('-').next().unwrap_or_default()
     }

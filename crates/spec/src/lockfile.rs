@@ -1,8 +1,10 @@
-//! What was resolved or assigned once, and must stay the same from then on.
+//! The lockfile, `lock.json`, stores the values that were chosen for a cluster once and must then
+//! stay the same, such as its id, its address ranges and its binaries.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use windlass_hint::{Hinted, hinted};
 
 use crate::asset::{Architecture, Asset, AssetSettings, Origin};
 use crate::catalog::release_of;
@@ -13,12 +15,14 @@ use crate::names::{ClusterId, KubernetesVersion};
 use crate::network::Network;
 use crate::platform::Platform;
 
-/// From 2.1 on, containerd is built on Ubuntu 22.04. Its release notes name that system's glibc 2.35, but the newest
-/// symbols that it uses are of 2.34, which is what RHEL 9 and Amazon Linux 2023 have.
+/// From 2.1 on, containerd is built on Ubuntu 22.04. Its release notes name that system's glibc
+/// 2.35, but the newest symbols that it uses are of 2.34, which is what RHEL 9 and Amazon Linux
+/// 2023 have.
 const CONTAINERD_GLIBC: u32 = 34;
 const FIRST_CONTAINERD_THAT_NEEDS_IT: (u32, u32) = (2, 1);
 
-/// Stored beside the manifest by the first apply. A newer catalog or default never changes what it holds.
+/// The first apply stores this next to the manifest. A newer catalog or a new default never changes
+/// its contents.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Lockfile {
@@ -26,14 +30,15 @@ pub struct Lockfile {
     #[serde(rename = "cloud")]
     pub platform: Platform,
     pub kubernetes_version: KubernetesVersion,
-    /// What `portable` means, while the manifest says that. `upgrade` moves it, and the next apply follows.
+    /// The version that `kubernetesVersion: portable` currently stands for.
+    /// `windlass upgrade cluster` advances it, and the next apply follows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub portable: Option<KubernetesVersion>,
     pub architecture: Architecture,
     /// The settings from which `assets` was resolved.
     pub asset_settings: AssetSettings,
     pub assets: Vec<Asset>,
-    /// For the groups of the other architecture.
+    /// The assets for groups whose architecture differs from `architecture`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub other_assets: Vec<Asset>,
     #[serde(default, skip_serializing_if = "Option::is_none", rename = "place")]
@@ -41,18 +46,21 @@ pub struct Lockfile {
     pub network: Network,
     /// The name of each etcd member, by the instance that runs it.
     pub etcd_members: BTreeMap<String, String>,
-    /// Once etcd may hold data under the operator's own keys, they must stay.
+    /// Whether etcd may contain data that is encrypted with the operator's keys. If so,
+    /// `encryptionConfig` can't be turned off again.
     pub has_encryption_config: bool,
-    /// Absent if the backups are in the state store.
+    /// Where backups are stored. It is `None` if they are in the state store.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backup_store: Option<String>,
-    /// The owner id under which external-dns keeps, and deletes, DNS records. It has the id that the cluster was first
-    /// made with, and stays when the cluster is made again from a backup. Absent if the records go by the name alone.
+    /// The owner id under which external-dns manages, and deletes, DNS records. It contains the id
+    /// with which the cluster was first created, and survives recreating the cluster from a backup.
+    /// It is `None` if the records are owned by the cluster's name alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dns_owner: Option<String>,
     /// The host that has the machines of a local cluster whose state is elsewhere.
     pub host: Option<String>,
-    /// Where the operator reaches the API. It is empty if the cloud chooses it.
+    /// The host at which the operator reaches the API. It is empty if the cloud chooses the
+    /// address.
     pub api_host: String,
     pub api_port: u16,
 }
@@ -101,8 +109,9 @@ impl Lockfile {
         }
     }
 
-    /// The cause and the hint, if a machine of this group that has this glibc can't run the containerd that it would get.
-    pub fn containerd_glibc_fault(&self, group: &Group, glibc: u32) -> Option<String> {
+    /// Returns an error if the group's containerd needs a newer glibc than 2.`glibc`, which its
+    /// machines have.
+    pub fn containerd_glibc_error(&self, group: &Group, glibc: u32) -> Option<Hinted> {
         if glibc >= CONTAINERD_GLIBC
             || group.settings.containerd.skip_install
             || group.settings.containerd.is_of_image
@@ -124,10 +133,15 @@ impl Lockfile {
             &format!("/containerd-static-{version}-linux"),
         );
         let key = architecture.field_suffix();
-        Some(format!(
-            "containerd {version} needs glibc 2.{CONTAINERD_GLIBC}, and the system has 2.{glibc}\n\
-         hint: use a newer system, or containerd's static build: set spec.containerd.packages.url{key} to {url} \
-         and hash{key} to the checksum in {url}.sha256sum"
+        Some(hinted(
+            format!(
+                "containerd {version} needs glibc 2.{CONTAINERD_GLIBC}, and the system has 2.{glibc}"
+            ),
+            format!(
+                "use a newer operating system, or containerd's static build: set \
+                 spec.containerd.packages.url{key} to {url} and hash{key} to the checksum in \
+                 {url}.sha256sum"
+            ),
         ))
     }
 

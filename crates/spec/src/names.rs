@@ -1,4 +1,4 @@
-//! Values that are checked once, where they enter the program.
+//! Names, ids and versions. Each is validated once, when it is parsed, so other code can trust it.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-/// Why a text is not the value that it should be.
+/// Explains why a string could not be parsed.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct InvalidValue(pub(crate) String);
@@ -55,7 +55,7 @@ checked_string!(
     |text| check_dns_name(text, 253)
 );
 checked_string!(
-    /// Marks what a cluster owns. Unlike the name, it is never used twice.
+    /// A random id that marks the resources that a cluster owns. Unlike a name, it is never reused.
     ClusterId,
     |text| check_hex(text, 16)
 );
@@ -72,14 +72,14 @@ impl ClusterId {
 }
 
 impl Revision {
-    /// For a document whose hash would give its contents away.
+    /// A random revision, for a secret whose hash could reveal its contents.
     pub fn from_random(bytes: [u8; 8]) -> Self {
         Self(hex::encode(bytes))
     }
 
     pub fn of(document: &impl Serialize) -> Self {
         let mut value = serde_json::to_value(document).unwrap_or_default();
-        // The order of a struct's fields must not make nodes stale.
+        // Reordering a struct's fields must not change the hash, or every node would need updating.
         value.sort_all_objects();
         Self(hex::encode(&Sha256::digest(value.to_string())[..8]))
     }
@@ -102,7 +102,7 @@ pub(crate) fn check_dns_name(text: &str, limit: usize) -> Result<(), InvalidValu
         Ok(())
     } else {
         Err(InvalidValue(format!(
-            "{text:?} is not a DNS name: use lower-case letters, digits, and inner '-' or '.'"
+            "{text:?} is not a DNS name: use lower-case letters and digits, with '-' or '.' only between them"
         )))
     }
 }
@@ -142,7 +142,7 @@ impl KubernetesVersion {
         }
     }
 
-    /// The first two numbers.
+    /// The major and the minor number.
     pub fn line(&self) -> (u32, u32) {
         (self.major, self.minor)
     }
@@ -151,7 +151,7 @@ impl KubernetesVersion {
         self.minor
     }
 
-    /// A release comes after its pre-releases, whose numbers count as numbers.
+    /// The sort key. A release comes after its pre-releases, and `rc.10` comes after `rc.9`.
     fn rank(&self) -> impl Ord {
         let parts = self.pre_release.iter().flat_map(|text| text.split('.'));
         let parts: Vec<(Option<u64>, String)> =
@@ -199,10 +199,10 @@ impl FromStr for KubernetesVersion {
                 })
             }
             Ok(&[_, _]) if text.starts_with('v') => Err(InvalidValue(format!(
-                "{text} has no patch number, as {text}.0 has"
+                "{text} needs a patch number, as in {text}.0"
             ))),
             Ok(&[_, _]) => Err(InvalidValue(format!(
-                "{text} has no patch number, and YAML reads it as a number unless it has one, as {release}.0 has"
+                "{text} needs a patch number, as in {release}.0; without one, YAML reads it as a number"
             ))),
             _ => Err(InvalidValue(format!(
                 "{text:?} is not a version such as 1.34.3"
@@ -228,9 +228,10 @@ impl From<KubernetesVersion> for String {
 impl fmt::Display for KubernetesVersion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}.{}", self.major, self.minor, self.patch)?;
-        self.pre_release
-            .iter()
-            .try_for_each(|pre| write!(f, "-{pre}"))
+        if let Some(pre_release) = &self.pre_release {
+            write!(f, "-{pre_release}")?;
+        }
+        Ok(())
     }
 }
 
@@ -255,7 +256,7 @@ impl fmt::Debug for Secret {
 }
 
 impl ClusterName {
-    /// Where dots are not allowed.
+    /// The name with dashes in place of dots, for cloud resources whose names can't contain dots.
     pub fn dashed(&self) -> String {
         self.as_str().replace('.', "-")
     }
@@ -270,7 +271,8 @@ pub(crate) fn alternatives(items: impl IntoIterator<Item: fmt::Display>) -> Stri
     }
 }
 
-/// A name of at most `limit` characters. One that must be cut ends in a hash of the whole.
+/// Shortens a name to at most `limit` characters. A truncated name ends in a hash of the full name,
+/// so that it stays unique.
 pub fn shortened(name: &str, limit: usize) -> String {
     if name.len() <= limit {
         name.into()

@@ -15,7 +15,8 @@ const RESERVED: [&str; 4] = ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Network {
-    /// The nodes' range. It is `0.0.0.0/0` where the platform needs none and the manifest gives none.
+    /// The range of the nodes' addresses. It is `0.0.0.0/0` if the platform needs no range and the
+    /// manifest gives none.
     pub nodes: Ipv4Net,
     pub pods: Ipv4Net,
     pub services: Ipv4Net,
@@ -38,7 +39,7 @@ impl Network {
     }
 
     /// Fails if no node may have this address.
-    pub fn admits(&self, address: Ipv4Addr) -> Result<(), String> {
+    pub fn check_node_address(&self, address: Ipv4Addr) -> Result<(), String> {
         let taken = [
             ("podCIDR", self.pods),
             ("serviceClusterIPRange", self.services),
@@ -69,7 +70,7 @@ impl Network {
     }
 }
 
-/// Each is named as its section of `spec.networking`.
+/// The cluster's pod network. Each variant is named after its section of `spec.networking`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum PodNetwork {
@@ -80,12 +81,12 @@ pub enum PodNetwork {
     Cilium,
     AmazonVpc,
     Flannel,
-    /// As kubenet, with each node's range an alias of its machine.
+    /// This works like kubenet, but each node's pod range is an alias IP range of its machine.
     Gce,
 }
 
 impl PodNetwork {
-    /// Whether the agent itself gives pods their links.
+    /// Whether the agent sets up this network itself, so that no addon is needed.
     pub fn is_built_in(self) -> bool {
         matches!(self, Self::Kubenet | Self::Gce)
     }

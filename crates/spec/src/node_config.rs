@@ -1,4 +1,7 @@
-//! All that the manifest decides about a group's nodes.
+//! A NodeConfig has everything that the manifest decides about the nodes of one group.
+//!
+//! Its hash is its revision. A node needs updating if it runs another revision than its group's
+//! current one.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +17,7 @@ use crate::network::Network;
 use crate::settings::{NodeSettings, SecretName, is_default};
 use crate::taint::Taint;
 
-/// Each unit, and the section of the manifest that shapes it.
+/// Each systemd unit, and the section of the manifest that configures it.
 pub(crate) const SECTIONS: [(&str, &str); 6] = [
     ("kube-apiserver", "kubeAPIServer"),
     ("kube-controller-manager", "kubeControllerManager"),
@@ -24,10 +27,12 @@ pub(crate) const SECTIONS: [(&str, &str); 6] = [
     ("containerd", "containerd"),
 ];
 
-const OF_IMAGE: &str = "image";
+/// The version that is recorded for a containerd that comes with the machine's image.
+const VERSION_FROM_IMAGE: &str = "image";
 const NODE_UNITS: [&str; 2] = ["kubelet", "kube-proxy"];
 
-/// kubelet sets these itself, unless it is told to protect the kernel's settings. Then it only insists on them.
+/// kubelet sets these sysctls itself, unless `protectKernelDefaults` is on. In that case it refuses
+/// to start if they have other values.
 pub const KUBELET_SYSCTLS: [(&str, &str); 6] = [
     ("vm.overcommit_memory", "1"),
     ("vm.panic_on_oom", "0"),
@@ -37,28 +42,32 @@ pub const KUBELET_SYSCTLS: [(&str, &str); 6] = [
     ("kernel.keys.root_maxbytes", "25000000"),
 ];
 
-/// What a provider's machines share with something else, or leave to it.
+/// The properties of a provider's machines that affect their NodeConfig.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct MachineTraits {
+    /// Whether the machines are containers that share the host's kernel.
     pub shares_kernel: bool,
+    /// Whether the machines share a disk with the host.
     pub shares_disk: bool,
-    /// The cloud names the machines, and routes `kubenet`.
+    /// Whether a cloud names the machines and provides the routes for `kubenet`.
     pub is_in_cloud: bool,
-    /// A machine is never replaced. It is handed each new config.
+    /// Whether machines are updated in place instead of being replaced.
     pub is_in_place: bool,
 }
 
 /// An immutable document, named by its hash.
 ///
-/// It holds no group size and none of the agent's own defaults, so neither scaling nor a new Windlass makes a node
-/// stale. For the same reason, a field that is added later must be left out while it has its default.
+/// It contains neither the group's size nor the agent's own defaults, so neither scaling nor a new
+/// Windlass makes a node need updating. For the same reason, a field that is added later must not
+/// be serialized while it has its default, and no serialized name may change.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeConfig {
     pub group: String,
     pub role: Role,
     pub kubernetes_version: KubernetesVersion,
-    /// Of a control plane whose kubelet and kube-proxy wait for the other API servers.
+    /// An older version for kubelet and kube-proxy. A control plane has this during an upgrade,
+    /// because its kubelet must not be newer than any API server.
     #[serde(default, skip_serializing_if = "is_default")]
     pub kubelet_version: Option<KubernetesVersion>,
     pub network: Network,
@@ -73,7 +82,8 @@ pub struct NodeConfig {
     pub secrets: BTreeMap<SecretName, Revision>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub ssh_keys: Vec<String>,
-    /// A control plane's machine is given the way to it when it is made.
+    /// Where control planes store backups. A machine gets access to the store when it is created,
+    /// so a change must update the control planes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub backup_store: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -83,20 +93,23 @@ pub struct NodeConfig {
 }
 
 impl NodeConfig {
-    /// `secrets` has the current version of each that is stored.
+    /// `secrets` has the current revision of each stored secret.
     pub fn new(
         cluster: &Cluster,
         group: &Group,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         traits: MachineTraits,
         secrets: &BTreeMap<SecretName, Revision>,
     ) -> Self {
         let is_control_plane = group.role == Role::ControlPlane;
-        let is_users = |asset: &Asset| group.settings.containerd.skip_install && asset.is_runtime();
-        let assets = lock
-            .assets_for(lock.architecture_of(group))
+        let is_provided_by_machine =
+            |asset: &Asset| group.settings.containerd.skip_install && asset.is_runtime();
+        let assets = lockfile
+            .assets_for(lockfile.architecture_of(group))
             .iter()
-            .filter(|asset| (is_control_plane || !asset.control_plane_only) && !is_users(asset));
+            .filter(|asset| {
+                (is_control_plane || !asset.control_plane_only) && !is_provided_by_machine(asset)
+            });
         let mut secrets = secrets.clone();
         secrets.retain(|name, _| {
             *name != SecretName::EncryptionConfig
@@ -119,7 +132,7 @@ impl NodeConfig {
             } else {
                 Vec::new()
             },
-            settings: fitted(group.settings.clone(), traits),
+            settings: with_machine_defaults(group.settings.clone(), traits),
             secrets,
             ssh_keys: cluster.ssh_keys.clone(),
             backup_store: cluster.backup_store.clone().filter(|_| is_control_plane),
@@ -128,22 +141,22 @@ impl NodeConfig {
         }
     }
 
-    /// A worker's config, with the Kubernetes programs of an `older` config's kubelet.
-    pub fn with_programs_of(&self, older: &Self) -> Self {
+    /// This config, with the kubelet and kube-proxy binaries of an `older` config.
+    pub fn with_binaries_of(&self, older: &Self) -> Self {
         let mut assets = self.assets.clone();
-        let is_theirs = |asset: &Asset| {
+        let is_node_binary = |asset: &Asset| {
             asset
                 .programs
                 .iter()
                 .any(|program| NODE_UNITS.contains(&program.as_str()))
         };
-        assets.retain(|_, asset| !is_theirs(asset));
+        assets.retain(|_, asset| !is_node_binary(asset));
         assets.extend(
             older
                 .assets
                 .clone()
                 .into_iter()
-                .filter(|(_, asset)| is_theirs(asset)),
+                .filter(|(_, asset)| is_node_binary(asset)),
         );
         Self {
             kubernetes_version: older.kubelet().clone(),
@@ -152,11 +165,12 @@ impl NodeConfig {
         }
     }
 
-    /// A control plane's config, with the kubelet and kube-proxy of an `older` one.
+    /// This control plane's config, with the kubelet and kube-proxy binaries and settings of an
+    /// `older` config.
     pub fn with_kubelet_of(&self, older: &Self) -> Self {
         let mut config = Self {
             kubernetes_version: self.kubernetes_version.clone(),
-            ..self.with_programs_of(older)
+            ..self.with_binaries_of(older)
         };
         for unit in NODE_UNITS {
             match older.settings.components.get(unit) {
@@ -174,19 +188,19 @@ impl NodeConfig {
         }
     }
 
-    /// The version of its kubelet.
+    /// The Kubernetes version of kubelet on these nodes.
     pub fn kubelet(&self) -> &KubernetesVersion {
         self.kubelet_version
             .as_ref()
             .unwrap_or(&self.kubernetes_version)
     }
 
-    /// The release of a program that is not Kubernetes' own, if that is known.
+    /// The version of a component such as etcd or containerd, if it is known.
     pub fn release_of(&self, asset: &str) -> Option<KubernetesVersion> {
         crate::catalog::release_of(
             self.assets
                 .get(asset)
-                .filter(|asset| asset.version != OF_IMAGE)?,
+                .filter(|asset| asset.version != VERSION_FROM_IMAGE)?,
         )
     }
 
@@ -194,7 +208,8 @@ impl NodeConfig {
         Revision::of(self)
     }
 
-    /// What in the manifest decides the property at a dotted path of this document.
+    /// Names the manifest field behind a property of this config, so that a plan can say why a node
+    /// needs updating. `path` is the property's dotted path.
     pub fn field_of(&self, path: &str) -> String {
         match path.splitn(4, '.').collect::<Vec<_>>()[..] {
             ["components", unit, ref rest @ ..] => self.component_field(unit, rest),
@@ -228,8 +243,9 @@ impl NodeConfig {
                 {
                     return format!("{origin}{key}");
                 }
-                let has_it = |class| matches!(class, Class::Flag { name, .. } if name == flag);
-                find(fields::shared(section), &has_it).unwrap_or(format!("extraArgs.{flag}")) + key
+                let sets_flag = |class| matches!(class, Class::Flag { name, .. } if name == flag);
+                find(fields::shared(section), &sets_flag).unwrap_or(format!("extraArgs.{flag}"))
+                    + key
             }
             ["config", key] => find(
                 fields::shared(section),
@@ -244,12 +260,13 @@ impl NodeConfig {
     }
 }
 
-/// An image that brings its containerd has a runc on the search path too, and none of Debian's programs.
+/// Adapts an asset to an image that comes with containerd, such as Container-Optimized OS. Such an
+/// image has runc too, and none of Debian's packages. Returns `None` if the asset is not needed.
 fn for_image(asset: &Asset, settings: &NodeSettings) -> Option<Asset> {
     match asset.name.as_str() {
         _ if !settings.containerd.is_of_image => Some(asset.clone()),
         "containerd" => Some(Asset {
-            version: OF_IMAGE.into(),
+            version: VERSION_FROM_IMAGE.into(),
             origin: Origin::System {
                 folder: "/usr/bin".into(),
             },
@@ -262,17 +279,17 @@ fn for_image(asset: &Asset, settings: &NodeSettings) -> Option<Asset> {
 
 /// The path of the first field whose class fits.
 fn find(section: &Entry, fits: &dyn Fn(Class) -> bool) -> Option<String> {
-    section
-        .fields
-        .iter()
-        .find_map(|entry| match fits(entry.class) {
-            true => Some(entry.name.to_owned()),
-            false => Some(format!("{}.{}", entry.name, find(entry, fits)?)),
-        })
+    section.fields.iter().find_map(|entry| {
+        if fits(entry.class) {
+            Some(entry.name.to_owned())
+        } else {
+            Some(format!("{}.{}", entry.name, find(entry, fits)?))
+        }
+    })
 }
 
-/// Adds what these machines need, under what the manifest says.
-fn fitted(mut settings: NodeSettings, traits: MachineTraits) -> NodeSettings {
+/// Adds the settings that this kind of machine needs, unless the manifest sets them.
+fn with_machine_defaults(mut settings: NodeSettings, traits: MachineTraits) -> NodeSettings {
     let defaults = [
         // Swap and the size of the connection table belong to whoever owns the kernel.
         (traits.shares_kernel, "kubelet", "fail-swap-on", "false"),
@@ -303,7 +320,9 @@ fn fitted(mut settings: NodeSettings, traits: MachineTraits) -> NodeSettings {
             .entry(flag.into())
             .or_insert(value.into());
     }
-    settings.kernel_modules.retain(|_| !traits.shares_kernel);
+    if traits.shares_kernel {
+        settings.kernel_modules.clear();
+    }
     if !traits.shares_kernel
         && settings
             .component_mut("kubelet")

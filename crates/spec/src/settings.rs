@@ -1,4 +1,7 @@
-//! What the manifest says about the programs and files of a group's nodes.
+//! The resolved settings for the components and files of a group's nodes.
+//!
+//! They are part of a NodeConfig, and so of its hash. Changing how any of them is serialized would
+//! mark running nodes as needing an update.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,31 +17,33 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// Defaults are left out, so that a field which is added later changes no revision.
+/// The settings of one group's nodes. Defaults are not serialized, so that adding a field changes
+/// no revision.
 #[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct NodeSettings {
     /// The one value from which both kubelet and containerd get their driver.
     pub cgroup_driver: CgroupDriver,
-    /// By unit. `etcd-events` runs only if it is here.
+    /// The settings of each component, by the name of its systemd unit. `etcd-events` runs only if
+    /// it has an entry.
     #[serde(skip_serializing_if = "is_default")]
     pub components: BTreeMap<String, Component>,
     #[serde(skip_serializing_if = "is_default")]
     pub containerd: Containerd,
-    /// By path.
+    /// The extra files to write, by path.
     #[serde(skip_serializing_if = "is_default")]
     pub file_assets: BTreeMap<String, FileAsset>,
-    /// By unit.
+    /// The extra systemd units, by name.
     #[serde(skip_serializing_if = "is_default")]
     pub hooks: BTreeMap<String, Hook>,
     #[serde(skip_serializing_if = "is_default")]
     pub sysctl_parameters: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "is_default")]
     pub packages: Vec<String>,
-    /// Those that addons need.
+    /// The kernel modules that addons need.
     #[serde(skip_serializing_if = "is_default")]
     pub kernel_modules: Vec<String>,
-    /// The registries, as kubelet's patterns, from which it pulls with the login that the machine's cloud gives.
+    /// The registries for which kubelet uses the machine's cloud credentials, as match patterns.
     #[serde(skip_serializing_if = "is_default")]
     pub cloud_registries: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -51,19 +56,21 @@ impl NodeSettings {
     }
 }
 
-/// What goes over the agent's defaults for one unit.
+/// The settings that override the agent's defaults for one systemd unit.
 #[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Component {
-    /// Without their dashes. A list repeats the flag, and a mapping becomes `key=value,key=value`.
+    /// The flags, by name without the leading dashes. A list repeats the flag, and a mapping
+    /// becomes `key=value,key=value`.
     #[serde(skip_serializing_if = "is_default")]
     pub flags: BTreeMap<String, Value>,
-    /// For its config file, by dotted path.
+    /// The settings for the component's config file, by dotted path.
     #[serde(skip_serializing_if = "is_default")]
     pub config: BTreeMap<String, Value>,
     #[serde(skip_serializing_if = "is_default")]
     pub environment: BTreeMap<String, String>,
-    /// `cpuRequest` and `cpuLimit` in thousandths of a core; `memoryRequest` and `memoryLimit` in bytes.
+    /// `cpuRequest` and `cpuLimit` are in millicores, and `memoryRequest` and `memoryLimit` are in
+    /// bytes.
     #[serde(skip_serializing_if = "is_default")]
     pub resources: BTreeMap<String, u64>,
     #[serde(skip_serializing_if = "is_default")]
@@ -72,7 +79,8 @@ pub struct Component {
     pub(crate) origins: Origins,
 }
 
-/// The field that set each flag. It explains a config, and is no part of it.
+/// The path of the field that set each flag. It serves only to explain a config, so it is neither
+/// serialized nor compared.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Origins(pub BTreeMap<String, String>);
 
@@ -85,7 +93,7 @@ impl PartialEq for Origins {
 impl Eq for Origins {}
 
 impl Component {
-    /// Each flag with each of its values.
+    /// Returns a pair of name and value for each time that a flag appears on the command line.
     pub fn flag_values(&self) -> Vec<(&str, String)> {
         let text = |value: &Value| {
             value
@@ -124,12 +132,13 @@ impl Component {
 pub struct Containerd {
     #[serde(skip_serializing_if = "is_default")]
     pub skip_install: bool,
-    /// The programs are those of the machine's image, which takes no packages. The config is ours.
+    /// Whether containerd comes with the machine's image, which can't install packages. Windlass
+    /// still writes its config.
     #[serde(skip_serializing_if = "is_default")]
     pub is_of_image: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub config_override: Option<Arc<str>>,
-    /// By dotted TOML path.
+    /// The settings to add to containerd's config, by dotted TOML path.
     #[serde(skip_serializing_if = "is_default")]
     pub config_additions: BTreeMap<String, Value>,
     #[serde(skip_serializing_if = "is_default")]
@@ -138,7 +147,7 @@ pub struct Containerd {
     pub sandbox_image: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub selinux_enabled: bool,
-    /// The settings of its NRI plugin, under containerd's names.
+    /// The settings of the NRI plugin, under containerd's names for them.
     #[serde(skip_serializing_if = "is_default")]
     pub nri: BTreeMap<String, Value>,
 }
@@ -172,13 +181,14 @@ impl Containerd {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FileAsset {
-    /// Shared, because every group has the cluster's files.
+    /// The content is reference-counted, because every group has a copy of the cluster's files.
     pub content: Arc<str>,
     pub is_base64: bool,
-    /// In octal.
+    /// The file's permissions, in octal.
     pub mode: String,
 }
 
+/// An extra systemd unit from `spec.hooks`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Hook {
@@ -193,7 +203,7 @@ pub struct Hook {
 pub enum HookAction {
     /// The lines of the `[Service]` section.
     Manifest(Arc<str>),
-    /// The whole unit.
+    /// The text of the whole unit file.
     RawManifest(Arc<str>),
     ExecContainer {
         image: String,
@@ -261,4 +271,3 @@ impl FromStr for CgroupDriver {
         }
     }
 }
-

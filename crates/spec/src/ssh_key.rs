@@ -15,7 +15,7 @@ pub struct SshKey {
 }
 
 impl SshKey {
-    /// The id that kOps shows.
+    /// The key's MD5 fingerprint, which kOps shows as its id.
     pub fn fingerprint(&self) -> String {
         Md5::digest(&self.bytes)
             .iter()

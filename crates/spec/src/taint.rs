@@ -19,7 +19,7 @@ pub struct Taint {
 }
 
 impl Taint {
-    /// Whether a pod needs a toleration to run beside this taint.
+    /// Whether a pod needs a toleration to be scheduled on a node with this taint.
     pub fn repels(&self) -> bool {
         self.effect != "PreferNoSchedule"
     }
@@ -67,7 +67,7 @@ pub(crate) fn check_label(key: &str, value: &str) -> Result<(), InvalidValue> {
         Some((prefix, name)) => check_dns_name(prefix, 253).map(|()| name)?,
         None => key,
     };
-    let rule = "at most 63 letters, digits, and inner '-', '_' or '.'";
+    let rule = "at most 63 characters: letters and digits, with '-', '_' or '.' only between them";
     if !is_word(name) {
         Err(InvalidValue(format!(
             "{key:?} is not a valid key: after an optional DNS name and '/', use {rule}"

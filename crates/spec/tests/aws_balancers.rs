@@ -1,4 +1,4 @@
-//! The subnets of load balancers on AWS.
+//! Tests which subnets the load balancers of a cluster on AWS get.
 
 use serde_json::{Value, json};
 use windlass_spec::*;

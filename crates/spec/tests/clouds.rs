@@ -1,4 +1,4 @@
-//! Clusters on GCE, and managed ones.
+//! Tests how manifests for GCE, EKS, GKE and AKS are resolved and checked.
 
 use serde_json::{Value, json};
 use windlass_spec::*;
@@ -9,7 +9,8 @@ const AMAZON: &str =
 const AZURE: &str = "cloudProvider: aks, subnets: [{name: a, region: westeurope}], \
     cloudConfig: {azure: {subscriptionId: 00000000-0000-4000-8000-000000000001}}";
 
-/// The `spec` of the cluster and those of its groups, without their braces.
+/// Resolves a manifest from the `spec` of its cluster and of each group, in flow style without the
+/// outer braces.
 fn resolve(
     cluster: &str,
     groups: &[&str],
@@ -54,11 +55,12 @@ fn lock(cluster: &Cluster) -> Lockfile {
 
 #[test]
 fn ranges_and_control_planes_are_sized_from_the_node_count_and_never_shrink() {
-    let sizes = |most: u32, lock: Option<&Lockfile>| {
-        let workers = format!("maxSize: {most}, zones: [us-east1-b, us-east1-c, us-east1-d]");
+    let sizes = |max_size: u32, lock: Option<&Lockfile>| {
+        let workers = format!("maxSize: {max_size}, zones: [us-east1-b, us-east1-c, us-east1-d]");
         let cluster = on_gce("networking: {gce: {}}", &workers, lock).unwrap().0;
         let gce = cluster.gce().unwrap();
-        let (first, subnet) = (&gce.groups[0], gce.subnets[0].range.unwrap());
+        let first = &gce.groups[0];
+        let subnet = gce.subnets[0].range.unwrap();
         (
             format!(
                 "{subnet} {} {} {} {}",
@@ -86,7 +88,7 @@ fn ranges_and_control_planes_are_sized_from_the_node_count_and_never_shrink() {
 #[test]
 fn the_machine_type_chooses_the_architecture_and_the_catalogs_image_follows() {
     let image = |workers: &str| {
-        let fleet = on_gce("", workers, None)
+        let machines = on_gce("", workers, None)
             .unwrap()
             .0
             .gce()
@@ -94,7 +96,7 @@ fn the_machine_type_chooses_the_architecture_and_the_catalogs_image_follows() {
             .unwrap()
             .groups
             .remove(1);
-        format!("{} {}", fleet.architecture, fleet.image)
+        format!("{} {}", machines.architecture, machines.image)
     };
     assert!(
         image("machineType: t2a-standard-2")
@@ -111,7 +113,7 @@ fn the_machine_type_chooses_the_architecture_and_the_catalogs_image_follows() {
 }
 
 #[test]
-fn each_fault_is_named_at_its_field() {
+fn each_error_points_at_its_field() {
     let gke = format!("cloudProvider: gke, {GOOGLE}");
     let labels = (0..56)
         .map(|number| format!("a{number}: b"))
@@ -120,17 +122,17 @@ fn each_fault_is_named_at_its_field() {
     #[rustfmt::skip]
     let cases = [
         (on_gce("", "machineType: t2a-standard-2, image: cos-cloud/cos-125-1", None), "spec.image", "arm64"),
-        (on_gce("", "image: cos-125, packages: [a]", None), "spec.packages", "has no packages"),
-        (on_gce("", "zones: [us-west1-a]", None), "spec.zones[0]", "no zone of us-east1"),
+        (on_gce("", "image: cos-125, packages: [a]", None), "spec.packages", "has no package manager"),
+        (on_gce("", "zones: [us-west1-a]", None), "spec.zones[0]", "not a zone of us-east1"),
         (on_gce("", "maxSize: 4002", None), "spec.zones", "at most 2000"),
         (on_gce("", "rootVolumeIops: 3000", None), "spec.rootVolumeIops", "no such setting"),
         (on_gce("cloudLabels: {a/b: c}", "", None), "spec.cloudLabels.a/b", "a label's key"),
         (on_gce(&format!("cloudLabels: {{{labels}}}"), "cloudLabels: {c: d}", None), "spec.cloudLabels", "57 labels"),
         (resolve(&gke, &["role: ControlPlane"], None), "spec.role", "runs the control plane"),
-        (resolve(&gke, &["role: Node, image: a/b"], None), "spec.image", "needs cloud"),
-        (resolve(&gke, &["role: Node, nodeLabels: {node-role.kubernetes.io/a: b}"], None), "spec.nodeLabels.node-role.kubernetes.io/a", "no pool"),
-        (resolve(&format!("{gke}, kubeAPIServer: {{logLevel: 3}}"), &[], None), "spec.kubeAPIServer", "can't take effect on gke"),
-        (resolve(&format!("{AMAZON}, podCIDR: 10.9.0.0/16"), &[], None), "spec.podCIDR", "can't take effect on eks"),
+        (resolve(&gke, &["role: Node, image: a/b"], None), "spec.image", "requires cloudProvider"),
+        (resolve(&gke, &["role: Node, nodeLabels: {node-role.kubernetes.io/a: b}"], None), "spec.nodeLabels.node-role.kubernetes.io/a", "does not allow a node pool"),
+        (resolve(&format!("{gke}, kubeAPIServer: {{logLevel: 3}}"), &[], None), "spec.kubeAPIServer", "is not supported on gke"),
+        (resolve(&format!("{AMAZON}, podCIDR: 10.9.0.0/16"), &[], None), "spec.podCIDR", "is not supported on eks"),
         (resolve("cloudProvider: eks, subnets: [{name: a, zone: us-east-1a}]", &[], None), "spec.subnets", "two zones"),
         (resolve("cloudProvider: aks, subnets: [{name: a, region: b}]", &[], None), "spec.cloudConfig.azure.subscriptionId", "required"),
         (resolve(&format!("{AZURE}, kubernetesApiAccess: [203.0.113.0/24]"), &[], None), "spec.kubernetesApiAccess", "locks out the nodes"),
@@ -141,13 +143,13 @@ fn each_fault_is_named_at_its_field() {
     ];
     for (outcome, path, words) in cases {
         let found = json!(outcome.map(drop).expect_err(path).0);
-        let is_it = |own: &Value| {
-            own["path"] == path
-                && own["severity"] == "error"
-                && own["message"].as_str().unwrap().contains(words)
+        let is_expected = |diagnostic: &Value| {
+            diagnostic["path"] == path
+                && diagnostic["severity"] == "error"
+                && diagnostic["message"].as_str().unwrap().contains(words)
         };
         assert!(
-            found.as_array().unwrap().iter().any(is_it),
+            found.as_array().unwrap().iter().any(is_expected),
             "{path}: {found:#}"
         );
     }
@@ -168,8 +170,10 @@ fn portable_is_one_behind_the_newest_of_all_three_and_stays_as_it_is_locked() {
         let spec = format!("{spec}, kubernetesVersion: portable");
         let cluster = resolve(&spec, &[group], None).unwrap().0;
         assert_eq!(cluster.kubernetes_version.minor(), minor);
-        let (mut earlier, version) = (lock(&cluster), KubernetesVersion::first_of(minor - 2));
-        (earlier.kubernetes_version, earlier.portable) = (version.clone(), Some(version.clone()));
+        let version = KubernetesVersion::first_of(minor - 2);
+        let mut earlier = lock(&cluster);
+        earlier.kubernetes_version = version.clone();
+        earlier.portable = Some(version.clone());
         assert_eq!(
             resolve(&spec, &[group], Some(&earlier))
                 .unwrap()
@@ -192,13 +196,18 @@ fn an_eks_cluster_that_was_made_without_addons_gets_only_those_that_its_manifest
             .eks_addons
     };
     let mut lock = lock(&resolve(AMAZON, &[], None).unwrap().0);
-    let of_new = addons("", &lock);
-    assert!(of_new.vpc_cni && of_new.ebs_csi_driver && of_new.undecided.is_empty());
+    let new_cluster = addons("", &lock);
+    assert!(new_cluster.vpc_cni && new_cluster.ebs_csi_driver && new_cluster.undecided.is_empty());
 
     lock.location.as_mut().unwrap().has_eks_addons = false;
-    let of_old = addons("eksAddons: {coreDNS: true, vpcCNI: false}", &lock);
-    assert!(of_old.core_dns && !of_old.vpc_cni && !of_old.kube_proxy && !of_old.ebs_csi_driver);
-    assert_eq!(of_old.undecided, ["spec.eksAddons.kubeProxy"]);
+    let old_cluster = addons("eksAddons: {coreDNS: true, vpcCNI: false}", &lock);
+    assert!(
+        old_cluster.core_dns
+            && !old_cluster.vpc_cni
+            && !old_cluster.kube_proxy
+            && !old_cluster.ebs_csi_driver
+    );
+    assert_eq!(old_cluster.undecided, ["spec.eksAddons.kubeProxy"]);
 }
 
 #[test]
@@ -220,7 +229,7 @@ fn a_leader_election_lock_that_kubernetes_has_removed_is_refused() {
             with_lock("endpoints")
                 .unwrap_err()
                 .to_string()
-                .contains("no other lock than leases")
+                .contains("only the lock type leases")
         );
     }
 }

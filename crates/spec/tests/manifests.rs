@@ -1,3 +1,5 @@
+//! Tests how manifests of local clusters are parsed, checked and resolved.
+
 use windlass_spec::*;
 
 const CLUSTER: &str = "apiVersion: kops.k8s.io/v1alpha2\nkind: Cluster\nmetadata:\n  name: dev\nspec:\n  cloudProvider: local\n";
@@ -10,15 +12,16 @@ fn text(cluster: &str, control_plane: &str, workers: &str) -> String {
 }
 
 fn resolve(text: &str, lock: Option<&Lockfile>) -> Result<Cluster, Diagnostics> {
-    Ok(meaning(
+    Ok(without_raw_spec(
         Manifest::parse_all(&[("cluster.yaml".into(), text.into())])?
             .resolve(lock)?
             .0,
     ))
 }
 
-/// Without the copy of the manifest's own wording that addons read.
-fn meaning(mut cluster: Cluster) -> Cluster {
+/// Clears the copy of the manifest that addons read, so that clusters compare equal however their
+/// manifests were written.
+fn without_raw_spec(mut cluster: Cluster) -> Cluster {
     (cluster.addons.spec, cluster.addons.groups) = Default::default();
     cluster
 }
@@ -81,14 +84,14 @@ fn all_errors_come_together_with_their_lines() {
 }
 
 #[test]
-fn each_fault_is_named_at_its_field() {
+fn each_error_points_at_its_field() {
     #[rustfmt::skip]
     let cases = [
         ("  kubernetesVersion: 1.30\n", "", "", "spec.kubernetesVersion", "YAML reads it as a number"),
         ("  kubernetesVersion: 1.99.0\n", "", "", "spec.kubernetesVersion", "unknown Kubernetes version 1.99.0"),
         ("  kubernetesVersion: 1.34.9\n  assets: {source: packages}\n", "", "", "spec.assets.source", "has no Kubernetes"),
         ("  assets: {source: packages, fileRepository: 'http://m'}\n", "", "", "spec.assets.fileRepository", "needs source upstream"),
-        ("  assets: {fileRepository: 'https://a:b@m'}\n", "", "", "spec.assets.fileRepository", "holds a login"),
+        ("  assets: {fileRepository: 'https://a:b@m'}\n", "", "", "spec.assets.fileRepository", "contains credentials"),
         ("  networking: {kuberouter: {}}\n", "", "", "spec.networking.kuberouter", "not supported"),
         ("  networking: {kubenet: {mtu: 1}}\n", "", "", "spec.networking.kubenet.mtu", "unknown field"),
         ("  networking: {weave: }\n", "", "", "spec.networking.weave", "obsolete"),
@@ -100,9 +103,9 @@ fn each_fault_is_named_at_its_field() {
         ("  kubeAPIServer: {extraArgs: {etcd-servers: x}}\n", "", "", "spec.kubeAPIServer.extraArgs.etcd-servers", "itself"),
         ("  kubeAPIServer: {etcdServers: ['https://etcd.test:2379']}\n", "", "", "spec.kubeAPIServer.etcdServers", "obsolete"),
         ("  kubeAPIServer: {oidcClientID: a}\n", "", "", "spec.kubeAPIServer.oidcIssuerURL", "needs both"),
-        ("  kubeAPIServer: {appendAdmissionPlugins: [PodSecurityPolicy]}\n", "", "", "spec.kubeAPIServer.appendAdmissionPlugins[0]", "dropped"),
-        ("  podCIDR: 10.0.0.0/16\n  kubeProxy: {clusterCIDR: 10.1.0.0/16}\n", "", "", "spec.kubeProxy.clusterCIDR", "spec.podCIDR says"),
-        ("  containerd: {configOverride: 'version = 2'}\n", "", "", "spec.containerd.configOverride", "another cgroup driver"),
+        ("  kubeAPIServer: {appendAdmissionPlugins: [PodSecurityPolicy]}\n", "", "", "spec.kubeAPIServer.appendAdmissionPlugins[0]", "has removed the admission plugin"),
+        ("  podCIDR: 10.0.0.0/16\n  kubeProxy: {clusterCIDR: 10.1.0.0/16}\n", "", "", "spec.kubeProxy.clusterCIDR", "conflicts with spec.podCIDR"),
+        ("  containerd: {configOverride: 'version = 2'}\n", "", "", "spec.containerd.configOverride", "a different cgroup driver"),
         ("  fileAssets: [{name: a, content: b, path: /mnt/windlass/etcd/a}]\n", "", "", "spec.fileAssets[0].path", "belongs to the agent"),
         ("  fileAssets: [{name: ../a, content: b}]\n", "", "", "spec.fileAssets[0].name", "absolute path"),
         ("  fileAssets: [{name: a, content: '!', isBase64: true}]\n", "", "", "spec.fileAssets[0].content", "Base64"),
@@ -110,9 +113,9 @@ fn each_fault_is_named_at_its_field() {
         ("  kubeAPIServer: {serviceNodePortRange: '${R}'}\n", "", "", "spec.kubeAPIServer.serviceNodePortRange", "placeholder ${R}"),
         ("  kubelet: {evictionHard: 'memory.available=1Gi'}\n", "", "", "spec.kubelet.evictionHard", "thresholds"),
         ("  kubelet: {kubeReserved: {memory: 1GB}}\n", "", "", "spec.kubelet.kubeReserved.memory", "amount"),
-        ("  kubeProxy: {proxyMode: userspace}\n", "", "", "spec.kubeProxy.proxyMode", "not known"),
+        ("  kubeProxy: {proxyMode: userspace}\n", "", "", "spec.kubeProxy.proxyMode", "\"userspace\" is not a valid value"),
         ("  kubeControllerManager: {nodeCIDRMaskSize: 28}\n", "", "", "spec.kubeControllerManager.nodeCIDRMaskSize", "larger than a /12"),
-        ("  keyEncryption: {}\n", "", "", "spec.keyEncryption", "no way"),
+        ("  keyEncryption: {}\n", "", "", "spec.keyEncryption", "does not say how to encrypt"),
         ("  fileAssets: [{name: a, content: b, path: /etc/kubernetes/audit-policy.json}]\n", "", "", "spec.fileAssets[0].path", "the agent writes"),
         ("  fileAssets: [{name: a, content: b, path: /etc/systemd/system/etcd.service}]\n", "", "", "spec.fileAssets[0].path", "the agent writes"),
         ("  hooks: [{name: a}]\n", "", "", "spec.hooks[0]", "either manifest or execContainer"),
@@ -203,7 +206,7 @@ fn files_from_other_editors_read_the_same() {
             .unwrap()
             .resolve(None)
             .unwrap();
-        assert_eq!(meaning(cluster), resolve(&plain, None).unwrap());
+        assert_eq!(without_raw_spec(cluster), resolve(&plain, None).unwrap());
     }
 }
 
@@ -323,7 +326,10 @@ fn harmless_fields_and_values_only_warn() {
             Code::NoEffect
         ]
     );
-    assert_eq!(meaning(cluster), resolve(&text("", "", ""), None).unwrap());
+    assert_eq!(
+        without_raw_spec(cluster),
+        resolve(&text("", "", ""), None).unwrap()
+    );
 }
 
 #[test]
@@ -336,7 +342,7 @@ fn a_pairing_of_keys_and_control_plane_that_cannot_work_is_refused() {
     .replace("local", "aws");
     let found = resolve(&cloud, None).unwrap_err().to_string();
     assert!(
-        found.contains("nobody would be there") && found.contains("can't read a folder"),
+        found.contains("nobody would be there") && found.contains("can't read a directory"),
         "{found}"
     );
 }
@@ -459,13 +465,11 @@ fn a_section_whose_fields_are_null_asks_for_nothing() {
 
 #[test]
 fn the_limits_of_a_roll_are_rounded_and_inherited_as_in_kops() {
-    let limits = |cluster: &str, own: &str| {
-        let (cluster, own) = (
-            format!("  rollingUpdate: {{{cluster}}}\n"),
-            format!("  minSize: 25\n  rollingUpdate: {{{own}}}\n"),
-        );
-        let cluster =
-            resolve(&text(&cluster, "", &own), None).map_err(|found| found.0[0].message.clone())?;
+    let limits = |cluster: &str, group: &str| {
+        let cluster = format!("  rollingUpdate: {{{cluster}}}\n");
+        let group = format!("  minSize: 25\n  rollingUpdate: {{{group}}}\n");
+        let cluster = resolve(&text(&cluster, "", &group), None)
+            .map_err(|found| found.0[0].message.clone())?;
         let [first, workers] = [0, 1].map(|index| cluster.groups[index].rolling_update);
         assert_eq!((first.max_surge, first.max_unavailable), (0, 1));
         Ok::<_, String>([

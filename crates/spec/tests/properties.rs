@@ -1,4 +1,4 @@
-//! No manifest panics the reader, the checks, or the showing of what they find.
+//! Property tests: no input makes parsing, checking or printing diagnostics panic.
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};

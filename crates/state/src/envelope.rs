@@ -1,4 +1,5 @@
-//! The versions that every stored document carries.
+//! The envelope around every stored document, which records its format and the version of Windlass
+//! that wrote it.
 
 use std::fmt::Display;
 
@@ -14,9 +15,9 @@ pub(crate) const WINDLASS: &str = env!("CARGO_PKG_VERSION");
 #[derive(Serialize, Deserialize)]
 struct Envelope<T> {
     format: u32,
-    /// The version of the Windlass that wrote it.
+    /// The version of Windlass that wrote the document.
     windlass: String,
-    /// Tells this write from any other, even of the same data.
+    /// A random value that tells this write from any other, even one of the same data.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     write: Option<Revision>,
     data: T,
@@ -46,7 +47,7 @@ pub(crate) fn encode_write(data: &impl Serialize, write: Option<Revision>) -> Ve
     bytes
 }
 
-/// Reads what [`encode`] wrote, in any version of Windlass. `place` is for the error.
+/// Reads what [`encode`] wrote, in any version of Windlass. `place` names the document in errors.
 pub fn decode<T: DeserializeOwned>(place: impl Display, bytes: &[u8]) -> Result<T, Error> {
     decode_from(place, bytes, true)
 }
@@ -56,7 +57,7 @@ pub(crate) fn decode_from<T: DeserializeOwned>(
     bytes: &[u8],
     allow_newer: bool,
 ) -> Result<T, Error> {
-    // The parser's own message may quote a key.
+    // The parser's message is dropped, because it may quote a private key.
     let damaged = |error: serde_json::Error| Error::Damaged {
         place: place.to_string(),
         line: error.line(),
@@ -73,7 +74,7 @@ pub(crate) fn decode_from<T: DeserializeOwned>(
             writer,
         });
     }
-    if !allow_newer && order(&writer) > order(WINDLASS) {
+    if !allow_newer && version_order(&writer) > version_order(WINDLASS) {
         return Err(Error::NewerWindlass {
             place: place.to_string(),
             writer,
@@ -84,8 +85,9 @@ pub(crate) fn decode_from<T: DeserializeOwned>(
         .data)
 }
 
-/// A version's numbers, and whether it is a release, which comes after its pre-releases.
-fn order(version: &str) -> (Vec<u64>, bool) {
+/// Returns a sort key for a version: its numbers, and whether it is a release, which sorts after
+/// its pre-releases.
+fn version_order(version: &str) -> (Vec<u64>, bool) {
     let numbers = version
         .split(['-', '+'])
         .next()

@@ -1,4 +1,5 @@
-//! Files that are private, and either whole or absent after a crash.
+//! Writing files that only their owner can read, and that are either complete or absent after a
+//! crash.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Read, Write};
@@ -11,14 +12,15 @@ use tempfile::TempPath;
 /// A writer that has not touched its temporary file for this long has been killed.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
 
-/// Writes a 0600 file in one step, and makes its folders.
+/// Writes a file with mode 0600 atomically, and creates its parent directories.
 pub fn write_atomically(path: &Path, mut contents: impl Read) -> io::Result<()> {
     let mut staged = AtomicFile::create(path)?;
     io::copy(&mut contents, &mut staged.file)?;
     staged.commit()
 }
 
-/// The same for a large file. It runs on another thread, since this one must go on reporting and renewing the lease.
+/// Copies a large file atomically. It runs on another thread, because this one must go on reporting
+/// and renewing the lease.
 pub(crate) async fn copy_atomically(source: File, target: &Path) -> io::Result<()> {
     let target = target.to_owned();
     tokio::task::spawn_blocking(move || write_atomically(&target, source)).await?
@@ -28,12 +30,12 @@ pub(crate) async fn copy_atomically(source: File, target: &Path) -> io::Result<(
 pub struct AtomicFile {
     path: PathBuf,
     file: File,
-    /// Absent where the file system can hold a file that has no name.
+    /// The temporary name, which is not needed where the file system supports unnamed files.
     temporary: Option<TempPath>,
 }
 
 impl AtomicFile {
-    /// Makes its folders.
+    /// Starts a file, and creates its parent directories.
     pub fn create(path: &Path) -> io::Result<Self> {
         let folder = path.parent().ok_or(ErrorKind::InvalidInput)?;
         make_folder(folder)?;
@@ -75,7 +77,7 @@ impl AtomicFile {
         File::open(folder)?.sync_all()
     }
 
-    /// Commits it on another thread, since flushing a large file takes long.
+    /// Commits the file on another thread, because flushing a large file takes long.
     pub async fn commit_in_background(self) -> io::Result<()> {
         tokio::task::spawn_blocking(move || self.commit()).await?
     }
@@ -101,7 +103,7 @@ mod unnamed {
 
     use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
-    /// `None` where the file system has no such files, as NFS has not.
+    /// Returns `None` if the file system does not support unnamed files, as on NFS.
     pub fn create_in(folder: &Path) -> Option<File> {
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
         let file = File::from(rustix::fs::open(folder, flags, Mode::RUSR | Mode::WUSR).ok()?);
@@ -134,7 +136,8 @@ mod unnamed {
     }
 }
 
-/// Removes the temporary files that killed commands have left in a folder: those named `prefix` and six random characters.
+/// Removes the temporary files that killed commands have left in a directory. Their names are
+/// `prefix` and six random characters.
 pub fn remove_abandoned_files(folder: &Path, prefix: &str) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name();
@@ -149,7 +152,7 @@ pub fn remove_abandoned_files(folder: &Path, prefix: &str) {
     }
 }
 
-/// The same for the files of [`write_atomically`], at any depth.
+/// Removes the abandoned temporary files of [`write_atomically`], at any depth.
 pub(crate) fn remove_abandoned_files_below(folder: &Path) {
     remove_abandoned_files(folder, ".");
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
@@ -159,6 +162,7 @@ pub(crate) fn remove_abandoned_files_below(folder: &Path) {
     }
 }
 
+/// Creates a directory and its parents with mode 0700, and syncs each new one to disk.
 pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
     let Some(parent) = folder.parent().filter(|_| !folder.is_dir()) else {
         return Ok(());
@@ -171,7 +175,8 @@ pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
     }
 }
 
-/// Agents run as root, and the operator must still be able to read what they write into the operator's folder.
+/// Agents run as root, and the operator must still be able to read what they write into the
+/// operator's directory.
 fn give_to_owner_of(folder: &Path, path: &Path) -> io::Result<()> {
     let owner = fs::metadata(folder)?;
     if rustix::process::geteuid().is_root() && owner.uid() != 0 {
@@ -180,6 +185,7 @@ fn give_to_owner_of(folder: &Path, path: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Turns a "not found" error into `None`.
 pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),

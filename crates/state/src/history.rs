@@ -1,4 +1,4 @@
-//! The manifest, and its revisions.
+//! The stored manifest, and the history of its revisions.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -10,11 +10,12 @@ use crate::{Author, Error, Key, Prefix, Versioned};
 
 const SET_ASIDE: &str = "damaged-manifest-";
 
-/// All of a cluster's documents as the user wrote them, in one document so that they change together.
+/// All of a cluster's documents as the user wrote them, in one document so that they change
+/// together.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct StoredManifest {
-    /// Counted from 1.
+    /// The first revision is 1.
     pub revision: u32,
     #[serde(flatten)]
     pub author: Author,
@@ -26,7 +27,7 @@ pub struct StoredManifest {
 pub struct History {
     /// Every revision that can be read, oldest first.
     pub revisions: Vec<StoredManifest>,
-    /// The errors of the files that are damaged, which must not hide the others.
+    /// The errors of the damaged files, which must not hide the other revisions.
     pub damaged: Vec<Error>,
 }
 
@@ -35,18 +36,19 @@ fn in_history(revision: u32) -> Key<StoredManifest> {
 }
 
 impl Prefix {
-    /// Stores the revision after `base`, unless there is another by now, and returns its number.
+    /// Stores a new revision and returns its number. It fails if the manifest is no longer at
+    /// `base`.
     pub async fn revise(
         &self,
         base: Option<&Versioned<StoredManifest>>,
         documents: Vec<Value>,
         author: &Author,
     ) -> Result<u32, Error> {
-        // The command that stored it may have been killed before it added it to the history.
+        // The command that stored `base` may have been killed before it added it to the history.
         if let Some(Versioned { value, .. }) = base {
             self.create_once(&in_history(value.revision), value).await?;
         }
-        // The history can be ahead of a manifest that was lost, or put back from a copy.
+        // The history can be ahead of a manifest that was lost or restored from a copy.
         let revision = self.last_revision_number().await? + 1;
         let next = StoredManifest {
             revision,
@@ -70,7 +72,8 @@ impl Prefix {
             .collect())
     }
 
-    /// The highest number in the history, that of a damaged file too, or 0.
+    /// Returns the highest revision in the history, even if its file is damaged, or 0 if there is
+    /// none.
     pub async fn last_revision_number(&self) -> Result<u32, Error> {
         Ok(self
             .revision_numbers()
@@ -91,7 +94,7 @@ impl Prefix {
         Ok(self.below("history").list().await?.iter().any(is_ours))
     }
 
-    /// It does not need the manifest, so that a lost one can be restored from it.
+    /// Reads every revision. This works without the manifest, so that a lost one can be restored.
     pub async fn history(&self) -> Result<History, Error> {
         let mut history = History::default();
         for key in self
@@ -111,7 +114,8 @@ impl Prefix {
         Ok(history)
     }
 
-    /// Moves a damaged manifest into the history's folder, so that another can be stored and no text is lost.
+    /// Moves a damaged manifest into the history's directory, so that another can be stored and no
+    /// text is lost.
     pub async fn set_damaged_manifest_aside(&self) -> Result<(), Error> {
         if !matches!(self.read(&manifest()).await, Err(Error::Damaged { .. })) {
             return Ok(());

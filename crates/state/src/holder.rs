@@ -1,4 +1,5 @@
-//! Who changes a cluster, and whether they are still there.
+//! The holder of a cluster's lease: who is changing the cluster, and whether their process still
+//! runs.
 
 use std::{fmt, fs};
 
@@ -8,9 +9,9 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Author {
-    /// `user@host`. It is their own word.
+    /// The user and host, as `user@host`. Nothing verifies this.
     pub who: String,
-    /// Its words, without the flags, which may hold anything.
+    /// The command's name without its flags, which may hold secrets.
     pub command: String,
 }
 
@@ -29,7 +30,7 @@ pub struct Holder {
     pub(crate) process: Process,
     pub(crate) since: Timestamp,
     pub(crate) expires: Timestamp,
-    /// It only stores a document, so it is worth waiting for.
+    /// Whether the command only stores a document, and so is worth waiting for.
     pub(crate) is_brief: bool,
 }
 
@@ -57,10 +58,10 @@ impl fmt::Display for Holder {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Process {
-    /// Where the id means this process: one boot of one host, and one namespace there.
+    /// Identifies where `id` is valid: one PID namespace, in one boot of one host.
     scope: String,
     id: u32,
-    /// Ids are used again.
+    /// The process's start time, which tells it from a later process with the same ID.
     started: Option<u64>,
 }
 
@@ -70,18 +71,19 @@ impl Process {
         Self {
             scope: scope(),
             id,
-            started: stat(id).map(|(_, started)| started),
+            started: stat(id).map(|stat| stat.started),
         }
     }
 
+    /// A process on another host is never known to be dead. Its lease has to expire.
     fn is_known_dead(&self) -> bool {
         let is_missing = || {
             Pid::from_raw(self.id as i32)
                 .is_none_or(|id| test_kill_process(id) == Err(rustix::io::Errno::SRCH))
         };
         self.scope == scope()
-            && stat(self.id).map_or_else(is_missing, |(has_ended, started)| {
-                has_ended || Some(started) != self.started
+            && stat(self.id).map_or_else(is_missing, |stat| {
+                stat.has_ended || Some(stat.started) != self.started
             })
     }
 }
@@ -98,12 +100,17 @@ fn scope() -> String {
     )
 }
 
-/// Whether a process has ended, and when it started.
-fn stat(id: u32) -> Option<(bool, u64)> {
+/// What `/proc/PID/stat` says about a process.
+struct Stat {
+    has_ended: bool,
+    started: u64,
+}
+
+fn stat(id: u32) -> Option<Stat> {
     let stat = fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
     let mut fields = stat.rsplit_once(") ")?.1.split(' ');
-    Some((
-        matches!(fields.next()?, "Z" | "X"),
-        fields.nth(18)?.parse().ok()?,
-    ))
+    Some(Stat {
+        has_ended: matches!(fields.next()?, "Z" | "X"),
+        started: fields.nth(18)?.parse().ok()?,
+    })
 }

@@ -1,10 +1,13 @@
-//! One changing command at a time.
+//! The lease, which lets only one command at a time change a cluster.
 //!
-//! Every change to the lease is a conditional write, so a holder that was asleep finds out that it has lost it. No
-//! conditional delete is used in a bucket, because MinIO ignores the condition.
+//! The lease also records *intents*: the resources on which a destructive step has begun and not
+//! finished. The next holder inherits them, and so knows what an interrupted command was doing.
 //!
-//! Cloud Storage accepts one write a second to an object. So the lease is written only to renew it or to change its
-//! intents, and the changes that wait together share one write.
+//! Every change to the lease is a conditional write, so a holder that was asleep finds out that it
+//! has lost it. No conditional delete is used in a bucket, because MinIO ignores the condition.
+//!
+//! Cloud Storage accepts one write a second to an object. So the lease is written only to renew it
+//! or to change its intents, and the changes that wait together share one write.
 
 use std::sync::{Arc, PoisonError};
 use std::time::Duration;
@@ -19,22 +22,26 @@ use crate::documents::LEASE;
 use crate::holder::Process;
 use crate::{Author, Error, Holder, Key, Prefix, Version};
 
-/// How long a command waits for each one that only stores a document.
+/// How long a command waits for a holder that only stores a document.
 const BRIEF_HOLDER_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// The conditions on which a command takes the lease.
 #[derive(Debug, Clone, Copy)]
-pub struct Term {
+pub struct LeaseTerm {
     /// How long the lease lasts without a renewal.
     pub length: Duration,
+    /// Whether other commands should wait for this holder.
     pub is_brief: bool,
 }
 
-impl Term {
-    /// For a command that only stores a document. Others wait for it, rather than fail.
+impl LeaseTerm {
+    /// This is for a command that only stores a document. Other commands wait for it rather than
+    /// fail.
     pub const BRIEF: Self = Self {
         length: Duration::from_secs(60),
         is_brief: true,
     };
+    /// This is for a command that changes the cluster. Other commands fail at once.
     pub const LONG: Self = Self {
         is_brief: false,
         ..Self::BRIEF
@@ -44,12 +51,13 @@ impl Term {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 struct Record {
     holder: Option<Holder>,
-    /// The resources on which a destructive step has begun and not ended. They pass from holder to holder.
+    /// The resources on which a destructive step has begun and not finished. They pass from holder
+    /// to holder.
     intents: Vec<String>,
 }
 
 impl Record {
-    /// What a renewal does not change.
+    /// Identifies the holder by the fields that a renewal does not change.
     fn identity(&self) -> Option<(Process, Timestamp)> {
         self.holder
             .as_ref()
@@ -61,7 +69,8 @@ fn key() -> Key<Record> {
     Key::new(LEASE)
 }
 
-/// The right to change one cluster. One that is not released lasts until its process ends or its term is over.
+/// The right to change one cluster. If it is not released, it lasts until its process ends or it
+/// expires.
 pub struct Lease {
     shared: Arc<Shared>,
     inherited: Vec<String>,
@@ -70,15 +79,20 @@ pub struct Lease {
 
 struct Shared {
     state: Prefix,
-    term: Term,
+    term: LeaseTerm,
     /// The intents as the next write will store them.
     intents: std::sync::Mutex<Vec<String>>,
-    /// What was stored last. Absent once the lease is lost or released.
+    /// The record that was stored last. It is `None` once the lease is lost or released.
     held: Mutex<Option<(Record, Version)>>,
 }
 
 impl Lease {
-    pub(crate) async fn take(state: Prefix, author: &Author, term: Term) -> Result<Self, Error> {
+    /// Takes the lease. It waits for brief holders, and fails at once if there is any other.
+    pub(crate) async fn take(
+        state: Prefix,
+        author: &Author,
+        term: LeaseTerm,
+    ) -> Result<Self, Error> {
         let mut start = Instant::now();
         let mut waited_for = None;
         loop {
@@ -98,46 +112,16 @@ impl Lease {
                     return Err(Error::Busy(holder.into()));
                 }
                 Some(_) => {}
-                None => {
-                    let (since, is_brief) = (Timestamp::now(), term.is_brief);
-                    let holder = Holder {
-                        author: author.clone(),
-                        process: Process::current(),
-                        since,
-                        expires: since + term.length,
-                        is_brief,
-                    };
-                    let record = Record {
-                        holder: Some(holder),
-                        intents: intents.clone(),
-                    };
-                    match state.write(&key(), &record, version.as_ref()).await {
-                        Err(Error::Conflict(_)) if start.elapsed() < BRIEF_HOLDER_TIMEOUT => {}
-                        written => {
-                            let version = written?;
-                            state
-                                .backend
-                                .check_conditions(&state.path_of(&key()), &crate::encode(&record))
-                                .await?;
-                            tracing::info!(%state, "took the cluster's lease");
-                            let held = Mutex::new(Some((record, version)));
-                            let shared = Arc::new(Shared {
-                                intents: intents.clone().into(),
-                                held,
-                                state,
-                                term,
-                            });
-                            return Ok(Self {
-                                renewal: tokio::spawn(shared.clone().keep_renewed()),
-                                shared,
-                                inherited: intents,
-                            });
-                        }
-                    }
-                }
+                None => match Self::try_take(&state, author, term, intents, version.as_ref()).await
+                {
+                    // Another command took it first, and may be a brief holder.
+                    Err(Error::Conflict(_)) if start.elapsed() < BRIEF_HOLDER_TIMEOUT => {}
+                    taken => return taken,
+                },
             }
-            // A brief holder is done within milliseconds, so a growing backoff would only starve the
-            // commands that have waited longest. The random part keeps them from colliding again.
+            // A brief holder is done within milliseconds, so a growing backoff would only starve
+            // the commands that have waited longest. The random part keeps them from colliding
+            // again.
             let [jitter] = windlass_pki::random();
             let pause = Duration::from_millis(20 + u64::from(jitter) / 4);
             tracing::debug!(?pause, "waiting for another command to release the lease");
@@ -145,12 +129,51 @@ impl Lease {
         }
     }
 
+    /// Writes this command in as the holder, if the lease's document is still at `expected`.
+    async fn try_take(
+        state: &Prefix,
+        author: &Author,
+        term: LeaseTerm,
+        intents: Vec<String>,
+        expected: Option<&Version>,
+    ) -> Result<Self, Error> {
+        let since = Timestamp::now();
+        let holder = Holder {
+            author: author.clone(),
+            process: Process::current(),
+            since,
+            expires: since + term.length,
+            is_brief: term.is_brief,
+        };
+        let record = Record {
+            holder: Some(holder),
+            intents: intents.clone(),
+        };
+        let version = state.write(&key(), &record, expected).await?;
+        state
+            .backend
+            .check_conditions(&state.path_of(&key()), &crate::encode(&record))
+            .await?;
+        tracing::info!(%state, "took the cluster's lease");
+        let shared = Arc::new(Shared {
+            intents: intents.clone().into(),
+            held: Mutex::new(Some((record, version))),
+            state: state.clone(),
+            term,
+        });
+        Ok(Self {
+            renewal: tokio::spawn(shared.clone().keep_renewed()),
+            shared,
+            inherited: intents,
+        })
+    }
+
     /// The intents that earlier holders left unfinished.
     pub fn inherited(&self) -> &[String] {
         &self.inherited
     }
 
-    /// Fails if the lease is lost. The store is only asked when the last renewal is long ago.
+    /// Fails if the lease is lost. It asks the store only if less than half of the term is left.
     pub async fn check(&self) -> Result<(), Error> {
         let is_fresh =
             |holder: &Holder| Timestamp::now() + self.shared.term.length / 2 < holder.expires;
@@ -178,7 +201,7 @@ impl Lease {
             let is_ours = stored.is_some_and(|stored| {
                 stored.version == *version && stored.value.identity() == record.identity()
             });
-            // The read may have taken long.
+            // The read may have taken long, so the time is checked again.
             if is_ours && self.shared.is_recent(record) {
                 return Ok(());
             }
@@ -186,13 +209,15 @@ impl Lease {
         self.shared.renew(&mut held).await
     }
 
-    /// Must succeed before each destructive step.
+    /// Records that a destructive step on `resource` begins. This must succeed before each such
+    /// step.
     pub async fn intend(&self, resource: &str) -> Result<(), Error> {
         self.shared.add_intent(resource);
         self.confirm().await
     }
 
-    pub async fn settle(&self, resource: &str) -> Result<(), Error> {
+    /// Records that the destructive step on `resource` has finished.
+    pub async fn finish_intent(&self, resource: &str) -> Result<(), Error> {
         self.shared.intents().retain(|other| other != resource);
         self.confirm().await
     }
@@ -218,7 +243,8 @@ impl Shared {
     async fn keep_renewed(self: Arc<Self>) {
         loop {
             sleep(self.term.length / 4).await;
-            // A store that is down may be back before the term is over.
+            // Other errors are ignored, because a store that is down may be back before the lease
+            // expires.
             let mut held = self.held.lock().await;
             if let Err(Error::LeaseLost) = self.renew(&mut held).await {
                 return;
@@ -237,7 +263,8 @@ impl Shared {
         }
     }
 
-    /// Whether the next renewal is not due yet. It goes by the wall clock, which also runs while the host sleeps.
+    /// Whether the next renewal is not due yet. It goes by the wall clock, which also runs while
+    /// the host sleeps.
     fn is_recent(&self, record: &Record) -> bool {
         record
             .holder
@@ -248,10 +275,9 @@ impl Shared {
     async fn renew(&self, held: &mut Option<(Record, Version)>) -> Result<(), Error> {
         let (mut record, mut version) = held.clone().ok_or(Error::LeaseLost)?;
         record.intents = self.intents().clone();
-        record
-            .holder
-            .iter_mut()
-            .for_each(|holder| holder.expires = Timestamp::now() + self.term.length);
+        if let Some(holder) = &mut record.holder {
+            holder.expires = Timestamp::now() + self.term.length;
+        }
         loop {
             match self.state.write(&key(), &record, Some(&version)).await {
                 Err(Error::Conflict(_)) => {}
@@ -273,9 +299,11 @@ impl Shared {
     }
 }
 
-/// Leaves nothing in a folder, and nothing of a cluster that does not exist.
+/// Gives the lease up. Its document is deleted where that is safe, and always if the cluster does
+/// not exist, so that nothing is left of it.
 async fn vacate(state: &Prefix, record: Record, version: &Version) -> Result<(), Error> {
-    let (path, exists) = (state.path_of(&key()), state.holds_cluster().await?);
+    let path = state.path_of(&key());
+    let exists = state.holds_cluster().await?;
     if (record.intents.is_empty() || !exists) && state.backend.remove_if(&path, version).await? {
         return Ok(());
     }
@@ -292,9 +320,9 @@ async fn vacate(state: &Prefix, record: Record, version: &Version) -> Result<(),
             .await
             .map(drop);
     }
-    // A fresh term, so that nobody can have taken the lease between this write and the removal.
+    // The lease is renewed first, so that nobody can take it between this write and the deletion.
     let holder = record.holder.map(|holder| Holder {
-        expires: Timestamp::now() + Term::LONG.length,
+        expires: Timestamp::now() + LeaseTerm::LONG.length,
         ..holder
     });
     state
@@ -313,7 +341,8 @@ impl Prefix {
             .filter(|holder| !holder.is_gone()))
     }
 
-    /// Returns who held the lease. It is ended if they are gone, or with `force`.
+    /// Ends the lease if its holder is gone, or with `force`. Returns the holder, and whether the
+    /// lease was ended.
     pub async fn unlock(&self, force: bool) -> Result<Option<(Holder, bool)>, Error> {
         let found = match self.read_versioned(&key()).await {
             Err(Error::Damaged { .. }) if force => return self.remove(&key()).await.map(|()| None),
@@ -329,17 +358,16 @@ impl Prefix {
         }
         let start = Instant::now();
         loop {
-            let (identity, outcome) = (
-                found.value.identity(),
-                self.end_lease(found.value, &found.version).await,
-            );
+            let identity = found.value.identity();
+            let outcome = self.end_lease(found.value, &found.version).await;
             if !force
                 || !matches!(outcome, Err(Error::Conflict(_)))
                 || start.elapsed() > BRIEF_HOLDER_TIMEOUT
             {
                 return outcome.map(|()| Some((holder, true)));
             }
-            // A running holder renews it often. The lease of one who came since is left alone.
+            // A running holder renews the lease often, so this tries again. The lease of a new
+            // holder is left alone.
             match self
                 .read_versioned(&key())
                 .await?
@@ -356,7 +384,8 @@ impl Prefix {
         if self.backend.on_this_host(&self.path).is_some() {
             return vacate(self, record, version).await;
         }
-        // Vault would count a new document's versions from 1 again, and the old holder's next write could match.
+        // The document is not deleted, because Vault would count a new one's versions from 1 again,
+        // and the old holder's next write could match.
         self.write(
             &key(),
             &Record {

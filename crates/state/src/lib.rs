@@ -18,13 +18,13 @@ pub use envelope::{decode, encode};
 pub use files::{AtomicFile, remove_abandoned_files, write_atomically};
 pub use history::{History, StoredManifest};
 pub use holder::{Author, Holder, host_name};
-pub use lease::{Lease, Term};
+pub use lease::{Lease, LeaseTerm};
 pub use prefix::{Key, Prefix, Versioned};
 pub use store::Store;
 
 pub type Cause = Box<dyn std::error::Error + Send + Sync>;
 
-/// A `place` is a document's path or URL.
+/// A failure of a store. In each variant, `place` is a document's path or URL.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("can't use {place}")]
@@ -64,11 +64,11 @@ pub enum Error {
     Busy(Box<Holder>),
     #[error("this command has lost the cluster's lease, and stops here")]
     LeaseLost,
-    #[error("{place} holds {entry}, and no cluster's state")]
+    #[error("{place} holds {entry}, but no cluster's state")]
     Occupied { place: String, entry: String },
     #[error("kOps manages this cluster, because {0} exists")]
     ManagedByKops(String),
-    #[error("{0:?} is not a store")]
+    #[error("{0:?} is not a store location")]
     UnsupportedStore(String),
 }
 
@@ -80,20 +80,24 @@ impl Error {
                 "restore it from a copy; if it is part of a cluster's state, `windlass state recover` may have one"
             }
             Self::NewerFormat { .. } => "use a newer Windlass",
-            Self::NewerWindlass { .. } => "use the newer one, or add --allow-windlass-downgrade",
-            Self::LockMissing(_) => "`windlass state recover --yes` puts it back",
+            Self::NewerWindlass { .. } => {
+                "use the newer Windlass, or add --allow-windlass-downgrade"
+            }
+            Self::LockMissing(_) => "`windlass state recover --yes` restores it",
             Self::IgnoresConditions(_) => {
                 "copy the state to a store that honours If-Match and If-None-Match"
             }
             Self::Conflict(_) => "run the command again",
             Self::Busy(_) => "wait for that command, or run `windlass unlock` if it is gone",
-            Self::LeaseLost => "see who has it with `windlass unlock`, and run the command again",
+            Self::LeaseLost => {
+                "see who holds the lease with `windlass unlock`, and run the command again"
+            }
             Self::Occupied { .. } => "move those files away, or give the cluster another name",
             Self::ManagedByKops(_) => {
                 "go on using kOps for it, or give the new cluster another name"
             }
             Self::UnsupportedStore(_) => {
-                "give a folder, s3://BUCKET[/PATH], gs://BUCKET[/PATH] or vault://HOST:PORT/MOUNT[/PATH]"
+                "give a directory, s3://BUCKET[/PATH], gs://BUCKET[/PATH] or vault://HOST:PORT/MOUNT[/PATH]"
             }
             Self::Unusable { .. } | Self::Missing(_) => return None,
         })
@@ -107,7 +111,8 @@ impl Error {
     }
 }
 
-/// An error's two innermost causes. The clients of the clouds wrap those in several layers that add nothing.
+/// Describes an error by its two innermost causes. The cloud clients wrap those in several layers
+/// that add nothing.
 fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     let causes: Vec<String> = std::iter::successors(Some(error), |&error| error.source())
         .map(ToString::to_string)

@@ -1,4 +1,4 @@
-//! Typed, conditional access to the documents under one prefix of a store.
+//! Reading and writing typed documents under one prefix of a store, with conditional writes.
 
 use std::fmt;
 use std::fs::File;
@@ -12,13 +12,13 @@ use serde::de::DeserializeOwned;
 use windlass_spec::Revision;
 
 use crate::backend::{
-    Backend, Elsewhere, Folder, Followed, Follower, IfExists, Remote, upload_target,
+    Backend, Folder, Followed, Follower, IfExists, Remote, RemoteBackend, upload_target,
 };
 use crate::documents::{LOCK, MANIFEST};
 use crate::envelope::{decode_from, encode_write};
 use crate::{Error, Version};
 
-/// Where a document of type `T` is kept.
+/// The path of a document of type `T`, relative to a [`Prefix`].
 #[derive(Debug)]
 pub struct Key<T> {
     path: String,
@@ -38,15 +38,17 @@ impl<T> Key<T> {
     }
 }
 
+/// A document, with the version that a conditional write can refer to.
 pub struct Versioned<T> {
     pub value: T,
     pub version: Version,
 }
 
+/// A directory in a store, such as the one that holds a cluster's state.
 #[derive(Debug, Clone)]
 pub struct Prefix {
     pub(crate) backend: Arc<dyn Backend>,
-    /// Empty, or with a `/` at its end.
+    /// The path is empty, or ends in `/`.
     pub(crate) path: String,
     pub(crate) allow_newer: bool,
 }
@@ -58,7 +60,8 @@ impl fmt::Display for Prefix {
 }
 
 impl Prefix {
-    /// As a node reads it. Its agent may be older than the command that wrote last.
+    /// Opens a local directory as a node does. It accepts documents from a newer Windlass, because
+    /// the agent may be older than the command that wrote last.
     pub fn in_folder(folder: impl Into<PathBuf>) -> Self {
         Self {
             backend: Arc::new(Folder::new(folder.into())),
@@ -67,14 +70,16 @@ impl Prefix {
         }
     }
 
+    /// Opens a directory that is on other machines.
     pub fn remote(files: Arc<dyn Remote>) -> Self {
         Self {
-            backend: Arc::new(Elsewhere(files)),
+            backend: Arc::new(RemoteBackend(files)),
             path: String::new(),
             allow_newer: true,
         }
     }
 
+    /// Returns this prefix, with `follower` told of each change that is made through it.
     pub fn followed_by(&self, follower: Arc<dyn Follower>) -> Self {
         let backend = Followed {
             inner: self.backend.clone(),
@@ -87,23 +92,22 @@ impl Prefix {
         }
     }
 
-    /// The path of every file, at any depth.
+    /// Returns the path of every file, at any depth.
     pub async fn paths(&self) -> Result<Vec<String>, Error> {
-        let (mut folders, mut paths) = (vec![String::new()], Vec::new());
+        let mut folders = vec![String::new()];
+        let mut paths = Vec::new();
         while let Some(folder) = folders.pop() {
-            for name in (Self {
+            let prefix = Self {
                 path: format!("{}{folder}", self.path),
                 ..self.clone()
-            })
-            .list()
-            .await?
-            {
+            };
+            for name in prefix.list().await? {
+                let path = format!("{folder}{name}");
                 if name.ends_with('/') {
-                    &mut folders
+                    folders.push(path);
                 } else {
-                    &mut paths
+                    paths.push(path);
                 }
-                .push(format!("{folder}{name}"));
             }
         }
         Ok(paths)
@@ -116,7 +120,7 @@ impl Prefix {
         Ok(has(MANIFEST) || has(LOCK) || (has("history/") && self.has_history().await?))
     }
 
-    /// A file as it is stored.
+    /// Reads a file's bytes without decoding them.
     pub async fn bytes(&self, path: &str) -> Result<Option<Vec<u8>>, Error> {
         Ok(self
             .backend
@@ -125,27 +129,29 @@ impl Prefix {
             .map(|(bytes, _)| bytes))
     }
 
-    /// Absent if the store is not a folder.
+    /// Returns the local directory, if the store is on this host.
     pub fn folder(&self) -> Option<PathBuf> {
         self.backend.on_this_host(&self.path)
     }
 
-    /// How often to ask for something that a folder is asked for this often. A bucket charges for each request.
-    pub fn pace(&self, of_folder: Duration) -> Duration {
+    /// Adjusts a polling interval that suits a local directory. A bucket is polled less often,
+    /// because it charges for each request.
+    pub fn pace(&self, local_interval: Duration) -> Duration {
         if self.folder().is_some() {
-            of_folder
+            local_interval
         } else {
-            4 * of_folder
+            4 * local_interval
         }
     }
 
-    /// The store accepts one write to a document in this time. A faster one waits for its turn, so a loop that writes
-    /// should pause this long, and then write only its newest value.
+    /// The store accepts one write to a document in this time, and delays faster ones. So a loop
+    /// that writes should pause this long, and then write only its newest value.
     pub fn write_interval(&self) -> Duration {
         self.backend.write_interval()
     }
 
-    /// How much of large files has been sent to the bucket so far. It shows that a long upload is moving.
+    /// How many bytes of large files have been sent to the bucket so far. This shows that a long
+    /// upload is progressing.
     pub fn uploaded_bytes(&self) -> u64 {
         self.backend.uploaded_bytes()
     }
@@ -204,21 +210,21 @@ impl Prefix {
         value: &T,
         expected: Option<&Version>,
     ) -> Result<Version, Error> {
-        let (path, bytes) = (
-            self.path_of(key),
-            encode_write(value, Some(Revision::from_random(windlass_pki::random()))),
-        );
+        let path = self.path_of(key);
+        let bytes = encode_write(value, Some(Revision::from_random(windlass_pki::random())));
         if let Some(version) = self.backend.put(&path, &bytes, expected).await? {
             return Ok(version);
         }
-        // A request whose answer was lost is sent again, and then fails against its own first attempt.
+        // A request whose answer was lost is sent again, and then fails against its own first
+        // attempt.
         match self.backend.get(&path).await? {
             Some((found, version)) if found == bytes => Ok(version),
             _ => Err(Error::Conflict(self.place(key))),
         }
     }
 
-    /// Writes what `change` makes of the document, again if another writer came between. `None` writes nothing.
+    /// Reads the document and writes what `change` returns, starting over if another writer came
+    /// between. If `change` returns `None`, nothing is written.
     pub async fn update<T: Serialize + DeserializeOwned>(
         &self,
         key: &Key<T>,
@@ -240,7 +246,8 @@ impl Prefix {
         }
     }
 
-    /// For a document that has one writer, who may not be allowed to read it.
+    /// Writes without a condition. This is for a document with a single writer, who may not be
+    /// allowed to read it.
     pub async fn overwrite<T: Serialize>(&self, key: &Key<T>, value: &T) -> Result<(), Error> {
         self.backend
             .overwrite(&self.path_of(key), &crate::encode(value))
@@ -259,7 +266,7 @@ impl Prefix {
         self.backend.remove(&self.path_of(key)).await
     }
 
-    /// The names of the entries, sorted. Those of folders end in `/`.
+    /// Returns the sorted names of the entries. Those of directories end in `/`.
     pub(crate) async fn list(&self) -> Result<Vec<String>, Error> {
         let mut names = self.backend.list(&self.path).await?;
         // Files that are still being written start with a dot.
@@ -268,7 +275,7 @@ impl Prefix {
         Ok(names)
     }
 
-    /// The names of the entries that have this ending, without it.
+    /// Returns the names of the entries that have this ending, with the ending removed.
     pub async fn names_ending(&self, ending: &str) -> Result<Vec<String>, Error> {
         Ok(self
             .list()
@@ -286,14 +293,18 @@ impl Prefix {
             .list()
             .await?
             .iter()
-            .any(|own| own == name))
+            .any(|entry| entry == name))
     }
 
-    /// Where a large file can be read: in its folder, or else in a copy at `spare`.
-    pub async fn fetch_file(&self, key: &Key<File>, spare: &Path) -> Result<PathBuf, Error> {
+    /// Returns a local path of a large file: its own if the store is on this host, or else
+    /// `download_to`.
+    pub async fn fetch_file(&self, key: &Key<File>, download_to: &Path) -> Result<PathBuf, Error> {
         match self.file(key) {
             Ok(path) => Ok(path),
-            Err(_) => self.get_file(key, spare).await.map(|()| spare.into()),
+            Err(_) => self
+                .get_file(key, download_to)
+                .await
+                .map(|()| download_to.into()),
         }
     }
 
@@ -307,17 +318,17 @@ impl Prefix {
         }
     }
 
-    /// Makes the folder of a prefix that is on this host, so that it can be mounted.
+    /// Creates the directory of a prefix that is on this host, so that it can be mounted.
     pub fn make_folder(&self) -> Result<PathBuf, Error> {
         let folder = self
             .folder()
-            .ok_or_else(|| Error::at(self)("this is not a folder"))?;
+            .ok_or_else(|| Error::at(self)("this is not a local directory"))?;
         crate::files::make_folder(&folder)
             .map_err(Error::at(self))
             .map(|()| folder)
     }
 
-    /// Removes the folders that a prefix on this host has left empty, itself included.
+    /// Removes the empty directories of a prefix on this host, including its own.
     pub fn tidy(&self) {
         let Some(folder) = self.folder() else { return };
         let below = std::fs::read_dir(&folder)
@@ -325,30 +336,34 @@ impl Prefix {
             .flatten()
             .flatten()
             .map(|entry| entry.path());
-        below
-            .chain([folder.clone()])
-            .for_each(|path| drop(std::fs::remove_dir(path)));
+        for path in below.chain([folder.clone()]) {
+            // This fails for a directory that is not empty, which is the intent.
+            let _ = std::fs::remove_dir(path);
+        }
     }
 
-    /// Where a large file, which never changes, can be read if the store is a folder.
+    /// Returns the path of a large file, which never changes. It fails unless the store is on this
+    /// host.
     pub fn file(&self, key: &Key<File>) -> Result<PathBuf, Error> {
         self.backend
             .on_this_host(&self.path_of(key))
-            .ok_or_else(|| Error::at(self.place(key))("this is not a folder"))
+            .ok_or_else(|| Error::at(self.place(key))("this is not a local directory"))
     }
 
+    /// Whether the store can hold large binary files. Vault can't.
     pub fn takes_files(&self) -> bool {
         self.backend.takes_files()
     }
 
-    /// Stores a large file, unless it is there.
+    /// Stores a large file, unless it already exists.
     pub async fn put_file(&self, key: &Key<File>, source: &Path) -> Result<(), Error> {
         self.backend
             .put_file(&self.path_of(key), source, IfExists::Keep)
             .await
     }
 
-    /// Stores a file that is in memory already, unless it is there. That takes one request, and only the right to create it.
+    /// Stores a file from memory, unless it already exists. That takes one request, and only the
+    /// permission to create it.
     pub async fn put_bytes(&self, key: &Key<File>, bytes: &[u8]) -> Result<(), Error> {
         self.backend
             .put(&self.path_of(key), bytes, None)
@@ -356,7 +371,7 @@ impl Prefix {
             .map(drop)
     }
 
-    /// Aborts the unfinished uploads to this folder, also those that are still running.
+    /// Aborts the unfinished uploads to this directory, including those that are still running.
     pub async fn abort_uploads(&self) -> Result<(), Error> {
         for name in self.backend.list(&self.path).await? {
             if upload_target(&name).is_some() {

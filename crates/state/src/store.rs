@@ -1,4 +1,4 @@
-//! A store, which holds any number of clusters.
+//! A store, which is a directory, a bucket or a path in Vault, and holds any number of clusters.
 
 use std::fmt;
 use std::fs::{self, File};
@@ -8,19 +8,19 @@ use std::sync::Arc;
 
 use windlass_spec::ClusterName;
 
-use crate::backend::{Backend, IfExists, Logged, Remembering};
+use crate::backend::{Backend, IfExists, Logged, ReadCache};
 use crate::documents::{INVENTORY, LEASE, LOCK, MANIFEST};
-use crate::{Access, Author, Error, Lease, Prefix, Term, backend};
+use crate::{Access, Author, Error, Lease, LeaseTerm, Prefix, backend};
 
 #[derive(Clone)]
 pub struct Store {
     root: Prefix,
-    memory: Arc<Remembering>,
+    read_cache: Arc<ReadCache>,
     access: Access,
 }
 
 impl Store {
-    /// Opens a folder or a URL. Nothing is read or written.
+    /// Opens a directory or a URL. Nothing is read or written yet.
     pub fn open(location: &str, access: Access) -> Result<Self, Error> {
         Ok(Self::with_backend(
             backend::open(location, &access)?,
@@ -30,32 +30,32 @@ impl Store {
 
     /// Opens a kind of store that has no URL, such as the in-memory one of the tests.
     pub fn with_backend(backend: Arc<dyn Backend>, access: Access) -> Self {
-        let memory = Arc::new(Remembering {
+        let read_cache = Arc::new(ReadCache {
             inner: Arc::new(Logged(backend)),
-            known: Default::default(),
+            documents: Default::default(),
         });
         let root = Prefix {
-            backend: memory.clone(),
+            backend: read_cache.clone(),
             path: String::new(),
             allow_newer: access.allow_newer,
         };
         Self {
             root,
-            memory,
+            read_cache,
             access,
         }
     }
 
     /// While `work` runs, each document is read from the store only once.
-    pub async fn remembering<T>(&self, work: impl Future<Output = T>) -> T {
-        struct Forget<'a>(&'a Remembering);
-        impl Drop for Forget<'_> {
+    pub async fn with_read_cache<T>(&self, work: impl Future<Output = T>) -> T {
+        struct ClearOnDrop<'a>(&'a ReadCache);
+        impl Drop for ClearOnDrop<'_> {
             fn drop(&mut self) {
-                self.0.known().take();
+                self.0.documents().take();
             }
         }
-        *self.memory.known() = Some(Default::default());
-        let _forget = Forget(&self.memory);
+        *self.read_cache.documents() = Some(Default::default());
+        let _clear = ClearOnDrop(&self.read_cache);
         work.await
     }
 
@@ -67,17 +67,22 @@ impl Store {
         self.access.kms.as_deref()
     }
 
-    /// All of the store, for a machine that was given one prefix's place.
+    /// Returns the whole store as a prefix. A machine uses this, because it is given the URL of one
+    /// prefix as its store.
     pub fn root(&self) -> Prefix {
         self.root.clone()
     }
 
-    /// Another store, reached in the same way.
+    pub fn is_s3(&self) -> bool {
+        self.root.backend.is_s3()
+    }
+
+    /// Opens another store with the same credentials and settings.
     pub fn open_other(&self, location: &str) -> Result<Self, Error> {
         Self::open(location, self.access.clone())
     }
 
-    /// Our own prefix, so that a store can be shared with kOps.
+    /// Everything of Windlass is under this prefix, so that a store can be shared with kOps.
     fn ours(&self) -> Prefix {
         self.root.below("windlass")
     }
@@ -86,22 +91,25 @@ impl Store {
         self.ours().below(name.as_str())
     }
 
-    /// Where a cluster whose state is elsewhere keeps its keys. No cluster has such a name, so none erases them.
+    /// Returns the prefix for the keys of a cluster whose state is in another store. `_keys` is not
+    /// a valid cluster name, so deleting a cluster never erases it.
     pub fn keys_of(&self, name: &ClusterName) -> Prefix {
         self.ours().below("_keys").below(name.as_str())
     }
 
-    /// No cluster has such a name either, so they outlive theirs.
+    /// Returns the prefix for a cluster's backups. It is outside the cluster's state, so that they
+    /// outlive the cluster.
     pub fn backups_of(&self, name: &ClusterName) -> Prefix {
         self.ours().below("_backups").below(name.as_str())
     }
 
-    /// Where deleted clusters of this name are remembered for as long as their PersistentVolumes have disks.
+    /// Returns the prefix that records deleted clusters with this name for as long as their
+    /// PersistentVolumes have disks.
     pub fn volumes_of(&self, name: &ClusterName) -> Prefix {
         self.ours().below("_volumes").below(name.as_str())
     }
 
-    /// A small file of a mirror, which is empty if it is not there.
+    /// Reads a small file of an asset mirror. A missing file reads as empty.
     pub async fn read_mirrored(&self, path: &str) -> Result<String, Error> {
         let found = self.root.backend.get(path).await?;
         Ok(found
@@ -109,7 +117,7 @@ impl Store {
             .unwrap_or_default())
     }
 
-    /// Writes a file of a mirror, which is for anybody to read, over any other.
+    /// Writes or replaces a file of an asset mirror. Unlike the state, it may be read by anybody.
     pub async fn put_mirrored(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
         match self.root.backend.on_this_host(path) {
             Some(target) => write_for_anybody(&target, bytes).map_err(Error::at(target.display())),
@@ -117,7 +125,7 @@ impl Store {
         }
     }
 
-    /// The same for a file of any size.
+    /// Does what [`Store::put_mirrored`] does, for a file of any size.
     pub async fn put_mirrored_file(&self, path: &str, source: &Path) -> Result<(), Error> {
         let Some(target) = self.root.backend.on_this_host(path) else {
             return self
@@ -155,35 +163,15 @@ impl Store {
         &self,
         name: &ClusterName,
         author: &Author,
-        term: Term,
+        term: LeaseTerm,
     ) -> Result<Lease, Error> {
-        let (kops, state) = (self.root.below(name.as_str()), self.cluster(name));
+        let kops = self.root.below(name.as_str());
+        let state = self.cluster(name);
         if kops.list().await?.iter().any(|entry| entry == "config") {
             return Err(Error::ManagedByKops(format!("{kops}/config")));
         }
-        // Deleting the cluster would erase whatever is there.
         if !state.holds_cluster().await? {
-            let mut entries = state.list().await?;
-            // An empty folder is nobody's. MinIO can leave one where a write was cut off.
-            while let Some(entry) = entries.pop() {
-                match entry.strip_suffix('/') {
-                    Some(folder) => entries.extend(
-                        state
-                            .below(folder)
-                            .list()
-                            .await?
-                            .iter()
-                            .map(|name| format!("{entry}{name}")),
-                    ),
-                    None if entry == LEASE => {}
-                    None => {
-                        return Err(Error::Occupied {
-                            place: state.to_string(),
-                            entry,
-                        });
-                    }
-                }
-            }
+            require_empty(&state).await?;
         }
         let lease = Lease::take(state.clone(), author, term).await?;
         for folder in [state, self.backups_of(name)]
@@ -195,11 +183,14 @@ impl Store {
         Ok(lease)
     }
 
-    /// Removes all of a cluster's state. The manifest goes last, so that a killed deletion can be run again.
+    /// Removes all of a cluster's state. The manifest is deleted last, so that an interrupted
+    /// deletion can be run again.
     pub async fn erase(&self, name: &ClusterName, lease: &Lease) -> Result<(), Error> {
         let Prefix { backend, path, .. } = self.cluster(name);
-        // All is listed first: after a long sleep, a later listing could show a new cluster of this name.
-        let (mut pending, mut entries) = (backend.list(&path).await?, Vec::new());
+        // Everything is listed first. If this host slept in between, a later listing could show a
+        // new cluster with this name.
+        let mut pending = backend.list(&path).await?;
+        let mut entries = Vec::new();
         while let Some(entry) = pending.pop() {
             if entry.ends_with('/') && backend.on_this_host(&path).is_none() {
                 let names = backend.list(&format!("{path}{entry}")).await?;
@@ -226,6 +217,26 @@ impl Store {
     }
 }
 
+/// Fails if the prefix of a new cluster holds somebody's files, because deleting the cluster would
+/// erase them.
+async fn require_empty(state: &Prefix) -> Result<(), Error> {
+    let mut entries = state.list().await?;
+    while let Some(entry) = entries.pop() {
+        // An empty directory does not count. MinIO can leave one where a write was cut off.
+        if let Some(folder) = entry.strip_suffix('/') {
+            let names = state.below(folder).list().await?;
+            entries.extend(names.iter().map(|name| format!("{entry}{name}")));
+        } else if entry != LEASE {
+            return Err(Error::Occupied {
+                place: state.to_string(),
+                entry,
+            });
+        }
+    }
+    Ok(())
+}
+
+/// Writes a file in one step, with the default permissions, so that a web server can read it.
 fn write_for_anybody(target: &Path, mut contents: impl Read) -> io::Result<()> {
     let partial = target.with_added_extension("partial");
     if let Some(folder) = target.parent() {

@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use windlass_hint::{ContextWithHint, hinted};
 
 use crate::functions::Call;
-use crate::limits::{self, Budget, MAX_CALL_DEPTH};
+use crate::limits::{self, MAX_CALL_DEPTH, WorkLimit};
 use crate::syntax::{Callee, Command, Node, Operand, Pipeline, Template, Term};
 use crate::value::Value;
-use crate::{File, Options, parser, print};
+use crate::{File, Options, errors, print};
 
 /// The snippets and `define` blocks that `template` and `include` can call, by name.
 pub type Library<'a> = HashMap<&'a str, &'a Template<'a>>;
@@ -18,12 +19,12 @@ pub fn execute<'a>(
     library: &'a Library<'a>,
     values: &Value,
     options: &'a Options,
-    budget: &'a Budget,
+    work_limit: &'a WorkLimit,
 ) -> Result<String> {
     let mut interpreter = Interpreter {
         library,
         options,
-        budget,
+        work_limit,
         output: String::new(),
         variables: Vec::new(),
         depth: 0,
@@ -32,7 +33,7 @@ pub fn execute<'a>(
     };
     match interpreter.template(template, values) {
         Ok(()) => Ok(interpreter.output),
-        Err(error) => Err(parser::located(error, interpreter.file, interpreter.offset)),
+        Err(error) => Err(errors::located(error, interpreter.file, interpreter.offset)),
     }
 }
 
@@ -44,13 +45,14 @@ enum Flow {
     Continue,
 }
 
-/// An error leaves every field as it was at the fault, so `file` and `offset` then say where that is.
+/// The state of one rendering. An error leaves every field as it was, so `file` and `offset` then
+/// say where it happened.
 struct Interpreter<'a> {
     library: &'a Library<'a>,
     options: &'a Options,
-    budget: &'a Budget,
+    work_limit: &'a WorkLimit,
     output: String,
-    /// The innermost are last. Their names lack the `$`.
+    /// The variables in scope, innermost last. Their names lack the `$`.
     variables: Vec<(&'a str, Value)>,
     depth: usize,
     file: &'a File,
@@ -70,8 +72,11 @@ impl<'a> Interpreter<'a> {
     }
 
     fn call_template(&mut self, name: &str, dot: &Value) -> Result<()> {
-        let template = *self.library.get(name).with_context(|| {
-            format!("there is no snippet or template {name:?}\nhint: name the folder of snippets with --snippets")
+        let template = *self.library.get(name).context_with_hint(|| {
+            hinted(
+                format!("there is no snippet or template {name:?}"),
+                "name the directory of snippets with --snippets",
+            )
         })?;
         self.template(template, dot)
     }
@@ -80,13 +85,17 @@ impl<'a> Interpreter<'a> {
         self.depth += 1;
         ensure!(
             self.depth <= MAX_CALL_DEPTH,
-            "templates and their blocks are nested more than {MAX_CALL_DEPTH} levels deep\n\
-             hint: look for a snippet that includes itself"
+            hinted(
+                format!(
+                    "templates and their blocks are nested more than {MAX_CALL_DEPTH} levels deep"
+                ),
+                "look for a snippet that includes itself"
+            )
         );
-        self.budget.spend(1)
+        self.work_limit.count(1)
     }
 
-    /// Variables that are declared among the nodes end with them.
+    /// Executes a list of nodes. The variables that they declare go out of scope afterwards.
     fn nodes(&mut self, nodes: &'a [Node<'a>], dot: &Value) -> Result<Flow> {
         self.descend()?;
         let outer_variables = self.variables.len();
@@ -129,8 +138,8 @@ impl<'a> Interpreter<'a> {
     }
 
     fn write(&mut self, text: &str) -> Result<()> {
-        self.budget.spend(1)?;
-        self.budget.spend_on_text(text.len())?;
+        self.work_limit.count(1)?;
+        self.work_limit.count_text(text.len())?;
         limits::check_text(self.output.len() + text.len())?;
         self.output += text;
         Ok(())
@@ -140,7 +149,7 @@ impl<'a> Interpreter<'a> {
         match self.pipeline(pipeline, dot)? {
             _ if !pipeline.variables.is_empty() => Ok(()),
             Value::Nil => self.write("<no value>"),
-            value => self.write(&print::to_text(&value, self.budget)?),
+            value => self.write(&print::to_text(&value, self.work_limit)?),
         }
     }
 
@@ -168,7 +177,7 @@ impl<'a> Interpreter<'a> {
         dot: &Value,
     ) -> Result<Flow> {
         let entries = range_entries(&self.pipeline(pipeline, dot)?, pipeline.variables.len())?;
-        self.budget.spend(entries.len())?;
+        self.work_limit.count(entries.len())?;
         if entries.is_empty() {
             // In Go, a `break` in the `else` branch ends only this `range`.
             let flow = self.nodes(otherwise, dot)?;
@@ -194,7 +203,7 @@ impl<'a> Interpreter<'a> {
 
     fn variable(&mut self, name: &str) -> Result<&mut Value> {
         // The search gets long only in a file with thousands of variables.
-        self.budget.spend(self.variables.len() / 100)?;
+        self.work_limit.count(self.variables.len() / 100)?;
         let found = self
             .variables
             .iter_mut()
@@ -244,7 +253,7 @@ impl<'a> Interpreter<'a> {
     }
 
     fn operand(&mut self, operand: &'a Operand<'a>, dot: &Value) -> Result<Value> {
-        self.budget.spend(1 + operand.fields.len())?;
+        self.work_limit.count(1 + operand.fields.len())?;
         let value = match &operand.term {
             Term::Dot => dot.clone(),
             Term::Variable(name) => self.variable(name)?.clone(),
@@ -270,7 +279,10 @@ impl<'a> Interpreter<'a> {
         };
         ensure!(
             found.is_some() || !self.options.fail_on_missing,
-            "the values have no key {name}\nhint: set it, or add --fail-on-missing=false"
+            hinted(
+                format!("the values have no key {name}"),
+                "set it, or add --fail-on-missing=false"
+            )
         );
         Ok(found.unwrap_or(Value::Nil))
     }
@@ -301,10 +313,10 @@ impl<'a> Interpreter<'a> {
             Callee::Function(function) => function
                 .call(&Call {
                     arguments: &arguments,
-                    budget: self.budget,
+                    work_limit: self.work_limit,
                     options: self.options,
                 })
-                .map_err(|error| anyhow!("{name}: {error:#}")),
+                .map_err(|error| errors::prefixed(name, &error)),
         }
     }
 
@@ -318,7 +330,7 @@ impl<'a> Interpreter<'a> {
     }
 }
 
-/// The keys and items that a `range` visits.
+/// Returns the keys and items that a `range` visits.
 fn range_entries(value: &Value, variables: usize) -> Result<Vec<(Value, Value)>> {
     Ok(match value {
         Value::Nil => Vec::new(),

@@ -3,13 +3,15 @@
 use std::cell::Cell;
 
 use anyhow::{Result, ensure};
+use windlass_hint::hinted;
 
-/// For parentheses and blocks within one file, and for lists and mappings within one value.
+/// This limits parentheses and blocks within one file, and lists and mappings within one value.
 pub const MAX_NESTING: usize = 100;
-/// For parentheses and blocks, counted through all the `template` and `include` calls that are under way.
+/// This limits parentheses and blocks, counted through all the `template` and `include` calls that
+/// are under way.
 pub const MAX_CALL_DEPTH: usize = 300;
 pub const MAX_ITEMS: usize = 100_000;
-/// As much as a manifest may have.
+/// This is the largest size that a manifest may have.
 const MAX_TEXT_BYTES: usize = 32 << 20;
 const MAX_STEPS: usize = 5_000_000;
 const BYTES_PER_STEP: usize = 64;
@@ -39,24 +41,27 @@ pub fn check_value_depth(depth: usize) -> Result<()> {
     Ok(())
 }
 
-/// Counts the work of one rendering, which bounds both its time and its memory. A step is one action, one turn of a
-/// loop, one item of a list or mapping, or 64 bytes of text.
+/// Counts the work of one rendering, which bounds both its time and its memory. A step is one
+/// action, one iteration of a loop, one item of a list or mapping, or 64 bytes of text.
 #[derive(Debug, Default)]
-pub struct Budget {
+pub struct WorkLimit {
     steps: Cell<usize>,
 }
 
-impl Budget {
-    pub fn spend(&self, steps: usize) -> Result<()> {
+impl WorkLimit {
+    pub fn count(&self, steps: usize) -> Result<()> {
         self.steps.set(self.steps.get().saturating_add(steps));
         ensure!(
             self.steps.get() <= MAX_STEPS,
-            "rendering takes more than the limit of {MAX_STEPS} steps\nhint: look for a loop that runs too often"
+            hinted(
+                format!("rendering takes more than the limit of {MAX_STEPS} steps"),
+                "look for a loop that runs too often"
+            )
         );
         Ok(())
     }
 
-    pub fn spend_on_text(&self, bytes: usize) -> Result<()> {
-        self.spend(bytes / BYTES_PER_STEP)
+    pub fn count_text(&self, bytes: usize) -> Result<()> {
+        self.count(bytes / BYTES_PER_STEP)
     }
 }

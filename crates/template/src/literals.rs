@@ -3,11 +3,12 @@
 use std::str::Chars;
 
 use anyhow::{Context, Result, bail};
+use windlass_hint::{ContextWithHint, Hinted, hinted};
 use windlass_spec::yaml::go::{parse_float, parse_integer};
 
 use crate::value::Value;
 
-/// An integer in any of Go's bases, with `_` between its digits.
+/// Parses an integer in any of Go's bases, which may have `_` between its digits.
 pub fn integer(text: &str) -> Option<i64> {
     let has_stray_underscore = text
         .trim_start_matches(['+', '-'])
@@ -26,7 +27,8 @@ pub fn number(text: &str) -> Option<Value> {
         .map(Value::Float)
 }
 
-/// Reads a string or a character up to its closing `quote`. Returns its value, and the text after that quote.
+/// Reads a string or a character up to its closing `quote`. Returns its value, and the text after
+/// that quote.
 pub fn quoted(text: &str, quote: char) -> Result<(String, &str)> {
     let mut characters = text.chars();
     let mut bytes = Vec::new();
@@ -34,7 +36,7 @@ pub fn quoted(text: &str, quote: char) -> Result<(String, &str)> {
         let character = match characters.next() {
             None | Some('\n') => bail!("a {quote} is not closed on its line"),
             Some(character) if character == quote => break,
-            Some('\\') => match escape(&mut characters, quote).context(BAD_ESCAPE)? {
+            Some('\\') => match escape(&mut characters, quote).context_with_hint(unknown_escape)? {
                 Escaped::Character(character) => character,
                 Escaped::Byte(byte) => {
                     bytes.push(byte);
@@ -51,7 +53,12 @@ pub fn quoted(text: &str, quote: char) -> Result<(String, &str)> {
     Ok((value, characters.as_str()))
 }
 
-const BAD_ESCAPE: &str = "a string has an unknown escape\nhint: write a backslash as \\\\, or put the string in backquotes";
+fn unknown_escape() -> Hinted {
+    hinted(
+        "a string has an unknown escape",
+        "write a backslash as \\\\, or put the string in backquotes",
+    )
+}
 
 enum Escaped {
     Character(char),

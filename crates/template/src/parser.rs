@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use windlass_hint::hinted;
 
+use crate::errors::located;
 use crate::limits::MAX_NESTING;
 use crate::syntax::{Callee, Command, Node, Operand, Pipeline, Template, Term};
 use crate::value::Value;
@@ -32,12 +34,6 @@ pub fn parse(file: &File) -> Result<Parsed<'_>> {
         }),
         Err(error) => Err(located(error, file, parser.offset())),
     }
-}
-
-/// Puts the file's name and the line of a byte offset in front of an error.
-pub fn located(error: anyhow::Error, (name, text): &File, offset: usize) -> anyhow::Error {
-    let line = 1 + text[..offset].matches('\n').count();
-    anyhow!("{name}:{line}: {error:#}")
 }
 
 /// What ended a list of nodes.
@@ -188,7 +184,7 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    /// The nodes up to the next `else` or `end`.
+    /// Parses the nodes up to the next `else` or `end`.
     fn body(&mut self, keyword: &str) -> Result<(Vec<Node<'a>>, Terminator)> {
         let start = self.rest;
         let (nodes, terminator) = self.nested(Self::nodes)?;
@@ -322,7 +318,10 @@ impl<'a> Parser<'a> {
         }
         ensure!(
             fields.is_empty() || !self.rest.starts_with('-'),
-            "a field's name can't have a dash\nhint: look the key up with the function `index`"
+            hinted(
+                "a field's name can't have a dash",
+                "look the key up with the function `index`"
+            )
         );
         Ok(Operand { term, fields })
     }
@@ -360,7 +359,7 @@ impl<'a> Parser<'a> {
         })
     }
 
-    /// A string, a character or a number, if one comes next.
+    /// Parses a string, a character or a number, if one comes next.
     fn literal(&mut self) -> Result<Option<Value>> {
         if let Some(text) = self.string()? {
             return Ok(Some(text.into()));

@@ -5,23 +5,25 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use regex::Regex;
 
-use crate::limits::Budget;
+use crate::limits::WorkLimit;
 use crate::printf;
 use crate::value::Value;
 
-/// The value as Go's `%v` prints it.
-pub fn to_text(value: &Value, budget: &Budget) -> Result<String> {
-    value.pay_for_walk(budget)?;
+/// Formats a value as Go's `%v` does.
+pub fn to_text(value: &Value, work_limit: &WorkLimit) -> Result<String> {
+    value.count_traversal(work_limit)?;
     printf::format_plainly(value)
 }
 
-/// Go's `%e`. Without a precision it has as few digits as identify the number.
+/// Formats a number as Go's `%e` does. Without a precision it uses the fewest digits that identify
+/// the number.
 pub fn scientific(number: f64, precision: Option<usize>) -> String {
     let (digits, exponent) = digits_and_exponent(number, precision);
     format!("{digits}e{exponent:+03}")
 }
 
-/// Go's `%g`, which is also how a `float64` prints by default: 999999, but 1e+06.
+/// Formats a number as Go's `%g` does, which is also how a `float64` prints by default: 999999, but
+/// 1e+06.
 pub fn general(number: f64, precision: Option<usize>) -> String {
     let precision = precision.map(|significant_digits| significant_digits.max(1));
     let (digits, exponent) = digits_and_exponent(
@@ -58,7 +60,7 @@ pub fn digits_and_exponent(number: f64, precision: Option<usize>) -> (String, i6
     (digits.to_owned(), exponent.parse().unwrap_or(0))
 }
 
-/// Go's `strconv.Quote`.
+/// Quotes a string as Go's `strconv.Quote` does.
 pub fn quote(text: &str) -> String {
     static NEEDS_ESCAPE: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#"["\\]|[^ \pL\pM\pN\pP\pS]"#).expect("the pattern is valid"));

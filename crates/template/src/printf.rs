@@ -1,9 +1,11 @@
-//! Go's `fmt.Sprintf`. Where Go writes a complaint such as `%!d(string=a)` into the output, this fails instead.
+//! Go's `fmt.Sprintf`. Where Go writes a complaint such as `%!d(string=a)` into the output, this
+//! fails instead.
 
 use anyhow::{Context, Result, bail, ensure};
 use data_encoding::{HEXLOWER, HEXUPPER};
+use windlass_hint::hinted;
 
-use crate::limits::{self, Budget};
+use crate::limits::{self, WorkLimit};
 use crate::print;
 use crate::value::Value;
 
@@ -19,7 +21,7 @@ struct Directive {
     verb: char,
 }
 
-pub fn printf(format: &str, arguments: &[Value], budget: &Budget) -> Result<String> {
+pub fn printf(format: &str, arguments: &[Value], work_limit: &WorkLimit) -> Result<String> {
     let mut reader = FormatReader {
         rest: format,
         arguments,
@@ -36,7 +38,7 @@ pub fn printf(format: &str, arguments: &[Value], budget: &Budget) -> Result<Stri
             continue;
         }
         let argument = reader.argument()?;
-        argument.pay_for_walk(budget)?;
+        argument.count_traversal(work_limit)?;
         directive.write(argument, &mut output)?;
     }
     ensure!(
@@ -48,7 +50,7 @@ pub fn printf(format: &str, arguments: &[Value], budget: &Budget) -> Result<Stri
     Ok(output + reader.rest)
 }
 
-/// `%v`, for a value whose walk has been paid for.
+/// Formats a value with `%v`. The caller must have called [`Value::count_traversal`] on it.
 pub fn format_plainly(value: &Value) -> Result<String> {
     let mut output = String::new();
     Directive {
@@ -104,7 +106,7 @@ impl<'a> FormatReader<'a> {
         })
     }
 
-    /// A width or a precision: digits, or `*` for the next argument.
+    /// Reads a width or a precision, which is digits, or `*` for the next argument.
     fn number(&mut self) -> Result<Option<i64>> {
         self.argument_number()?;
         if let Some(rest) = self.rest.strip_prefix('*') {
@@ -225,7 +227,10 @@ impl Directive {
                 self.scalar(&version.to_string().into())?
             }
             (Value::Time(_), _) => {
-                bail!("printing a time is not supported\nhint: format it with `date`")
+                bail!(hinted(
+                    "printing a time is not supported",
+                    "format it with `date`"
+                ))
             }
             (
                 Value::Int(number) | Value::Int64(number),
@@ -284,11 +289,14 @@ impl Directive {
     }
 
     fn sign(&self, is_negative: bool) -> &'static str {
-        match is_negative {
-            true => "-",
-            false if self.has('+') && self.verb != 'v' => "+",
-            false if self.has(' ') => " ",
-            false => "",
+        if is_negative {
+            "-"
+        } else if self.has('+') && self.verb != 'v' {
+            "+"
+        } else if self.has(' ') {
+            " "
+        } else {
+            ""
         }
     }
 
@@ -298,7 +306,7 @@ impl Directive {
             .map_or(text, |(end, _)| &text[..end])
     }
 
-    /// Zeros go between the sign and the digits.
+    /// Pads to the directive's width. Zeros are put between the sign and the digits.
     fn padded(&self, sign: &str, text: &str) -> String {
         if self.has('0') && !self.has('-') {
             format!(

@@ -1,4 +1,4 @@
-//! From template files to the text of their documents.
+//! Rendering a set of template files into one stream of YAML documents.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -8,7 +8,7 @@ use windlass_spec::catalog::Channel;
 use windlass_spec::yaml;
 
 use crate::interpreter::{self, Library};
-use crate::limits::Budget;
+use crate::limits::WorkLimit;
 use crate::parser::{self, Parsed};
 use crate::syntax::Template;
 use crate::value::Value;
@@ -18,9 +18,9 @@ const SEPARATOR: &str = "---\n";
 
 #[derive(Debug, Clone)]
 pub struct Options {
-    /// A key that the values lack is an error, rather than `<no value>`.
+    /// Whether a key that the values lack is an error, rather than `<no value>`.
     pub fail_on_missing: bool,
-    /// Write each document anew, with sorted keys and no comments.
+    /// Whether to reformat each document, with sorted keys and no comments.
     pub format_yaml: bool,
     pub channel: Channel,
     /// The variables that `env` and `expandenv` read.
@@ -29,7 +29,7 @@ pub struct Options {
     pub now: jiff::Zoned,
 }
 
-/// The documents of all `templates`.
+/// Renders all `templates`, and joins their documents with `---`.
 pub fn render(
     templates: &[File],
     snippets: &[File],
@@ -43,7 +43,7 @@ pub fn render(
         .context("can't read a snippet")?;
     // As in kOps, what one template changes with `set` or `merge` is seen by the next.
     let values = Value::from_json(&values.root);
-    let budget = Budget::default();
+    let work_limit = WorkLimit::default();
     let mut documents = Vec::new();
     for file in templates {
         let name = &file.0;
@@ -54,7 +54,7 @@ pub fn render(
                     &library(&main, &snippets),
                     &values,
                     &options,
-                    &budget,
+                    &work_limit,
                 )
             })
             .with_context(|| format!("can't render {name}"))?;
@@ -65,7 +65,7 @@ pub fn render(
             documents.push(rendered);
         }
     }
-    // Else the last line of one would run into the separator.
+    // Without a final newline, the last line of a document would run into the separator.
     for document in documents
         .iter_mut()
         .rev()
@@ -77,7 +77,8 @@ pub fn render(
     Ok(documents.join(SEPARATOR))
 }
 
-/// A snippet is known by its file's name without the folder. Of two templates with one name, the later one wins.
+/// Collects the templates that can be called. A snippet's name is its file's name without the
+/// directory. Of two templates with one name, the later one wins.
 fn library<'a>(main: &'a Parsed<'a>, snippets: &'a [Parsed<'a>]) -> Library<'a> {
     let mut library = Library::new();
     let mut add = |name: &'a str, template: &'a Template<'a>| {

@@ -1,4 +1,4 @@
-//! A parsed template.
+//! The syntax tree of a parsed template.
 
 use crate::File;
 use crate::functions::Function;
@@ -42,12 +42,12 @@ pub enum Node<'a> {
     Continue,
 }
 
-/// For example `$name := .name | trim | upper`.
+/// A chain of commands with the variables that it sets, such as `$name := .name | trim | upper`.
 pub struct Pipeline<'a> {
-    /// Where it starts in its file, in bytes.
+    /// Where the pipeline starts in its file, in bytes.
     pub offset: usize,
     pub variables: Vec<&'a str>,
-    /// With `=`, the variables exist already.
+    /// Whether it uses `=`, which assigns to existing variables, rather than `:=`.
     pub is_assignment: bool,
     pub commands: Vec<Command<'a>>,
 }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use serde_json::Value as Json;
 
 use crate::functions::Version;
-use crate::limits::{self, Budget};
+use crate::limits::{self, WorkLimit};
 
 #[derive(Clone)]
 pub enum Value {
@@ -97,7 +97,8 @@ impl Map {
         self.entries.borrow_mut().insert(key, value);
     }
 
-    /// The entries in the order of their keys. It is a copy, so the mapping may change while they are visited.
+    /// Returns the entries in the order of their keys. They are a copy, so the mapping may change
+    /// while they are visited.
     pub fn to_vec(&self) -> Vec<(Rc<str>, Value)> {
         self.entries
             .borrow()
@@ -128,7 +129,8 @@ impl Value {
         }))
     }
 
-    /// A list of strings. It stops at the limit, because a large text can be split into millions of parts.
+    /// Builds a list of strings. It stops at the limit, because a large text can be split into
+    /// millions of parts.
     pub fn texts<T: Into<Value>>(texts: impl IntoIterator<Item = T>) -> Result<Self> {
         let items: Vec<Value> = texts
             .into_iter()
@@ -164,7 +166,7 @@ impl Value {
         matches!(self, Self::Nil)
     }
 
-    /// What `if` takes as false, and `default` as absent.
+    /// Whether `if` takes the value as false, and `default` as absent.
     pub fn is_empty(&self) -> bool {
         match self {
             Self::Nil => true,
@@ -186,7 +188,8 @@ impl Value {
         }
     }
 
-    /// Go refuses a `float64` where an integer is needed. A whole one has only one meaning, so it is accepted here.
+    /// Go refuses a `float64` where an integer is needed. A whole one has only one meaning, so it
+    /// is accepted here.
     pub fn as_integer(&self) -> Option<i64> {
         match self {
             Self::Int(number) | Self::Int64(number) => Some(*number),
@@ -225,7 +228,8 @@ impl Value {
         }
     }
 
-    /// For error messages, which never show a value, since it may be a secret.
+    /// Names the value's type for an error message. Errors never show the value itself, because it
+    /// may be a secret.
     pub fn description(&self) -> &'static str {
         match self {
             Self::Nil => "no value",
@@ -240,33 +244,35 @@ impl Value {
         }
     }
 
-    /// Pays for one walk through the whole value. This must come before any recursion into a value, because a template
-    /// can build one that contains itself, or that holds the same list billions of times.
-    pub fn pay_for_walk(&self, budget: &Budget) -> Result<()> {
-        self.pay_at_depth(0, budget)
+    /// Counts one traversal of the whole value against the limit. This must come before any
+    /// recursion into a value, because a template can build one that contains itself, or that holds
+    /// the same list billions of times.
+    pub fn count_traversal(&self, work_limit: &WorkLimit) -> Result<()> {
+        self.count_at_depth(0, work_limit)
     }
 
-    fn pay_at_depth(&self, depth: usize, budget: &Budget) -> Result<()> {
+    fn count_at_depth(&self, depth: usize, work_limit: &WorkLimit) -> Result<()> {
         limits::check_value_depth(depth)?;
-        budget.spend(1)?;
+        work_limit.count(1)?;
         match self {
-            Self::Text(text) => budget.spend_on_text(text.len()),
-            Self::Version(version) => budget.spend_on_text(version.original().len()),
+            Self::Text(text) => work_limit.count_text(text.len()),
+            Self::Version(version) => work_limit.count_text(version.original().len()),
             Self::List(list) => list
                 .items()
                 .iter()
-                .try_for_each(|item| item.pay_at_depth(depth + 1, budget)),
+                .try_for_each(|item| item.count_at_depth(depth + 1, work_limit)),
             Self::Map(map) => map.entries.borrow().iter().try_for_each(|(key, value)| {
-                budget.spend_on_text(key.len())?;
-                value.pay_at_depth(depth + 1, budget)
+                work_limit.count_text(key.len())?;
+                value.count_at_depth(depth + 1, work_limit)
             }),
             _ => Ok(()),
         }
     }
 
-    /// Go's `reflect.DeepEqual`, for which numbers of different types are never equal.
-    pub fn is_deeply_equal(&self, other: &Self, budget: &Budget) -> Result<bool> {
-        self.pay_for_walk(budget)?;
+    /// Compares as Go's `reflect.DeepEqual` does, for which numbers of different types are never
+    /// equal.
+    pub fn is_deeply_equal(&self, other: &Self, work_limit: &WorkLimit) -> Result<bool> {
+        self.count_traversal(work_limit)?;
         Ok(self.equals(other))
     }
 
@@ -345,7 +351,8 @@ impl Drop for Map {
     }
 }
 
-/// A loop can wrap a list in a million others, and dropping those one inside the other would overflow the stack.
+/// A loop can wrap a list in a million others, and dropping those one inside the other would
+/// overflow the stack.
 fn drop_without_recursion(mut pending: Vec<Value>) {
     while let Some(value) = pending.pop() {
         match value {

@@ -1,9 +1,10 @@
-//! What a template is rendered with: the values files, and `--set`.
+//! The values that a template is rendered with, from the values files and `--set`.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
+use windlass_hint::hinted;
 
-use crate::limits::{Budget, MAX_ITEMS};
+use crate::limits::{MAX_ITEMS, WorkLimit};
 use crate::{File, print, value};
 
 /// How many keys and indexes a `--set` path may have. Helm and kOps stop at about as many.
@@ -12,8 +13,8 @@ const MAX_PATH_LENGTH: usize = 32;
 #[derive(Debug, Clone)]
 pub struct Values {
     pub(crate) root: Value,
-    /// How many list items the indexes in `--set` have made so far.
-    items_made: usize,
+    /// How many list items the indexes in `--set` have created so far.
+    items_created: usize,
 }
 
 enum PathStep {
@@ -22,7 +23,8 @@ enum PathStep {
 }
 
 impl Values {
-    /// Mappings are merged, and anything else replaces what an earlier file had.
+    /// Reads the values files in order. Mappings are merged, and anything else replaces what an
+    /// earlier file had.
     pub fn from_files(files: &[File]) -> Result<Self> {
         let mut root = json!({});
         for (name, text) in files {
@@ -37,14 +39,14 @@ impl Values {
         value::make_numbers_floats(&mut root);
         Ok(Self {
             root,
-            items_made: 0,
+            items_created: 0,
         })
     }
 
-    /// One top-level value as a template prints it, or `null` if there is none.
+    /// Returns one top-level value as a template prints it, or `null` if there is none.
     pub fn to_text(&self, key: &str) -> Result<String> {
         match self.root.get(key) {
-            Some(found) => print::to_text(&value::Value::from_json(found), &Budget::default()),
+            Some(found) => print::to_text(&value::Value::from_json(found), &WorkLimit::default()),
             None => Ok("null".into()),
         }
     }
@@ -55,7 +57,8 @@ impl Values {
         }
     }
 
-    /// Helm's syntax: `a.b=1,list[0]=x,other={y,z}`, with `\` before a character that would mean something.
+    /// Applies a `--set` in Helm's syntax: `a.b=1,list[0]=x,other={y,z}`, with `\` to escape a
+    /// special character.
     pub fn set(&mut self, assignments: &str, as_text: bool) -> Result<()> {
         let mut rest = assignments;
         while !rest.is_empty() {
@@ -65,7 +68,7 @@ impl Values {
         Ok(())
     }
 
-    /// Makes the mappings and lists that lead to a path.
+    /// Returns the value at a path, and creates the mappings and lists that lead to it.
     fn entry(&mut self, path: Vec<PathStep>) -> Result<&mut Value> {
         let mut target = &mut self.root;
         for step in path {
@@ -83,9 +86,9 @@ impl Values {
                         Vec::new()
                     };
                     let missing = index.saturating_add(1).saturating_sub(items.len());
-                    self.items_made = self.items_made.saturating_add(missing);
+                    self.items_created = self.items_created.saturating_add(missing);
                     ensure!(
-                        self.items_made <= MAX_ITEMS,
+                        self.items_created <= MAX_ITEMS,
                         "the indexes in --set make more than {MAX_ITEMS} list items"
                     );
                     items.resize(items.len() + missing, Value::Null);
@@ -131,9 +134,10 @@ fn read_path(rest: &mut &str) -> Result<Vec<PathStep>> {
         match next {
             Some('=') => return Ok(path),
             Some('.') => {}
-            _ => bail!(
-                "--set has no value for {key:?}\nhint: write it like key=value, and a comma in a value as \\,"
-            ),
+            _ => bail!(hinted(
+                format!("--set has no value for {key:?}"),
+                "write it like key=value, and a comma in a value as \\,"
+            )),
         }
     }
 }
@@ -155,7 +159,7 @@ fn read_value(rest: &mut &str, as_text: bool) -> Result<Value> {
     }
 }
 
-/// The text up to the first of the `ends` that is not escaped, and which one that was.
+/// Reads up to the first of the `ends` that is not escaped. Returns the text, and which end it was.
 fn read_until(rest: &mut &str, ends: &str) -> (String, Option<char>) {
     let mut characters = rest.chars();
     let mut text = String::new();
@@ -170,7 +174,8 @@ fn read_until(rest: &mut &str, ends: &str) -> (String, Option<char>) {
     (text, end)
 }
 
-/// A fraction stays text, and so does a number with a zero in front.
+/// Infers a value's type as Helm does. A fraction stays text, and so does a number with a leading
+/// zero.
 fn typed(text: String, as_text: bool) -> Value {
     match text.to_lowercase().as_str() {
         _ if as_text => text.into(),

@@ -1,6 +1,7 @@
-//! The files in `cases` have a template on one line, and on the next what kOps' engine (Go 1.26, sprig 3.3.0) renders
-//! for it with `cases/values.yaml`: a JSON string, or the word `error`.
+//! The files in `cases` have a template on one line, and on the next what kOps' engine (Go 1.26,
+//! sprig 3.3.0) renders for it with `cases/values.yaml`: a JSON string, or the word `error`.
 
+use windlass_hint::Hinted;
 use windlass_spec::catalog::Channel;
 use windlass_template::{File, Options, Values, render};
 
@@ -34,7 +35,16 @@ fn render_with(template: &str, values: &Values, options: Options) -> Result<Stri
         file("parts/loop", r#"{{ include "loop" . }}"#),
     ];
     render(&[file("main", template)], &snippets, values, options)
-        .map_err(|error| format!("{error:#}"))
+        .map_err(|error| with_hints(&error))
+}
+
+/// Formats an error with each of its hints on a line, as the terminal does.
+fn with_hints(error: &anyhow::Error) -> String {
+    let mut text = format!("{error:#}");
+    for hint in error.downcast_ref().map_or(&[][..], Hinted::hints) {
+        text += &format!("\nhint: {hint}");
+    }
+    text
 }
 
 fn rendered(template: &str) -> Result<String, String> {

@@ -1,4 +1,6 @@
-//! Each resource's address, and those that it has had.
+//! Assigns each resource its Terraform address, and remembers its earlier ones. From those, a file
+//! gets the `moved` and `removed` blocks that keep Terraform from destroying a resource that was
+//! renamed.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -7,8 +9,8 @@ use windlass_spec::Revision;
 
 use crate::block::Block;
 
-/// The addresses of each resource, by its identity. None is ever forgotten, because nobody knows
-/// which of the earlier files was applied last.
+/// The addresses of each resource, by its identity. No address is ever forgotten, because Windlass
+/// does not know which of the earlier files the operator applied last.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Addresses(BTreeMap<String, Entry>);
 
@@ -17,29 +19,21 @@ pub struct Addresses(BTreeMap<String, Entry>);
 struct Entry {
     /// The current address is the last one.
     addresses: Vec<String>,
+    /// Whether the latest file has the resource.
     is_present: bool,
+    /// Whether the resource must survive once it has left the file.
     is_kept: bool,
 }
 
 fn address(kind: &str, label: &str) -> String {
-    let name: String = label
-        .chars()
-        .map(|c| {
-            if c.is_ascii_alphanumeric() || c == '_' {
-                c
-            } else {
-                '-'
-            }
-        })
-        .collect();
-    format!(
-        "{kind}.{}{name}",
-        if name.starts_with(char::is_alphabetic) {
-            ""
-        } else {
-            "_"
-        }
-    )
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    let name = label.replace(|c: char| !is_allowed(c), "-");
+    // A name in HCL can't start with a digit or a dash.
+    if name.starts_with(char::is_alphabetic) {
+        format!("{kind}.{name}")
+    } else {
+        format!("{kind}._{name}")
+    }
 }
 
 impl Addresses {
@@ -73,6 +67,8 @@ impl Addresses {
         );
     }
 
+    /// Gives each block its address in the next file. `shared` has the types and labels of the
+    /// resources that the operator has taken over.
     pub(crate) fn assign(&mut self, blocks: &[&Block], shared: &[(String, String)]) {
         for block in blocks {
             if block.name_attribute.is_some() && !self.0.contains_key(&block.identity) {
@@ -99,6 +95,8 @@ impl Addresses {
         }
         for block in blocks {
             let mut current = address(&block.kind, &block.label);
+            // An address never passes to another resource, or Terraform would turn the old resource
+            // into the new one.
             if *owners
                 .entry(current.clone())
                 .or_insert(block.identity.clone())
@@ -120,6 +118,7 @@ impl Addresses {
         }
     }
 
+    /// Returns the current address, which is empty for an unknown identity.
     pub fn of(&self, identity: &str) -> &str {
         self.0
             .get(identity)
@@ -127,12 +126,14 @@ impl Addresses {
             .map_or("", String::as_str)
     }
 
-    /// The `moved` blocks. They form chains, because Terraform refuses two moves to one address.
+    /// Returns the old and new address of each `moved` block. They form chains, because Terraform
+    /// refuses two moves to one address.
     pub(crate) fn moves(&self) -> impl Iterator<Item = (&String, &String)> {
         let present = self.0.values().filter(|entry| entry.is_present);
         present.flat_map(|entry| entry.addresses.iter().zip(&entry.addresses[1..]))
     }
 
+    /// Returns the addresses that Terraform must remove from its state without destroying them.
     pub(crate) fn released(&self) -> impl Iterator<Item = &String> {
         self.0
             .values()

@@ -16,34 +16,38 @@ pub struct Block {
     pub identity: String,
     /// Terraform's type, such as `aws_vpc` or `data.aws_ami`.
     pub kind: String,
-    /// The second part of its address is made from this.
+    /// The text from which the second part of the address is derived.
     pub label: String,
-    /// A mapping is a nested block, and so is each mapping in a list, unless its key ends in `=`.
-    /// Nulls are left out.
+    /// The block's attributes. An object is written as a nested block, and so is each object in a
+    /// list, unless its key ends in `=`. Nulls are left out.
     pub body: Value,
-    /// The identities that it depends on, besides those that its body refers to.
+    /// The identities of the blocks that this one depends on, besides those that its body refers
+    /// to.
     pub needs: Vec<String>,
-    /// Terraform must never destroy it, not even once it has left the module.
+    /// Whether Terraform must never destroy the resource, not even after it has left the module.
     #[serde(rename = "isPrecious")]
     pub prevent_destroy: bool,
-    /// Why the cluster has it.
+    /// Why the cluster has this resource. A plan shows it as the reason for creating it.
     pub purpose: String,
-    /// The instance group that it goes with.
+    /// The instance group that the resource is deleted with.
     pub group: Option<String>,
-    /// It lists groups, so it must change before one of them can go.
+    /// Whether the resource lists instance groups, and so must be updated before one of them can be
+    /// deleted.
     pub follows_groups: bool,
-    /// How to import it if it exists and no state has it. This is absent if creating it again
-    /// does no harm.
+    /// How to import the resource if it exists and no state has it. This is absent if creating it
+    /// again does no harm.
     #[serde(rename = "whereabouts")]
     pub import_by: Option<ImportBy>,
-    /// The attribute with its name in the cloud, if it is replaced by being given another name.
+    /// The attribute with the resource's name in the cloud, if it is replaced by getting another
+    /// name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name_attribute: Option<String>,
-    /// It is part of a resource that is known to be ours, and somebody may have created it by hand.
-    /// If so, it is imported.
+    /// Whether somebody may have created the resource by hand, as part of one that is known to be
+    /// ours. If it exists, it is imported.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub may_exist: bool,
-    /// It exists, and the cloud can't repair it. It is destroyed and created again.
+    /// Whether the resource exists in a state that the cloud can't repair. It is then destroyed and
+    /// created again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_broken: bool,
 }
@@ -57,12 +61,13 @@ pub enum ImportBy {
     Search(Value),
 }
 
-/// A reference to an attribute of what [`Module::add`] has added.
+/// Returns a reference to an attribute of a block that [`Module::add`](crate::Module::add) has
+/// added.
 pub fn attribute(kind: &str, label: &str, name: &str) -> String {
     reference(format!("{kind}.{label}#{name}"))
 }
 
-/// A value that is written as it is, such as a name in `ignore_changes`.
+/// Returns a value that is written without quotes, such as a name in `ignore_changes`.
 pub fn expression(text: &str) -> Value {
     json!({ hcl::EXPRESSION: text })
 }
@@ -84,22 +89,22 @@ impl Block {
         self
     }
 
-    /// This suits a resource that gets a new label whenever it can't be changed. Its successor is
-    /// created and put to use before it is destroyed.
+    /// Makes Terraform create the replacement before it destroys the old resource. This suits a
+    /// resource that gets a new label whenever it can't be updated.
     pub fn create_before_destroy(&mut self) -> &mut Self {
         self.body["lifecycle"]["create_before_destroy"] = json!(true);
         self
     }
 
-    /// This suits a resource whose name, in `attribute`, has a hash of all that the cloud can't
-    /// change. Its address stays the same, because Terraform creates a successor before it destroys
-    /// the old resource only if both have one address.
+    /// Marks a resource whose name, in `attribute`, has a hash of every setting that the cloud
+    /// can't change. Its address stays the same, because Terraform creates a replacement before it
+    /// destroys the old resource only if both have one address.
     pub fn replaced_by_renaming(&mut self, attribute: &str) -> &mut Self {
         self.name_attribute = Some(attribute.into());
         self.create_before_destroy()
     }
 
-    /// The identities of the blocks that must exist before this one.
+    /// Returns the identities of the blocks that must exist before this one.
     pub fn prerequisites(&self) -> BTreeSet<String> {
         let mut all = BTreeSet::from_iter(self.needs.clone());
         each_text(&mut self.body.clone(), &mut |text| {

@@ -1,8 +1,8 @@
-//! Keeping the tags that others have added, in files for Terraform's AWS provider.
+//! Preserves the tags that other people have added, in files for Terraform's AWS provider.
 //!
-//! That provider removes every tag that the file lacks, unless its key is in `ignore_tags`. Files
-//! are written without a call to the cloud, so they look the keys up themselves, through a second
-//! configuration of the provider.
+//! That provider removes every tag that the file lacks, unless its key is in `ignore_tags`.
+//! Windlass writes the files without calling the cloud, so they look the keys up themselves,
+//! through a second configuration of the provider.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ use crate::module::{AwsTagOwnership, Module};
 const LOOKUP: &str = "tag_lookup";
 const RESOURCES: &str = "data.aws_resourcegroupstaggingapi_resources";
 
-fn list(texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+fn hcl_list(texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     format!(
         "[{}]",
         texts
@@ -33,7 +33,7 @@ fn keys_set_by(block: &Block) -> impl Iterator<Item = &str> {
         .into_iter()
         .flatten()
         .map(|(key, _)| key.as_str());
-    // An auto scaling group has a block for each tag.
+    // An Auto Scaling group has a block for each tag.
     in_map.chain(items(&block.body["tag"]).filter_map(|tag| tag["key"].as_str()))
 }
 
@@ -43,7 +43,8 @@ fn add_lookup(module: &mut Module, kind: &str, mut body: Value) {
 }
 
 impl AwsTagOwnership {
-    /// The module with the look-ups, and with its first provider told to ignore what they find.
+    /// Returns the module with data sources that find its resources' tags, and with its first
+    /// provider set to ignore the keys that are not Windlass's.
     pub(crate) fn applied_to(&self, module: &Module) -> Module {
         let mut result = Module {
             aws_tags: None,
@@ -63,7 +64,8 @@ impl AwsTagOwnership {
         let mut found = vec![format!(
             "[for found in {RESOURCES}.{LOOKUP}.resource_tag_mapping_list : keys(found.tags)]"
         )];
-        // The tagging API lists neither roles nor auto scaling groups.
+        // AWS's tagging API lists neither IAM roles nor Auto Scaling groups, so they need data
+        // sources of their own.
         let roles = module
             .blocks
             .iter()
@@ -92,13 +94,15 @@ impl AwsTagOwnership {
             .iter()
             .any(|block| block.kind == "aws_autoscaling_group")
         {
-            let filter = json!({ "filter": { "name": format!("tag:{}", self.id_key), "values": [self.id] } });
+            let filter = json!({
+                "filter": { "name": format!("tag:{}", self.id_key), "values": [self.id] },
+            });
             add_lookup(&mut result, "data.aws_autoscaling_groups", filter);
             let names = expression(&format!(
                 "toset(data.aws_autoscaling_groups.{LOOKUP}.names)"
             ));
-            let each = json!({ "for_each": names, "name": expression("each.key") });
-            add_lookup(&mut result, "data.aws_autoscaling_group", each);
+            let per_group = json!({ "for_each": names, "name": expression("each.key") });
+            add_lookup(&mut result, "data.aws_autoscaling_group", per_group);
             found.push(format!(
                 "[for found in data.aws_autoscaling_group.{LOOKUP} : found.tag[*].key]"
             ));
@@ -112,10 +116,11 @@ impl AwsTagOwnership {
             .chain(earlier)
             .collect();
         let keys = format!(
-            "[for key in flatten([{}]) : key if !contains({}, key) && !anytrue([for prefix in {} : startswith(key, prefix)])]",
+            "[for key in flatten([{}]) : key if !contains({}, key) && !anytrue([for prefix in {} \
+             : startswith(key, prefix)])]",
             found.join(", "),
-            list(ours),
-            list(&self.earlier_prefixes),
+            hcl_list(ours),
+            hcl_list(&self.earlier_prefixes),
         );
         result.providers[0].1["ignore_tags"] = json!({ "keys": expression(&keys) });
         result

@@ -1,15 +1,17 @@
-//! Writing HCL as `tofu fmt` would leave it. The library for it can't line up the equals signs.
+//! Writes HCL in the format of `tofu fmt`. The `hcl-rs` crate is not used for this, because it
+//! can't line up the equals signs.
 
 use std::collections::HashMap;
 
 use serde_json::Value;
 use windlass_plan::reference::{pieces, reference};
 
+/// An object with only this key stands for an expression, which is written without quotes.
 pub(crate) const EXPRESSION: &str = "=";
 
 pub(crate) struct Writer<'a> {
     pub text: String,
-    /// Addresses by identity.
+    /// The address of each block, by its identity.
     pub known: &'a HashMap<&'a str, &'a str>,
 }
 
@@ -20,21 +22,22 @@ fn is_mapping(value: &Value) -> bool {
         .is_some_and(|entries| entries.len() != 1 || !entries.contains_key(EXPRESSION))
 }
 
-fn is_nothing(value: &Value) -> bool {
+fn is_empty(value: &Value) -> bool {
     value.is_null() || value.as_array().is_some_and(Vec::is_empty)
 }
 
 fn escape(text: &str) -> String {
-    let one = |(at, c): (usize, char)| match c {
+    let escape_char = |(at, c): (usize, char)| match c {
         '"' | '\\' => format!("\\{c}"),
         '\n' => "\\n".into(),
         '$' | '%' if text[at + 1..].starts_with('{') => format!("{c}{c}"),
-        // Before an escaped sign, it would be taken for the escape.
+        // Directly before an escaped `${` or `%{`, this character would be read as part of the
+        // escape.
         '$' | '%' if text[at..].trim_start_matches(c).starts_with('{') => format!("${{\"{c}\"}}"),
         c if c.is_control() => format!("\\u{:04x}", c as u32),
         c => c.into(),
     };
-    text.char_indices().map(one).collect()
+    text.char_indices().map(escape_char).collect()
 }
 
 pub(crate) fn quoted(text: &str) -> String {
@@ -52,7 +55,7 @@ impl Writer<'_> {
             .as_object()
             .into_iter()
             .flatten()
-            .filter(|(_, value)| !is_nothing(value));
+            .filter(|(_, value)| !is_empty(value));
         let is_block = |(key, value): &(&String, &Value)| {
             !key.ends_with('=') && (is_mapping(value) || is_mapping(&value[0]))
         };
@@ -77,8 +80,8 @@ impl Writer<'_> {
         self.text += &format!("{indent}}}\n");
     }
 
-    /// Attributes of one line come first, because a longer one would end the run whose equals signs
-    /// are lined up.
+    /// Writes the one-line attributes first, because a map in between would split the run of lines
+    /// whose equals signs are lined up.
     fn attributes(&mut self, all: Vec<(String, &Value)>, indent: &str) {
         let (mappings, lines): (Vec<_>, Vec<_>) =
             all.into_iter().partition(|(_, value)| is_mapping(value));
@@ -124,14 +127,16 @@ impl Writer<'_> {
         }
     }
 
+    /// Writes a string, with an interpolation for each reference to a known block. A string that is
+    /// only a reference is written as a bare expression.
     fn template(&self, text: &str) -> String {
-        let follow = |target: &str| {
+        let resolve = |target: &str| {
             let (identity, attribute) = target.rsplit_once('#').unwrap_or((target, "id"));
             Some(format!("{}.{attribute}", self.known.get(identity)?))
         };
         let mut written = String::new();
         for (plain, target) in pieces(text) {
-            match target.and_then(follow) {
+            match target.and_then(resolve) {
                 Some(expression) if target.map(reference).as_deref() == Some(text) => {
                     return expression;
                 }

@@ -4,12 +4,12 @@
 
 use serde_json::Value;
 
-/// The items of a list. Any other value has none.
+/// Returns the items of a list. Any other value has none.
 pub fn items(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }
 
-/// The text of a string. Any other value is read as the empty string.
+/// Returns the text of a string. Any other value is read as the empty string.
 pub fn text_or_empty(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }

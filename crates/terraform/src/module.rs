@@ -1,4 +1,5 @@
-//! A Terraform module as data. The state stores it in this form.
+//! A Terraform module as data. The state store holds it in this form, so its field names must not
+//! change.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +12,7 @@ use crate::block::Block;
 pub struct Module {
     /// Each provider's name, source and versions.
     pub required: Vec<[String; 3]>,
-    /// Each configuration, under its provider's name.
+    /// Each provider configuration, with its provider's name.
     pub providers: Vec<(String, Value)>,
     pub blocks: Vec<Block>,
     pub outputs: Vec<(String, Value)>,
@@ -21,8 +22,8 @@ pub struct Module {
     pub shared: Vec<(String, String)>,
     /// The identities to import, each with its id in the cloud.
     pub imports: Vec<(String, String)>,
-    /// With this, the text has the AWS provider leave other people's tags alone. It is only for
-    /// files that the operator applies.
+    /// If this is set, the rendered file makes the AWS provider leave other people's tags alone. It
+    /// is only for files that the operator applies.
     #[serde(skip)]
     pub aws_tags: Option<AwsTagOwnership>,
 }
@@ -36,19 +37,19 @@ pub struct AwsTagOwnership {
     /// Keys that earlier files may have set. Terraform must still see them, in order to remove
     /// them.
     pub earlier_keys: BTreeSet<String>,
-    /// The same, for all keys that start with one of these.
+    /// Terraform must also see every key that starts with one of these prefixes.
     pub earlier_prefixes: Vec<String>,
 }
 
 impl Module {
-    /// An empty module with one of HashiCorp's providers, in this major version. `extra` are the
-    /// operator's settings for it.
+    /// Returns an empty module with one of HashiCorp's providers, in this major version. `extra`
+    /// has the operator's settings for the provider.
     pub fn of(provider: &str, major: u32, mut settings: Value, extra: &Value) -> Self {
-        extra
-            .as_object()
-            .into_iter()
-            .flatten()
-            .for_each(|(key, value)| settings[key] = value.clone());
+        if let Some(extra) = extra.as_object() {
+            for (key, value) in extra {
+                settings[key] = value.clone();
+            }
+        }
         let required = [
             provider.into(),
             format!("hashicorp/{provider}"),

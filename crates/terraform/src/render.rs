@@ -10,7 +10,8 @@ use crate::hcl;
 use crate::module::Module;
 
 impl Module {
-    /// The text of one file. `addresses` holds those of earlier texts, and gets this one's.
+    /// Returns the text of the file. `addresses` holds the addresses of earlier files, and is
+    /// updated with those of this one.
     pub fn render(&self, addresses: &mut Addresses) -> String {
         if let Some(ownership) = &self.aws_tags {
             return ownership.applied_to(self).render(addresses);
@@ -37,7 +38,10 @@ impl Module {
         // in OpenTofu alike.
         file.block(
             "terraform",
-            &json!({ "required_version": ">= 1.10", "required_providers": Value::Object(required.collect()) }),
+            &json!({
+                "required_version": ">= 1.10",
+                "required_providers": Value::Object(required.collect()),
+            }),
         );
         for (name, body) in &self.providers {
             file.block(&format!("provider \"{name}\""), body);

@@ -1,4 +1,4 @@
-"""How the rig corrects moto."""
+"""The helper with which the test harness replaces moto's methods."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,6 +1,6 @@
-"""moto, corrected where it differs from AWS in a way that would hide a fault or invent one.
+"""moto, corrected where it differs from AWS in a way that would hide a bug or invent one.
 
-usage: serve.py PORT ADDRESS, where ADDRESS is that of every balancer. `/rig` tells the rig what the account holds.
+usage: serve.py PORT ADDRESS, where ADDRESS is that of every load balancer. `/rig` tells the rig what the account holds.
 """
 
 import io
@@ -56,19 +56,19 @@ IAM = iam_backends[ACCOUNT]["aws"]
 
 
 def living() -> list[Any]:
-    return [own for own in EC2.all_instances() if own.state != "terminated"]
+    return [machine for machine in EC2.all_instances() if machine.state != "terminated"]
 
 
 def subnets() -> list[Any]:
-    return [own for zone in EC2.subnets.values() for own in zone.values()]
+    return [subnet for zone in EC2.subnets.values() for subnet in zone.values()]
 
 
 def groups() -> list[Any]:
-    return [own for vpc in EC2.groups.values() for own in vpc.values()]
+    return [group for vpc in EC2.groups.values() for group in vpc.values()]
 
 
 def gateways() -> list[Any]:
-    return [own for own in EC2.nat_gateways.values() if own.state != "deleted"]
+    return [gateway for gateway in EC2.nat_gateways.values() if gateway.state != "deleted"]
 
 
 def refuse(code: str, is_so: object, what: str) -> None:
@@ -84,7 +84,7 @@ def _(original: Patch, self: Any, data: dict[str, Any], description: str) -> Any
     if type(data.get("UserData")) is str:
         data["UserData"] = parse_user_data(data["UserData"])
     refuse("InvalidUserData.Malformed", len(str(data.get("UserData") or "")) > 21848, "so much user data")
-    data["TagSpecifications"] = [own for own in data.get("TagSpecifications", []) if own["ResourceType"] != "launch-template"]
+    data["TagSpecifications"] = [specification for specification in data.get("TagSpecifications", []) if specification["ResourceType"] != "launch-template"]
     return original(self, data, description)
 
 
@@ -149,7 +149,7 @@ for action in ("create_auto_scaling_group", "update_auto_scaling_group"):
 
 @around(scaling.AutoScalingBackend, "terminate_instance")
 def _(original: Patch, self: Any, name: str, should_decrement: bool) -> Any:
-    group = next((own for own in self.autoscaling_groups.values() for state in own.instance_states if state.instance.id == name), None)
+    group = next((candidate for candidate in self.autoscaling_groups.values() for state in candidate.instance_states if state.instance.id == name), None)
     if group is None or (should_decrement and group.desired_capacity <= group.min_size):
         raise scaling.ValidationError("Instance Id not found" if group is None else "The group's min size would be violated")
     return lifecycle.hold(self, group, name, should_decrement) or original(self, name, should_decrement)
@@ -184,7 +184,7 @@ def _(original: Patch, self: Any, name: str) -> Any:
 
 @around(EC2Backend, "delete_nat_gateway")
 def _(original: Patch, self: Any, name: str) -> Any:
-    held = [one.get("allocationId") for own in gateways() if own.id == name for one in own.address_set]
+    held = [one.get("allocationId") for gateway in gateways() if gateway.id == name for one in gateway.address_set]
     for address in self.addresses:
         if address.allocation_id in held and address.association_id:
             self.disassociate_address(association_id=address.association_id)
@@ -208,32 +208,32 @@ IamResponse.list_instance_profile_tags = list_instance_profile_tags  # type: ign
 
 @around(EC2Backend, "delete_subnet")
 def _(original: Patch, self: Any, name: str) -> Any:
-    balanced = [subnet.id for own in BALANCING.load_balancers.values() for subnet in own.subnets]
-    classic = [subnet for own in elb_backends[ACCOUNT][REGION].load_balancers.values() for subnet in own.subnets]
-    refuse("DependencyViolation", name in [own.subnet_id for own in living() + gateways()] + balanced + classic, name)
+    balanced = [subnet.id for load_balancer in BALANCING.load_balancers.values() for subnet in load_balancer.subnets]
+    classic = [subnet for load_balancer in elb_backends[ACCOUNT][REGION].load_balancers.values() for subnet in load_balancer.subnets]
+    refuse("DependencyViolation", name in [user.subnet_id for user in living() + gateways()] + balanced + classic, name)
     for table in self.route_tables.values():
-        table._associations = {key: own for key, own in table._associations.items() if own != name}
+        table._associations = {key: subnet_id for key, subnet_id in table._associations.items() if subnet_id != name}
     return original(self, name)
 
 
 @around(EC2Backend, "delete_security_group")
 def _(original: Patch, self: Any, name: str | None = None, group_id: str | None = None) -> Any:
     balancers: list[Any] = [*BALANCING.load_balancers.values(), *elb_backends[ACCOUNT][REGION].load_balancers.values()]
-    used = [group.id for own in living() for group in own.security_groups]
-    used += [group for own in balancers for group in own.security_groups]
-    used += [rule.source_group.get("GroupId") for own in groups() if own.id != group_id for rule in own.ingress_rules]
+    used = [group.id for machine in living() for group in machine.security_groups]
+    used += [group for load_balancer in balancers for group in load_balancer.security_groups]
+    used += [rule.source_group.get("GroupId") for other in groups() if other.id != group_id for rule in other.ingress_rules]
     refuse("DependencyViolation", group_id in used, str(group_id))
     return original(self, name, group_id)
 
 
 @around(EC2Backend, "delete_vpc")
 def _(original: Patch, self: Any, name: str) -> Any:
-    inside = [own.vpc_id for own in subnets()] + [own.vpc_id for own in groups() if own.name != "default"]
-    inside += [own.vpc.id for own in self.internet_gateways.values() if own.vpc]
-    inside += [vpc.id for own in self.vpc_pcxs.values() if own._status.code != "deleted" for vpc in (own.vpc, own.peer_vpc)]
+    inside = [resource.vpc_id for resource in subnets()] + [resource.vpc_id for resource in groups() if resource.name != "default"]
+    inside += [gateway.vpc.id for gateway in self.internet_gateways.values() if gateway.vpc]
+    inside += [vpc.id for peering in self.vpc_pcxs.values() if peering._status.code != "deleted" for vpc in (peering.vpc, peering.peer_vpc)]
     refuse("DependencyViolation", name in inside, name)
-    for own in [own for own in self.network_acls.values() if own.vpc_id == name]:
-        del self.network_acls[own.id]
+    for acl in [acl for acl in self.network_acls.values() if acl.vpc_id == name]:
+        del self.network_acls[acl.id]
     answer = original(self, name)
     self.groups.pop(name, None)
     return answer
@@ -241,14 +241,14 @@ def _(original: Patch, self: Any, name: str) -> Any:
 
 @around(EC2Backend, "detach_internet_gateway")
 def _(original: Patch, self: Any, name: str, vpc: str) -> Any:
-    public = [own for own in living() if own.public_ip] + gateways()
-    refuse("DependencyViolation", any(own.vpc_id == vpc for own in public), name)
+    public = [user for user in living() if user.public_ip] + gateways()
+    refuse("DependencyViolation", any(user.vpc_id == vpc for user in public), name)
     return original(self, name, vpc)
 
 
 @around(EC2Backend, "release_address")
 def _(original: Patch, self: Any, address: str | None = None, allocation_id: str | None = None) -> Any:
-    held = [one.get("allocationId") for own in gateways() for one in own.address_set]
+    held = [one.get("allocationId") for gateway in gateways() for one in gateway.address_set]
     refuse("AuthFailure", allocation_id in held, str(allocation_id))
     return original(self, address, allocation_id)
 
@@ -265,7 +265,7 @@ def _(original: Patch, self: Any, volume: str, instance: str, *rest: Any, **name
 def _(original: Patch, self: Any, name: str, *rest: Any, **named: Any) -> Any:
     if len(name) > 32:
         raise ELBClientError("ValidationError", "The name is longer than 32 characters")
-    same = [own for own in self.load_balancers.values() if own.name == name]
+    same = [load_balancer for load_balancer in self.load_balancers.values() if load_balancer.name == name]
     balancer = same[0] if same else original(self, name, *rest, **named)
     balancer.dns_name = ADDRESS if name.startswith("api") else balancer.dns_name
     return balancer
@@ -293,12 +293,12 @@ def _(original: Patch, self: Any, **named: Any) -> Any:
 @around(balancing.ELBv2Backend, "create_listener")
 def _(original: Patch, self: Any, **named: Any) -> Any:
     listeners = self.describe_load_balancers([named["load_balancer_arn"]], None)[0].listeners.values()
-    return next((own for own in listeners if str(own.port) == str(named["port"])), None) or original(self, **named)
+    return next((listener for listener in listeners if str(listener.port) == str(named["port"])), None) or original(self, **named)
 
 
 @around(EC2Backend, "associate_vpc_cidr_block")
 def _(original: Patch, self: Any, vpc: str, block: str, *rest: Any, **named: Any) -> Any:
-    refuse("CidrConflict", block in [own["cidr_block"] for own in self.get_vpc(vpc).get_cidr_block_association_set()], block)
+    refuse("CidrConflict", block in [association["cidr_block"] for association in self.get_vpc(vpc).get_cidr_block_association_set()], block)
     return original(self, vpc, block, *rest, **named)
 
 
@@ -311,11 +311,11 @@ def _(original: Patch, self: Any, profile: str, role: str) -> None:
 
 @around(EC2Backend, "describe_nat_gateways")
 def _(original: Patch, self: Any, filters: dict[str, list[str]], names: list[str] | None) -> list[NatGateway]:
-    def has(own: NatGateway, key: str, values: list[str]) -> bool:
-        return any(tag["key"] == key[4:] and tag["value"] in values for tag in own.get_tags())
+    def has(gateway: NatGateway, key: str, values: list[str]) -> bool:
+        return any(tag["key"] == key[4:] and tag["value"] in values for tag in gateway.get_tags())
 
     tagged = {key: values for key, values in (filters or {}).items() if key.startswith("tag:")}
-    return [own for own in original(self, filters, names) if all(has(own, *one) for one in tagged.items())]
+    return [gateway for gateway in original(self, filters, names) if all(has(gateway, *one) for one in tagged.items())]
 
 
 # The account, for the rig.
@@ -325,38 +325,38 @@ def tags(name: str) -> dict[str, str]:
     return dict(EC2.tags.get(name, {}))
 
 
-def instance(own: Any) -> dict[str, Any]:
-    link = EC2.iam_instance_profile_associations.get(own.id)
+def instance(machine: Any) -> dict[str, Any]:
+    link = EC2.iam_instance_profile_associations.get(machine.id)
     role = link.iam_instance_profile.roles[0] if link and link.iam_instance_profile.roles else None
     return {
-        "address": own.private_ip_address,
-        "userData": own.user_data and str(own.user_data),
+        "address": machine.private_ip_address,
+        "userData": machine.user_data and str(machine.user_data),
         "role": role and {"name": role.name, "id": role.id, "policies": [json.loads(text) for text in role.policies.values()]},
-        "tags": tags(own.id),
+        "tags": tags(machine.id),
     }
 
 
 def account() -> dict[str, Any]:
-    def rules(own: Any) -> list[str]:
-        return sorted(repr((rule.ip_protocol, rule.from_port, rule.ip_range, rule.source_group)) for rule in own.ingress_rules)
+    def rules(group: Any) -> list[str]:
+        return sorted(repr((rule.ip_protocol, rule.from_port, rule.ip_range, rule.source_group)) for rule in group.ingress_rules)
 
-    records = [own for zone in route53_backends[ACCOUNT]["aws"].zones.values() for own in zone.rrsets]
-    plain = [*EC2.vpcs, *EC2.internet_gateways, *(own.id for own in subnets() + gateways()), *(own.id for own in EC2.key_pairs.values())]
-    plain += [*EC2.launch_templates, *(own.allocation_id for own in EC2.addresses), *EC2.enis]
+    records = [record for zone in route53_backends[ACCOUNT]["aws"].zones.values() for record in zone.rrsets]
+    plain = [*EC2.vpcs, *EC2.internet_gateways, *(resource.id for resource in subnets() + gateways()), *(resource.id for resource in EC2.key_pairs.values())]
+    plain += [*EC2.launch_templates, *(address.allocation_id for address in EC2.addresses), *EC2.enis]
     return {
-        "instances": {own.id: instance(own) for own in living()},
+        "instances": {machine.id: instance(machine) for machine in living()},
         "volumes": {
-            name: {"instance": own.attachment and own.attachment.instance.id, "device": own.attachment and own.attachment.device, "tags": tags(name)}
-            for name, own in EC2.volumes.items()
+            name: {"instance": volume.attachment and volume.attachment.instance.id, "device": volume.attachment and volume.attachment.device, "tags": tags(name)}
+            for name, volume in EC2.volumes.items()
         },
         "ec2": {name: tags(name) for name in plain},
-        "securityGroups": {own.id: {"name": own.name, "rules": rules(own), "tags": tags(own.id)} for own in groups()},
-        "routeTables": {name: {"routes": sorted(own._routes), "subnets": sorted(own._associations.values()), "tags": tags(name)} for name, own in EC2.route_tables.items()},
-        "groups": {name: {"desired": own.desired_capacity, "targetGroups": own.target_group_arns} for name, own in SCALING.autoscaling_groups.items()},
+        "securityGroups": {group.id: {"name": group.name, "rules": rules(group), "tags": tags(group.id)} for group in groups()},
+        "routeTables": {name: {"routes": sorted(table._routes), "subnets": sorted(table._associations.values()), "tags": tags(name)} for name, table in EC2.route_tables.items()},
+        "groups": {name: {"desired": group.desired_capacity, "targetGroups": group.target_group_arns} for name, group in SCALING.autoscaling_groups.items()},
         "balancers": sorted([*BALANCING.load_balancers, *elb_backends[ACCOUNT][REGION].load_balancers]),
-        "targetGroups": {name: sorted(own.targets) for name, own in BALANCING.target_groups.items()},
-        "iam": sorted([own.arn for own in IAM.roles.values()] + [*IAM.instance_profiles, *IAM.open_id_providers]),
-        "records": {f"{own.name} {own.type}": own.records or own.alias_target for own in records},
+        "targetGroups": {name: sorted(group.targets) for name, group in BALANCING.target_groups.items()},
+        "iam": sorted([role.arn for role in IAM.roles.values()] + [*IAM.instance_profiles, *IAM.open_id_providers]),
+        "records": {f"{record.name} {record.type}": record.records or record.alias_target for record in records},
         "eks": eks.clusters(),
         "queues": sorted(sqs_backends[ACCOUNT][REGION].queues),
         "rules": sorted(events_backends[ACCOUNT][REGION].event_buses["default"].rules),

@@ -1,4 +1,5 @@
-//! The cache that all rigs share. Filling it is the only thing in the tests that downloads from outside.
+//! The cache that all rigs share. Filling it is the only thing in the tests that downloads from
+//! outside.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ pub fn cache() -> Cache {
     Cache::new("/var/cache/windlass-tests".into(), false)
 }
 
-/// The binary of the release 0.1.0.
+/// Returns the binary of the release 0.1.0.
 pub fn first_release() -> PathBuf {
     let binary = cache().root().join("windlass-0.1.0");
     assert!(
@@ -28,12 +29,12 @@ pub fn first_release() -> PathBuf {
     binary
 }
 
-/// The folder of an asset's programs.
+/// Downloads an asset if necessary, and returns the directory of its binaries.
 pub fn fetch(asset: &Asset) -> PathBuf {
     crate::block_on(cache().fetch(asset, &Silent)).expect("the download")
 }
 
-/// The assets of a Kubernetes version.
+/// Returns the assets of a Kubernetes version.
 pub fn packages(version: &str) -> Vec<Asset> {
     catalog::assets(
         &version.parse().expect("a version"),
@@ -43,7 +44,7 @@ pub fn packages(version: &str) -> Vec<Asset> {
     .expect("assets")
 }
 
-/// The file of one of the default version's programs.
+/// Returns the path of one of the default version's binaries.
 pub(crate) fn program(name: &str) -> PathBuf {
     program_of(&catalog::default_version().to_string(), name)
 }
@@ -59,7 +60,8 @@ pub(crate) fn program_of(version: &str, name: &str) -> PathBuf {
     .join(name)
 }
 
-/// Makes `folder` a cache of `owner`'s that shares these parts of the common one, such as `images`.
+/// Creates a cache in `folder` that belongs to `owner`, with hard links to these parts of the
+/// common cache, such as `images`.
 pub fn link_cache(folder: &Path, parts: &[&str], owner: u32) {
     fs::create_dir_all(folder).expect("the cache folder");
     let sources = parts.iter().map(|part| cache().root().join(part));

@@ -1,4 +1,5 @@
-//! Checking our values against charts: their keys, their rendering, and what a real API server says of the result.
+//! Checks our Helm values against the charts: that the charts know the keys, that they render, and
+//! that a real API server accepts the result.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
@@ -19,13 +20,13 @@ pub struct Findings {
     pub faults: BTreeSet<String>,
 }
 
-/// A chart, unpacked.
+/// An unpacked chart.
 struct Source {
     folder: PathBuf,
     defaults: Value,
-    /// Its values file, where a key without a default stands in a comment.
-    offered: String,
-    /// Its templates, joined.
+    /// The text of the chart's values file, where a key without a default appears in a comment.
+    values_text: String,
+    /// The text of all the chart's templates.
     text: String,
 }
 
@@ -44,20 +45,20 @@ impl Source {
             .flatten()
             .flatten()
         {
-            let mut own = document(&inner.path()).unwrap_or_default();
+            let mut subchart_defaults = document(&inner.path()).unwrap_or_default();
             let name = inner.file_name().to_string_lossy().into_owned();
             defaults
                 .get(&name)
                 .cloned()
                 .into_iter()
-                .for_each(|outer| windlass_addons::merge(&mut own, outer));
-            defaults[name] = own;
+                .for_each(|outer| windlass_addons::merge(&mut subchart_defaults, outer));
+            defaults[name] = subchart_defaults;
         }
         let script = r#"find "$0" -type f -path '*/templates/*' -exec cat {} +"#;
         Self {
             folder: folder.into(),
             defaults,
-            offered: fs::read_to_string(folder.join("values.yaml")).unwrap_or_default(),
+            values_text: fs::read_to_string(folder.join("values.yaml")).unwrap_or_default(),
             text: run(
                 std::process::Command::new("sh")
                     .args(["-c", script])
@@ -68,7 +69,7 @@ impl Source {
         }
     }
 
-    /// The paths below `path` that neither its defaults nor its templates know.
+    /// Returns the values below `path` that neither the chart's defaults nor its templates know.
     fn unknown(&self, values: &Value, defaults: &Value, path: &str) -> Vec<String> {
         let ends_word =
             |at: usize| !self.text[at..].starts_with(|c: char| c.is_alphanumeric() || c == '_');
@@ -80,17 +81,24 @@ impl Source {
                 .collect::<Vec<_>>()
         };
         let of_key = |(key, value): (&String, &Value)| {
-            let (below, default) = (format!("{path}.{key}"), defaults.get(key));
-            let own = uses(&format!(".Values{below}"));
+            let below = format!("{path}.{key}");
+            let default = defaults.get(key);
+            let use_offsets = uses(&format!(".Values{below}"));
             // A template that takes a mapping whole passes on any key.
-            let is_passed_on = own.iter().any(|at| !self.text[*at..].starts_with('.'))
-                && !own.iter().any(|at| self.text[*at..].starts_with('.'));
+            let is_passed_on = use_offsets
+                .iter()
+                .any(|at| !self.text[*at..].starts_with('.'))
+                && !use_offsets
+                    .iter()
+                    .any(|at| self.text[*at..].starts_with('.'));
             match default {
                 Some(default) if default.as_object().is_none_or(|keys| keys.is_empty()) => {
                     Vec::new()
                 }
                 _ if is_passed_on => Vec::new(),
-                None if own.is_empty() && !self.offered.contains(&format!("# {key}:")) => {
+                None if use_offsets.is_empty()
+                    && !self.values_text.contains(&format!("# {key}:")) =>
+                {
                     vec![below]
                 }
                 _ => self.unknown(value, default.unwrap_or(&Value::Null), &below),
@@ -121,7 +129,7 @@ impl Source {
     }
 }
 
-/// By name and version.
+/// Returns the directory of each chart in `folder`, by name and version.
 fn find(folder: &Path) -> BTreeMap<(String, String), PathBuf> {
     let about = |folder: PathBuf| {
         let about: Value =
@@ -141,16 +149,15 @@ fn find(folder: &Path) -> BTreeMap<(String, String), PathBuf> {
         .collect()
 }
 
-/// `folder` has a folder for each published chart. The cluster must be running, and gets the charts' definitions.
+/// `folder` has a directory for each published chart. The cluster must be running, and gets the
+/// charts' CRDs.
 pub fn check(rig: &Rig, folder: &Path) -> Findings {
-    let (helm, published) = (
-        Helm {
-            program: crate::cache::program("helm"),
-            home: rig.path("helm"),
-            logins: None,
-        },
-        find(folder),
-    );
+    let helm = Helm {
+        program: crate::cache::program("helm"),
+        home: rig.path("helm"),
+        logins: None,
+    };
+    let published = find(folder);
     let resolve = |documents: Vec<Value>| variants::resolve(&documents).expect("a valid cluster");
     let of_fields = samples::samples().into_iter().filter(|sample| {
         sample.beside.is_some() && sample.cloud.is_none() && !sample.path.starts_with("addons")
@@ -166,15 +173,16 @@ pub fn check(rig: &Rig, folder: &Path) -> Findings {
         .map(|(spec, _)| (resolve(variants::documents(spec)), true))
         .chain(of_fields);
 
-    let (mut findings, mut seen, mut sources) =
-        (Findings::default(), HashSet::new(), BTreeMap::new());
+    let mut findings = Findings::default();
+    let mut seen = HashSet::new();
+    let mut sources = BTreeMap::new();
     for (cluster, is_rendered) in clusters {
         let releases = windlass_addons::addons(&cluster, cluster.kubernetes_version.minor())
             .into_iter()
             .map(|addon| addon.release);
         for release in releases.filter(|release| seen.insert(release.revision())) {
             let (name, path) = match &release.chart {
-                Chart::Own { .. } => (
+                Chart::Inline { .. } => (
                     format!("{} (ours)", release.name),
                     block_on(helm.fetch(&release.chart)).ok(),
                 ),
@@ -200,7 +208,8 @@ pub fn check(rig: &Rig, folder: &Path) -> Findings {
             );
             if is_rendered {
                 let fault = submit(rig, &helm, &cluster, &release, &source.folder).err();
-                // Cilium creates its CRDs when it runs, and Calico's are in a chart that the folder may lack.
+                // Cilium creates its CRDs when it runs, and Calico's are in a chart that the folder
+                // may lack.
                 let lacks_crd = fault
                     .as_ref()
                     .is_some_and(|cause| cause.contains("no matches for kind"));
@@ -252,11 +261,11 @@ fn submit(
             Err(outcome.stderr)
         }
     };
-    // The others can't be tried without these.
+    // CRDs and Namespaces are really applied, because a dry run of the other objects needs them.
     let (mut real, rest): (Vec<Value>, Vec<Value>) = objects.partition(|object| {
         object["kind"] == "CustomResourceDefinition" || object["kind"] == "Namespace"
     });
-    let definitions: Vec<Value> = real
+    let crds: Vec<Value> = real
         .iter()
         .filter(|object| object["kind"] != "Namespace")
         .cloned()
@@ -264,7 +273,7 @@ fn submit(
     real.push(json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": release.namespace } }));
     let apply = "apply --server-side --force-conflicts --validate=strict";
     kubectl(apply, &real)?;
-    eventually(|| kubectl("wait --for=condition=Established", &definitions));
+    eventually(|| kubectl("wait --for=condition=Established", &crds));
     let (placed, unplaced): (Vec<Value>, Vec<Value>) = rest
         .into_iter()
         .partition(|object| object["metadata"]["namespace"].is_string());
@@ -291,7 +300,7 @@ mod tests {
         let source = Source {
             folder: PathBuf::new(),
             defaults: defaults.clone(),
-            offered: "# digest: a".into(),
+            values_text: "# digest: a".into(),
             text,
         };
         assert_eq!(

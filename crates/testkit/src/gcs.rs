@@ -1,4 +1,5 @@
-//! A stand-in for the XML API of Google Cloud Storage, with the bucket `state`. No emulator honours generations.
+//! A stand-in for the XML API of Google Cloud Storage, with the bucket `state`. No emulator honours
+//! generations.
 
 mod bucket;
 
@@ -10,34 +11,36 @@ use std::sync::{Arc, Mutex};
 pub use bucket::Bucket;
 use bucket::{Request, Response};
 
-/// What happens to one request, in place of its answer.
+/// A failure that a test injects into one request.
 #[derive(Debug, Clone, Copy)]
 pub enum Fault {
-    /// It is not carried out, and gets this status and error code.
+    /// The request is not carried out, and gets this status and error code.
     Refuse(u16, &'static str),
-    /// It is carried out, and the connection is closed without an answer.
+    /// The request is carried out, and the connection is closed without an answer.
     LoseAnswer,
     /// The connection is closed after this many bytes of the answer's body.
     CutAfter(usize),
 }
 
-/// Whether a caller may use a method on an object, whose name is empty for a listing. A PUT of a new object is `CREATE`.
-/// The requests of a multipart upload are also `multipartUploads.create` or `multipartUploads.abort`.
-type Guard = dyn Fn(IpAddr, &str, &str) -> bool + Send + Sync;
+/// Whether a caller may use a method on an object, whose name is empty for a listing. A PUT of a
+/// new object is `CREATE`. The requests of a multipart upload are also `multipartUploads.create` or
+/// `multipartUploads.abort`.
+type AccessCheck = dyn Fn(IpAddr, &str, &str) -> bool + Send + Sync;
 
-pub(crate) fn serve(listener: TcpListener, allows: Arc<Guard>) -> Arc<Mutex<Bucket>> {
+pub(crate) fn serve(listener: TcpListener, allows: Arc<AccessCheck>) -> Arc<Mutex<Bucket>> {
     let bucket = Arc::new(Mutex::new(Bucket::default()));
     let served = bucket.clone();
     std::thread::spawn(move || {
         for stream in listener.incoming().flatten() {
-            let (bucket, allows) = (served.clone(), allows.clone());
+            let bucket = served.clone();
+            let allows = allows.clone();
             std::thread::spawn(move || exchange(stream, &bucket, &*allows));
         }
     });
     bucket
 }
 
-fn exchange(mut stream: TcpStream, bucket: &Mutex<Bucket>, allows: &Guard) -> io::Result<()> {
+fn exchange(mut stream: TcpStream, bucket: &Mutex<Bucket>, allows: &AccessCheck) -> io::Result<()> {
     let request = read_request(&stream)?;
     let caller = stream.peer_addr()?.ip();
     let is_head = request.method == "HEAD";

@@ -1,4 +1,4 @@
-//! A user with an empty home folder, no root and no network.
+//! Runs `windlass` as a user with an empty home directory, no root and no network.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -35,7 +35,8 @@ impl Home {
     }
 
     pub fn command(&self, words: &str) -> Command {
-        let (mut command, home) = (Command::new(&self.program), self.folder.path());
+        let mut command = Command::new(&self.program);
+        let home = self.folder.path();
         command
             .env_clear()
             .env("HOME", home)
@@ -55,7 +56,7 @@ impl Home {
         run(&mut self.command(words), "")
     }
 
-    /// Every file below a folder, with its checksum.
+    /// Lists every file below a directory, with its checksum.
     pub fn files(&self, folder: &str) -> String {
         let script = r#"[ ! -d "$0" ] || find "$0" -type f -exec sha256sum {} + | sort"#;
         run(

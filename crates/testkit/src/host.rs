@@ -1,4 +1,4 @@
-//! What the host looks like, to show that a cluster leaves no trace on it.
+//! Inspects the host, to show that a cluster leaves no trace on it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -10,10 +10,11 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{eventually, run};
 
-/// Writable, but they count or act rather than set.
+/// These sysctls are writable, but they are a counter and a trigger rather than settings.
 const NOT_SETTINGS: [&str; 2] = ["kernel/ns_last_pid", "vm/stat_refresh"];
 
-/// What no cluster may change, even while it runs.
+/// The host's sysctls, links, routes, firewall rules and mounts, which no cluster may change even
+/// while it runs.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Settings(BTreeMap<String, String>);
 
@@ -85,7 +86,7 @@ fn processes() -> impl Iterator<Item = (Pid, PathBuf)> {
     })
 }
 
-/// Every namespace that a process is in.
+/// Returns every namespace that a process is in.
 pub fn namespaces() -> BTreeSet<PathBuf> {
     let of = |(_, process): (Pid, PathBuf)| {
         ["net", "mnt", "ipc", "uts"].map(|kind| fs::read_link(process.join("ns").join(kind)))
@@ -93,7 +94,7 @@ pub fn namespaces() -> BTreeSet<PathBuf> {
     processes().flat_map(of).flatten().collect()
 }
 
-/// Whatever still bears a cluster's id: processes, their mounts, cgroups and folders.
+/// Returns the processes, mounts, cgroups and directories that still have a cluster's id.
 pub fn traces(id: &str) -> Vec<String> {
     let mut traces = Vec::new();
     for (_, process) in processes() {
@@ -130,7 +131,7 @@ pub fn traces(id: &str) -> Vec<String> {
         .collect()
 }
 
-/// Kills the processes in the cgroups `windlass-<name>`, of which a name that ends in `-` is the start.
+/// Kills the processes in the cgroup `windlass-<name>`. A name that ends in `-` is a prefix.
 pub(crate) fn kill_cgroup(name: &str) {
     let wanted = format!("windlass-{name}");
     let is_wanted = |part: &str| {

@@ -1,4 +1,10 @@
-//! Rigs for the tests and benchmarks. Those with real clusters or servers need root, and all panic when something is wrong.
+//! The harnesses, mocks and helpers of the tests and benchmarks.
+//!
+//! A scenario starts from a [`Rig`], which runs the real binary against one cluster. The modules
+//! `aws`, `gce` and `metal` each put a rig into a mocked cloud or among bare hosts.
+//!
+//! Whatever starts a real cluster or server needs root. Everything here panics when something is
+//! wrong, which fails the test.
 
 pub mod aws;
 mod cache;
@@ -17,9 +23,9 @@ mod run;
 pub mod samples;
 mod sandbox;
 mod stores;
+mod test_network;
 pub mod tofu;
 pub mod variants;
-mod yard;
 
 pub use cache::{cache, fetch, first_release, link_cache, packages};
 pub use home::Home;

@@ -1,4 +1,5 @@
-//! Load on a real cluster, and a watch on its versions. None of it goes through Windlass's own probes.
+//! Puts load on a real cluster, and watches the version skew of its components. None of this goes
+//! through Windlass's own probes.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -17,8 +18,9 @@ use crate::{Rig, eventually};
 
 const REQUEST_EVERY: Duration = Duration::from_millis(80);
 const WRITE_EVERY: Duration = Duration::from_millis(160);
-const LIMIT: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// What the load has counted while it ran.
 #[derive(Debug, Default)]
 pub struct Tally {
     pub seconds: f64,
@@ -38,7 +40,7 @@ struct Shared {
 }
 
 impl Shared {
-    fn goes_on(&self) -> bool {
+    fn is_running(&self) -> bool {
         !self.is_over.load(SeqCst)
     }
 
@@ -54,7 +56,8 @@ pub struct Load {
 }
 
 impl Load {
-    /// Requests a Service from every node's own network, and makes ConfigMaps, each on a new connection.
+    /// Starts to request a Service from every node's network namespace, and to create ConfigMaps,
+    /// each on a new connection.
     pub fn start(rig: &Rig, service: &str) -> Self {
         Self::start_on(rig, service, rig.id())
     }
@@ -73,7 +76,8 @@ impl Load {
             .iter()
             .map(|node| containers.join(format!("node-{node}")))
             .collect();
-        // Each kube-proxy hears of a new Service in its own time. A machine that boots later gets no such grace.
+        // Each kube-proxy hears of a new Service in its own time. A machine that boots later gets
+        // no such grace.
         for bundle in &bundles {
             let namespace = eventually(|| network_of(boot_of(bundle).as_ref()).ok_or(bundle));
             eventually(|| inside(&namespace, || request(address)));
@@ -120,7 +124,7 @@ fn document(path: PathBuf) -> Option<Value> {
     Some(serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok()?["data"].take())
 }
 
-/// The first process of a node's machine.
+/// Returns the pid of the first process of a node's machine, which identifies one boot.
 fn boot_of(bundle: &Path) -> Option<Value> {
     document(bundle.join("run.json")).map(|run| run["process"]["pid"].clone())
 }
@@ -131,16 +135,17 @@ fn network_of(pid: Option<&Value>) -> Option<File> {
 
 fn inside<T: Send>(namespace: &File, work: impl FnOnce() -> T + Send) -> T {
     let moved = || {
-        crate::yard::enter(namespace);
+        crate::test_network::enter(namespace);
         work()
     };
     thread::scope(|scope| scope.spawn(moved).join().expect("the requests"))
 }
 
-/// From each boot of one node, once that could take a client's pod. A client ends with its machine.
+/// Sends requests from each boot of one node, once the node could run a client's pod. A request
+/// that fails because its machine was terminated does not count.
 fn request_from(bundle: &Path, address: SocketAddr, shared: &Shared) {
     let boot = || boot_of(bundle);
-    while shared.goes_on() {
+    while shared.is_running() {
         let pid = boot();
         let on_host = || {
             document(
@@ -159,7 +164,7 @@ fn request_from(bundle: &Path, address: SocketAddr, shared: &Shared) {
             continue;
         };
         inside(&namespace, || {
-            while shared.goes_on() && boot() == pid {
+            while shared.is_running() && boot() == pid {
                 let outcome = request(address);
                 shared.count(|tally| tally.requests += 1);
                 if let Err(error) = outcome
@@ -179,8 +184,9 @@ fn request_from(bundle: &Path, address: SocketAddr, shared: &Shared) {
 }
 
 fn request(address: SocketAddr) -> std::io::Result<()> {
-    let (mut stream, mut answer) = (TcpStream::connect_timeout(&address, LIMIT)?, String::new());
-    stream.set_read_timeout(Some(LIMIT))?;
+    let mut stream = TcpStream::connect_timeout(&address, REQUEST_TIMEOUT)?;
+    let mut answer = String::new();
+    stream.set_read_timeout(Some(REQUEST_TIMEOUT))?;
     stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
     stream.read_to_string(&mut answer)?;
     if answer.contains(" 200 OK") {
@@ -190,17 +196,15 @@ fn request(address: SocketAddr) -> std::io::Result<()> {
     }
 }
 
-/// At a fixed rate, however long each takes.
+/// Creates ConfigMaps at a fixed rate, however long each write takes.
 fn write(config: &Value, shared: &Arc<Shared>) {
     let pem = |value: &Value| {
         BASE64_STANDARD
             .decode(value.as_str().expect("a certificate"))
             .expect("Base64")
     };
-    let (cluster, user) = (
-        &config["clusters"][0]["cluster"],
-        &config["users"][0]["user"],
-    );
+    let cluster = &config["clusters"][0]["cluster"];
+    let user = &config["users"][0]["user"];
     let identity = [
         pem(&user["client-certificate-data"]),
         pem(&user["client-key-data"]),
@@ -210,11 +214,11 @@ fn write(config: &Value, shared: &Arc<Shared>) {
         .no_proxy()
         .tls_certs_only(
             reqwest::Certificate::from_pem_bundle(&pem(&cluster["certificate-authority-data"]))
-                .expect("the authority"),
+                .expect("the CA"),
         )
         .identity(reqwest::Identity::from_pem(&identity).expect("the credential"))
         .pool_max_idle_per_host(0)
-        .timeout(3 * LIMIT)
+        .timeout(3 * REQUEST_TIMEOUT)
         .build()
         .expect("a client");
     let url = format!(
@@ -222,7 +226,9 @@ fn write(config: &Value, shared: &Arc<Shared>) {
         cluster["server"].as_str().expect("the server")
     );
     let one = |name: String| {
-        let (client, url, shared) = (client.clone(), url.clone(), shared.clone());
+        let client = client.clone();
+        let url = url.clone();
+        let shared = shared.clone();
         async move {
             let attempt = async |is_retry: bool| match client
                 .post(&url)
@@ -252,12 +258,10 @@ fn write(config: &Value, shared: &Arc<Shared>) {
         .build()
         .expect("a runtime")
         .block_on(async {
-            let (mut writes, mut ticks, run) = (
-                tokio::task::JoinSet::new(),
-                tokio::time::interval(WRITE_EVERY),
-                fastrand::u32(..),
-            );
-            while shared.goes_on() {
+            let mut writes = tokio::task::JoinSet::new();
+            let mut ticks = tokio::time::interval(WRITE_EVERY);
+            let run = fastrand::u32(..);
+            while shared.is_running() {
                 ticks.tick().await;
                 writes.spawn(one(format!("load-{run}-{}", writes.len())));
             }
@@ -265,9 +269,10 @@ fn write(config: &Value, shared: &Arc<Shared>) {
         });
 }
 
-/// By the files that the cluster's processes run, whose folders are named by their versions.
+/// Reads the versions from the binaries that the cluster's processes run, whose directories are
+/// named after their versions.
 fn watch_skew(id: &str, shared: &Shared) {
-    while shared.goes_on() {
+    while shared.is_running() {
         let processes = fs::read_dir("/proc")
             .expect("/proc")
             .flatten()

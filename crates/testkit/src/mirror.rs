@@ -1,6 +1,8 @@
-//! A mirror of the projects' release files on loopback, made of real programs under their true versions.
+//! A mirror of the upstream projects' release files on loopback. It serves real binaries under
+//! their true versions.
 //!
-//! The paths and the checksum formats are written out here as each project publishes them, apart from the catalog.
+//! The paths and the checksum formats are written out here as each project publishes them, rather
+//! than taken from the catalog, so that a mistake in the catalog fails a test.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
@@ -233,10 +235,8 @@ impl Mirror {
 }
 
 fn list_checksum(file: &Path, list: &str, before: &str) {
-    let (sum, name) = (
-        sha256_of_file(file).expect("the checksum"),
-        file.file_name().expect("a name").display(),
-    );
+    let sum = sha256_of_file(file).expect("the checksum");
+    let name = file.file_name().expect("a name").display();
     fs::write(
         file.with_file_name(list),
         format!("{before}{sum}  {name}\n"),

@@ -10,17 +10,19 @@ use windlass_spec::Architecture;
 
 use crate::{block_on, eventually, run};
 
-/// Ends its server when it is dropped.
+/// A running registry, whose server is stopped when this is dropped.
 pub struct Registry {
     pub address: String,
-    /// It holds the program `registry`, and all that `./registry serve config.json` needs to serve the same elsewhere.
+    /// This directory holds the binary `registry`, and all that `./registry serve config.json`
+    /// needs to serve the same images elsewhere.
     pub folder: TempDir,
     server: Child,
 }
 
 impl Registry {
     pub fn start() -> Self {
-        let (folder, address) = (crate::scratch(), crate::stores::free_address());
+        let folder = crate::scratch();
+        let address = crate::stores::free_address();
         let program: PathBuf = folder.path().join("registry");
         fs::copy(crate::cache().root().join("registry"), &program)
             .expect("the registry, which scripts/test --all installs");
@@ -44,10 +46,8 @@ impl Registry {
 
     /// Pushes an image of one program, behind an index, as `repository:1`.
     pub fn push(&self, repository: &str, program: &Path) {
-        let (scratch, entry) = (
-            crate::scratch(),
-            format!("/{}", program.file_name().expect("a name").display()),
-        );
+        let scratch = crate::scratch();
+        let entry = format!("/{}", program.file_name().expect("a name").display());
         let archive = fs::File::create(scratch.path().join("image.tar")).expect("the archive");
         windlass_assets::write_image(repository, program, &[&entry], Architecture::Amd64, archive)
             .expect("the image");
@@ -71,18 +71,12 @@ impl Registry {
             &fs::read(scratch.path().join("index.json")).expect("the index"),
         )
         .expect("JSON");
-        (index["mediaType"], index["manifests"][0]["platform"]) = (
-            json!("application/vnd.oci.image.index.v1+json"),
-            json!({ "os": "linux", "architecture": "amd64" }),
-        );
-        let (inner, root) = (
-            &index["manifests"][0],
-            format!("http://{}/v2/{repository}", self.address),
-        );
-        let (manifest, text) = (
-            serde_json::from_slice::<Value>(&blob(inner)).expect("JSON"),
-            |value: &Value| value.as_str().unwrap_or_default().to_owned(),
-        );
+        index["mediaType"] = json!("application/vnd.oci.image.index.v1+json");
+        index["manifests"][0]["platform"] = json!({ "os": "linux", "architecture": "amd64" });
+        let inner = &index["manifests"][0];
+        let root = format!("http://{}/v2/{repository}", self.address);
+        let manifest = serde_json::from_slice::<Value>(&blob(inner)).expect("JSON");
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let pushed = block_on(async {
             let http = reqwest::Client::builder().no_proxy().build()?;
             for part in [&manifest["config"], &manifest["layers"][0]] {

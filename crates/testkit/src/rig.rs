@@ -1,4 +1,4 @@
-//! One cluster, with a store and a kubeconfig of its own.
+//! The harness of a scenario: one cluster, with its own state store and kubeconfig.
 
 use std::fs::{self, File};
 use std::os::unix::fs::chown;
@@ -14,7 +14,9 @@ use windlass_spec::{Architecture, catalog};
 use crate::cache::{self, cache};
 use crate::{Outcome, TestStore, eventually, host, run};
 
-/// Deletes its cluster when it is dropped.
+/// A rig is the harness of one scenario. It runs the real `windlass` binary and `kubectl` against
+/// one cluster, in a scratch home directory and a clean environment, so that no test can reach a
+/// developer's clusters. It deletes its cluster when it is dropped.
 pub struct Rig {
     pub name: String,
     /// The home folder, which holds the default store and kubeconfig.
@@ -22,12 +24,13 @@ pub struct Rig {
     program: PathBuf,
     user: Option<u32>,
     variables: Vec<(String, String)>,
-    /// Stores that must outlive the cluster.
+    /// These stores are held here, because they must outlive the cluster's deletion.
     stores: Vec<TestStore>,
 }
 
 impl Rig {
-    /// A rig that works offline, on a cache that holds the node image and the default version.
+    /// Creates a rig that works offline. The first call fills the cache with the node image and the
+    /// default Kubernetes version.
     pub fn new(program: impl AsRef<Path>, name: &str) -> Self {
         static WARM: Once = Once::new();
         let rig = |name: &str| {
@@ -52,20 +55,21 @@ impl Rig {
         rig(name).with("WINDLASS_OFFLINE", "1")
     }
 
-    /// Sets a variable. An empty one counts as unset.
+    /// Sets an environment variable for every command. An empty one counts as unset.
     pub fn with(mut self, name: &str, value: impl AsRef<Path>) -> Self {
         self.variables
             .push((name.into(), value.as_ref().display().to_string()));
         self
     }
 
-    /// Lets the commands reach a store, which ends after the cluster.
+    /// Lets the commands reach a store, which is stopped after the cluster is deleted.
     pub fn with_store(mut self, store: TestStore) -> Self {
         self.variables.extend(store.variables.clone());
         self.stores.push(store);
         self
     }
 
+    /// Downloads this Kubernetes version into the cache.
     pub fn with_version(self, version: &str) -> Self {
         cache::packages(version)
             .iter()
@@ -79,16 +83,17 @@ impl Rig {
         fs::copy(&self.program, &installed).expect("a copy of the program");
         chown(self.home.path(), Some(user), Some(user)).expect("the user's home");
         cache::link_cache(&self.path(".cache/windlass"), &["images", "programs"], user);
-        (self.program, self.user) = (installed, Some(user));
+        self.program = installed;
+        self.user = Some(user);
         self.with("WINDLASS_CACHE", "")
     }
 
-    /// From now on, commands are those of another Windlass.
+    /// Runs later commands with another `windlass` binary.
     pub fn use_program(&mut self, program: impl AsRef<Path>) {
         self.program = program.as_ref().into();
     }
 
-    /// Goes on with a copy of the binary that has another checksum, which it returns.
+    /// Switches to a copy of the binary that has another checksum, and returns that checksum.
     pub fn use_another_build(&mut self) -> String {
         let copy = self.path("another-windlass");
         run(
@@ -127,7 +132,8 @@ impl Rig {
         self.home.path().join(name)
     }
 
-    /// A command in the home folder, with nothing from the caller's environment that could lead to a real cluster.
+    /// Returns a command that runs in the home directory, with nothing from the caller's
+    /// environment that could lead to a real cluster.
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         let passed = [
@@ -156,13 +162,14 @@ impl Rig {
         command
     }
 
-    /// `windlass` with these words, and no `--name`.
+    /// Returns a `windlass` command with these arguments, and without `--name`.
     pub fn bare(&self, words: &str) -> Command {
         let mut command = self.command(&self.program);
         command.args(words.split_whitespace());
         command
     }
 
+    /// Runs `windlass` with these arguments on the rig's cluster.
     pub fn windlass(&self, words: &str) -> Outcome {
         run(&mut self.bare(&format!("--name {} {words}", self.name)), "")
     }
@@ -176,7 +183,8 @@ impl Rig {
         )
     }
 
-    /// Asserts that `exec` runs as root on this node, and carries all three streams and the exit code.
+    /// Asserts that `exec` runs as root on this node, and carries all three streams and the exit
+    /// code.
     #[track_caller]
     pub fn assert_exec_works(&self, node: &str) {
         let script =
@@ -219,9 +227,9 @@ impl Rig {
     }
 
     pub fn kubectl_command(&self, words: &str) -> Command {
-        let own = self.path(".cache/windlass/bin/kubectl");
-        let mut command = self.command(if own.exists() {
-            own
+        let installed = self.path(".cache/windlass/bin/kubectl");
+        let mut command = self.command(if installed.exists() {
+            installed
         } else {
             cache::program("kubectl")
         });
@@ -235,12 +243,14 @@ impl Rig {
         run(&mut self.kubectl_command(words), "")
     }
 
-    /// Writes `cluster.yaml`: a cluster with these `spec` fields, isolated and local unless they say otherwise, and a group for each name and `spec`.
+    /// Writes `cluster.yaml`: a cluster with these `spec` fields, isolated and local unless they
+    /// say otherwise, and a group for each name and `spec`.
     pub fn write_manifest(&self, fields: Value, groups: &[(&str, Value)]) {
         let document = |kind: &str, name: &str, spec: &Value| json!({ "apiVersion": "kops.k8s.io/v1alpha2", "kind": kind, "metadata": { "name": name }, "spec": spec });
         let mut spec = fields;
         if spec["cloudProvider"].is_null() {
-            (spec["cloudProvider"], spec["local"]["isolated"]) = (json!("local"), json!(true));
+            spec["cloudProvider"] = json!("local");
+            spec["local"]["isolated"] = json!(true);
         }
         let groups = groups
             .iter()
@@ -257,7 +267,7 @@ impl Rig {
             .join(&self.name)
     }
 
-    /// Absent until the lock is stored.
+    /// Returns the cluster's id, or `None` until its lockfile is stored.
     pub fn try_id(&self) -> Option<String> {
         let lock: Value =
             serde_json::from_slice(&fs::read(self.state().join("lock.json")).ok()?).ok()?;
@@ -273,12 +283,12 @@ impl Rig {
         Path::new("/var/lib/windlass/clusters").join(self.id())
     }
 
-    /// Ends a machine as a power cut would.
+    /// Stops a machine as a power cut would.
     pub fn kill_machine(&self, name: &str) {
         host::kill_cgroup(&format!("{}-node-{name}", self.id()));
     }
 
-    /// One field of each instance.
+    /// Returns one field of each instance that `get instances` lists.
     pub fn instances(&self, field: &str) -> Vec<String> {
         let listed = self.windlass("get instances -o json").json();
         listed
@@ -341,7 +351,8 @@ impl Drop for Rig {
     }
 }
 
-/// A Deployment and a Service that answer with the pod's name. `more` adds to the pods' spec.
+/// Returns a Deployment and a Service that answer with the pod's name. `more` is added to the pods'
+/// spec.
 pub fn web_server(name: &str, replicas: u32, more: Value) -> Value {
     let script =
         "mkdir /www; hostname > /www/index.html; echo serving; exec httpd -f -p 8080 -h /www";
@@ -362,7 +373,8 @@ pub fn web_server(name: &str, replicas: u32, more: Value) -> Value {
         .flatten()
         .filter(|(key, _)| !["image", "hostPort"].contains(&key.as_str()));
     fields.for_each(|(key, value)| pod[key] = value.clone());
-    let (metadata, labels) = (json!({ "name": name }), json!({ "app": name }));
+    let metadata = json!({ "name": name });
+    let labels = json!({ "app": name });
     let deployment = json!({ "replicas": replicas, "selector": { "matchLabels": labels }, "template": { "metadata": { "labels": labels }, "spec": pod } });
     let items = json!([
         { "apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment },

@@ -1,12 +1,13 @@
-//! Running commands, and waiting for conditions.
+//! Runs commands, and waits for conditions.
 
 use std::fmt::Debug;
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-const PATIENCE: Duration = Duration::from_secs(150);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(150);
 
+/// The exit code and the output of a finished command.
 #[derive(Debug, Clone)]
 pub struct Outcome {
     pub command: String,
@@ -38,7 +39,7 @@ pub fn run(command: &mut Command, input: &str) -> Outcome {
 }
 
 impl Outcome {
-    /// The output, or all that the command said if it failed.
+    /// Returns the command's stdout, or all of its output if it failed.
     pub fn result(self) -> Result<String, String> {
         match self.code {
             Some(0) => Ok(self.stdout),
@@ -83,13 +84,13 @@ pub fn eventually<T, E: Debug>(mut check: impl FnMut() -> Result<T, E>) -> T {
     loop {
         match check() {
             Ok(value) => return value,
-            Err(reason) => assert!(start.elapsed() < PATIENCE, "still not so: {reason:?}"),
+            Err(reason) => assert!(start.elapsed() < WAIT_TIMEOUT, "still not so: {reason:?}"),
         }
         std::thread::sleep(Duration::from_millis(200));
     }
 }
 
-/// The arguments of the last `windlass` command that a message suggests.
+/// Returns the arguments of the last `windlass` command that a message suggests.
 #[track_caller]
 pub fn suggested_command(message: &str) -> String {
     let command = message

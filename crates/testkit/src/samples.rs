@@ -1,11 +1,13 @@
-//! A value for each honoured field of the schema.
+//! A sample value for each manifest field that Windlass honours, so that a test can change every
+//! field in turn.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-/// Values for the fields that will not take any value of their type, by the end of their path. Below `also` is what
-/// must stand beside the field, and below `was` the value that it has before the change.
-const GIVEN: &str = r#"
+/// The samples for fields that don't accept just any value of their type, by the end of their path.
+/// `is` is the new value, `was` is the value before the change, and `also` has the sibling fields
+/// that must be set with it.
+const SAMPLE_VALUES: &str = r#"
 project: {is: b, was: a}
 gceServiceAccount: {is: a@b.test}
 gceAPIEndpoint: {is: 'https://b.test/compute/v1/'}
@@ -204,8 +206,9 @@ evictionSoftGracePeriod: {is: memory.available=7s}
 evictionMinimumReclaim: {is: memory.available=7Mi}
 "#;
 
-/// The `spec` in which the fields of an addon or a cloud count, by the start of their path.
-const BESIDE: &str = r#"
+/// The cluster `spec` that a field of an addon or a cloud needs in order to have an effect, by the
+/// start of the field's path.
+const REQUIRED_SPECS: &str = r#"
 iam: {cloudProvider: aws, serviceAccountIssuerDiscovery: {discoveryStore: 's3://a', enableAWSOIDCProvider: true}}
 serviceAccountIssuerDiscovery: {cloudProvider: aws, serviceAccountIssuerDiscovery: {discoveryStore: 's3://a'}}
 topology: {cloudProvider: aws, dnsZone: a.test}
@@ -243,7 +246,7 @@ podIdentityWebhook: {cloudProvider: aws, podIdentityWebhook: {enabled: true}}
 authentication: {cloudProvider: aws, authentication: {aws: {backendMode: CRD}}}
 "#;
 
-/// A group's own containerd can't have these, because a cluster's nodes share one set of programs.
+/// A group's own containerd can't have these, because a cluster's nodes share one set of binaries.
 const CLUSTER_ONLY: [&str; 4] = [
     "containerd.nvidiaGPU.",
     "containerd.version",
@@ -254,12 +257,12 @@ const CLUSTER_ONLY: [&str; 4] = [
 #[derive(Clone)]
 pub struct Sample {
     pub kind: String,
-    /// Below `spec`, with `[]` for a list's item.
+    /// The field's path below `spec`, with `[]` for a list's item.
     pub path: String,
     given: Value,
-    /// Of a field that needs one.
+    /// The cloud that the field needs, if it needs one.
     pub cloud: Option<String>,
-    /// For a field of an addon or a cloud.
+    /// The cluster `spec` that a field of an addon or a cloud needs in order to have an effect.
     pub beside: Option<Value>,
 }
 
@@ -271,7 +274,8 @@ pub fn ssh_key(byte: u8) -> String {
 }
 
 pub fn samples() -> Vec<Sample> {
-    let (schema, mut fields) = (windlass_spec::schema(), Vec::new());
+    let schema = windlass_spec::schema();
+    let mut fields = Vec::new();
     for (kind, document) in schema["definitions"].as_object().unwrap() {
         leaves(
             &document["properties"]["spec"],
@@ -285,8 +289,8 @@ pub fn samples() -> Vec<Sample> {
     fields.retain(|(kind, path, ..)| {
         kind == "Cluster" || !CLUSTER_ONLY.iter().any(|start| path.starts_with(start))
     });
-    let [mut given, beside] =
-        [GIVEN, BESIDE].map(|text| windlass_spec::yaml::from_str::<Value>(text).unwrap());
+    let [mut given, beside] = [SAMPLE_VALUES, REQUIRED_SPECS]
+        .map(|text| windlass_spec::yaml::from_str::<Value>(text).unwrap());
     given["publicKey"] = json!({ "is": ssh_key(2), "was": ssh_key(1) });
     let sample = |(kind, path, kind_of_value, cloud): (String, String, String, Option<String>)| {
         let given = given
@@ -320,6 +324,7 @@ pub fn samples() -> Vec<Sample> {
     fields.into_iter().map(sample).collect()
 }
 
+/// Calls `found` with the path, the type and the cloud of each honoured field below `schema`.
 fn leaves(
     schema: &Value,
     path: &str,
@@ -372,7 +377,7 @@ fn of_type(kind: &str) -> Value {
 }
 
 impl Sample {
-    /// The same on another cloud, without what stands beside it only on AWS.
+    /// Returns the same sample for another cloud, without the settings that only AWS has.
     pub fn on(&self, cloud: &str) -> Self {
         let mut spec = self.beside.clone().unwrap_or(json!({}));
         spec.as_object_mut().unwrap().retain(|key, _| {
@@ -385,7 +390,8 @@ impl Sample {
         }
     }
 
-    /// The documents before the change, or after it. A group's field is set in the workers' group.
+    /// Returns the documents before or after the change. A group's field is set in the workers'
+    /// group.
     pub fn applied_to(&self, mut documents: Vec<Value>, changed: bool) -> Vec<Value> {
         if self.given["alone"] == true && !changed {
             return documents;
@@ -394,7 +400,7 @@ impl Sample {
             documents.splice(..3, crate::variants::documents(spec.clone()));
             // A managed cluster has no control plane's group, and takes no SSH key.
             if documents.len() == 3 && self.kind != "SSHCredential" {
-                documents.retain(|own| own["kind"] != "SSHCredential");
+                documents.retain(|document| document["kind"] != "SSHCredential");
             }
         }
         if self.path.starts_with("topology.bastion") {
@@ -405,10 +411,8 @@ impl Sample {
             .iter_mut()
             .rfind(|document| document["kind"] == self.kind)
             .unwrap();
-        let (mut section, mut parts) = (
-            &mut document["spec"],
-            self.path.split('.').collect::<Vec<_>>(),
-        );
+        let mut section = &mut document["spec"];
+        let mut parts = self.path.split('.').collect::<Vec<_>>();
         let name = parts.pop().unwrap();
         for part in &parts {
             section = match part.strip_suffix("[]") {

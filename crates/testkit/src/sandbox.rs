@@ -1,4 +1,5 @@
-//! A stand-in for a user's machine: a network namespace with no way out, and an `/etc` with users of its own.
+//! A stand-in for a user's machine: a network namespace with no way out, and an `/etc` with users
+//! of its own.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -11,7 +12,8 @@ use crate::run;
 
 pub const SUDOER: u32 = 61001;
 pub const NO_SUDO: u32 = 61002;
-/// A web server in the sandbox, which is outside any cluster there. The address is one for documentation.
+/// A web server in the sandbox, which is outside any cluster there. The address is one for
+/// documentation.
 pub const OUTSIDE: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 7);
 /// The sandbox's resolver, which is on loopback as a desktop's is, gives `OUTSIDE` for this name.
 pub const OUTSIDE_NAME: &str = "outside.test";
@@ -88,10 +90,8 @@ fn answer(query: &[u8; 512]) -> Vec<u8> {
             .iter()
             .position(|byte| *byte == 0)
             .unwrap_or(0);
-    let (is_known, wants_address) = (
-        query[12..name_end] == *b"\x07outside\x04test",
-        query[name_end + 2] == 1,
-    );
+    let is_known = query[12..name_end] == *b"\x07outside\x04test";
+    let wants_address = query[name_end + 2] == 1;
     let header = [
         query[0],
         query[1],

@@ -12,10 +12,10 @@ use windlass_spec::{Asset, Origin};
 
 use crate::{eventually, gcs};
 
-/// Ends its server when it is dropped.
+/// A state store for one test, whose server is stopped when this is dropped.
 pub struct TestStore {
     pub location: String,
-    /// What a client needs in its environment.
+    /// The environment variables that a client needs.
     pub variables: Vec<(String, String)>,
     server: Option<Child>,
     is_read_only: Arc<AtomicBool>,
@@ -50,7 +50,8 @@ impl TestStore {
         Self::new(folder, location, &[], None)
     }
 
-    /// It throttles writes to an object as Google does, but a hundred times less, so that tests with many commands stay short.
+    /// The stand-in throttles writes to an object as Google does, but a hundred times less, so that
+    /// tests with many commands stay short.
     pub fn gcs() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").expect("a port");
         let address = listener.local_addr().expect("the port").to_string();
@@ -87,7 +88,8 @@ impl TestStore {
     }
 
     pub fn minio() -> Self {
-        let (folder, address) = (crate::scratch(), free_address());
+        let folder = crate::scratch();
+        let address = free_address();
         std::fs::create_dir_all(folder.path().join("data/state")).expect("the bucket");
         let checksum = "64ec235861580506d91aea596e7459afe2587322567246a35b247318606db43b";
         let mut command = program(
@@ -119,7 +121,8 @@ impl TestStore {
     }
 
     pub fn vault() -> Self {
-        let (folder, address) = (crate::scratch(), free_address());
+        let folder = crate::scratch();
+        let address = free_address();
         let checksum = "c76ca68dffd0ef1a685e5261e1e4ab9b40afc7e45ddc599b39cd65eddaef3f95";
         let mut command = program("vault", "vault-2.0.1-hfc2019e_0.conda", checksum, &folder);
         command.args([
@@ -142,9 +145,9 @@ impl TestStore {
 
 impl Drop for TestStore {
     fn drop(&mut self) {
-        self.server
-            .iter_mut()
-            .for_each(|server| crate::host::kill(server, false));
+        if let Some(server) = &mut self.server {
+            crate::host::kill(server, false);
+        }
     }
 }
 
@@ -179,7 +182,8 @@ fn program(name: &str, file: &str, sha256: &str, home: &TempDir) -> Command {
 
 fn wait_for(address: &str, path: &str) {
     eventually(|| {
-        let (mut stream, mut answer) = (TcpStream::connect(address)?, String::new());
+        let mut stream = TcpStream::connect(address)?;
+        let mut answer = String::new();
         write!(
             stream,
             "GET {path} HTTP/1.0\r\nHost: {address}\r\nX-Vault-Token: tester\r\n\r\n"

@@ -7,7 +7,8 @@ use windlass_assets::Silent;
 
 use crate::Outcome;
 
-/// Fills the cache, which needs a way out the first time.
+/// Downloads OpenTofu and these providers into the cache, which needs network access the first
+/// time.
 pub fn fetch(providers: &[&str]) {
     crate::block_on(windlass_tofu::install(
         &crate::cache(),
@@ -18,7 +19,8 @@ pub fn fetch(providers: &[&str]) {
     .expect("OpenTofu");
 }
 
-/// `env` is that program, with the environment to run in.
+/// Runs OpenTofu in `folder`. `env` is a command for the binary `env`, with the environment to run
+/// in.
 pub fn run(mut env: Command, provider: &str, folder: &Path, words: &str) -> Outcome {
     let mirror = folder.join(".mirror");
     let _ = std::fs::remove_dir_all(&mirror);

@@ -1,30 +1,32 @@
-//! Clusters that between them have every addon in each of its modes.
+//! The clusters of `variants.yaml`, which between them have every addon in each of its modes.
 
 use serde_json::{Value, json};
 use windlass_spec::{Cluster, Diagnostics, Manifest, Shape};
 
-/// Each one's `spec`, and the words of `variants.yaml`.
+/// Returns each variant's `spec`, with the words that its addons must have. A word after `!` must
+/// be absent.
 pub fn all() -> Vec<(Value, String)> {
     let all: Vec<Value> =
         windlass_spec::yaml::from_str(include_str!("../variants.yaml")).expect("the variants");
     all.iter()
-        .map(|own| {
+        .map(|variant| {
             (
-                own["spec"].clone(),
-                own["has"].as_str().expect("its words").into(),
+                variant["spec"].clone(),
+                variant["has"].as_str().expect("its words").into(),
             )
         })
         .collect()
 }
 
-/// The default cluster, with these fields. On a cloud it has a zone and a machine type.
+/// Returns the documents of the default cluster with these fields. On a cloud, it also gets a zone
+/// and a machine type.
 pub fn documents(spec: Value) -> Vec<Value> {
     let mut documents = Shape::default()
         .generate(&"dev".parse().expect("a name"), "local")
         .expect("a cluster")
         .values();
     let subnet = json!({ "name": "a", "zone": "us-east-1a", "cidr": "172.20.32.0/19" });
-    let (of_cluster, of_group) = match spec["cloudProvider"].as_str() {
+    let (cluster_fields, group_fields) = match spec["cloudProvider"].as_str() {
         Some("aws") => (
             json!({ "subnets": [subnet], "kubernetesApiAccess": ["192.0.2.0/24"] }),
             json!({ "machineType": "m5.large" }),
@@ -51,12 +53,12 @@ pub fn documents(spec: Value) -> Vec<Value> {
         _ => (json!({}), json!({})),
     };
     for document in &mut documents {
-        let own = if document["kind"] == "Cluster" {
-            &of_cluster
+        let fields = if document["kind"] == "Cluster" {
+            &cluster_fields
         } else {
-            &of_group
+            &group_fields
         };
-        windlass_addons::merge(&mut document["spec"], own.clone());
+        windlass_addons::merge(&mut document["spec"], fields.clone());
         if spec["cloudProvider"] == "metal" && document["kind"] != "Cluster" {
             document["spec"] = json!({ "role": document["spec"]["role"], "hosts": [{ "name": document["metadata"]["name"] }] });
         }

@@ -21,24 +21,27 @@ fn each_feature_has_its_needs_and_no_other_features() {
     let mut faults = Vec::new();
     for (spec, words) in variants::all() {
         let cluster = variants::resolve(&variants::documents(spec.clone())).unwrap();
-        let (needs, all) = (
-            needs(&cluster),
-            addons(&cluster, cluster.kubernetes_version.minor()),
-        );
+        let needs = needs(&cluster);
+        let all = addons(&cluster, cluster.kubernetes_version.minor());
         let releases: Vec<_> = all
             .iter()
-            .map(|own| {
+            .map(|addon| {
                 (
-                    &own.release.name,
-                    own.release.chart.version(),
-                    &own.release.values,
+                    &addon.release.name,
+                    addon.release.chart.version(),
+                    &addon.release.values,
                 )
             })
             .collect();
         let permissions: Vec<_> = needs
             .permissions
             .iter()
-            .map(|own| format!("{}={:?}={}", own.role, own.scope, own.action))
+            .map(|permission| {
+                format!(
+                    "{}={:?}={}",
+                    permission.role, permission.scope, permission.action
+                )
+            })
             .collect();
         let text = json!([needs, permissions, releases]).to_string();
         let is_wrong =
@@ -55,64 +58,64 @@ fn each_feature_has_its_needs_and_no_other_features() {
 
 const REFUSED: &str = r#"
 - [{networking: {calico: {}, cilium: {}}}, one pod network]
-- [{networking: {amazonvpc: {}}}, needs cloud aws]
-- [{networking: {calico: {bpfEnabled: true}}, kubeProxy: {enabled: true}}, takes kube-proxy's place]
+- [{networking: {amazonvpc: {}}}, requires cloudProvider aws]
+- [{networking: {calico: {bpfEnabled: true}}, kubeProxy: {enabled: true}}, data plane replaces kube-proxy]
 - [{networking: {calico: {}}, kubeProxy: {enabled: false}}, no Service works]
-- [{networking: {calico: {bpfExternalServiceMode: DSR}}}, mode of the eBPF]
-- [{networking: {calico: {encapsulationMode: vxlan, ipipMode: Always}}}, encapsulation is vxlan]
-- [{networking: {calico: {vxlanMode: Always}}}, encapsulation is ipip]
-- [{networking: {calico: {crossSubnet: true, ipipMode: Always}}}, says otherwise]
-- [{networking: {calico: {awsSrcDstCheck: Disable}}}, needs cloud aws]
+- [{networking: {calico: {bpfExternalServiceMode: DSR}}}, DSR requires the eBPF]
+- [{networking: {calico: {encapsulationMode: vxlan, ipipMode: Always}}}, encapsulationMode is vxlan]
+- [{networking: {calico: {vxlanMode: Always}}}, encapsulationMode is ipip]
+- [{networking: {calico: {crossSubnet: true, ipipMode: Always}}}, contradicts ipipMode]
+- [{networking: {calico: {awsSrcDstCheck: Disable}}}, requires cloudProvider aws]
 - [{cloudProvider: aws, networking: {calico: {awsSrcDstCheck: Enable}}}, would drop]
 - [{networking: {calico: {nftablesMode: Disabled}}}, both use nftables]
-- [{networking: {calico: {version: v3.31.7}}}, from v3.32.0]
+- [{networking: {calico: {version: v3.31.7}}}, v3.32.0 or newer]
 - [{networking: {calico: {ipv4AutoDetectionMethod: guess}}}, no such method]
-- [{networking: {calico: {typhaPrometheusMetricsPort: 1}}}, metrics are off]
+- [{networking: {calico: {typhaPrometheusMetricsPort: 1}}}, metrics are disabled]
 - [{networking: {calico: {encapsulationMode: none}}}, "use one of ipip, vxlan"]
-- [{networking: {cilium: {enableNodePort: true}}, kubeProxy: {enabled: true}}, takes kube-proxy's place]
+- [{networking: {cilium: {enableNodePort: true}}, kubeProxy: {enabled: true}}, makes Cilium replace kube-proxy]
 - [{networking: {cilium: {enableNodePort: false}}, kubeProxy: {enabled: false}}, no Service works]
 - [{networking: {cilium: {enableRemoteNodeIdentity: false}}}, no longer turn it off]
 - [{networking: {cilium: {encryptionType: wireguard}}}, encryption is off]
 - [{networking: {cilium: {enableEncryption: true, nodeEncryption: true}}}, needs WireGuard]
-- [{networking: {cilium: {ipam: eni}}}, needs cloud aws]
-- [{cloudProvider: aws, networking: {cilium: {ipam: eni, tunnel: vxlan}}}, need no tunnel]
+- [{networking: {cilium: {ipam: eni}}}, requires cloudProvider aws]
+- [{cloudProvider: aws, networking: {cilium: {ipam: eni, tunnel: vxlan}}}, use no tunnel]
 - [{networking: {cilium: {autoDirectNodeRoutes: true}}}, through a tunnel]
-- [{networking: {cilium: {enableBPFMasquerade: true}}}, in kube-proxy's place]
-- [{networking: {cilium: {ingress: {enabled: true}}}}, in kube-proxy's place]
-- [{networking: {cilium: {enableNodePort: true, enableL7Proxy: false, gatewayAPI: {enabled: true}}}}, Gateway API need it]
+- [{networking: {cilium: {enableBPFMasquerade: true}}}, only if Cilium replaces kube-proxy]
+- [{networking: {cilium: {ingress: {enabled: true}}}}, only if Cilium replaces kube-proxy]
+- [{networking: {cilium: {enableNodePort: true, enableL7Proxy: false, gatewayAPI: {enabled: true}}}}, Gateway API need the L7 proxy]
 - [{networking: {cilium: {bpfLBSockHostNSOnly: true}}}, bpfLBSock is off]
 - [{networking: {cilium: {clusterID: 1}}}, needs a name]
 - [{networking: {cilium: {hubble: {metrics: [dns]}}}}, Hubble is off]
-- [{networking: {flannel: {}}, kubeProxy: {enabled: false}}, serves no Service]
+- [{networking: {flannel: {}}, kubeProxy: {enabled: false}}, needs kube-proxy for Services]
 - [{networking: {flannel: {}}, kubeControllerManager: {allocateNodeCIDRs: false}}, a range for each node]
-- [{networking: {flannel: {backend: udp}}}, '"udp" is not known']
-- [{kubeDNS: {nodeLocalDNS: {enabled: true}}, kubelet: {clusterDNS: 10.0.0.1}}, own cache]
-- [{kubeDNS: {serverIP: 10.0.0.1}}, the cluster's is 100.64.0.10]
-- [{kubeDNS: {stubDomains: {a.test: ['}']}}}, not an address]
-- [{metricsServer: {enabled: true}, kubelet: {authenticationTokenWebhook: false}}, by token]
-- [{clusterAutoscaler: {enabled: true}}, needs cloud aws or gce]
-- [{cloudProvider: aws, clusterAutoscaler: {enabled: true, expander: price}}, needs cloud gce]
-- [{cloudProvider: gce, clusterAutoscaler: {enabled: true, awsUseStaticInstanceList: true}}, needs cloud aws]
-- [{cloudProvider: aws, clusterAutoscaler: {enabled: true, customPriorityExpanderConfig: {'1': [a]}}}, not priority]
+- [{networking: {flannel: {backend: udp}}}, '"udp" is not a valid value']
+- [{kubeDNS: {nodeLocalDNS: {enabled: true}}, kubelet: {clusterDNS: 10.0.0.1}}, bypass the node-local DNS cache]
+- [{kubeDNS: {serverIP: 10.0.0.1}}, "the cluster's value, 100.64.0.10"]
+- [{kubeDNS: {stubDomains: {a.test: ['}']}}}, must be an IP address]
+- [{metricsServer: {enabled: true}, kubelet: {authenticationTokenWebhook: false}}, with a token]
+- [{clusterAutoscaler: {enabled: true}}, requires cloudProvider aws or gce]
+- [{cloudProvider: aws, clusterAutoscaler: {enabled: true, expander: price}}, requires cloudProvider gce]
+- [{cloudProvider: gce, clusterAutoscaler: {enabled: true, awsUseStaticInstanceList: true}}, requires cloudProvider aws]
+- [{cloudProvider: aws, clusterAutoscaler: {enabled: true, customPriorityExpanderConfig: {'1': [a]}}}, only to the priority expander]
 - [{cloudProvider: aws, clusterAutoscaler: {enabled: true, expander: priority, customPriorityExpanderConfig: {a: [a]}}}, whole number]
-- [{cloudProvider: aws, nodeTerminationHandler: {enableRebalanceMonitoring: true}}, drains on every notice]
-- [{cloudProvider: gce, nodeTerminationHandler: {enabled: true}}, needs cloud aws]
-- [{cloudProvider: aws, authentication: {aws: {identityMappings: [{arn: a, username: a}]}}}, only the backend CRD]
+- [{cloudProvider: aws, nodeTerminationHandler: {enableRebalanceMonitoring: true}}, always drains a node]
+- [{cloudProvider: gce, nodeTerminationHandler: {enabled: true}}, requires cloudProvider aws]
+- [{cloudProvider: aws, authentication: {aws: {identityMappings: [{arn: a, username: a}]}}}, only the CRD backend]
 - [{cloudProvider: aws, authentication: {aws: {backendMode: CRD, identityMappings: [{arn: a}]}}}, and a username]
-- [{cloudProvider: aws, authentication: {aws: {}}, kubeAPIServer: {authenticationTokenWebhookConfigFile: /a}}, one such webhook]
-- [{certManager: {enabled: true, hostedZoneIDs: [Z]}}, needs cloud aws]
+- [{cloudProvider: aws, authentication: {aws: {}}, kubeAPIServer: {authenticationTokenWebhookConfigFile: /a}}, only one token webhook]
+- [{certManager: {enabled: true, hostedZoneIDs: [Z]}}, requires cloudProvider aws]
 - [{certManager: {enabled: true, nameservers: [a, b, c, d]}}, at most three]
-- [{snapshotController: {enabled: true, installDefaultClass: true}}, needs cloud aws or gce]
-- [{cloudConfig: {manageStorageClasses: true}}, needs cloud aws or gce]
+- [{snapshotController: {enabled: true, installDefaultClass: true}}, requires cloudProvider aws or gce]
+- [{cloudConfig: {manageStorageClasses: true}}, requires cloudProvider aws or gce]
 - [{logShipper: {enabled: true}}, needs a name]
-- [{assets: {containerRegistry: a.test, containerProxy: b.test}}, is set too]
-- [{addons: [{name: metrics-server, version: 1.0.0}]}, not switched on]
+- [{assets: {containerRegistry: a.test, containerProxy: b.test}}, can't be combined with containerRegistry]
+- [{addons: [{name: metrics-server, version: 1.0.0}]}, metrics-server is not enabled]
 - [{addons: [{name: a}]}, repository is required]
 - [{addons: [{name: a, content: 'kind: A'}]}, lacks apiVersion]
 - [{addons: [{name: a, repository: 'https://a.test', version: 1.10}]}, as a number]
 - [{addons: [{name: a, repository: 'https://a.test', version: 1.0.0, after: [b]}]}, no release "b"]
 - [{addons: [{name: a, repository: 'https://a.test', version: 1.0.0, after: [a]}]}, wait for each other]
-- [{addons: [{manifest: 's3://a/b.yaml'}]}, no addon channel]
+- [{addons: [{manifest: 's3://a/b.yaml'}]}, does not read kOps addon channels]
 "#;
 
 #[test]
@@ -164,7 +167,7 @@ fn requests_grow_with_the_cluster() {
 fn only_a_pin_that_is_known_not_to_fit_the_minor_is_certain() {
     let doubt = |spec: &str, minor, name| {
         named(&cluster(spec), minor, name)
-            .doubt
+            .compatibility_warning
             .map(|doubt| doubt.is_certain)
     };
     let cilium = |version: &str, minor| {
@@ -206,23 +209,23 @@ fn only_a_pin_that_is_known_not_to_fit_the_minor_is_certain() {
 
 #[test]
 fn nodes_get_what_their_addons_need_unless_the_manifest_says_otherwise() {
-    let mut own = cluster(
+    let mut resolved = cluster(
         "{cloudProvider: aws, networking: {calico: {bpfEnabled: true, wireguardEnabled: true}}}",
     );
-    windlass_addons::meet_needs_of_nodes(&mut own);
-    let settings = &own.groups[1].settings;
+    windlass_addons::meet_needs_of_nodes(&mut resolved);
+    let settings = &resolved.groups[1].settings;
     assert!(
         settings.components["kube-proxy"].disabled
             && settings.packages == ["wireguard-tools"]
             && settings.kernel_modules.contains(&"wireguard".into())
     );
     for (spec, limit) in [("{}", "29"), ("{maxPods: 7}", "7")] {
-        let mut own = cluster(&format!(
+        let mut resolved = cluster(&format!(
             "{{cloudProvider: aws, networking: {{amazonvpc: {{}}}}, kubelet: {spec}}}"
         ));
-        windlass_addons::meet_needs_of_nodes(&mut own);
+        windlass_addons::meet_needs_of_nodes(&mut resolved);
         assert!(
-            own.groups[1].settings.components["kubelet"]
+            resolved.groups[1].settings.components["kubelet"]
                 .flag_values()
                 .contains(&("max-pods", limit.into()))
         );

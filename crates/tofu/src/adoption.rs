@@ -1,5 +1,6 @@
-//! Finding what exists though the state lacks it: because a command was killed, or because the
-//! operator applied the files.
+//! Finds and imports ("adopts") the cluster's resources that exist although OpenTofu's state lacks
+//! them. That happens when a command is killed, or when the operator has applied the Terraform
+//! files.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,6 +20,7 @@ fn search_of(identity: &str) -> String {
     format!("search for {identity}")
 }
 
+/// Returns the module with an `import` block for each of the `wanted` identities.
 fn importing(module: &Module, wanted: &BTreeSet<&str>) -> Module {
     let mut importing = module.clone();
     for block in module
@@ -48,7 +50,7 @@ fn importing(module: &Module, wanted: &BTreeSet<&str>) -> Module {
     importing
 }
 
-/// Returns these identities, and all that can only have been created after them.
+/// Returns these identities, and those of all blocks that depend on them.
 fn with_dependents<'a>(module: &'a Module, mut all: BTreeSet<&'a str>) -> BTreeSet<&'a str> {
     let prerequisites: Vec<_> = module
         .blocks
@@ -63,8 +65,9 @@ fn with_dependents<'a>(module: &'a Module, mut all: BTreeSet<&'a str>) -> BTreeS
     all
 }
 
-/// Machines are made after their grants, but go on existing if somebody revokes one. They must be
-/// looked for all the same.
+/// Returns the module without its dependencies on role grants. Machines are created after their
+/// grants, but still exist if somebody revokes one, so a missing grant must not end the search for
+/// them.
 fn without_waits_for_grants(module: &Module, grant_types: &[&str]) -> Module {
     let grants: BTreeSet<&String> = module
         .blocks
@@ -73,14 +76,13 @@ fn without_waits_for_grants(module: &Module, grant_types: &[&str]) -> Module {
         .map(|block| &block.identity)
         .collect();
     let mut relaxed = module.clone();
-    relaxed
-        .blocks
-        .iter_mut()
-        .for_each(|block| block.needs.retain(|need| !grants.contains(need)));
+    for block in &mut relaxed.blocks {
+        block.needs.retain(|need| !grants.contains(need));
+    }
     relaxed
 }
 
-/// The pending blocks that can be looked for.
+/// Returns the identities of the pending blocks that the state lacks and that can be imported.
 pub(crate) fn candidates(record: &Record) -> BTreeSet<&str> {
     let mut addresses = Addresses::default();
     let stored = resources(&record.state);
@@ -101,7 +103,8 @@ pub(crate) fn candidates(record: &Record) -> BTreeSet<&str> {
         .collect()
 }
 
-/// A record in which those blocks of `wanted` are pending that somebody may have created by hand.
+/// Returns a record whose pending blocks are those of `wanted` that somebody may have created by
+/// hand.
 pub(crate) fn search_for_handmade(wanted: &Module, state: &Value) -> Record {
     let mut record = Record {
         module: wanted.clone(),
@@ -114,41 +117,37 @@ pub(crate) fn search_for_handmade(wanted: &Module, state: &Value) -> Record {
         .iter_mut()
         .filter(|block| block.may_exist)
     {
-        // It may exist without the others that Windlass would have created before it.
+        // The resource may exist without those that Windlass would have created before it.
         block.needs.clear();
         record.pending.insert(block.identity.clone());
     }
     record
 }
 
-/// Returns the resources that the state should get, by address. Nothing is changed.
-pub(crate) async fn find(
+/// Plans the import of `wanted`, and removes from it what does not exist, until a plan succeeds.
+/// Returns the addresses of that plan, or `None` if nothing is left to import.
+async fn plan_imports<'a>(
     workspace: &Workspace,
-    record: &Record,
-    id: &ClusterId,
-    grant_types: &[&str],
-) -> Result<BTreeMap<String, Value>> {
-    let module = &without_waits_for_grants(&record.module, grant_types);
-    let mut wanted = candidates(record);
-    let addresses = loop {
-        if wanted.is_empty() {
-            return Ok(BTreeMap::new());
+    module: &'a Module,
+    state: &Value,
+    wanted: &mut BTreeSet<&'a str>,
+) -> Result<Option<Addresses>> {
+    while !wanted.is_empty() {
+        let mut importing = importing(module, wanted);
+        // This plan is never applied, so `prevent_destroy` could only make it fail.
+        for block in &mut importing.blocks {
+            block.prevent_destroy = false;
         }
-        let mut importing = importing(module, &wanted);
-        importing
-            .blocks
-            .iter_mut()
-            .for_each(|block| block.prevent_destroy = false);
         let addresses = workspace.write(&importing)?;
         let mut planned = BTreeSet::new();
-        let note = |message: Value| {
-            _ = planned.insert(text_or_empty(&message["change"]["resource"]["addr"]).to_owned())
+        let record_planned = |message: Value| {
+            planned.insert(text_or_empty(&message["change"]["resource"]["addr"]).to_owned());
         };
         let Err(Failed(diagnostics)) = workspace
-            .plan(&record.state, &["-refresh=false".into()], note)
+            .plan(state, &["-refresh=false".into()], record_planned)
             .await?
         else {
-            break addresses;
+            return Ok(Some(addresses));
         };
         // Few errors name their resource, but a plan that has failed still lists those that it has
         // found.
@@ -163,9 +162,24 @@ pub(crate) async fn find(
                 .any(|diagnostic| diagnostic.cause != Cause::NotFound)
         {
             return Err(anyhow::Error::from(Failed(diagnostics))
-                .context("can't look for what an earlier command may have made"));
+                .context("can't look for the resources that an earlier command may have created"));
         }
-        wanted = &wanted - &with_dependents(module, missing);
+        *wanted = &*wanted - &with_dependents(module, missing);
+    }
+    Ok(None)
+}
+
+/// Returns the resources to add to the state, by address. This changes nothing.
+pub(crate) async fn find(
+    workspace: &Workspace,
+    record: &Record,
+    id: &ClusterId,
+    grant_types: &[&str],
+) -> Result<BTreeMap<String, Value>> {
+    let module = &without_waits_for_grants(&record.module, grant_types);
+    let mut wanted = candidates(record);
+    let Some(addresses) = plan_imports(workspace, module, &record.state, &mut wanted).await? else {
+        return Ok(BTreeMap::new());
     };
     let found = workspace.found()?;
     let found = resources(&found);
@@ -198,7 +212,8 @@ pub(crate) async fn find(
     let entry = |(block, resource): (&Block, &Value)| {
         let mut resource = resource.clone();
         let instance = &mut resource["instances"][0];
-        // An import knows neither what it depends on, nor settings that only the provider keeps.
+        // An imported resource has neither its dependencies nor the settings that only the state
+        // holds, so they are filled in from the module.
         let needed: BTreeSet<&str> = record
             .module
             .blocks

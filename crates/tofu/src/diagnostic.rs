@@ -1,9 +1,10 @@
-//! OpenTofu's errors. They have no codes, so their text is read once, here.
+//! Parses OpenTofu's errors. They have no codes, so their text is classified once, here.
 
 use serde_json::Value;
 use windlass_terraform::json::text_or_empty;
 
-/// How the providers say that a resource does not exist. Any other error must not pass for that.
+/// How Terraform's providers say that a resource does not exist. No other error must be mistaken
+/// for that, or an existing resource would be created twice.
 const NOT_FOUND_PHRASES: [&str; 9] = [
     "cannot find binding",
     "non-existent remote object",
@@ -66,7 +67,7 @@ impl Diagnostic {
         Some(Self::new(words.join(" "), address))
     }
 
-    /// The first address in the text. OpenTofu names a protected resource nowhere else.
+    /// Returns the first address in the text. OpenTofu names a protected resource nowhere else.
     pub fn mentioned_address(&self, is_address: impl Fn(&str) -> bool) -> Option<&str> {
         self.text.split(' ').find(|word| is_address(word))
     }
@@ -82,7 +83,7 @@ impl From<Failed> for anyhow::Error {
             None => diagnostic.text,
         };
         let lines: Vec<String> = diagnostics.into_iter().map(line).collect();
-        anyhow::anyhow!("OpenTofu has failed:\n{}", lines.join("\n"))
+        anyhow::anyhow!("OpenTofu failed:\n{}", lines.join("\n"))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The pinned OpenTofu, and its providers.
+//! Downloads the pinned OpenTofu and its providers.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -35,7 +35,8 @@ const PROVIDERS: [(&str, (&str, &str)); 3] = [
         ),
     ),
 ];
-/// Elsewhere, OpenTofu comes from its makers, and fetches the providers itself.
+/// Whether conda-forge's packages are used. On other systems, OpenTofu comes from its own releases,
+/// and downloads the providers itself.
 const IS_PACKAGED: bool = cfg!(all(target_os = "linux", target_arch = "x86_64"));
 /// The name of OpenTofu's settings file, in the folder that is given to [`install`].
 pub(crate) const SETTINGS: &str = "settings.tfrc";
@@ -45,7 +46,9 @@ fn pin(provider: &str) -> Result<(&'static str, &'static str)> {
         .iter()
         .find(|(name, _)| *name == provider)
         .map(|(_, pin)| *pin)
-        .with_context(|| format!("no provider {provider} is pinned"))
+        .with_context(|| {
+            format!("this Windlass has no pinned version of the Terraform provider {provider}")
+        })
 }
 
 pub(crate) fn version_of(provider: &str) -> Result<&'static str> {
@@ -65,11 +68,11 @@ fn packaged(name: &str, build: &str, (version, sha256): (&str, &str), binary: &s
     }
 }
 
-/// Takes the checksums out of the lock file that `init` has written into `folder`.
+/// Removes the checksums from the lock file that `init` has written into `folder`.
 ///
-/// With them, every plan, show and apply hashes the provider anew, and that is up to 1 GB. A
-/// packaged provider was checked against its pin when it came into the cache, and `init` has only
-/// hashed that same file.
+/// With them, every plan, show and apply hashes the provider again, which is up to 1 GB. A packaged
+/// provider was checked against its pin when it entered the cache, and `init` has only hashed that
+/// same file.
 pub(crate) fn skip_repeated_checksums(providers: &[&str], folder: &Path) -> Result<()> {
     if !IS_PACKAGED {
         return Ok(());
@@ -84,8 +87,8 @@ pub(crate) fn skip_repeated_checksums(providers: &[&str], folder: &Path) -> Resu
     fs::write(folder.join(".terraform.lock.hcl"), text).context("can't write OpenTofu's lock file")
 }
 
-/// Returns the binary and its settings file. It writes the settings into `folder`, which must be on
-/// the cache's file system.
+/// Installs OpenTofu, and returns the paths of its binary and its settings file. The settings are
+/// written into `folder`, which must be on the cache's file system.
 pub async fn install(
     cache: &Cache,
     providers: &[&str],
@@ -102,13 +105,18 @@ pub async fn install(
             let fetched = cache
                 .fetch(&packaged(&name, "h520bb56_0", pin, &binary), progress)
                 .await?;
-            // OpenTofu follows no symbolic link there.
+            // OpenTofu does not follow symbolic links in a mirror, so this is a hard link.
             let directory = mirror.join(format!(
                 "registry.opentofu.org/hashicorp/{provider}/{version}/linux_amd64"
             ));
             fs::create_dir_all(&directory)
                 .and_then(|()| fs::hard_link(fetched.join(&binary), directory.join(&binary)))
-                .with_context(|| format!("can't fill {}", directory.display()))?;
+                .with_context(|| {
+                    format!(
+                        "can't link the provider {provider} into {}",
+                        directory.display()
+                    )
+                })?;
         }
         format!(
             "provider_installation {{\n  filesystem_mirror {{\n    path = {mirror:?}\n  }}\n}}\n"
@@ -116,21 +124,24 @@ pub async fn install(
     } else {
         let version = TOFU.0;
         let system = std::env::consts::OS.replace("macos", "darwin");
-        let start = format!(
+        let url_prefix = format!(
             "https://github.com/opentofu/opentofu/releases/download/v{version}/tofu_{version}"
         );
         let url = format!(
-            "{start}_{system}_{}.tar.gz",
+            "{url_prefix}_{system}_{}.tar.gz",
             windlass_protocol::architecture()
         );
         tofu.origin = Origin::Release {
             url,
-            checksum_url: format!("{start}_SHA256SUMS"),
+            checksum_url: format!("{url_prefix}_SHA256SUMS"),
         };
         tofu.sha256 = None;
-        let kept = cache.root().join("tofu/providers");
-        fs::create_dir_all(&kept).with_context(|| format!("can't make {}", kept.display()))?;
-        format!("plugin_cache_dir = {kept:?}\nplugin_cache_may_break_dependency_lock_file = true\n")
+        let plugin_cache = cache.root().join("tofu/providers");
+        fs::create_dir_all(&plugin_cache)
+            .with_context(|| format!("can't create {}", plugin_cache.display()))?;
+        format!(
+            "plugin_cache_dir = {plugin_cache:?}\nplugin_cache_may_break_dependency_lock_file = true\n"
+        )
     };
     fs::write(folder.join(SETTINGS), settings)
         .with_context(|| format!("can't write into {}", folder.display()))?;

@@ -1,5 +1,8 @@
-//! Carries out a module through a pinned OpenTofu. Its state is in our store, and its plan becomes
-//! one of ours.
+//! Applies a Terraform module with a pinned OpenTofu, for the providers that do not call their
+//! cloud's API directly.
+//!
+//! OpenTofu's state is stored in Windlass's state store, in a document that this crate calls the
+//! *record*. OpenTofu's plan is translated into the steps of a Windlass plan. Start at [`Tofu`].
 
 mod adoption;
 mod diagnostic;

@@ -1,4 +1,4 @@
-//! One run of OpenTofu, which never outlives this process.
+//! Runs OpenTofu as a child process that never outlives this one.
 
 use std::process::Stdio;
 use std::time::Duration;
@@ -12,14 +12,14 @@ use tokio::time::Instant;
 
 use crate::diagnostic::{Diagnostic, Failed};
 
-/// This script kills the process group, which has the providers too, when its standard input
-/// closes. That is a pipe from this process, so it closes however this process ends.
+/// This script kills the process group, which includes the providers, when its standard input
+/// closes. That input is a pipe from this process, so it closes however this process ends.
 const KILL_WITH_PARENT: &str =
     r#"exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" 3<&-"#;
 /// After an interrupt, OpenTofu has this long to stop the providers and to store its state.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// A command to which the binary and its arguments are still to be added.
+/// Returns a command to which the caller adds the binary and its arguments.
 pub(crate) fn command() -> Command {
     let mut command = Command::new("sh");
     command
@@ -56,15 +56,26 @@ async fn supervise(
     mut on_message: impl FnMut(Value),
     stop: impl Future<Output = anyhow::Error>,
 ) -> Result<Result<(), Failed>> {
-    let mut child = command.spawn().context("can't run sh")?;
+    let mut child = command
+        .spawn()
+        .context("can't run sh, which starts OpenTofu")?;
     // `Child::wait` would close the input, and the script would then kill OpenTofu.
-    let _stdin = child.stdin.take().context("OpenTofu has no pipes")?;
-    let stdout = child.stdout.take().context("OpenTofu has no pipes")?;
-    let mut stderr = child.stderr.take().context("OpenTofu has no pipes")?;
+    let _stdin = child
+        .stdin
+        .take()
+        .context("can't connect to OpenTofu's standard streams")?;
+    let stdout = child
+        .stdout
+        .take()
+        .context("can't connect to OpenTofu's standard streams")?;
+    let mut stderr = child
+        .stderr
+        .take()
+        .context("can't connect to OpenTofu's standard streams")?;
     let process = child
         .id()
         .and_then(|id| Pid::from_raw(id.try_into().ok()?))
-        .context("OpenTofu has no id")?;
+        .context("can't get OpenTofu's process id")?;
     let mut diagnostics = Vec::new();
     let mut stderr_bytes = Vec::new();
     let read_messages = async {
@@ -79,12 +90,12 @@ async fn supervise(
     };
     let status = {
         let mut exit = std::pin::pin!(async {
-            tokio::join!(
+            let (_, _, status) = tokio::join!(
                 read_messages,
                 stderr.read_to_end(&mut stderr_bytes),
                 child.wait()
-            )
-            .2
+            );
+            status
         });
         tokio::select! {
             status = &mut exit => status.context("can't wait for OpenTofu")?,

@@ -1,4 +1,5 @@
-//! What the store holds for OpenTofu.
+//! The record: the document in the state store that holds OpenTofu's state, and what Windlass needs
+//! in order to resume an interrupted run.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,8 +18,8 @@ pub(crate) struct Record {
     pub state: Value,
     /// The module that was last applied or written to files. With it, a deletion needs no manifest.
     pub module: Module,
-    /// The identities of what may exist though the state lacks it. OpenTofu stores a resource only
-    /// some time after it has made it.
+    /// The identities of the resources that may exist although the state lacks them. OpenTofu
+    /// stores a resource only some time after it has created it.
     pub pending: BTreeSet<String>,
     /// Each resource's instance group, by address, for as long as the state has the resource.
     pub groups: BTreeMap<String, String>,

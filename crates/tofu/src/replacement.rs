@@ -1,8 +1,9 @@
-//! Replacing a resource in two steps, so that other steps, such as a drain, can come between them.
+//! Replaces a resource in two steps, so that other steps, such as a drain, can come between them.
 //!
-//! OpenTofu would create the successor and destroy the old resource in one run. So before it plans,
-//! the old one is moved to an address of its own in the state. The plan then has a creation and a
-//! deletion, and a command that is killed between the two leaves a state that has both resources.
+//! OpenTofu would create the new resource and destroy the old one in a single run. So before it
+//! plans, the old one is moved to an address of its own in the state. The plan then has a creation
+//! and a deletion, and a command that is killed between the two leaves a state that has both
+//! resources.
 
 use std::collections::BTreeMap;
 
@@ -60,8 +61,8 @@ pub(crate) fn assign_addresses(record: &mut Record, wanted: &Module) {
         .into_iter()
         .map(|(key, group)| (moved(key), group))
         .collect();
-    // The identity of such a block is its address. These two tell the tags that Windlass has set
-    // from other people's.
+    // The identity of such a block is its address, so it moves too. `tags_to_remove` and the stored
+    // module tell the tags that Windlass has set from other people's.
     record.tags_to_remove = std::mem::take(&mut record.tags_to_remove)
         .into_iter()
         .map(|(key, tags)| (moved(key), tags))
@@ -77,7 +78,14 @@ mod tests {
 
     /// `stored` has each pool's label and its name in the cloud. Returns the same after the moves.
     fn assigned(stored: &[(&str, &str)], wanted_name: &str) -> Vec<String> {
-        let resource = |(label, name): &(&str, &str)| json!({ "mode": "managed", "type": "a_pool", "name": label, "instances": [{ "attributes": { "name": name } }] });
+        let resource = |(label, name): &(&str, &str)| {
+            json!({
+                "mode": "managed",
+                "type": "a_pool",
+                "name": label,
+                "instances": [{ "attributes": { "name": name } }],
+            })
+        };
         let mut record = Record {
             state: json!({ "resources": stored.iter().map(resource).collect::<Vec<_>>() }),
             groups: stored
@@ -123,7 +131,7 @@ mod tests {
             assigned(&[("nodes-a", "nodes-a")], "nodes-b"),
             ["nodes-a=nodes-a"]
         );
-        // The manifest is set back in the middle of a replacement.
+        // The manifest's change is undone in the middle of a replacement.
         let both = [("nodes", "nodes-b"), ("old_nodes-a", "nodes-a")];
         assert_eq!(
             assigned(&both, "nodes-a"),

@@ -13,6 +13,7 @@ pub type Attributes = BTreeMap<String, Value>;
 /// A type of resource that the cloud deletes together with another.
 pub struct Part {
     pub kind: &'static str,
+    /// The type of the resource that this one is deleted with.
     pub of: &'static str,
 }
 
@@ -21,7 +22,7 @@ pub(crate) fn address_of(resource: &Value) -> String {
     format!("{kind}.{}", text_or_empty(&resource["name"]))
 }
 
-/// The resources of a state, by address. Data sources are left out.
+/// Returns the resources of a state, by address. Data sources are left out.
 pub(crate) fn resources(state: &Value) -> BTreeMap<String, &Value> {
     items(&state["resources"])
         .filter(|resource| resource["mode"] == "managed" && !resource["instances"][0].is_null())
@@ -29,7 +30,7 @@ pub(crate) fn resources(state: &Value) -> BTreeMap<String, &Value> {
         .collect()
 }
 
-/// The list of resources, unless nothing has been applied yet.
+/// Returns the list of resources, or `None` if nothing has been applied yet.
 pub(crate) fn resources_mut(state: &mut Value) -> Option<&mut Vec<Value>> {
     state.get_mut("resources")?.as_array_mut()
 }
@@ -57,9 +58,9 @@ pub(crate) fn extended(state: &Value, more: impl Iterator<Item = Value>) -> Valu
     state
 }
 
-/// An interrupted creation leaves its resource tainted, and OpenTofu would replace it. This clears
-/// the mark where that can't work: the resource must not be destroyed, or its successor would be
-/// created first and under the same name.
+/// Clears the taint of resources that can't be replaced. An interrupted creation leaves its
+/// resource tainted, and OpenTofu would replace it. That fails if the resource must not be
+/// destroyed, or if its replacement would be created first under the same name.
 pub(crate) fn untaint(state: &mut Value, blocks: &HashMap<&str, &Block>) {
     let is_irreplaceable = |block: &&Block| {
         block.prevent_destroy || block.body["lifecycle"]["create_before_destroy"] == true
@@ -77,15 +78,15 @@ pub(crate) fn untaint(state: &mut Value, blocks: &HashMap<&str, &Block>) {
     }
 }
 
-/// Removes from a state each part whose whole is in that state too.
+/// Removes each part from a state that also has the resource that the part is deleted with.
 pub(crate) fn leave_out(parts: &[Part], state: &mut Value) {
     let Some(stored) = resources_mut(state) else {
         return;
     };
     for part in parts {
-        let is_whole =
+        let is_parent =
             |resource: &Value| resource["type"] == part.of && !resource["instances"][0].is_null();
-        if stored.iter().any(is_whole) {
+        if stored.iter().any(is_parent) {
             stored.retain(|resource| resource["type"] != part.kind);
         }
     }
@@ -98,7 +99,14 @@ mod tests {
     #[test]
     fn a_part_is_left_to_the_cloud_only_if_what_it_is_part_of_is_deleted() {
         let remaining = |kinds: &[&str]| {
-            let resource = |kind: &&str| json!({ "mode": "managed", "type": kind, "name": "x", "instances": [{}] });
+            let resource = |kind: &&str| {
+                json!({
+                    "mode": "managed",
+                    "type": kind,
+                    "name": "x",
+                    "instances": [{}],
+                })
+            };
             let mut state = json!({ "resources": kinds.iter().map(resource).collect::<Vec<_>>() });
             leave_out(
                 &[Part {

@@ -23,8 +23,8 @@ pub(crate) struct StateServer {
 
 type Reply = (StatusCode, String);
 
-/// axum runs handlers as tasks of their own, which can't borrow the store. So they pass each
-/// request on to [`StateServer::serve`].
+/// A request from OpenTofu. axum runs handlers as separate tasks, which can't borrow the store, so
+/// they pass each request on to [`StateServer::serve`].
 struct Request {
     /// This is absent for a read.
     new_state: Option<Value>,

@@ -1,4 +1,5 @@
-//! Turns OpenTofu's plan into resources from which our planner makes the same steps.
+//! Translates OpenTofu's plan into desired and observed resources, from which Windlass's planner
+//! derives the same steps.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Mutex, PoisonError};
@@ -23,7 +24,7 @@ fn id_of(address: &str) -> ResourceId {
     ResourceId::terraform(kind, name)
 }
 
-/// `text` takes the place of each part for which `mask` has `true`.
+/// Returns `value` with `text` in place of each part for which `mask` has `true`.
 fn masked(value: &Value, mask: &Value, text: &str) -> Value {
     match (value, mask) {
         (_, Value::Bool(true)) => json!(text),
@@ -78,7 +79,35 @@ fn changes(plan: &Value) -> impl Iterator<Item = &Value> {
     items(&plan["resource_changes"]).filter(|change| change["mode"] == "managed")
 }
 
-/// `blocks` and `groups` are by address.
+/// Returns the condition that makes Windlass's planner choose the action that OpenTofu has chosen.
+fn condition(plan: &Value, address: &str, change: &Value, actions: &[&str]) -> Condition {
+    let has_drifted = items(&plan["resource_drift"]).any(|drift| drift["address"] == address);
+    let immutable_attributes: Vec<String> = items(&change["replace_paths"])
+        .map(|path| {
+            items(path)
+                .filter_map(Value::as_str)
+                .collect::<Vec<_>>()
+                .join(".")
+        })
+        .collect();
+    match actions {
+        ["update"] if has_drifted => Condition::NeedsRepair(
+            "it differs from the manifest, or was changed outside Windlass".into(),
+        ),
+        ["update"] => Condition::NeedsRepair("it differs from the manifest".into()),
+        // Only a replacement has two actions.
+        [_, _] if immutable_attributes.is_empty() => {
+            Condition::NeedsReplacing("its creation never finished".into())
+        }
+        [_, _] => Condition::NeedsReplacing(format!(
+            "its {} can't change",
+            immutable_attributes.join(", ")
+        )),
+        _ => Condition::Sound,
+    }
+}
+
+/// Returns the desired and the observed resources of a plan. `blocks` and `groups` are by address.
 pub(crate) fn translate(
     plan: &Value,
     state: &Value,
@@ -91,15 +120,15 @@ pub(crate) fn translate(
     for entry in changes(plan) {
         let address = text_or_empty(&entry["address"]);
         let change = &entry["change"];
+        // A deposed object is an old copy that an interrupted replacement has left at the same
+        // address.
         let id = id_of(
             &entry["deposed"]
                 .as_str()
                 .map_or(address.into(), |key| format!("{address} ({key})")),
         );
-        let (block, actions): (_, Vec<&str>) = (
-            blocks.get(address),
-            items(&change["actions"]).map(text_or_empty).collect(),
-        );
+        let block = blocks.get(address);
+        let actions: Vec<&str> = items(&change["actions"]).map(text_or_empty).collect();
         let group = block
             .and_then(|block| block.group.as_ref())
             .or(groups.get(address));
@@ -120,36 +149,13 @@ pub(crate) fn translate(
         }
         let before = masked(&change["before"], &change["before_sensitive"], "(secret)");
         if actions != ["create"] {
-            let has_drifted =
-                items(&plan["resource_drift"]).any(|drift| drift["address"] == address);
-            let forcing: Vec<String> = items(&change["replace_paths"])
-                .map(|path| {
-                    items(path)
-                        .filter_map(Value::as_str)
-                        .collect::<Vec<_>>()
-                        .join(".")
-                })
-                .collect();
-            let condition = match actions[..] {
-                ["update"] if has_drifted => Condition::NeedsRepair(
-                    "it differs from the manifest, or was changed by others".into(),
-                ),
-                ["update"] => Condition::NeedsRepair("it differs from the manifest".into()),
-                [_, _] if forcing.is_empty() => {
-                    Condition::NeedsReplacing("it was never finished".into())
-                }
-                [_, _] => {
-                    Condition::NeedsReplacing(format!("its {} can't change", forcing.join(", ")))
-                }
-                _ => Condition::Sound,
-            };
             let needs = stored
                 .get(address)
                 .into_iter()
                 .flat_map(|resource| items(&resource["instances"][0]["dependencies"]));
             observed.push(
                 with_facts!(Observed::new(id.clone(), before.clone()))
-                    .condition(condition)
+                    .condition(condition(plan, address, change, &actions))
                     .needs(needs.map(|dependency| id_of(text_or_empty(dependency)))),
             );
         }
@@ -181,7 +187,14 @@ mod tests {
         let entry = |name: &str, actions: Value| {
             let before = json!({ "size": 1, "key": "hidden" });
             let after = json!({ "size": if name == "same" { 1 } else { 2 }, "key": "hidden" });
-            let change = json!({ "actions": actions, "before": before, "after": after, "before_sensitive": { "key": true }, "after_sensitive": { "key": true }, "replace_paths": [["size"]] });
+            let change = json!({
+                "actions": actions,
+                "before": before,
+                "after": after,
+                "before_sensitive": { "key": true },
+                "after_sensitive": { "key": true },
+                "replace_paths": [["size"]],
+            });
             json!({ "address": format!("a_b.{name}"), "mode": "managed", "change": change })
         };
         let all = [

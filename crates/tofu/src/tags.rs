@@ -1,7 +1,7 @@
-//! Keeping the tags that others have added.
+//! Preserves the tags that other people have added.
 //!
-//! The providers of AWS and Azure remove every tag that a module lacks. So OpenTofu gets a module
-//! that has other people's tags too, with the values that they have now. The record keeps the
+//! Terraform's providers for AWS and Azure remove every tag that a module lacks. So OpenTofu gets a
+//! module that also has other people's tags, with their current values. The record stores the
 //! module without them.
 
 use std::collections::BTreeSet;
@@ -18,7 +18,8 @@ fn keys(tags: &Value) -> impl Iterator<Item = &String> {
     tags.as_object().into_iter().flat_map(|tags| tags.keys())
 }
 
-/// Each map of tags in a block, as JSON pointers into its body and into its resource's attributes.
+/// Returns each map of tags in a block, as a pair of JSON pointers: one into the block's body, and
+/// one into its resource's attributes.
 fn tag_maps(block: &Block) -> Vec<(String, String)> {
     let top = block.body[TAGS]
         .is_object()
@@ -40,7 +41,7 @@ fn addresses_of(module: &Module) -> Addresses {
     addresses
 }
 
-/// The keys that Windlass has set on a resource and that the next module may not have.
+/// Returns the keys that Windlass has set on a resource, which the next module may no longer have.
 fn set_before<'a>(record: &'a Record, identity: &str) -> BTreeSet<&'a String> {
     let earlier = record
         .module
@@ -55,6 +56,7 @@ fn set_before<'a>(record: &'a Record, identity: &str) -> BTreeSet<&'a String> {
         .collect()
 }
 
+/// Returns `wanted` with the tags that exist in `known` and that Windlass has not set.
 pub(crate) fn with_foreign_tags(wanted: &Module, record: &Record, known: &Attributes) -> Module {
     let addresses = addresses_of(wanted);
     let mut module = wanted.clone();
@@ -84,8 +86,8 @@ pub(crate) fn with_foreign_tags(wanted: &Module, record: &Record, known: &Attrib
     module
 }
 
-/// The keys that Windlass has set and `wanted` lacks. They are stored with it, since the apply may
-/// stop before they go.
+/// Returns the keys that Windlass has set and `wanted` lacks. They are stored with the module,
+/// because the apply may stop before they are removed.
 pub(crate) fn to_remove(wanted: &Module, record: &Record) -> TagKeys {
     let of_block = |block: &Block| {
         let dropped = set_before(record, &block.identity)
@@ -104,7 +106,7 @@ pub(crate) fn to_remove(wanted: &Module, record: &Record) -> TagKeys {
         .collect()
 }
 
-/// Forgets the keys that have gone, so that somebody else may use them.
+/// Forgets the keys that have been removed, so that somebody else may use them.
 pub(crate) fn forget_removed(record: &mut Record, known: &Attributes) {
     let addresses = addresses_of(&record.module);
     record.tags_to_remove.retain(|identity, dropped| {

@@ -1,4 +1,4 @@
-//! A scratch folder in which OpenTofu works.
+//! A temporary directory in which OpenTofu runs. It holds the module and the saved plan.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -21,6 +21,7 @@ pub(crate) struct Workspace {
     folder: TempDir,
     binary: PathBuf,
     server: StateServer,
+    /// The lock on this file tells other commands that the directory is not abandoned.
     _in_use: File,
 }
 
@@ -44,7 +45,7 @@ impl Workspace {
     pub async fn open(cache: &Cache, module: &Module, progress: &dyn Progress) -> Result<Self> {
         let runs = cache.root().join("tofu/runs");
         remove_abandoned(&runs);
-        let make = || {
+        let create = || {
             fs::create_dir_all(&runs)?;
             let folder = tempfile::Builder::new()
                 .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
@@ -58,7 +59,7 @@ impl Workspace {
             .map(|()| (folder, in_use))
         };
         let (folder, _in_use) =
-            make().with_context(|| format!("can't make a folder in {}", runs.display()))?;
+            create().with_context(|| format!("can't create a directory in {}", runs.display()))?;
         let providers: Vec<&str> = module
             .required
             .iter()
@@ -79,6 +80,7 @@ impl Workspace {
         Ok(workspace)
     }
 
+    /// Writes the module with the pinned provider versions, and returns its addresses.
     pub fn write(&self, module: &Module) -> Result<Addresses> {
         let mut module = module.clone();
         let mut addresses = Addresses::default();
@@ -86,20 +88,22 @@ impl Workspace {
             *versions = install::version_of(name)?.into();
         }
         let text = module.render(&mut addresses);
-        fs::write(self.folder.path().join("main.tf"), text).context("can't write the module")?;
+        fs::write(self.folder.path().join("main.tf"), text)
+            .context("can't write the Terraform module")?;
         Ok(addresses)
     }
 
-    /// The operator's variables reach the providers, and none changes what OpenTofu itself does.
+    /// The operator's environment reaches the providers, but no variable that would change what
+    /// OpenTofu itself does.
     fn command(&self, action: &str, arguments: &[&str]) -> Result<tokio::process::Command> {
         let mut command = process::command();
-        let is_tofus = |name: &String| {
+        let configures_opentofu = |name: &String| {
             (name.starts_with("TF_") || name.starts_with("TOFU_")) && !name.starts_with("TF_LOG")
         };
-        std::env::vars_os()
-            .filter_map(|(name, _)| name.into_string().ok())
-            .filter(is_tofus)
-            .for_each(|name| _ = command.env_remove(name));
+        let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        for name in names.filter(configures_opentofu) {
+            command.env_remove(name);
+        }
         command
             .env(
                 "TF_CLI_CONFIG_FILE",
@@ -116,6 +120,7 @@ impl Workspace {
         Ok(command)
     }
 
+    /// Runs a subcommand that may read `state` and may not write it.
     async fn read_only(
         &self,
         action: &str,
@@ -149,7 +154,7 @@ impl Workspace {
             .await??;
         anyhow::ensure!(
             shown["format_version"].is_string(),
-            "OpenTofu has shown no plan"
+            "`tofu show` printed no plan"
         );
         Ok(shown)
     }
@@ -165,7 +170,7 @@ impl Workspace {
         read().context("can't read OpenTofu's plan")
     }
 
-    /// Carries out the last plan.
+    /// Applies the last plan. `write` stores each new state, and returns whether that has worked.
     pub async fn apply(
         &self,
         state: &Value,

@@ -12,18 +12,19 @@ use crate::median;
 
 const CLUSTER: &str = "--cloud aws --zones us-east-1a,us-east-1b,us-east-1c --control-plane-count 3 --topology private --networking calico";
 const DELAY: Duration = Duration::from_millis(50);
-/// The workers' groups, and the calls of kOps 1.37.0-alpha.1 for a plan and for Terraform output.
+/// Each row has a number of worker groups, and the calls that kOps 1.37.0-alpha.1 makes for a plan
+/// and for Terraform output.
 const BASELINE: [(usize, usize, usize); 2] = [(3, 299, 97), (50, 957, 473)];
 
-/// The calls, and the medians of the wall time and of the command's own processor time.
+/// Returns the number of calls, and the medians of the wall time and of the command's own processor
+/// time.
 fn measure(aws: &Aws, words: &str, runs: u32) -> Result<(usize, f64, f64)> {
-    let (mut walls, mut processors) = (Vec::new(), Vec::new());
+    let mut walls = Vec::new();
+    let mut processors = Vec::new();
     for _ in 0..runs {
-        aws.front().calls.clear();
-        let (mut command, start) = (
-            aws.rig.bare(&format!("--name {} {words}", aws.rig.name)),
-            Instant::now(),
-        );
+        aws.proxy().calls.clear();
+        let mut command = aws.rig.bare(&format!("--name {} {words}", aws.rig.name));
+        let start = Instant::now();
         let ended = command
             .stdout(Stdio::null())
             .stderr(Stdio::null())
@@ -36,12 +37,12 @@ fn measure(aws: &Aws, words: &str, runs: u32) -> Result<(usize, f64, f64)> {
         walls.push(start.elapsed().as_secs_f64());
         processors.push((ended.rusage.utime + ended.rusage.stime).as_secs_f64());
     }
-    Ok((aws.front().calls.len(), median(walls), median(processors)))
+    Ok((aws.proxy().calls.len(), median(walls), median(processors)))
 }
 
 pub fn run(windlass: &Path, runs: u32) -> Result<()> {
     let aws = Aws::start(windlass, "bench.example.test");
-    aws.make_zone("example.test");
+    aws.create_zone("example.test");
     aws.rig
         .windlass(&format!("create cluster {CLUSTER} --dns public"))
         .ok();
@@ -53,12 +54,12 @@ pub fn run(windlass: &Path, runs: u32) -> Result<()> {
                 .ok();
         }
         aws.rig.windlass("update cluster --yes").ok();
-        aws.front().delay = DELAY;
+        aws.proxy().delay = DELAY;
         let plan = "update cluster --detailed-exitcode";
         let (calls, wall, processor) = measure(&aws, plan, runs)?;
-        aws.front().rounds = Some(0);
+        aws.proxy().rounds = Some(0);
         measure(&aws, plan, 1)?;
-        let rounds = aws.front().rounds.take().unwrap_or_default();
+        let rounds = aws.proxy().rounds.take().unwrap_or_default();
         let ratio = of_plan as f64 / calls as f64;
         println!(
             "{groups} groups, plan: {calls} calls ({ratio:.1} times fewer than kOps) in {rounds} rounds, {processor:.2} s of processor, {wall:.1} s"
@@ -69,7 +70,7 @@ pub fn run(windlass: &Path, runs: u32) -> Result<()> {
         println!(
             "{groups} groups, Terraform: {calls} calls ({ratio:.1} times fewer than kOps), {processor:.2} s of processor, {wall:.1} s"
         );
-        aws.front().delay = Duration::ZERO;
+        aws.proxy().delay = Duration::ZERO;
     }
     Ok(())
 }

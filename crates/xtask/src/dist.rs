@@ -1,23 +1,25 @@
-//! `dist`: static programs, which run as the agent whatever the version of an image's glibc.
+//! `dist`: builds static binaries, which run as the agent whatever the version of an image's glibc.
 
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-/// Rust's name, and that of `spec.assets.agents`.
+/// Each architecture has its name in Rust, and its name in `spec.assets.agents`.
 const ARCHITECTURES: [(&str, &str); 2] = [("x86_64", "Amd64"), ("aarch64", "Arm64")];
 
 fn has_target(target: &str) -> bool {
     let printed = Command::new("rustc")
         .args(["--print", "target-libdir", "--target", target])
         .output();
-    printed.is_ok_and(|own| Path::new(String::from_utf8_lossy(&own.stdout).trim()).is_dir())
+    printed.is_ok_and(|output| Path::new(String::from_utf8_lossy(&output.stdout).trim()).is_dir())
 }
 
-/// With musl if Rust has it here, and else with a static glibc, which may still load the image's modules to resolve names.
+/// Builds with musl if that target is installed. Otherwise it links glibc statically, which may
+/// still load the image's modules to resolve names.
 pub fn run(folder: &Path) -> Result<()> {
-    std::fs::create_dir_all(folder).with_context(|| format!("can't make {}", folder.display()))?;
+    std::fs::create_dir_all(folder)
+        .with_context(|| format!("can't create {}", folder.display()))?;
     let mut built = 0;
     for (architecture, key) in ARCHITECTURES {
         let targets = ["musl", "gnu"].map(|libc| format!("{architecture}-unknown-linux-{libc}"));

@@ -46,19 +46,19 @@ fn runtime() -> Result<tokio::runtime::Runtime> {
         .build()?)
 }
 
-/// Every node has finished before the first pass, which makes that the longest listing there can be.
+/// Every node has finished before the first pass, which makes that the longest listing there can
+/// be.
 pub fn run() -> Result<()> {
-    let (store, bundle) = (TestStore::minio(), tempfile::NamedTempFile::new()?);
+    let store = TestStore::minio();
+    let bundle = tempfile::NamedTempFile::new()?;
     let line = |number| {
         format!(
             "kubelet: pod {} has started, and the line is as long as such lines are\n",
             Revision::of(&number)
         )
     };
-    let (journal, mut header) = (
-        (0..JOURNAL_LINES).map(line).collect::<String>(),
-        tar::Header::new_gnu(),
-    );
+    let journal = (0..JOURNAL_LINES).map(line).collect::<String>();
+    let mut header = tar::Header::new_gnu();
     header.set_size(journal.len() as u64);
     header.set_mode(0o600);
     let mut archive = tar::Builder::new(GzEncoder::new(&bundle, Compression::fast()));
@@ -72,9 +72,10 @@ pub fn run() -> Result<()> {
 
         let start = Instant::now();
         ensure!(requests::finished(&dumps, &id).await?.len() == NODES, "bundles are missing");
-        let (listing, start) = (start.elapsed().as_secs_f64(), Instant::now());
-        // The cheapest call that there is: for a document that does not exist.
-        let ask = async |name: String| dumps.read(&windlass_state::documents::admission(&name)).await.map(drop);
+let listing = start.elapsed().as_secs_f64();
+let start = Instant::now();
+        // The baseline uses the cheapest possible call, which reads a document that does not exist.
+        let ask = async |name: String| dumps.read(&windlass_state::documents::node_record(&name)).await.map(drop);
         stream::iter(names()).map(ask).buffer_unordered(16).try_collect::<()>().await?;
         let asking = start.elapsed().as_secs_f64();
         println!("{NODES} nodes on MinIO, each with a journal of {} kB", journal.len() / 1000);
@@ -97,18 +98,17 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// In a process of its own, so that the memory is its own.
+/// Collects the bundles. This runs in a process of its own, so that only its memory is measured.
 pub fn collect(location: &str) -> Result<()> {
     runtime()?.block_on(async {
-        let (proxy, endpoint) = (
-            TcpListener::bind("127.0.0.1:0").await?,
-            std::env::var("S3_ENDPOINT")?,
-        );
+        let proxy = TcpListener::bind("127.0.0.1:0").await?;
+        let endpoint = std::env::var("S3_ENDPOINT")?;
         let variables = std::env::vars().chain([(
             "S3_ENDPOINT".into(),
             format!("http://{}", proxy.local_addr()?),
         )]);
-        let ((dumps, id), folder) = (dumps(location, variables)?, windlass_testkit::scratch());
+        let (dumps, id) = dumps(location, variables)?;
+        let folder = windlass_testkit::scratch();
         let server = endpoint
             .strip_prefix("http://")
             .context("the endpoint is not plain HTTP")?
@@ -119,7 +119,8 @@ pub fn collect(location: &str) -> Result<()> {
             }
         });
 
-        let (most, start) = (Cell::new(0), Instant::now());
+        let most = Cell::new(0);
+        let start = Instant::now();
         let on_pass = |_| most.set(most.get().max(LISTINGS.swap(0, SeqCst)));
         let missing = windlass_ops::diagnose::collect_bundles(
             &dumps,
@@ -149,8 +150,8 @@ async fn count_listings(client: TcpStream, server: String) -> std::io::Result<()
     [&client, &server]
         .iter()
         .try_for_each(|stream| stream.set_nodelay(true))?;
-    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
-        (client.into_split(), server.into_split());
+    let (mut from_client, mut to_client) = client.into_split();
+    let (mut from_server, mut to_server) = server.into_split();
     tokio::spawn(async move { tokio::io::copy(&mut from_server, &mut to_client).await });
     let mut buffer = [0; 16384];
     while let length @ 1.. = from_client.read(&mut buffer).await? {

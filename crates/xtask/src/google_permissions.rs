@@ -1,6 +1,8 @@
-//! `check-google-permissions`: whether Google has every permission and predefined role that Windlass names.
+//! `check-google-permissions`: whether Google has every permission and predefined role that
+//! Windlass names.
 //!
-//! A test holds every rendered module to the mock's list of permissions, and this holds that list to Google's.
+//! A test holds every rendered module to the mock's list of permissions, and this holds that list
+//! to Google's.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -14,8 +16,9 @@ fn read(path: &Path) -> Result<Value> {
     serde_json::from_slice(&bytes).with_context(|| format!("{} is not JSON", path.display()))
 }
 
-/// `published` has the roles of each permission. `testable` has each permission's level of support in custom roles.
-fn faults(
+/// `published` has the roles of each permission. `testable` has each permission's level of support
+/// in custom roles.
+fn problems(
     names: &BTreeSet<String>,
     published: &Value,
     testable: Option<&Value>,
@@ -35,33 +38,33 @@ fn faults(
                 .context("the testable permissions must be a list")
         })
         .transpose()?;
-    let mut faults = Vec::new();
+    let mut problems = Vec::new();
     for name in names {
         if name.starts_with("roles/") {
             if !roles.contains(name.as_str()) {
-                faults.push(format!("the role {name} does not exist"));
+                problems.push(format!("the role {name} does not exist"));
             }
         } else if !published.contains_key(name) {
-            faults.push(format!("the permission {name} does not exist"));
+            problems.push(format!("the permission {name} does not exist"));
         } else if let Some(testable) = testable {
             // Google leaves the level out where it is SUPPORTED.
             let entry = testable.iter().find(|entry| entry["name"] == *name);
             if entry.is_none_or(|entry| entry["customRolesSupportLevel"] == "NOT_SUPPORTED") {
-                faults.push(format!(
+                problems.push(format!(
                     "the permission {name} can't be in a project's custom role"
                 ));
             }
         }
     }
-    Ok(faults)
+    Ok(problems)
 }
 
 pub fn run(published: &Path, testable: Option<&Path>) -> Result<()> {
     let mut names = permissions::of_addons();
     names.extend(permissions::known().into_iter().map(str::to_owned));
     let testable = testable.map(read).transpose()?;
-    let faults = faults(&names, &read(published)?, testable.as_ref())?;
-    ensure!(faults.is_empty(), "{}", faults.join("\n"));
+    let problems = problems(&names, &read(published)?, testable.as_ref())?;
+    ensure!(problems.is_empty(), "{}", problems.join("\n"));
     println!("All {} permissions and roles exist.", names.len());
     if testable.is_none() {
         println!("NOT CHECKED: support in custom roles, which needs --testable.");
@@ -76,7 +79,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_that_google_lacks_or_keeps_out_of_custom_roles_is_a_fault() {
+    fn a_name_that_google_lacks_or_keeps_out_of_custom_roles_is_reported() {
         let published = json!({ "a.b.get": [{ "id": "roles/a.viewer" }], "a.b.list": [] });
         let testable = json!([{ "name": "a.b.get" }, { "name": "a.b.list", "customRolesSupportLevel": "NOT_SUPPORTED" }]);
         let names: BTreeSet<String> = [
@@ -89,7 +92,7 @@ mod tests {
         .map(String::from)
         .into();
         assert_eq!(
-            faults(&names, &published, Some(&testable)).unwrap(),
+            problems(&names, &published, Some(&testable)).unwrap(),
             [
                 "the permission a.b.list can't be in a project's custom role",
                 "the permission a.c.get does not exist",

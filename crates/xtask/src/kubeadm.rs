@@ -1,4 +1,5 @@
-//! The baseline: `kubeadm init` and `join` as kind runs them, on the machines that Windlass has just used.
+//! The baseline: `kubeadm init` and `join` as kind runs them, on the machines that Windlass has
+//! just used.
 
 use std::fs;
 use std::time::Instant;
@@ -14,7 +15,8 @@ const TOKEN: &str = "abcdef.0123456789abcdef";
 const REPOSITORY: &str = "localhost/kubeadm";
 const API_VERSION: &str = "kubeadm.k8s.io/v1beta4";
 
-/// The packaged CoreDNS is older than the `disable` in kubeadm's Corefile, so that addon is applied without it.
+/// The packaged CoreDNS is older than the `disable` in kubeadm's Corefile, so that addon is applied
+/// without it.
 const INIT: &str = "kubeadm init --config /root/kubeadm.yaml --skip-phases preflight,addon/coredns
     kubeadm init phase addon coredns --config /root/kubeadm.yaml --print-manifest | sed '/^ *disable /d' |
         kubectl --kubeconfig /etc/kubernetes/admin.conf create -f -";
@@ -30,7 +32,7 @@ pub fn measure(rig: &Rig) -> Result<Times> {
     let root = |node: &str| rig.folder().join("machines").join(node).join("root");
     let addresses = rig.instances("address");
     install_kubeadm(rig)?;
-    // The workers first, or their pods would be started again.
+    // The workers are reset first, or their pods would be started again.
     for (node, address) in NODES.iter().zip(&addresses).rev() {
         let documents = if address == &addresses[0] {
             init_config(address)
@@ -79,7 +81,8 @@ pub fn measure(rig: &Rig) -> Result<Times> {
     })
 }
 
-/// kubeadm is in kubelet's package. The nodes see it through the cluster's own folder of programs.
+/// kubeadm is in kubelet's package. The nodes see it through the cluster's own directory of
+/// binaries.
 fn install_kubeadm(rig: &Rig) -> Result<()> {
     let assets = catalog::assets(
         &catalog::default_version(),

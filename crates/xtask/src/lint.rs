@@ -1,4 +1,4 @@
-//! `bench lint`: how its time and memory grow with the number of groups.
+//! `bench lint`: how the time and memory of `windlass lint` grow with the number of groups.
 
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -10,7 +10,7 @@ use wait4::Wait4;
 const CLUSTER: &str = include_str!("../../../examples/shaped.yaml");
 const SIZES: [usize; 3] = [0, 100, 1000];
 
-/// Each has settings of its own, and gives one warning.
+/// Returns a group that has settings of its own, and that causes one warning.
 fn group(number: usize) -> String {
     format!(
         "---
@@ -75,7 +75,7 @@ pub fn run(windlass: &Path, runs: u32) -> Result<()> {
     Ok(())
 }
 
-/// Milliseconds, and the most megabytes that were resident.
+/// Returns the time in milliseconds, and the peak resident memory in megabytes.
 fn measure(windlass: &Path, file: &Path) -> Result<(f64, f64)> {
     let start = Instant::now();
     let used = Command::new(windlass)

@@ -27,10 +27,11 @@ enum Task {
     /// Measure Windlass beside a baseline
     #[command(subcommand)]
     Bench(Bench),
-    /// Check our values against the charts in a folder, each unpacked in a folder of its own; it needs root
+    /// Check our values against the charts in a folder, each unpacked in a folder of its own; it
+    /// needs root
     CheckCharts {
         folder: PathBuf,
-        /// The program whose cluster checks the objects [default: a release build of this checkout]
+        /// The binary whose cluster checks the objects [default: a release build of this checkout]
         #[arg(long)]
         windlass: Option<PathBuf>,
     },
@@ -38,7 +39,8 @@ enum Task {
     CheckGooglePermissions {
         /// gcp/permissions.json or gcp/role_permissions.json of github.com/iann0036/iam-dataset
         published: PathBuf,
-        /// To check their support in custom roles too: the output of `gcloud iam list-testable-permissions --format=json
+        /// To check their support in custom roles too: the output of `gcloud iam
+        /// list-testable-permissions --format=json
         /// //cloudresourcemanager.googleapis.com/projects/PROJECT`
         #[arg(long, value_name = "FILE")]
         testable: Option<PathBuf>,
@@ -64,7 +66,7 @@ enum Bench {
     Up(Options),
     /// Measure `lint` on 100 and on 1,000 groups
     Lint(Options),
-    /// Time a roll of 3 + 2 nodes, and Windlass's own part of it
+    /// Time a rolling update of 3 + 2 nodes, and Windlass's own part of it
     Roll(Options),
     /// Roll 500 nodes in the simulator, beside kOps' order and waits, and time the planner
     Simulated(Options),
@@ -83,7 +85,7 @@ struct Options {
     /// How many runs to take the median of
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
-    /// The program to measure [default: a release build of this checkout]
+    /// The binary to measure [default: a release build of this checkout]
     #[arg(long)]
     windlass: Option<PathBuf>,
 }
@@ -122,7 +124,8 @@ fn main() -> Result<()> {
             options.windlass.clone().map_or_else(build, Ok)?,
         )?)
     };
-    let (runs, is_root) = (options.runs, rustix::process::geteuid().is_root());
+    let runs = options.runs;
+    let is_root = rustix::process::geteuid().is_root();
     match bench {
         Bench::Lint(_) => lint::run(&windlass()?, runs),
         Bench::Simulated(_) => simulated::run(runs),
@@ -206,5 +209,5 @@ fn build_with(more: &[&str]) -> Result<PathBuf> {
     messages
         .filter_map(|message| message["executable"].as_str().map(PathBuf::from))
         .last()
-        .context("cargo built no program")
+        .context("cargo built no binary")
 }

@@ -20,18 +20,18 @@ fn seconds(up: impl FnOnce() -> Outcome) -> Result<f64> {
         .map_err(anyhow::Error::msg)
 }
 
-/// The times of the first and of the second `up`, with the programs in the operator's cache.
+/// Returns the times of the first and of the second `up`. The binaries are already in the
+/// operator's cache.
 fn on_hosts(program: &Path) -> Result<[f64; 2]> {
     let metal = Metal::start(program, "bench", &HOSTS);
     let up = || metal.rig.windlass("up -f cluster.yaml --yes");
     metal.write_manifest(json!({}), &HOSTS[..3], &HOSTS[3..]);
     metal.fill_cache();
     let first = seconds(up)?;
-    let (logins, start) = (HOSTS.map(|host| metal.logins(host) + 1), Instant::now());
-    let (said, second) = (
-        up().result().map_err(anyhow::Error::msg)?,
-        start.elapsed().as_secs_f64(),
-    );
+    let logins = HOSTS.map(|host| metal.logins(host) + 1);
+    let start = Instant::now();
+    let said = up().result().map_err(anyhow::Error::msg)?;
+    let second = start.elapsed().as_secs_f64();
     ensure!(said == "No changes.\n", "the second `up` says: {said}");
     ensure!(
         HOSTS.map(|host| metal.logins(host)) == logins,

@@ -1,4 +1,4 @@
-//! The stopwatch, which is the same for both contenders.
+//! Times a cluster as it comes up, in the same way for Windlass and for kubeadm.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -12,16 +12,17 @@ use windlass_testkit::Rig;
 
 pub const NODES: [&str; 3] = ["control-plane-1", "nodes-1", "nodes-2"];
 const POLL: Duration = Duration::from_millis(100);
-const LIMIT: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
-/// Seconds from the start.
+/// The seconds from the start until all nodes are Ready, and until DNS answers.
 #[derive(Debug, Clone, Copy)]
 pub struct Times {
     pub ready: f64,
     pub dns: f64,
 }
 
-/// Watches a cluster come up. `kubeconfig` need not exist yet; the API is always reached through the rig's balancer.
+/// Watches a cluster come up. `kubeconfig` need not exist yet; the API is always reached through
+/// the rig's load balancer.
 pub fn watch(rig: &Rig, kubeconfig: &Path, start: Instant) -> Result<Times> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -57,7 +58,7 @@ pub fn watch(rig: &Rig, kubeconfig: &Path, start: Instant) -> Result<Times> {
 async fn poll<T>(start: Instant, check: impl AsyncFn() -> Result<T>) -> Result<T> {
     loop {
         match check().await {
-            Err(_) if start.elapsed() < LIMIT => tokio::time::sleep(POLL).await,
+            Err(_) if start.elapsed() < TIMEOUT => tokio::time::sleep(POLL).await,
             result => return result,
         }
     }
@@ -74,13 +75,14 @@ pub fn client(rig: &Rig, kubeconfig: &Path) -> Result<kube::Client> {
             BASE64_STANDARD.decode(value.as_str().context("no data")?)?,
         )?)
     };
-    let (config, own) = (read(kubeconfig)?, read(&rig.path(".kube/config"))?);
+    let config = read(kubeconfig)?;
+    let rig_config = read(&rig.path(".kube/config"))?;
     let user = &config["users"][0]["user"];
     let credential = Credential {
         certificate: decode(&user["client-certificate-data"])?,
         key: PrivateKey::from_pem(decode(&user["client-key-data"])?),
     };
-    let server = own["clusters"][0]["cluster"]["server"]
+    let server = rig_config["clusters"][0]["cluster"]["server"]
         .as_str()
         .context("no server")?;
     windlass_k8s::client(

@@ -1,4 +1,4 @@
-//! `bench roll`: how much of a real roll's time is Windlass's own.
+//! `bench roll`: how much of a real rolling update's time is spent by Windlass itself.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -14,11 +14,12 @@ use windlass_testkit::Rig;
 
 use crate::{median, probe};
 
-/// kOps' defaults: 5 s after the drain, 15 s after the termination, and 10 s between two validations.
+/// By default, kOps waits 5 s after the drain, 15 s after the termination, and 10 s between two
+/// validations.
 const KOPS_WAITS: f64 = 30.0;
 const NODES: f64 = 5.0;
 
-/// When each new Node was first seen Ready, and when it first served too.
+/// The time at which each new Node was first seen Ready (`false`), and first seen serving (`true`).
 type Seen = HashMap<(String, bool), Timestamp>;
 
 pub fn run(windlass: &Path, runs: u32) -> Result<()> {
@@ -73,11 +74,11 @@ fn measure(rig: &Rig) -> Result<[f64; 6]> {
     let of = |kind: &'static str, step: &'static str| {
         events
             .iter()
-            .filter(move |own| own["type"] == kind && own["step"] == step)
+            .filter(move |event| event["type"] == kind && event["step"] == step)
     };
     let [drain, leaving] = ["drain", "withdraw"].map(|step| {
         of("finished", step)
-            .filter_map(|own| own["seconds"].as_f64())
+            .filter_map(|event| event["seconds"].as_f64())
             .sum::<f64>()
     });
     let boot = |serves| {
@@ -111,11 +112,9 @@ fn watch(rig: &Rig, is_over: &dyn Fn() -> bool) -> Result<Seen> {
         .build()?
         .block_on(async {
             let client = probe::client(rig, &rig.path(".kube/config"))?;
-            let (nodes, pods, all) = (
-                Api::<Node>::all(client.clone()),
-                Api::<Pod>::namespaced(client, "kube-system"),
-                Default::default(),
-            );
+            let nodes = Api::<Node>::all(client.clone());
+            let pods = Api::<Pod>::namespaced(client, "kube-system");
+            let all = Default::default();
             let old: Vec<_> = call(nodes.list(&all))
                 .await?
                 .iter()
@@ -126,9 +125,11 @@ fn watch(rig: &Rig, is_over: &dyn Fn() -> bool) -> Result<Seen> {
                     .as_array()
                     .into_iter()
                     .flatten()
-                    .any(|own| own["type"] == "Ready" && own["status"] == "True")
+                    .any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
             };
-            let (mut seen, id, mut is_last) = (Seen::new(), rig.id(), false);
+            let mut seen = Seen::new();
+            let id = rig.id();
+            let mut is_last = false;
             while !std::mem::replace(&mut is_last, is_over()) {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 let Ok((nodes, pods)) =
@@ -147,12 +148,12 @@ fn watch(rig: &Rig, is_over: &dyn Fn() -> bool) -> Result<Seen> {
                     .unwrap_or_default();
                     let report =
                         &serde_json::from_slice::<Value>(&report).unwrap_or_default()["data"];
-                    let mut own = pods
+                    let mut node_pods = pods
                         .iter()
                         .filter(|pod| json!(pod.spec)["nodeName"] == name);
                     let serves = report["wasHealthy"] == true
                         && report["dnsProblem"].is_null()
-                        && own.all(|pod| is_ready(json!(pod.status)));
+                        && node_pods.all(|pod| is_ready(json!(pod.status)));
                     [false, serves].into_iter().for_each(|serves| {
                         _ = seen
                             .entry((name.clone(), serves))

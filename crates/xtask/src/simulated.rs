@@ -60,8 +60,8 @@ fn about(usual: Duration, random: &mut Rng) -> Duration {
     usual.mul_f64(0.5 + random.f64())
 }
 
-/// Returns a healthy cluster whose nodes are all stale, with the default limits.
-fn stale_cluster(workers: usize) -> PlannerInput {
+/// Returns a healthy cluster whose nodes all need updating, with the default limits.
+fn outdated_cluster(workers: usize) -> PlannerInput {
     let groups = workers / GROUP_SIZE;
     let mut nodes = Vec::new();
     let mut etcd = Etcd {
@@ -124,7 +124,7 @@ impl SimulatedRoll<'_> {
     /// Returns how long the roll takes.
     fn run(timing: &Timing, seed: u64) -> Result<Duration> {
         let mut roll = SimulatedRoll {
-            cluster: stale_cluster(WORKERS),
+            cluster: outdated_cluster(WORKERS),
             planner: RollPlanner::new(false, VALIDATION_TIMEOUT),
             timing,
             random: Rng::with_seed(seed),
@@ -256,7 +256,7 @@ pub fn run(runs: u32) -> Result<()> {
     }
 
     let clusters = [500, 5000].map(|workers| {
-        let mut cluster = stale_cluster(workers);
+        let mut cluster = outdated_cluster(workers);
         // With the control planes done, a round weighs every worker.
         for node in &mut cluster.nodes[..CONTROL_PLANES] {
             node.is_selected = false;

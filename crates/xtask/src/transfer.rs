@@ -1,4 +1,5 @@
-//! `bench transfer`: the memory and time that a 2 GB snapshot takes on its way to an S3 store and back.
+//! `bench transfer`: the memory and time that a 2 GB snapshot takes on its way to an S3 store and
+//! back.
 
 use std::path::Path;
 use std::process::Command;
@@ -45,7 +46,7 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// In a process of its own, so that the memory is its own.
+/// Transfers the file. This runs in a process of its own, so that only its memory is measured.
 pub fn measure(way: Way, location: &str, file: &Path) -> Result<()> {
     let prefix = Store::open(
         location,

@@ -14,7 +14,7 @@ const IDLE: Duration = Duration::from_secs(20);
 
 struct Run {
     windlass: Times,
-    /// Until the command returns, which is when the cluster validates.
+    /// The seconds until the command returns, which is when the cluster validates.
     command: f64,
     kubeadm: Times,
     agent_megabytes: f64,
@@ -66,10 +66,8 @@ pub fn run(windlass: &Path, runs: u32) -> Result<()> {
     );
     println!("`windlass up` returns after {}", shown(|run| run.command));
     let largest = |figure| sorted(figure).pop().unwrap_or_default();
-    let (memory, cpu) = (
-        largest(|run| run.agent_megabytes),
-        largest(|run| run.agent_cpu_percent),
-    );
+    let memory = largest(|run| run.agent_megabytes);
+    let cpu = largest(|run| run.agent_cpu_percent);
     println!("busiest idle agent: {memory:.1} MB resident, {cpu:.1}% of a core");
     println!(
         "ratio to kubeadm, to DNS: {:.2}",
@@ -106,9 +104,11 @@ fn measure(program: &Path) -> Result<Run> {
             .map(|node| agent_usage(&rig, node))
             .collect::<Result<Vec<_>>>()
     };
-    let (before, idle_start) = (usage()?, Instant::now());
+    let before = usage()?;
+    let idle_start = Instant::now();
     std::thread::sleep(IDLE);
-    let (after, idle) = (usage()?, idle_start.elapsed().as_secs_f64());
+    let after = usage()?;
+    let idle = idle_start.elapsed().as_secs_f64();
     let agent_megabytes = after
         .iter()
         .map(|(megabytes, _)| *megabytes)
@@ -127,7 +127,8 @@ fn measure(program: &Path) -> Result<Run> {
     })
 }
 
-/// Resident megabytes, shared pages included, and CPU seconds so far, with those of the commands that it ran.
+/// Returns the agent's resident megabytes, including shared pages, and its CPU seconds so far,
+/// including those of the commands that it ran.
 fn agent_usage(rig: &Rig, node: &str) -> Result<(f64, f64)> {
     let script = "cd /proc/$(systemctl show --value --property=MainPID windlass-agent)
                   grep VmRSS status | tr -dc '0-9\\n'; cut -d' ' -f14-17 stat; getconf CLK_TCK";

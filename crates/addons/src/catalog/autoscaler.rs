@@ -1,11 +1,11 @@
-//! The Cluster Autoscaler.
+//! Defines the Cluster Autoscaler addon.
 
 use std::collections::BTreeMap;
 
 use serde_json::json;
 use windlass_spec::{Group, Role};
 
-use crate::definition::{ALL, Definition, Source};
+use crate::definition::{ANY_MINOR, Definition, Source};
 use crate::draft::{Draft, RESOURCES};
 use crate::platform;
 
@@ -17,12 +17,13 @@ pub(super) static DEFINITION: Definition = Definition {
         Source::Published(
             "https://kubernetes.github.io/autoscaler",
             "cluster-autoscaler",
-            &[("9.59.0", ALL)],
+            &[("9.59.0", ANY_MINOR)],
         ),
         autoscaler,
     )
 };
 
+/// The manifest's fields and the flags that they set, in the notation of [`Draft::copy_fields`].
 const FLAGS: &str = "expander awsUseStaticInstanceList=aws-use-static-instance-list balanceSimilarNodeGroups=balance-similar-node-groups \
     cordonNodeBeforeTerminating=cordon-node-before-terminating emitPerNodegroupMetrics=emit-per-nodegroup-metrics \
     ignoreDaemonSetsUtilization=ignore-daemonsets-utilization maxNodeProvisionTime=max-node-provision-time \
@@ -54,8 +55,8 @@ fn autoscaler(draft: &mut Draft) {
         "extraArgs": { "expander": "random", "cordon-node-before-terminating": true },
     }));
     draft.pin_to_control_planes("");
-    draft.take("extraArgs.", FLAGS);
-    draft.take("", &format!("podAnnotations {RESOURCES}"));
+    draft.copy_fields("extraArgs.", FLAGS);
+    draft.copy_fields("", &format!("podAnnotations {RESOURCES}"));
 
     let mut priorities = BTreeMap::<String, Vec<String>>::new();
     let mut listed = Vec::new();
@@ -81,7 +82,7 @@ fn autoscaler(draft: &mut Draft) {
     }
     draft.set("autoscalingGroups", listed);
     if draft
-        .word("expander")
+        .string("expander")
         .is_some_and(|names| names.contains("priority"))
         && draft.section["createPriorityExpanderConfig"] != false
     {

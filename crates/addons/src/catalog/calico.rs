@@ -1,14 +1,16 @@
-//! Calico, by its operator, which also scales Typha with the cluster.
+//! Defines the Calico addon. It is installed through Tigera's operator, which also scales Typha
+//! with the cluster.
 
 use serde_json::{Value, json};
 
 use crate::definition::{Definition, Source, Versions};
-use crate::draft::{BOTH, Draft, split_image};
+use crate::draft::{ALL_ROLES, Draft, split_image};
 use crate::needs::{Scope, Traffic};
 use crate::platform;
 
 const REPOSITORY: &str = "https://docs.tigera.io/calico/charts";
-/// Earlier ones give the loopback address of the API to pods that are not on the host network.
+/// Earlier versions pass the API's loopback address to pods that are not on the host network, which
+/// can't reach it.
 const VERSIONS: Versions = &[("v3.32.1", 34..=36)];
 const NAMESPACE: &str = "tigera-operator";
 
@@ -50,7 +52,7 @@ pub(super) static DEFINITIONS: [Definition; 2] = [
 ];
 
 fn fill(draft: &mut Draft) {
-    let is_vxlan = draft.word("encapsulationMode") == Some("vxlan");
+    let is_vxlan = draft.string("encapsulationMode") == Some("vxlan");
     let is_bpf = draft.is_on("bpfEnabled");
     let default = if draft.section["crossSubnet"] == false {
         "Always"
@@ -58,7 +60,7 @@ fn fill(draft: &mut Draft) {
         "CrossSubnet"
     };
     let mode = draft
-        .word(if is_vxlan { "vxlanMode" } else { "ipipMode" })
+        .string(if is_vxlan { "vxlanMode" } else { "ipipMode" })
         .unwrap_or(default);
     let kind = if is_vxlan { "VXLAN" } else { "IPIP" };
     let encapsulation = match mode {
@@ -67,8 +69,8 @@ fn fill(draft: &mut Draft) {
         _ => format!("{kind}CrossSubnet"),
     };
     let has_bgp = !is_vxlan || mode == "Never";
-    let check = draft
-        .word("awsSrcDstCheck")
+    let source_destination_check = draft
+        .string("awsSrcDstCheck")
         .unwrap_or(platform::addons_for(draft.cluster.platform).calico_source_destination_check);
     let has_nftables = draft
         .spec("kubeProxy.proxyMode")
@@ -77,7 +79,7 @@ fn fill(draft: &mut Draft) {
     let state = |is_on| if is_on { "Enabled" } else { "Disabled" };
     let mut resources = draft.requests((100, 10), (100, 20));
     resources["requests"]["cpu"] = draft
-        .word("cpuRequest")
+        .string("cpuRequest")
         .map_or(resources["requests"]["cpu"].take(), Value::from);
     let network = &draft.cluster.network;
     draft.add(json!({
@@ -89,21 +91,21 @@ fn fill(draft: &mut Draft) {
         "apiServer": { "enabled": false },
         "goldmane": { "enabled": false },
         "whisker": { "enabled": false },
-        "defaultFelixConfiguration": { "enabled": true, "awsSrcDstCheck": check },
+        "defaultFelixConfiguration": { "enabled": true, "awsSrcDstCheck": source_destination_check },
         "installation": {
             "cni": { "type": "Calico" },
             "calicoNetwork": {
                 "linuxDataplane": if is_bpf { "BPF" } else if has_nftables { "Nftables" } else { "Iptables" },
                 "bgp": state(has_bgp),
                 "containerIPForwarding": state(draft.is_on("allowIPForwarding")),
-                "nodeAddressAutodetectionV4": detection(draft.word("ipv4AutoDetectionMethod").unwrap_or_default()),
+                "nodeAddressAutodetectionV4": detection(draft.string("ipv4AutoDetectionMethod").unwrap_or_default()),
                 "ipPools": [{ "cidr": network.pods, "encapsulation": encapsulation, "natOutgoing": "Enabled" }],
             },
             "calicoNodeDaemonSet": { "spec": { "template": { "spec": { "containers": [{ "name": "calico-node", "resources": resources }] } } } },
         },
     }));
-    draft.take("installation.calicoNetwork.", "mtu");
-    draft.take(
+    draft.copy_fields("installation.calicoNetwork.", "mtu");
+    draft.copy_fields(
         "defaultFelixConfiguration.",
         "wireguardEnabled bpfExternalServiceMode bpfKubeProxyIptablesCleanupEnabled bpfLogLevel chainInsertMode iptablesBackend \
          logSeverityScreen prometheusMetricsEnabled prometheusMetricsPort prometheusGoMetricsEnabled prometheusProcessMetricsEnabled",
@@ -117,7 +119,7 @@ fn fill(draft: &mut Draft) {
         );
     }
     let registry = draft
-        .word("registry")
+        .string("registry")
         .map(|registry| registry.trim_end_matches('/'));
     draft.set(
         "installation.registry",
@@ -130,7 +132,7 @@ fn fill(draft: &mut Draft) {
         .items
         .get("calico")
         .and_then(|item| item.version.as_deref())
-        .or(draft.word("version"))
+        .or(draft.string("version"))
         .unwrap_or(VERSIONS[0].0);
     let image = |name| {
         format!(
@@ -151,9 +153,9 @@ fn fill(draft: &mut Draft) {
     .map(image)
     .into();
 
-    if check != "DoNothing" {
-        draft.grant(BOTH, Scope::Any, "ec2:DescribeInstances");
-        draft.grant(BOTH, Scope::Any, "ec2:ModifyNetworkInterfaceAttribute");
+    if source_destination_check != "DoNothing" {
+        draft.grant(ALL_ROLES, Scope::Any, "ec2:DescribeInstances");
+        draft.grant(ALL_ROLES, Scope::Any, "ec2:ModifyNetworkInterfaceAttribute");
     }
     let has_wireguard = draft.is_on("wireguardEnabled");
     let has_tunnel = mode != "Never";
@@ -169,26 +171,25 @@ fn fill(draft: &mut Draft) {
         (mode != "Always", Traffic::FromPods),
         (has_wireguard, Traffic::Udp(51820)),
     ];
-    needs.ports.extend(
-        ports
-            .into_iter()
-            .filter_map(|(is_so, port)| is_so.then_some(port)),
-    );
-    needs.kernel_modules.extend(
-        [
-            (has_ipip, "ipip"),
-            (has_vxlan, "vxlan"),
-            (has_wireguard, "wireguard"),
-        ]
-        .into_iter()
-        .filter_map(|(is_so, name)| is_so.then_some(name)),
-    );
-    needs
-        .packages
-        .extend(has_wireguard.then_some("wireguard-tools"));
+    for (is_needed, port) in ports {
+        if is_needed {
+            needs.ports.insert(port);
+        }
+    }
+    if has_ipip {
+        needs.kernel_modules.insert("ipip");
+    }
+    if has_vxlan {
+        needs.kernel_modules.insert("vxlan");
+    }
+    if has_wireguard {
+        needs.kernel_modules.insert("wireguard");
+        needs.packages.insert("wireguard-tools");
+    }
     needs.replaces_kube_proxy = is_bpf;
 }
 
+/// Translates `ipv4AutoDetectionMethod` to the operator's `nodeAddressAutodetectionV4`.
 fn detection(method: &str) -> Value {
     match method.split_once('=').unwrap_or((method, "")) {
         ("first-found", _) => json!({ "firstFound": true }),

@@ -1,4 +1,4 @@
-//! Cilium.
+//! Defines the Cilium addon, and the release that generates its IPsec key.
 
 use serde_json::json;
 
@@ -33,6 +33,8 @@ pub(super) static DEFINITIONS: [Definition; 2] = [
     },
 ];
 
+/// The manifest's fields and the chart values that they set, in the notation of
+/// [`Draft::copy_fields`].
 const FIELDS: &str = "autoDirectNodeRoutes disableEndpointCRD identityAllocationMode identityChangeGracePeriod extraConfig \
     agentPodAnnotations=podAnnotations operatorPodAnnotations=operator.podAnnotations \
     enableEncryption=encryption.enabled encryptionType=encryption.type nodeEncryption=encryption.nodeEncryption \
@@ -51,31 +53,34 @@ const FIELDS: &str = "autoDirectNodeRoutes disableEndpointCRD identityAllocation
     ingress.sharedLoadBalancerServiceName=ingressController.service.name \
     gatewayAPI.enabled gatewayAPI.enableSecretsSync=gatewayAPI.secretsNamespace.sync";
 
-/// Beside kube-proxy, Cilium ignores `hostPort` unless the portmap plugin is chained to it.
+/// When it runs alongside kube-proxy, Cilium ignores `hostPort` unless the portmap plugin is
+/// chained to it.
 fn serve_host_ports(draft: &mut Draft) {
     let cni = &draft.cluster.addons.values_of("cilium")["cni"];
-    if draft.word("chainingMode").is_none()
+    if draft.string("chainingMode").is_none()
         && cni["chainingMode"].is_null()
         && cni["chainingTarget"].is_null()
     {
         draft.set("cni.chainingMode", "portmap");
-        // The chart turns this off with any chaining, and then the agent refuses to start with IPsec.
+        // The chart turns this off with any chaining, and then the agent refuses to start with
+        // IPsec.
         draft.set("dnsProxy.enableTransparentMode", true);
     }
 }
 
 fn fill(draft: &mut Draft) {
     let platform = platform::addons_for(draft.cluster.platform);
-    let is_eni = draft.word("ipam") == Some("eni");
+    let is_eni = draft.string("ipam") == Some("eni");
     let network = &draft.cluster.network;
     let tunnel = draft
-        .word("tunnel")
+        .string("tunnel")
         .unwrap_or(if is_eni { "disabled" } else { "vxlan" });
-    let replaces = draft.is_on("enableNodePort") || draft.spec("kubeProxy.enabled") == false;
+    let replaces_kube_proxy =
+        draft.is_on("enableNodePort") || draft.spec("kubeProxy.enabled") == false;
     draft.add(json!({
         "k8sServiceHost": "127.0.0.1",
         "k8sServicePort": 6443,
-        "kubeProxyReplacement": replaces,
+        "kubeProxyReplacement": replaces_kube_proxy,
         "ipam": { "mode": if is_eni { "eni" } else { "kubernetes" } },
         "enableIPv4Masquerade": !draft.is_on("disableMasquerade"),
         "envoy": { "enabled": false },
@@ -105,10 +110,10 @@ fn fill(draft: &mut Draft) {
     } else {
         (platform.cilium_without_kube_proxy)(draft);
     }
-    draft.take("", FIELDS);
-    draft.take("", RESOURCES);
+    draft.copy_fields("", FIELDS);
+    draft.copy_fields("", RESOURCES);
     let prefixes = draft
-        .word("ingress.loadBalancerAnnotationPrefixes")
+        .string("ingress.loadBalancerAnnotationPrefixes")
         .map(|text| text.split_whitespace().collect::<Vec<_>>());
     draft.set("ingressController.ingressLBAnnotationPrefixes", prefixes);
     for (path, name) in [
@@ -119,21 +124,21 @@ fn fill(draft: &mut Draft) {
         draft.set(
             &format!("{path}.repository"),
             draft
-                .word("registry")
+                .string("registry")
                 .map(|registry| format!("{}/cilium/{name}", registry.trim_end_matches('/'))),
         );
     }
 
     let encryption = draft
         .is_on("enableEncryption")
-        .then(|| draft.word("encryptionType").unwrap_or("ipsec"));
+        .then(|| draft.string("encryptionType").unwrap_or("ipsec"));
     let has_hubble = draft.is_on("hubble.enabled");
     let needs = &mut draft.needs;
-    needs.ports.extend(
-        [Traffic::Tcp(4240), Traffic::Icmp]
-            .into_iter()
-            .chain(has_hubble.then_some(Traffic::Tcp(4244))),
-    );
+    // Cilium checks the health of other nodes by HTTP and by ping.
+    needs.ports.extend([Traffic::Tcp(4240), Traffic::Icmp]);
+    if has_hubble {
+        needs.ports.insert(Traffic::Tcp(4244));
+    }
     for feature in [tunnel].into_iter().chain(encryption) {
         let (port, modules): (_, &[_]) = match feature {
             "vxlan" => (Traffic::Udp(8472), &["vxlan"]),
@@ -145,5 +150,5 @@ fn fill(draft: &mut Draft) {
         needs.ports.insert(port);
         needs.kernel_modules.extend(modules);
     }
-    needs.replaces_kube_proxy = replaces;
+    needs.replaces_kube_proxy = replaces_kube_proxy;
 }

@@ -1,16 +1,16 @@
-//! Addons that run on any cloud.
+//! Defines the addons that are not tied to one cloud, such as metrics-server and cert-manager.
 
 use serde_json::{Value, json};
 
-use crate::definition::{ALL, Definition, Source};
-use crate::draft::{BOTH, Draft, RESOURCES, split_image, text};
+use crate::definition::{ANY_MINOR, Definition, Source};
+use crate::draft::{ALL_ROLES, Draft, RESOURCES, split_image, text};
 use crate::needs::Traffic;
 use crate::platform;
 
 const FLUENT_BIT: Source = Source::Published(
     "oci://ghcr.io/fluent/helm-charts",
     "fluent-bit",
-    &[("0.58.1", ALL)],
+    &[("0.58.1", ANY_MINOR)],
 );
 const CERT_MANAGER: Source = Source::Published(
     "oci://quay.io/jetstack/charts",
@@ -34,7 +34,7 @@ pub(super) static DEFINITIONS: [Definition; 8] = [
         Source::Published(
             "https://kubernetes-sigs.github.io/metrics-server",
             "metrics-server",
-            &[("3.13.1", ALL)],
+            &[("3.13.1", ANY_MINOR)],
         ),
         metrics_server,
     ),
@@ -57,7 +57,7 @@ pub(super) static DEFINITIONS: [Definition; 8] = [
         Source::Published(
             "https://kubernetes-sigs.github.io/external-dns",
             "external-dns",
-            &[("1.21.1", ALL)],
+            &[("1.21.1", ANY_MINOR)],
         ),
         external_dns,
     ),
@@ -86,15 +86,14 @@ pub(super) static DEFINITIONS: [Definition; 8] = [
 ];
 
 fn metrics_server(draft: &mut Draft) {
-    let verification = match draft.is_on("insecure") {
-        true => "--kubelet-insecure-tls",
-        false => {
-            "--kubelet-certificate-authority=/var/run/secrets/kubernetes.io/serviceaccount/ca.crt"
-        }
+    let verification = if draft.is_on("insecure") {
+        "--kubelet-insecure-tls"
+    } else {
+        "--kubelet-certificate-authority=/var/run/secrets/kubernetes.io/serviceaccount/ca.crt"
     };
     draft.add(json!({
         "args": [verification],
-        "replicas": draft.replicas(BOTH),
+        "replicas": draft.replicas(ALL_ROLES),
         "podDisruptionBudget": { "enabled": true, "maxUnavailable": 1 },
         "priorityClassName": "system-cluster-critical",
         "tolerations": draft.tolerations(),
@@ -112,7 +111,7 @@ fn problem_detector(draft: &mut Draft) {
         "resources.requests",
         json!({ "cpu": "20m", "memory": "100Mi" }),
     );
-    draft.take("", RESOURCES);
+    draft.copy_fields("", RESOURCES);
 }
 
 fn cert_manager(draft: &mut Draft) {
@@ -126,7 +125,7 @@ fn cert_manager(draft: &mut Draft) {
         "cainjector": { "tolerations": tolerations },
     }));
     let issuer = |name| json!({ "defaultIssuerName": name, "defaultIssuerKind": "ClusterIssuer", "defaultIssuerGroup": "cert-manager.io" });
-    draft.set("ingressShim", draft.word("defaultIssuer").map(issuer));
+    draft.set("ingressShim", draft.string("defaultIssuer").map(issuer));
     draft.set("featureGates", draft.section.get("featureGates").map(text));
     if draft.section["nameservers"][0].is_string() {
         draft.add(json!({ "podDnsConfig": { "nameservers": draft.section["nameservers"] }, "podDnsPolicy": "None" }));
@@ -137,7 +136,7 @@ fn cert_manager(draft: &mut Draft) {
 fn snapshot_controller(draft: &mut Draft) {
     draft.add(json!({
         "image": { "repository": "registry.k8s.io/sig-storage/snapshot-controller", "tag": "v8.6.0" },
-        "replicas": draft.replicas(BOTH),
+        "replicas": draft.replicas(ALL_ROLES),
         "tolerations": draft.tolerations(),
         "resources": draft.requests((10, 5), (32, 16)),
     }));
@@ -157,10 +156,10 @@ fn external_dns(draft: &mut Draft) {
         "triggerLoopOnEvent": true,
         "txtOwnerId": draft.cluster.addons.dns_owner.clone().unwrap_or(format!("kops-{}", draft.cluster.name)),
     }));
-    draft.take("", "priorityClassName watchNamespace=extraArgs.namespace");
+    draft.copy_fields("", "priorityClassName watchNamespace=extraArgs.namespace");
     draft.pin_to_control_planes("");
     draft.on_host_network = vec!["external-dns".into()];
-    // It is either a zone's name or its id.
+    // `dnsZone` is either a zone's domain name or its id.
     let zone = draft.spec("dnsZone").as_str();
     let id = zone.filter(|zone| !zone.contains('.'));
     draft.set(
@@ -191,7 +190,7 @@ fn logs(draft: &mut Draft) {
         { "name": "tail", "path": "/var/log/containers/*.log", "multiline.parser": "cri", "tag": "kube.*", "db": "/state/tail.db", "mem_buf_limit": "5MB", "skip_long_lines": "on" },
         { "name": "systemd", "path": "/var/log/journal", "tag": "host.*", "db": "/state/journal.db" },
     ]);
-    ship(
+    configure_fluent_bit(
         draft,
         json!({ "inputs": inputs, "filters": [{ "name": "kubernetes", "match": "kube.*", "merge_log": "on" }] }),
         2020,
@@ -205,7 +204,7 @@ fn logs(draft: &mut Draft) {
 }
 
 fn events(draft: &mut Draft) {
-    ship(
+    configure_fluent_bit(
         draft,
         json!({ "inputs": [{ "name": "kubernetes_events", "tag": "events" }] }),
         2021,
@@ -213,21 +212,23 @@ fn events(draft: &mut Draft) {
     draft.add(json!({ "kind": "Deployment", "rbac": { "eventsAccess": true }, "updateStrategy": { "type": "Recreate" }, "tolerations": draft.tolerations() }));
 }
 
-fn ship(draft: &mut Draft, mut pipeline: Value, port: u16) {
+/// Configures Fluent Bit to send what `pipeline` collects to the manifest's output. `port` is for
+/// its metrics and health checks.
+fn configure_fluent_bit(draft: &mut Draft, mut pipeline: Value, port: u16) {
     let mut output = json!({ "match": "*" });
-    draft.section["output"]
-        .as_object()
-        .into_iter()
-        .flatten()
-        .for_each(|(key, value)| output[key.to_lowercase()] = value.clone());
+    if let Some(settings) = draft.section["output"].as_object() {
+        for (key, value) in settings {
+            output[key.to_lowercase()] = value.clone();
+        }
+    }
     if let Some(grant) = (platform::addons_for(draft.cluster.platform).log_output)(&output) {
-        draft.grant(BOTH, grant.scope, grant.actions);
+        draft.grant(ALL_ROLES, grant.scope, grant.actions);
         draft.add(json!({ "hostNetwork": true, "dnsPolicy": "ClusterFirstWithHostNet" }));
     }
     pipeline["outputs"] = json!([output]);
     let config = json!({ "service": { "http_server": "on", "http_port": port, "health_check": "on" }, "pipeline": pipeline });
     draft.add(json!({
-        // The chart takes this as a template.
+        // The chart renders this as a template, so `{{` must be escaped.
         "config": { "extraFiles": { "windlass.yaml": format!("{config:#}").replace("{{", r#"{{ "{{" }}"#) } },
         "args": ["--config=/fluent-bit/etc/conf/windlass.yaml"],
         "metricsPort": port,

@@ -1,4 +1,4 @@
-//! The built-in addons, and from them and the manifest's own items to releases.
+//! Lists the built-in addons, and turns them and the items of `spec.addons` into Helm releases.
 
 mod autoscaler;
 mod calico;
@@ -9,27 +9,28 @@ mod networks;
 use serde_json::json;
 use windlass_spec::{AddonItem, Cluster};
 
-use crate::definition::{Definition, SYSTEM, Source, Versions};
+use crate::definition::{Definition, KUBE_SYSTEM, Source, Versions};
 use crate::draft::{Draft, at, max_nodes};
 use crate::needs::Needs;
 use crate::platform::{self, PlatformAddons};
 use crate::release::{Chart, Release};
 
+/// A Helm release, together with what it needs from the rest of the cluster.
 #[derive(Debug, Clone)]
 pub struct Addon {
     pub release: Release,
     pub needs: Needs,
-    /// The images that its operator starts, which no rendering shows.
+    /// The images that the addon's operator starts, which do not appear in the rendered chart.
     pub started_images: Vec<String>,
-    pub doubt: Option<Doubt>,
+    pub compatibility_warning: Option<CompatibilityWarning>,
 }
 
-/// Why a release may not work with the minor that it was computed for.
+/// Explains why a release may not work with the Kubernetes minor that it was computed for.
 #[derive(Debug, Clone)]
-pub struct Doubt {
+pub struct CompatibilityWarning {
     pub message: String,
     pub fix: String,
-    /// The manifest pins a version that is known not to fit.
+    /// Whether the manifest pins a version that is known to be incompatible.
     pub is_certain: bool,
 }
 
@@ -62,30 +63,32 @@ pub fn addons(cluster: &Cluster, minor: u32) -> Vec<Addon> {
             &items.get(definition.name).cloned().unwrap_or_default(),
         )
     });
-    let of_operator = items
+    let custom = items
         .iter()
         .filter(|(name, _)| !enabled.contains(name.as_str()))
         .map(|(name, item)| from_item(cluster, name, item));
-    let mut addons: Vec<Addon> = built_in.chain(of_operator).collect();
+    let mut addons: Vec<Addon> = built_in.chain(custom).collect();
     for chart in addons.iter_mut().map(|addon| &mut addon.release.chart) {
-        let copy = cluster
+        let mirror_location = cluster
             .assets
             .file_repository
             .as_ref()
             .zip(chart.mirror_path());
         if let Chart::Published { mirror, .. } = chart {
-            *mirror = copy.map(|(root, path)| format!("{}/{path}", root.trim_end_matches('/')));
+            *mirror = mirror_location
+                .map(|(root, path)| format!("{}/{path}", root.trim_end_matches('/')));
         }
     }
     addons
 }
 
-/// A DaemonSet may go one node at a time, so each 25 nodes get ten minutes.
+/// A DaemonSet may update one node at a time, so the default allows ten minutes for every 25 nodes.
 fn timeout(cluster: &Cluster, item: &AddonItem) -> u32 {
     item.timeout_seconds
         .unwrap_or(max_nodes(cluster).div_ceil(25).max(1).saturating_mul(600))
 }
 
+/// The release for an item of `spec.addons` that is not a built-in addon.
 fn from_item(cluster: &Cluster, name: &str, item: &AddonItem) -> Addon {
     let chart = match item.repository.clone().zip(item.version.clone()) {
         Some((repository, version)) => Chart::Published {
@@ -98,7 +101,7 @@ fn from_item(cluster: &Cluster, name: &str, item: &AddonItem) -> Addon {
     };
     let release = Release {
         name: name.into(),
-        namespace: item.namespace.clone().unwrap_or(SYSTEM.into()),
+        namespace: item.namespace.clone().unwrap_or(KUBE_SYSTEM.into()),
         chart,
         values: if item.values.is_null() {
             json!({})
@@ -115,10 +118,12 @@ fn from_item(cluster: &Cluster, name: &str, item: &AddonItem) -> Addon {
         release,
         needs: Needs::default(),
         started_images: Vec::new(),
-        doubt: None,
+        compatibility_warning: None,
     }
 }
 
+/// The release for a built-in addon. The addon's section of the manifest overrides its defaults,
+/// and its `item` in `spec.addons` overrides both.
 fn from_definition(
     definition: &Definition,
     cluster: &Cluster,
@@ -143,16 +148,14 @@ fn from_definition(
             .or(definition.tags.last()),
     );
 
-    let (of_chart, of_image) = if definition.is_version_of_chart {
-        (draft.word("version"), None)
-    } else {
-        (None, draft.word("version"))
-    };
-    let pinned = item.version.as_deref().or(of_chart);
+    let section_version = draft.string("version");
+    let chart_version = section_version.filter(|_| definition.is_version_of_chart);
+    let image_version = section_version.filter(|_| !definition.is_version_of_chart);
+    let pinned = item.version.as_deref().or(chart_version);
     let name = definition.name;
-    let (chart, mut doubt) = match (&definition.source, &item.repository) {
+    let (chart, mut warning) = match (&definition.source, &item.repository) {
         (Source::Published(repository, chart, versions), other) => {
-            let (version, doubt) = choose(name, versions, pinned, minor);
+            let (version, warning) = choose_version(name, versions, pinned, minor);
             let repository = other.clone().unwrap_or(repository.to_string());
             let name = item.chart.clone().unwrap_or(chart.to_string());
             (
@@ -162,7 +165,7 @@ fn from_definition(
                     version,
                     mirror: None,
                 },
-                doubt,
+                warning,
             )
         }
         (Source::Bundled(..), Some(_)) => (from_item(cluster, name, item).release.chart, None),
@@ -172,7 +175,7 @@ fn from_definition(
                 .into_iter()
                 .filter(|(_, text)| !text.is_empty());
             (
-                Chart::Own {
+                Chart::Inline {
                     files: files
                         .map(|(path, text)| (path.into(), text.to_string()))
                         .collect(),
@@ -183,9 +186,9 @@ fn from_definition(
     };
     draft.set(
         "image.tag",
-        of_image.filter(|_| item.version.is_none() || chart.version().is_some()),
+        image_version.filter(|_| item.version.is_none() || chart.version().is_some()),
     );
-    let image = item.image.as_deref().or(draft.word("image"));
+    let image = item.image.as_deref().or(draft.string("image"));
     if let Some(image) = image {
         (definition.image)(&mut draft, image);
     }
@@ -197,19 +200,19 @@ fn from_definition(
         .filter(|_| !definition.tags.is_empty())
     {
         let is_pinned = !definition.tags.contains(&tag);
-        let its_minor = tag
+        let image_minor = tag
             .trim_start_matches('v')
             .trim_start_matches("1.")
             .split('.')
             .next()
             .and_then(|number| number.parse::<u32>().ok());
-        doubt = doubt.or(its_minor
-            .filter(|its_minor| *its_minor != minor)
-            .map(|_| Doubt {
+        warning = warning.or(image_minor
+            .filter(|image_minor| *image_minor != minor)
+            .map(|_| CompatibilityWarning {
                 message: format!(
-                    "{name} should have the cluster's minor, 1.{minor}, and its image is {tag}"
+                    "the image of {name} is {tag}, but should match the cluster's minor version, 1.{minor}"
                 ),
-                fix: "give it an image of that minor, or none".into(),
+                fix: "set an image for that minor version, or remove the image and version from the manifest".into(),
                 is_certain: is_pinned || image.is_some(),
             }));
     }
@@ -235,17 +238,18 @@ fn from_definition(
         release,
         needs: draft.needs,
         started_images: draft.started_images,
-        doubt,
+        compatibility_warning: warning,
     }
 }
 
-/// The newest version that does not need a newer minor, unless one is pinned.
-fn choose(
+/// Chooses a chart's version: the pinned one, or else the newest that does not need a newer
+/// Kubernetes minor.
+fn choose_version(
     name: &str,
     versions: Versions,
     pinned: Option<&str>,
     minor: u32,
-) -> (String, Option<Doubt>) {
+) -> (String, Option<CompatibilityWarning>) {
     let (default, _) = versions
         .iter()
         .rfind(|(_, minors)| *minors.start() <= minor)
@@ -255,44 +259,44 @@ fn choose(
         format!("{prefix}{}", pinned.trim_start_matches('v'))
     });
     let line = |version: &str| version.rsplit_once('.').map(|(line, _)| line.to_owned());
-    let doubt = |message, fix: &str, is_certain| {
-        Some(Doubt {
+    let warning = |message, fix: &str, is_certain| {
+        Some(CompatibilityWarning {
             message,
             fix: fix.into(),
             is_certain,
         })
     };
-    let doubt = match versions
+    let warning = match versions
         .iter()
         .find(|(known, _)| line(known) == line(&version))
     {
         Some((_, minors)) if minors.contains(&minor) => None,
         Some((_, minors)) => {
             let message = format!(
-                "the maker of {name} {version} supports Kubernetes 1.{} to 1.{}, and not 1.{minor}",
+                "{name} {version} supports Kubernetes 1.{} to 1.{}, but not 1.{minor}",
                 minors.start(),
                 minors.end()
             );
-            let is_worse = line(&version) != line(default);
-            doubt(
+            let differs_from_default = line(&version) != line(default);
+            warning(
                 message,
-                if is_worse {
+                if differs_from_default {
                     "remove its version from the manifest"
                 } else {
                     "try it on a test cluster first, or give it a newer version in spec.addons"
                 },
-                is_worse,
+                differs_from_default,
             )
         }
-        None => doubt(
+        None => warning(
             format!(
-                "the catalog does not know whether {name} {version} works with Kubernetes 1.{minor}"
+                "Windlass does not know whether {name} {version} works with Kubernetes 1.{minor}"
             ),
-            "check its maker's notes",
+            "check the addon's release notes",
             false,
         ),
     };
-    (version, doubt)
+    (version, warning)
 }
 
 #[cfg(test)]
@@ -301,7 +305,8 @@ mod tests {
 
     use super::*;
 
-    /// The compiler can't see that this crate and `spec` agree, and a release without a definition would not be installed.
+    /// The compiler can't see that this crate and `spec` agree, and a release without a definition
+    /// would not be installed.
     #[test]
     fn every_addon_that_a_platform_can_switch_on_is_defined_for_it() {
         for &platform in Platform::ALL {

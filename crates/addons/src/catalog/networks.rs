@@ -1,9 +1,10 @@
-//! Flannel, each node's own DNS cache, and the policy that keeps pods from the metadata server.
+//! Defines Flannel, the node-local DNS cache, and the network policy that keeps pods away from the
+//! metadata server.
 
 use serde_json::json;
 use windlass_spec::Addons;
 
-use crate::definition::{ALL, Definition, Source, set_image};
+use crate::definition::{ANY_MINOR, Definition, Source, set_image};
 use crate::draft::{Draft, RESOURCES};
 use crate::needs::Traffic;
 use crate::release::NODE_LOCAL_DNS;
@@ -20,7 +21,7 @@ pub(super) static DEFINITIONS: [Definition; 3] = [
             Source::Published(
                 "https://flannel-io.github.io/flannel",
                 "flannel",
-                &[("v0.28.9", ALL)],
+                &[("v0.28.9", ANY_MINOR)],
             ),
             flannel,
         )
@@ -43,9 +44,10 @@ pub(super) static DEFINITIONS: [Definition; 3] = [
     },
 ];
 
-/// Its chart takes no address for the API, so it reaches that through kube-proxy.
+/// Flannel's chart has no value for the API's address, so Flannel reaches the API through
+/// kube-proxy.
 fn flannel(draft: &mut Draft) {
-    let backend = draft.word("backend").unwrap_or("vxlan");
+    let backend = draft.string("backend").unwrap_or("vxlan");
     let has_nftables = draft
         .spec("kubeProxy.proxyMode")
         .as_str()
@@ -75,9 +77,10 @@ fn flannel(draft: &mut Draft) {
         .extend(module.into_iter().chain(["br_netfilter"]));
 }
 
-/// It listens only on its own address and writes no rule, so it works with any kube-proxy, and with none.
+/// The cache listens only on its own address and writes no iptables rules, so it works with any
+/// mode of kube-proxy, and without kube-proxy.
 fn node_local_dns(draft: &mut Draft) {
-    let address = draft.word("localIP").unwrap_or("169.254.20.10");
+    let address = draft.string("localIP").unwrap_or("169.254.20.10");
     let network = &draft.cluster.network;
     let cluster = format!("{} {{\n        force_tcp\n    }}", network.dns_service());
     let block = |zones: &str, to: &str, more: &str| {
@@ -85,14 +88,14 @@ fn node_local_dns(draft: &mut Draft) {
             "{zones} {{\n    errors\n    cache 30\n    reload\n    loop\n    bind {address}\n    forward . {to}\n    prometheus :9253\n{more}}}\n"
         )
     };
-    let is_shaped = [
+    let has_custom_forwarding = [
         "kubeDNS.stubDomains",
         "kubeDNS.upstreamNameservers",
         "kubeDNS.externalCoreFile",
     ]
     .iter()
     .any(|path| !draft.spec(path).is_null());
-    let outside = if is_shaped || draft.is_on("forwardToKubeDNS") {
+    let upstream = if has_custom_forwarding || draft.is_on("forwardToKubeDNS") {
         &cluster
     } else {
         "/etc/resolv.conf"
@@ -103,8 +106,8 @@ fn node_local_dns(draft: &mut Draft) {
             &cluster,
             &format!("    health {address}:3989\n"),
         ),
-        &block(".:53", outside, ""),
-        draft.word("additionalConfig").unwrap_or_default(),
+        &block(".:53", upstream, ""),
+        draft.string("additionalConfig").unwrap_or_default(),
     ];
     draft.add(json!({
         "image": { "repository": "registry.k8s.io/dns/k8s-dns-node-cache", "tag": "1.26.0" },
@@ -112,7 +115,7 @@ fn node_local_dns(draft: &mut Draft) {
         "corefile": corefile.concat(),
         "resources": { "requests": { "cpu": "25m", "memory": "5Mi" } },
     }));
-    draft.take(
+    draft.copy_fields(
         "",
         &format!("podAnnotations externalCoreFile=corefile {RESOURCES}"),
     );

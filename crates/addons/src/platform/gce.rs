@@ -14,7 +14,7 @@ use crate::needs::{Scope, Traffic};
 pub(super) static ADDONS: PlatformAddons = PlatformAddons {
     pod_networks: &[],
     cloud_controller: Some(CLOUD_CONTROLLER),
-    others: &[DISKS, INGRESS],
+    others: &[PD_CSI_DRIVER, INGRESS],
     csi_driver: Some("pd.csi.storage.gke.io"),
     autoscaler: Some(Autoscaler {
         scaling_groups,
@@ -30,7 +30,8 @@ pub(super) static ADDONS: PlatformAddons = PlatformAddons {
     service_role: |_, _| None,
 };
 
-/// The name of Google's node IPAM controller, its alias, and the size of the ranges that it hands out by default.
+/// The name of Google's node IPAM controller, its alias, and the size of the ranges that it hands
+/// out by default.
 const NODE_IPAM: [&str; 2] = ["node-ipam-controller", "nodeipam"];
 const DEFAULT_NODE_PREFIX: u8 = 24;
 
@@ -48,13 +49,13 @@ const CLOUD_CONTROLLER: Definition = Definition {
     )
 };
 
-const DISKS: Definition = Definition {
+const PD_CSI_DRIVER: Definition = Definition {
     after: &["snapshot-controller"],
     ..Definition::new(
         "gcp-pd-csi-driver",
         "cloudConfig.gcpPDCSIDriver",
         Source::Bundled(include_str!("../../charts/gcp-pd-csi-driver.yaml"), ""),
-        disks,
+        pd_csi_driver,
     )
 };
 
@@ -65,10 +66,12 @@ const INGRESS: Definition = Definition::new(
     ingress,
 );
 
-/// Google's controller has a node IPAM controller of its own, which does not read kube-controller-manager's settings.
+/// Google's controller has a node IPAM controller of its own, which does not read
+/// kube-controller-manager's settings.
 fn configure_node_ipam(flags: &mut Flags, node_prefix: u8) {
     if flags["allocate-node-cidrs"] != "true" {
-        // The whole program exits if this controller is on and has nothing to do.
+        // The whole cloud-controller-manager exits if this controller is enabled and has nothing to
+        // do.
         let listed = flags
             .get("controllers")
             .filter(|list| !list.is_empty())
@@ -180,7 +183,7 @@ fn ingress(draft: &mut Draft) {
     draft.grant(CONTROL_PLANES, Scope::Any, &actions);
 }
 
-fn disks(draft: &mut Draft) {
+fn pd_csi_driver(draft: &mut Draft) {
     let has_snapshots = draft.cluster.addons.enabled.contains("snapshot-controller");
     draft.add(json!({
         "image": { "repository": "registry.k8s.io/cloud-provider-gcp/gcp-compute-persistent-disk-csi-driver", "tag": "v1.26.0" },
@@ -197,11 +200,12 @@ fn disks(draft: &mut Draft) {
         draft.set(
             "defaultClass",
             draft
-                .word("defaultStorageClassName")
+                .string("defaultStorageClassName")
                 .unwrap_or("balanced-csi"),
         );
     }
-    // These cover regional disks too. Cloning a disk, or attaching it read-only, takes `useReadOnly`.
+    // These cover regional disks too. Cloning a disk, or attaching it read-only, takes
+    // `useReadOnly`.
     let actions = "compute.disks.{create,delete,get,list,resize,setLabels,update,use,useReadOnly} \
         compute.instances.{get,attachDisk,detachDisk} compute.{zone,region,global}Operations.get compute.zones.list iam.serviceAccounts.actAs";
     draft.grant(CONTROL_PLANES, Scope::Any, actions);
@@ -287,7 +291,8 @@ fn log_output(output: &Value) -> Option<Grant> {
 }
 
 fn cilium_without_kube_proxy(draft: &mut Draft) {
-    // Google's load balancers ask this port of kube-proxy's whether a node is healthy.
+    // Google's load balancers check a node's health on kube-proxy's port, so Cilium must answer
+    // there.
     draft.set("kubeProxyReplacementHealthzBindAddr", "0.0.0.0:10256");
     if !draft
         .cluster
@@ -295,7 +300,8 @@ fn cilium_without_kube_proxy(draft: &mut Draft) {
         .enabled
         .contains(Addons::METADATA_POLICY)
     {
-        // Then only the node's netfilter rule keeps pods from the metadata server, so their packets must pass it.
+        // Without the policy, only the node's netfilter rule keeps pods from the metadata server,
+        // so their packets must pass through netfilter.
         draft.set("bpf.hostLegacyRouting", true);
     }
 }

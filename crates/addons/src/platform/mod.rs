@@ -1,7 +1,8 @@
 //! What each platform adds to the addons that run anywhere.
 //!
-//! The catalog never tests for a platform by name. It asks [`PlatformAddons`], which has no defaults, so the compiler
-//! lists every decision that a new platform must make. The `spec` crate decides which addons a platform may switch on.
+//! The catalog never tests for a platform by name. It asks [`PlatformAddons`], which has no
+//! defaults, so the compiler lists every decision that a new platform must make. The `spec` crate
+//! decides which addons a platform may switch on.
 
 pub(crate) mod aws;
 mod gce;
@@ -35,19 +36,22 @@ pub(crate) struct PlatformAddons {
     /// The name of that driver, which the default VolumeSnapshotClass gets.
     pub csi_driver: Option<&'static str>,
     pub autoscaler: Option<Autoscaler>,
-    /// Gives external-dns its provider and its permissions. The second argument is the zone's id, if the manifest has it.
+    /// Gives external-dns its provider and its permissions. The second argument is the zone's id,
+    /// if the manifest has it.
     pub external_dns: Option<fn(&mut Draft, Option<&str>)>,
     /// Gives cert-manager what it needs to solve DNS-01 challenges in the cloud's zones.
     pub cert_manager: fn(&mut Draft),
-    /// What nodes must be allowed to do for this Fluent Bit output, if it writes to a service of the cloud.
+    /// What nodes must be allowed to do for this Fluent Bit output, if it writes to a service of
+    /// the cloud.
     pub log_output: fn(&Value) -> Option<Grant>,
     /// The default of Calico's `awsSrcDstCheck`.
     pub calico_source_destination_check: &'static str,
     /// Has Cilium take the pods' addresses from the cloud, if the manifest asks for that.
     pub cilium_ipam: fn(&mut Draft),
-    /// Adapts a Cilium that takes kube-proxy's place.
+    /// Adapts Cilium's values when it replaces kube-proxy.
     pub cilium_without_kube_proxy: fn(&mut Draft),
-    /// The cloud role of a release's service account, if it has one in place of the control planes' permissions.
+    /// The cloud role of a release's service account, if it has one in place of the control planes'
+    /// permissions.
     pub service_role: fn(&Cluster, &Definition) -> Option<ServiceRole>,
 }
 

@@ -1,4 +1,4 @@
-//! Starting the operator's hooks, once for each boot of the machine.
+//! Starts the manifest's `hooks`, once for each boot of the machine.
 
 use anyhow::Result;
 use windlass_spec::{HookAction, NodeConfig};

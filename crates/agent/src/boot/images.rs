@@ -1,4 +1,4 @@
-//! The stage `images`, and the images that the operator loads later.
+//! The stage `images`, and the images that the operator adds later with `windlass load image`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -48,7 +48,7 @@ pub(super) async fn load_listed(agent: &Agent, node: &Node, images: &[Image]) {
             agent.files().write_document(&record, &loaded)
         });
         if let Err(error) = outcome {
-            let message = format!("can't load {}: {error:#}", image.names.join(", "));
+            let message = format!("can't load image {}: {error:#}", image.names.join(", "));
             failures.insert(image.sequence, message);
         }
     }

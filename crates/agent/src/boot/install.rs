@@ -48,7 +48,7 @@ async fn install_assets(agent: &Agent, node: &Node) -> Result<()> {
         prepare_assignment(&*agent.host, assignment, node).await?;
     }
     for asset in node.config.assets.values() {
-        agent.host.programs().install(asset).await?;
+        agent.host.binaries().install(asset).await?;
     }
     Ok(())
 }
@@ -82,8 +82,8 @@ async fn write_units(agent: &Agent, node: &Node) -> Result<()> {
     let has_operators_units = !settings.hooks.is_empty() || !settings.file_assets.is_empty();
     let may_be_loaded =
         !is_first_boot || agent.assignment.get().is_some() || settings.containerd.is_of_image;
-    let has_stale_units = may_be_loaded && !changed.is_empty();
-    if has_operators_units || has_stale_units || changed.contains(resources::SLICE_DROP_IN) {
+    let has_outdated_units = may_be_loaded && !changed.is_empty();
+    if has_operators_units || has_outdated_units || changed.contains(resources::SLICE_DROP_IN) {
         host.services().reload_units().await?;
     }
     if let Some(assignment) = agent.assignment.get() {

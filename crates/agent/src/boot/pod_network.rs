@@ -12,7 +12,7 @@ use windlass_protocol::join::Route;
 use crate::host::Host;
 use crate::services::{File, Node};
 
-/// Turns on forwarding, and gives pods the node's address toward all that is outside the cluster.
+/// Turns on forwarding, and masquerades the pods' traffic that leaves the cluster.
 pub(super) async fn prepare(host: &dyn Host, node: &Node) -> Result<()> {
     let network = &node.config.network;
     host.routing().enable_forwarding()?;
@@ -62,7 +62,8 @@ fn gateways(this_node: &str, routes: &BTreeMap<String, Route>) -> BTreeMap<Ipv4N
         .collect()
 }
 
-/// Pods are routed, not bridged, so Services work without `br_netfilter`, which changes every bridge of a kernel.
+/// Pods are routed, not bridged, so Services work without `br_netfilter`, which changes every
+/// bridge of a kernel.
 fn cni_config(pods: Ipv4Net, mtu: u64) -> File {
     let ipam = json!({
         "type": "host-local",

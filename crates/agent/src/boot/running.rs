@@ -15,9 +15,11 @@ use crate::core::{Agent, BackgroundTask, Wait};
 use crate::host::UnitAction;
 use crate::services::{Node, Service};
 
+/// How long the Node must be missing before the agent registers it again.
 const REGISTER_DELAY: Duration = Duration::from_secs(1);
 
-/// Finishes the boot, and looks after the node. `register` has a control plane create the Node again.
+/// Finishes the boot, and looks after the node. `register` has a control plane create the Node
+/// again.
 pub(crate) async fn run_node(
     agent: &Agent,
     node: &Node,

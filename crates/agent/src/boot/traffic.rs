@@ -1,4 +1,5 @@
-//! A rehearsal's requests to Services, which take the same way as a pod's.
+//! The requests that `windlass rehearse` has each node send to Services, to measure whether a
+//! rolling update drops traffic. They take the same path as a pod's.
 
 use std::time::Duration;
 
@@ -17,7 +18,8 @@ use crate::host::Network;
 
 const REQUEST_INTERVAL: Duration = Duration::from_millis(100);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
-/// Probes begin as soon as the workloads are ready, and kube-proxy may take a second or two to hear of that.
+/// Probes begin as soon as the workloads are ready, and kube-proxy may take a second or two to hear
+/// of that.
 const WARM_UP: Duration = Duration::from_secs(5);
 
 pub(crate) async fn keep_probing(agent: &Agent, mut view: Receiver<View>) -> ! {
@@ -26,7 +28,7 @@ pub(crate) async fn keep_probing(agent: &Agent, mut view: Receiver<View>) -> ! {
     let _ = view.wait_for(|view| !view.probes.is_empty()).await;
     // Until DNS has answered, this node's own routes and rules are not in place.
     let is_ready = || status.report().was_healthy && status.report().dns_problem.is_none();
-    // A node that the roll makes gets no such grace.
+    // A node that the rolling update creates gets no warm-up, because it must work at once.
     if is_ready() {
         let probes = view.borrow().probes.clone();
         let warm = async |probe| {
@@ -45,7 +47,7 @@ pub(crate) async fn keep_probing(agent: &Agent, mut view: Receiver<View>) -> ! {
         for probe in probes.unwrap_or_default() {
             let outcome = timeout(REQUEST_TIMEOUT, request(network, &probe))
                 .await
-                .context("no answer in time")
+                .context("the request timed out")
                 .flatten();
             status.edit(|report| {
                 let traffic = report.traffic.entry(probe.name).or_default();
@@ -71,7 +73,7 @@ async fn request(network: &dyn Network, probe: &Probe) -> Result<()> {
         stream.read_exact(&mut start).await?;
         ensure!(
             start[9] != b'5',
-            "it answered {}",
+            "the Service answered {}",
             String::from_utf8_lossy(&start)
         );
     }

@@ -1,4 +1,4 @@
-//! Reacting to the node's view of the cluster.
+//! Reacts to changes of the node's [`View`], which is what it knows of the rest of the cluster.
 
 use std::time::Duration;
 
@@ -14,7 +14,8 @@ pub(super) const REPAIR_INTERVAL: Duration = Duration::from_secs(30);
 /// Certificates expire by the wall clock, which jumps on a suspended machine. So one long sleep
 /// would not do.
 const EXPIRY_CHECK_INTERVAL: Duration = Duration::from_secs(2);
-/// The time between the renewals of two control planes, which is ample for an API server to restart.
+/// The time between the renewals of two control planes, which is ample for an API server to
+/// restart.
 const RENEWAL_STAGGER: Duration = Duration::from_secs(60);
 
 /// Runs `act` on each new view, and now and then on the same one, to repair what failed or was
@@ -27,17 +28,17 @@ pub(crate) async fn on_change(mut views: Receiver<View>, act: impl AsyncFn(&View
     }
 }
 
-/// Returns once the node's certificates must be renewed. A shorter lifetime makes all of them due at
-/// once, so each control plane waits for the members before its own.
+/// Returns once the node's certificates must be renewed. A shorter lifetime makes all of them due
+/// at once, so each control plane waits for the members before its own.
 pub(crate) async fn until_renewal_is_due(
     files: &Files,
     view: &Receiver<View>,
     member: Option<&str>,
 ) -> Result<()> {
-    let facts = credentials::facts(files, credentials::KUBELET_SERVER)?;
+    let certificate = credentials::certificate_info(files, credentials::KUBELET_SERVER)?;
     loop {
         sleep(EXPIRY_CHECK_INTERVAL).await;
-        if credentials::needs_renewal(&facts, view.borrow().certificate_lifetime) {
+        if credentials::needs_renewal(&certificate, view.borrow().certificate_lifetime) {
             break;
         }
     }
@@ -46,7 +47,7 @@ pub(crate) async fn until_renewal_is_due(
         .control_planes
         .keys()
         .position(|name| Some(name.as_str()) == member);
-    let stagger = RENEWAL_STAGGER.min(facts.validity.lifetime().unsigned_abs() / 50);
+    let stagger = RENEWAL_STAGGER.min(certificate.validity.lifetime().unsigned_abs() / 50);
     sleep(stagger * position.unwrap_or(0) as u32).await;
     Ok(())
 }

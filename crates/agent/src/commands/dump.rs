@@ -1,4 +1,5 @@
-//! A node's part of a dump. It holds no file from the folder of keys, and all else is redacted.
+//! Collects a node's logs and files for `windlass toolbox dump`. Nothing from the directory of keys
+//! is included, and everything else is redacted.
 
 use anyhow::Result;
 use flate2::Compression;

@@ -1,4 +1,4 @@
-//! Whole sessions of `windlass exec`, with a folder as the store.
+//! Whole sessions of `windlass exec`, with a directory as the store.
 
 use std::path::Path;
 
@@ -17,13 +17,13 @@ use crate::host::linux::Linux;
 
 const POLL_INTERVAL: std::time::Duration = std::time::Duration::from_millis(200);
 
-struct Rig {
+struct Harness {
     folder: TempDir,
     discovery: Prefix,
     dumps: Prefix,
 }
 
-impl Rig {
+impl Harness {
     fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let store = Prefix::in_folder(folder.path().join("store"));
@@ -53,7 +53,8 @@ impl Rig {
         }
     }
 
-    /// Runs a script whose first argument is the rig's folder. Before the agent answers, a forged greeting is there.
+    /// Runs a script whose first argument is the test's directory. A forged greeting is written
+    /// before the agent answers.
     async fn run(
         &self,
         script: &str,
@@ -91,7 +92,7 @@ impl Rig {
                 .overwrite(&exec::greeting("0:a"), &forged)
                 .await
                 .unwrap();
-            let start = |command: &[String]| Linux.programs().start_command(command);
+            let start = |command: &[String]| Linux.binaries().start_command(command);
             serve_exec(&request, &self.discovery, &self.dumps, None, start)
                 .await
                 .unwrap();
@@ -102,20 +103,21 @@ impl Rig {
 
 #[tokio::test]
 async fn streams_and_the_exit_code_arrive_whole_and_nothing_stays_in_the_store() {
-    let rig = Rig::new();
-    // More than the window, so that both ends must wait for the other.
+    let harness = Harness::new();
+    // The input is larger than the window, so that both ends must wait for the other.
     let input: Vec<u8> = (0..6 << 20).map(|index: u32| (index % 251) as u8).collect();
-    let code = rig
+    let code = harness
         .run("cat; echo failed >&2; exit 3", input.clone(), &|| false)
         .await
         .unwrap();
 
-    assert_eq!((code, rig.read("err")), (3, b"failed\n".to_vec()));
-    assert!(rig.read("out") == input);
-    assert_eq!(rig.discovery.paths().await.unwrap(), ["requests.json"]);
-    assert!(rig.dumps.paths().await.unwrap().is_empty());
+    assert_eq!((code, harness.read("err")), (3, b"failed\n".to_vec()));
+    assert!(harness.read("out") == input);
+    assert_eq!(harness.discovery.paths().await.unwrap(), ["requests.json"]);
+    assert!(harness.dumps.paths().await.unwrap().is_empty());
     assert!(
-        rig.discovery
+        harness
+            .discovery
             .require(&requests::key())
             .await
             .unwrap()
@@ -126,22 +128,26 @@ async fn streams_and_the_exit_code_arrive_whole_and_nothing_stays_in_the_store()
 
 #[tokio::test]
 async fn the_store_never_holds_the_command_line_and_unread_input_blocks_nothing() {
-    let rig = Rig::new();
+    let harness = Harness::new();
     let script = r#"ls "$0"/store/discovery/exec/*/0 && grep -r a-secret-word "$0/store""#;
     assert_eq!(
-        rig.run(script, vec![0; 1 << 20], &|| false).await.unwrap(),
+        harness
+            .run(script, vec![0; 1 << 20], &|| false)
+            .await
+            .unwrap(),
         1
     );
-    assert_eq!(rig.read("out"), b"command.json\n");
+    assert_eq!(harness.read("out"), b"command.json\n");
 }
 
 #[tokio::test]
 async fn an_interruption_kills_the_processes_on_the_node() {
-    let rig = Rig::new();
-    let pid_file = rig.folder.path().join("pid");
+    let harness = Harness::new();
+    let pid_file = harness.folder.path().join("pid");
     let script = r#"sleep 600 & echo $! >"$0/new"; mv "$0/new" "$0/pid"; wait"#;
     assert_eq!(
-        rig.run(script, Vec::new(), &|| pid_file.exists())
+        harness
+            .run(script, Vec::new(), &|| pid_file.exists())
             .await
             .unwrap(),
         130
@@ -157,9 +163,9 @@ async fn an_interruption_kills_the_processes_on_the_node() {
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn output_that_is_lost_to_a_full_disk_is_an_error() {
-    let rig = Rig::new();
-    std::os::unix::fs::symlink("/dev/full", rig.folder.path().join("out")).unwrap();
-    let error = rig
+    let harness = Harness::new();
+    std::os::unix::fs::symlink("/dev/full", harness.folder.path().join("out")).unwrap();
+    let error = harness
         .run("echo text", Vec::new(), &|| false)
         .await
         .unwrap_err();

@@ -17,13 +17,16 @@ use crate::core::{Agent, BackgroundTask, restarts};
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_EXEC_SESSIONS: usize = 16;
 
-/// Returns when the agent must start over.
+/// Returns when the agent must restart.
 pub(crate) async fn serve(agent: &Agent) -> Result<()> {
     let (execs, requested) = mpsc::unbounded();
     let sessions =
         requested.for_each_concurrent(MAX_EXEC_SESSIONS, async |request: ExecRequest| {
             if let Err(error) = run_exec_session(agent, &request).await {
-                tracing::warn!("windlass exec {} has failed: {error:#}", request.id);
+                tracing::warn!(
+                    "session {} of `windlass exec` failed: {error:#}",
+                    request.id
+                );
             }
         });
     // The sessions never end by themselves, because `execs` stays open.
@@ -35,7 +38,7 @@ pub(crate) async fn serve(agent: &Agent) -> Result<()> {
 
 async fn run_exec_session(agent: &Agent, request: &ExecRequest) -> Result<()> {
     let dumps = agent.open_store(&agent.boot.dumps)?;
-    let start = |command: &[String]| agent.host.programs().start_command(command);
+    let start = |command: &[String]| agent.host.binaries().start_command(command);
     serve_exec(
         request,
         &agent.discovery,
@@ -65,14 +68,14 @@ async fn follow_requests(agent: &Agent, execs: &UnboundedSender<ExecRequest>) ->
             }
         }
         for request in &requests.dumps {
-            let is_meant = request
+            let is_for_this_node = request
                 .nodes
                 .as_ref()
                 .is_none_or(|nodes| nodes.contains(name));
-            if is_meant && started_dumps.insert(request.id.clone()) {
+            if is_for_this_node && started_dumps.insert(request.id.clone()) {
                 let dumps = agent.open_store(&agent.boot.dumps)?;
                 if let Err(error) = dump::upload(agent, &dumps, &request.id).await {
-                    tracing::warn!("can't upload a dump: {error:#}");
+                    tracing::warn!("can't upload this node's logs for a dump: {error:#}");
                 }
             }
         }

@@ -1,7 +1,9 @@
-//! Says which Windlass this agent is, and on a cloud moves it to the published one without touching any service.
+//! Reports the agent's version and, in a cloud, updates the agent to the published binary without
+//! restarting any service.
 //!
-//! The control planes go first, one by one. A control plane names the published agent to workers only once it runs
-//! that itself, so a binary that does not work stops there. Elsewhere the command replaces the agent.
+//! The control planes update first, one by one. A control plane announces the published agent to
+//! workers only once it runs that itself, so a broken binary gets no further. Outside a cloud, the
+//! command replaces the agent.
 
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
@@ -35,7 +37,7 @@ pub(crate) fn first_report() -> AgentReport {
 pub(crate) async fn follow(agent: &Agent) -> Result<()> {
     let mut poller = Poller::new(HASH_DELAY, Pace::Local);
     while agent.status.stage() != Stage::Running && poller.wait("the node is booting").await {}
-    let running = agent.host.programs().agent_checksum().await?;
+    let running = agent.host.binaries().agent_checksum().await?;
     agent.status.announce(|report| {
         report.agent = Some(AgentReport {
             sha256: Some(running.clone()),
@@ -68,7 +70,8 @@ pub(crate) async fn follow(agent: &Agent) -> Result<()> {
     }
 }
 
-/// The binary at `target` is replaced in one step, and only by one that is intact and runs on this machine.
+/// The binary at `target` is replaced in one step, and only by one that is intact and runs on this
+/// machine.
 async fn install(
     host: &dyn Host,
     discovery: &Prefix,
@@ -91,15 +94,15 @@ async fn install(
     }
     ensure!(
         checksum(&staged).await? == build.sha256,
-        "the published agent has another checksum than {}",
+        "the downloaded agent does not match its checksum {}",
         build.sha256
     );
     std::fs::set_permissions(&staged, std::fs::Permissions::from_mode(0o755))?;
     std::fs::File::open(&staged)?.sync_all()?;
-    host.programs()
+    host.binaries()
         .run(&staged.to_string_lossy(), &["version"])
         .await
-        .context("the published agent does not run here")?;
+        .context("the downloaded agent does not run on this machine")?;
     std::fs::rename(&staged, &target).with_context(|| format!("can't replace {}", target.display()))
 }
 
@@ -136,13 +139,13 @@ mod tests {
             publish("0".repeat(64), "/usr/bin/true")
                 .await
                 .unwrap_err()
-                .contains("another checksum")
+                .contains("does not match its checksum")
         );
         assert!(
             publish(sum("/etc/passwd"), "/etc/passwd")
                 .await
                 .unwrap_err()
-                .contains("does not run here")
+                .contains("does not run on this machine")
         );
         assert_eq!(std::fs::read(&target).unwrap(), b"old");
         publish(sum("/usr/bin/true"), "/usr/bin/true")

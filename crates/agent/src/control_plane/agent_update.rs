@@ -1,4 +1,5 @@
-//! A cloud's control planes move to a new agent one after another, each once the one before it runs that agent.
+//! A cloud's control planes move to a new agent one after another, each once the one before it runs
+//! that agent.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use windlass_protocol::{Stage, architecture, updated_agents_key};
 use windlass_spec::Revision;
 use windlass_state::Prefix;
 
-use super::checkpoint::CheckpointKeeper;
+use super::checkpoint::CheckpointSync;
 use crate::core::{Agent, AgentBuilds};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -19,7 +20,7 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// Asks for the published agent when this member is next, and records when that agent runs.
 pub(super) async fn follow(
     agent: &Agent,
-    checkpoints: &CheckpointKeeper<'_>,
+    checkpoints: &CheckpointSync<'_>,
     member: &str,
     views: &Receiver<View>,
 ) -> ! {
@@ -37,7 +38,8 @@ pub(super) async fn follow(
         let mut wanted = AgentBuilds::new();
         if build.sha256 != running {
             let may_update = is_next(state, &view, member).await.unwrap_or(false);
-            // A bucket that was restored names the agent of its own time.
+            // A bucket that was restored from an old copy names an old agent, which must not be
+            // installed.
             if may_update && checkpoints.require_current_state().await.is_ok() {
                 wanted = view.agents;
             }
@@ -53,11 +55,15 @@ pub(super) async fn follow(
 
 async fn record_running(state: &Prefix, view: &View, member: &str) -> Result<()> {
     let agents = Revision::of(&view.agents);
-    let noted = |running: Option<BTreeMap<String, Revision>>| {
+    let record = |running: Option<BTreeMap<String, Revision>>| {
         let mut running = running.unwrap_or_default();
-        (running.insert(member.into(), agents.clone()).as_ref() != Some(&agents)).then_some(running)
+        if running.get(member) == Some(&agents) {
+            return None;
+        }
+        running.insert(member.into(), agents.clone());
+        Some(running)
     };
-    Ok(state.update(&updated_agents_key(), noted).await?)
+    Ok(state.update(&updated_agents_key(), record).await?)
 }
 
 async fn is_next(state: &Prefix, view: &View, member: &str) -> Result<bool> {
@@ -97,18 +103,18 @@ mod tests {
             .into(),
             ..View::default()
         };
-        let turns = async || {
-            let mut turns = Vec::new();
+        let may_update = async || {
+            let mut may_update = Vec::new();
             for member in ["a", "b", "c"] {
-                turns.push(is_next(&state, &view("new"), member).await.unwrap());
+                may_update.push(is_next(&state, &view("new"), member).await.unwrap());
             }
-            turns
+            may_update
         };
         for member in ["a", "b", "c"] {
             record_running(&state, &view("old"), member).await.unwrap();
         }
-        assert_eq!(turns().await, [true, false, false]);
+        assert_eq!(may_update().await, [true, false, false]);
         record_running(&state, &view("new"), "a").await.unwrap();
-        assert_eq!(turns().await, [true, true, false]);
+        assert_eq!(may_update().await, [true, true, false]);
     }
 }

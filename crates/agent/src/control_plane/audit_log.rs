@@ -13,7 +13,7 @@ use crate::core::{BackgroundTask, Status};
 use crate::paths;
 use crate::services::Service;
 
-/// This is the interval for a folder. A bucket is written to once a minute.
+/// This is the interval for a store in a local directory. A bucket is written to once a minute.
 const COPY_INTERVAL: Duration = Duration::from_secs(15);
 const MIN_PAUSE: Duration = Duration::from_secs(1);
 /// A store that fails for a shorter time loses nothing, and should not fail a validation.

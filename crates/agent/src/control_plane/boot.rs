@@ -1,4 +1,4 @@
-//! The life of a control plane: its stages, and all the tasks that run beside them.
+//! Boots a control plane, and runs all of its background tasks beside the stages of that boot.
 
 use std::future::pending;
 
@@ -10,14 +10,14 @@ use windlass_protocol::{PublishedConfig, Stage};
 use windlass_spec::Revision;
 
 use super::audit_log::AuditLogCopier;
-use super::checkpoint::CheckpointKeeper;
+use super::checkpoint::CheckpointSync;
 use super::context::{ControlPlane, Storage};
 use super::prepare::{Preparation, Prepared, publish_address};
 use super::requests::RequestHandler;
 use super::{addons, agent_update, backups, etcd, in_cloud, load_balancer_label, view};
 use crate::core::{Agent, BackgroundTask, Wait, credentials, health};
 use crate::host::HttpClient;
-use crate::join::{self, DeletedNodes, Gate, JoinService, Registrar};
+use crate::join::{self, CertificateIssuer, DeletedNodes, JoinService, Registrar};
 use crate::services::{self, MachineFacts, Member, Service};
 use crate::{boot, metrics, paths};
 
@@ -30,7 +30,7 @@ pub(crate) async fn run(
     let status = &agent.status;
     let host = &*agent.host;
     let (views, view) = watch::channel(View::default());
-    let checkpoints = CheckpointKeeper {
+    let checkpoints = CheckpointSync {
         cluster_id: &agent.boot.cluster_id,
         state: &storage.state,
         keys: &storage.keys.prefix,
@@ -76,7 +76,7 @@ pub(crate) async fn run(
     };
     let join_credential = credentials::read(host.files(), credentials::JOIN_SERVICE)?;
     let join_service = JoinService {
-        gate: Gate {
+        issuer: CertificateIssuer {
             cluster_id: agent.boot.cluster_id.clone(),
             state: storage.state.clone(),
             keys: storage.keys.clone(),
@@ -158,7 +158,7 @@ impl Stages<'_> {
             .run_stage(Stage::Etcd, async || self.start_etcd_and_api_server().await)
             .await;
 
-        // The API server's start is what all else waits for, so it has the machine to itself.
+        // Everything else waits for the API server, so nothing competes with its start.
         status.enter(Stage::ApiServer);
         let answers = async || {
             if self.view.borrow().routes.is_some() {
@@ -215,8 +215,8 @@ impl Stages<'_> {
             .await
     }
 
-    /// If the controllers started before their RBAC roles exist, they would spend longer backing off
-    /// than the API server takes to be ready.
+    /// If the controllers started before their RBAC roles exist, they would spend longer backing
+    /// off than the API server takes to be ready.
     async fn start_controllers(&self) -> Result<()> {
         let agent = self.plane.agent;
         let is_ready = async || {
@@ -231,7 +231,8 @@ impl Stages<'_> {
     }
 }
 
-/// A state that was put back from a copy may have the address of this member's earlier machine.
+/// Corrects the published address. A state that was restored from a copy may have the address of
+/// this member's earlier machine.
 async fn keep_address_published(plane: ControlPlane<'_>, view: Receiver<View>) -> ! {
     let ControlPlane { agent, member, .. } = plane;
     let address = plane.node.facts.address;

@@ -1,11 +1,11 @@
-//! A control plane certifies itself, from the cluster's keys.
+//! A control plane issues its own certificates, with its copy of the cluster's CA keys.
 
 use anyhow::Result;
 use jiff::Timestamp;
 use windlass_addons::{KUBELET_CLIENT_USER, TOKEN_WEBHOOK_CONFIG};
-use windlass_pki::{Authority, Keyring, PrivateKey, Profile, Usage, node_lifetime};
+use windlass_pki::{CertificateAuthority, Keyring, PrivateKey, Profile, Usage, node_lifetime};
 use windlass_protocol::join;
-use windlass_spec::{Revision, Secret, Upkeep};
+use windlass_spec::{MaintenanceSettings, Revision, Secret};
 
 use crate::core::credentials::{
     self, AGENT, AGENT_ETCD, AGENT_USER_PREFIX, JOIN_SERVICE, KUBELET, node_profiles,
@@ -16,11 +16,12 @@ use crate::host::Files;
 use crate::paths;
 use crate::services::{File, Member, Node, Service, etcd};
 
+/// Lists each certificate of a control plane: its file name, the CA that signs it, and its subject.
 fn profiles<'a>(
     node: &Node,
     member: &Member,
     keys: &'a Keyring,
-) -> Vec<(&'static str, &'a Authority, Profile)> {
+) -> Vec<(&'static str, &'a CertificateAuthority, Profile)> {
     let address = node.facts.address.to_string();
     let names = |more: &[&str]| {
         ["localhost", "127.0.0.1"]
@@ -94,13 +95,10 @@ fn profiles<'a>(
             Profile::server(JOIN_SERVICE, vec![join::SERVER_NAME.into()]),
         ),
     ];
-    profiles.extend(has_webhook(node).then(|| {
-        (
-            "token-webhook",
-            &keys.cluster,
-            Profile::server("token-webhook", names(&[])),
-        )
-    }));
+    if has_webhook(node) {
+        let webhook = Profile::server("token-webhook", names(&[]));
+        profiles.push(("token-webhook", &keys.cluster, webhook));
+    }
     profiles.extend(
         node_profiles(&node.name, node.facts.address)
             .map(|(name, profile)| (name, &keys.cluster, profile)),
@@ -122,29 +120,29 @@ pub(super) async fn keys_in_use(files: &Files, synced: &SyncedKeys) -> Result<Ke
     files.read_document(restarts::KEYS_IN_USE)
 }
 
-/// Writes the keys and certificates, unless those that are there are still good.
+/// Writes the keys and certificates, unless the existing ones are still valid.
 pub(super) fn ensure(
     files: &Files,
     node: &Node,
     member: &Member,
     keys: &Keyring,
     encryption: Option<&Secret>,
-    upkeep: &Upkeep,
+    maintenance: &MaintenanceSettings,
 ) -> Result<()> {
     // The stamp is in /run, so that every boot starts over and nothing here has to survive a crash.
-    let made_for = Revision::of(&(
+    let inputs = Revision::of(&(
         node.facts.address,
         &node.config.additional_sans,
         has_webhook(node),
         encryption,
         keys,
     ));
-    let stamp = File::new("/run/windlass/certified-for", made_for);
+    let stamp = File::new("/run/windlass/certified-for", inputs);
     let now = Timestamp::now();
-    let is_good = credentials::facts(files, KUBELET).is_ok_and(|facts| {
-        !credentials::needs_renewal(&facts, upkeep.certificate_lifetime_seconds)
+    let is_valid = credentials::certificate_info(files, KUBELET).is_ok_and(|certificate| {
+        !credentials::needs_renewal(&certificate, maintenance.certificate_lifetime_seconds)
     });
-    if is_good
+    if is_valid
         && files
             .read(&stamp.path)
             .is_ok_and(|found| found == stamp.text)
@@ -171,14 +169,14 @@ pub(super) fn ensure(
         0o600,
     )?;
 
-    let lifetime = node_lifetime(upkeep.certificate_lifetime_seconds);
+    let lifetime = node_lifetime(maintenance.certificate_lifetime_seconds);
     for (name, ca, profile) in profiles(node, member, keys) {
         // A running etcd reads its two files for each connection, so only one of them may change.
-        let kept = credentials::read(files, name)
+        let existing_key = credentials::read(files, name)
             .ok()
             .map(|credential| credential.key)
             .filter(|key| name == "etcd" && key.public().is_ok());
-        let key = kept.map_or_else(PrivateKey::generate, Ok)?;
+        let key = existing_key.map_or_else(PrivateKey::generate, Ok)?;
         write_key(files, name, &key)?;
         write_certificate(
             files,
@@ -186,5 +184,6 @@ pub(super) fn ensure(
             &ca.certify(&key.public()?, &profile, now, lifetime)?,
         )?;
     }
-    files.write_generated(&stamp).map(drop)
+    files.write_generated(&stamp)?;
+    Ok(())
 }

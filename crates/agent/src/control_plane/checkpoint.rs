@@ -1,4 +1,8 @@
-//! Keeps a copy of the state's checkpoint on a cloud's control plane, where restoring the bucket can't reach it.
+//! Protects a cloud's cluster from a state bucket that was restored to an older version.
+//!
+//! The checkpoint is a copy of the state's essential documents, which commands write, and its stamp
+//! has a serial number. Each control plane stores the checkpoint on its own disk, where restoring
+//! the bucket can't reach it, and returns it to the bucket if the one there is older.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,9 +16,9 @@ use windlass_state::documents::checkpoint::{self, Checkpoint};
 use crate::core::{BackgroundTask, Status};
 use crate::host::Files;
 
-const CHECK_EVERY: Duration = Duration::from_secs(5);
+const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
-pub(super) struct CheckpointKeeper<'a> {
+pub(super) struct CheckpointSync<'a> {
     pub cluster_id: &'a ClusterId,
     pub state: &'a Prefix,
     /// Where commands put the keys and the checkpoint.
@@ -24,11 +28,12 @@ pub(super) struct CheckpointKeeper<'a> {
     pub file: PathBuf,
 }
 
-impl CheckpointKeeper<'_> {
-    /// A control plane must not boot from an older state: its keys may not read what etcd holds, and its Kubernetes
-    /// may be older than the data. A new machine has no copy, and goes by what the others have put back.
+impl CheckpointSync<'_> {
+    /// A control plane must not boot from an older state: its keys may not read what etcd holds,
+    /// and its Kubernetes may be older than the data. A new machine has no copy, and relies on the
+    /// one that the others have returned.
     pub async fn require_current_state(&self) -> Result<()> {
-        self.synchronise().await?;
+        self.synchronize().await?;
         let stamp = self.keys.read(&checkpoint::stamp()).await?;
         let returned = self.state.read(&checkpoint::returned()).await?;
         ensure!(
@@ -40,17 +45,18 @@ impl CheckpointKeeper<'_> {
 
     pub async fn run(&self, status: &Status) -> ! {
         loop {
-            tokio::time::sleep(CHECK_EVERY).await;
-            status.record(BackgroundTask::Checkpoint, self.synchronise().await);
+            tokio::time::sleep(CHECK_INTERVAL).await;
+            status.record(BackgroundTask::Checkpoint, self.synchronize().await);
         }
     }
 
-    /// Takes a newer checkpoint from the store, or gives the store this machine's if that is the newer one.
-    async fn synchronise(&self) -> Result<()> {
+    /// Takes a newer checkpoint from the store, or gives the store this machine's if that is the
+    /// newer one.
+    async fn synchronize(&self) -> Result<()> {
         let stamp = self.keys.read(&checkpoint::stamp()).await?;
-        let kept = self.files.read_document::<Checkpoint>(&self.file).ok();
-        match kept {
-            Some(kept) if kept.is_ahead_of(stamp.as_ref()) => {
+        let local = self.files.read_document::<Checkpoint>(&self.file).ok();
+        match local {
+            Some(local) if local.is_ahead_of(stamp.as_ref()) => {
                 // The keys of a cluster that was unregistered must not come back.
                 let is_ours = self
                     .state
@@ -60,16 +66,17 @@ impl CheckpointKeeper<'_> {
                 let inventory = self.state.read(&documents::inventory()).await?;
                 if is_ours && inventory.is_some_and(|inventory| !inventory.is_being_erased) {
                     let newest = |found: Option<Checkpoint>| {
-                        let is_newer = found.is_none_or(|found| serial(&kept) > serial(&found));
-                        is_newer.then(|| kept.clone())
+                        let is_newer = found.is_none_or(|found| serial(&local) > serial(&found));
+                        is_newer.then(|| local.clone())
                     };
                     self.state.update(&checkpoint::returned(), newest).await?;
                 }
                 anyhow::bail!(older_state())
             }
-            kept if kept.as_ref().and_then(Checkpoint::stamp) != stamp.as_ref() => {
+            local if local.as_ref().and_then(Checkpoint::stamp) != stamp.as_ref() => {
                 let newer = self.keys.require(&checkpoint::key()).await?;
-                // A command writes the checkpoint before its stamp. One that is taken early would look like a rollback.
+                // A command writes the checkpoint before its stamp. One that is taken early would
+                // look like a rollback.
                 if newer.stamp() == stamp.as_ref() {
                     self.files.write_document(&self.file, &newer)?;
                 }
@@ -85,7 +92,8 @@ fn serial(checkpoint: &Checkpoint) -> Option<u64> {
 }
 
 fn older_state() -> &'static str {
-    "the state is older than the cluster; `windlass state recover --yes` recovers the newer state"
+    "the state is older than the cluster, as happens when its bucket is restored; run `windlass \
+     state recover --yes` to get the newer state back"
 }
 
 #[cfg(test)]
@@ -99,8 +107,7 @@ mod tests {
     use crate::host::linux::Linux;
 
     #[tokio::test]
-    async fn a_control_plane_puts_its_checkpoint_back_into_a_restored_bucket_and_none_boots_until_it_is_recovered()
-     {
+    async fn no_control_plane_boots_from_a_restored_bucket_until_its_state_is_recovered() {
         let folder = tempfile::tempdir().unwrap();
         let state = Prefix::in_folder(folder.path().join("state"));
         let keys = state.below("private/handover");
@@ -122,7 +129,7 @@ mod tests {
             .create_once(&documents::inventory(), &Inventory::default())
             .await
             .unwrap();
-        let hand_over = async |serial| {
+        let write_checkpoint = async |serial| {
             let stamp = Stamp {
                 serial,
                 digest: Revision::of(&serial),
@@ -143,7 +150,7 @@ mod tests {
                 .unwrap();
             keys.overwrite(&checkpoint::stamp(), &stamp).await.unwrap();
         };
-        let keeper = |machine: &str| CheckpointKeeper {
+        let sync_on = |machine: &str| CheckpointSync {
             cluster_id: &cluster_id,
             state: &state,
             keys: &keys,
@@ -151,12 +158,12 @@ mod tests {
             file: folder.path().join(machine),
         };
 
-        hand_over(5).await;
-        keeper("running").require_current_state().await.unwrap();
-        hand_over(3).await;
+        write_checkpoint(5).await;
+        sync_on("running").require_current_state().await.unwrap();
+        write_checkpoint(3).await;
         assert_eq!(
-            keeper("running")
-                .synchronise()
+            sync_on("running")
+                .synchronize()
                 .await
                 .unwrap_err()
                 .to_string(),
@@ -167,7 +174,7 @@ mod tests {
             Some(5)
         );
         assert_eq!(
-            keeper("new")
+            sync_on("new")
                 .require_current_state()
                 .await
                 .unwrap_err()
@@ -175,9 +182,9 @@ mod tests {
             older_state()
         );
 
-        hand_over(6).await;
+        write_checkpoint(6).await;
         for machine in ["running", "new"] {
-            keeper(machine).require_current_state().await.unwrap();
+            sync_on(machine).require_current_state().await.unwrap();
         }
     }
 }

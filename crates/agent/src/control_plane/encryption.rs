@@ -1,22 +1,23 @@
-//! How the API server encrypts what it stores.
+//! Builds the API server's EncryptionConfiguration, for encryption at rest.
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use windlass_pki::EncryptionKey;
 use windlass_spec::Secret;
 
-/// The operator's configuration, if there is one, with the cluster's own key as the last way to read a Secret. Secrets
-/// that were stored before the operator brought theirs have that key.
+/// Returns the operator's configuration, if there is one, with the cluster's own keys as the last
+/// providers for Secrets. Secrets that were stored before the operator added a configuration are
+/// encrypted with those keys.
 pub(super) fn configuration(
     cluster_keys: &[EncryptionKey],
-    operators: Option<&Secret>,
+    from_operator: Option<&Secret>,
 ) -> Result<Value> {
     // Each key gets a provider, because the keys of different clusters may have one name.
     let providers: Vec<Value> = cluster_keys
         .iter()
         .map(|key| json!({ "secretbox": { "keys": [key] } }))
         .collect();
-    let mut configuration = match operators {
+    let mut configuration = match from_operator {
         Some(text) => windlass_spec::yaml::from_str(text.expose())?,
         None => {
             json!({ "apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": [] })
@@ -25,7 +26,7 @@ pub(super) fn configuration(
     let rules = configuration
         .get_mut("resources")
         .and_then(Value::as_array_mut)
-        .context("encryptionconfig has no resources")?;
+        .context("the secret encryptionconfig has no list of resources")?;
     let covers_secrets = |rule: &&mut Value| {
         rule["resources"]
             .as_array()
@@ -36,7 +37,9 @@ pub(super) fn configuration(
     match rules.iter_mut().find(covers_secrets) {
         Some(rule) => rule["providers"]
             .as_array_mut()
-            .context("a rule of encryptionconfig has no providers")?
+            .context(
+                "the rule for Secrets in the secret encryptionconfig has no list of providers",
+            )?
             .extend(providers),
         None => rules.push(json!({ "resources": ["secrets"], "providers": providers })),
     }
@@ -50,15 +53,15 @@ mod tests {
     #[test]
     fn the_clusters_own_key_always_reads_secrets() {
         let rules = |resource: &str| {
-            let operators = Secret::new(format!(
+            let from_operator = Secret::new(format!(
                 "resources: [{{resources: ['{resource}'], providers: [aescbc: {{}}]}}]"
             ));
             configuration(
                 &[EncryptionKey {
                     name: "a".into(),
-                    secret: Secret::new("own".into()),
+                    secret: Secret::new("cluster key".into()),
                 }],
-                Some(&operators),
+                Some(&from_operator),
             )
             .unwrap()["resources"]
                 .take()
@@ -66,7 +69,7 @@ mod tests {
         for resource in ["secrets", "*.*"] {
             assert_eq!(
                 rules(resource)[0]["providers"][1]["secretbox"]["keys"][0]["secret"],
-                "own"
+                "cluster key"
             );
         }
         assert_eq!(rules("configmaps")[1]["resources"][0], "secrets");

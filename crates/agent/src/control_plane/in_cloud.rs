@@ -16,12 +16,12 @@ use crate::core::BackgroundTask;
 use crate::host::Host;
 
 const ROUND_INTERVAL: Duration = Duration::from_secs(30);
-const ROUNDS_BETWEEN_SWEEPS: u32 = 20;
+const ROUNDS_BETWEEN_CLEANUPS: u32 = 20;
 /// A load balancer needs two health checks, five seconds apart, to notice that a target has left.
 pub(super) const LOAD_BALANCER_DELAY: Duration = Duration::from_secs(12);
 const ISSUER_DOCUMENTS: [&str; 2] = [".well-known/openid-configuration", "openid/v1/jwks"];
 
-/// Leads the load balancer's ports to the API server. Clients keep their addresses.
+/// Redirects the load balancer's ports to the API server. Clients keep their addresses.
 pub(super) async fn enter_load_balancer(host: &dyn Host) -> Result<()> {
     host.routing()
         .redirect_ports(&[PUBLIC_PORT, HEALTH_PORT], API_PORT)
@@ -56,14 +56,16 @@ pub(super) async fn run(
         if round == 0 {
             status.record(
                 BackgroundTask::TerminatedMachines,
-                sweep(plane, cloud).await,
+                remove_terminated_machines(plane, cloud).await,
             );
         }
-        round = (round + 1) % ROUNDS_BETWEEN_SWEEPS;
+        round = (round + 1) % ROUNDS_BETWEEN_CLEANUPS;
         sleep(ROUND_INTERVAL).await;
     }
 }
 
+/// Publishes the API server's OIDC discovery documents, with which the cloud verifies service
+/// account tokens.
 async fn publish_issuer(
     cloud: &dyn CloudMachine,
     access: &Access,
@@ -83,18 +85,21 @@ async fn publish_issuer(
     Ok(())
 }
 
-/// Removes the records and reports of machines that the cloud has terminated. A record that has a
-/// mark is left for its roll to remove.
-async fn sweep(plane: ControlPlane<'_>, cloud: &dyn CloudMachine) -> Result<()> {
+/// Removes the records and reports of machines that the cloud has terminated. A record that a
+/// rolling update has marked is left for that update to remove.
+async fn remove_terminated_machines(
+    plane: ControlPlane<'_>,
+    cloud: &dyn CloudMachine,
+) -> Result<()> {
     let state = &plane.storage.state;
     let reports = &plane.agent.reports;
     // The store is listed first, so that a machine which starts meanwhile is not taken for one that
     // is gone.
-    let recorded = documents::admitted(state).await?;
+    let recorded = documents::node_record_names(state).await?;
     let writers = documents::report_writers(reports).await?;
     let machines = cloud.machines().await?;
     for name in recorded.iter().filter(|name| !machines.contains(*name)) {
-        let key = documents::admission(name);
+        let key = documents::node_record(name);
         if state
             .read(&key)
             .await?

@@ -1,4 +1,5 @@
-//! Keeps a control plane out of the load balancers of Services, for as long as there are workers to take the traffic.
+//! Keeps a control plane out of the load balancers of Services, for as long as there are workers to
+//! take the traffic.
 //!
 //! The label is not in the node's config, so that running control planes get it without a roll.
 
@@ -21,10 +22,11 @@ const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers"
 /// The operator's label for a control plane that must get such traffic all the same.
 const KEPT: &str = "windlass/keep-in-load-balancers";
 const WORKER_ROLE: &str = "node-role.kubernetes.io/node";
-/// How many workers are looked at to find one that is Ready, so that the cost does not grow with the cluster.
+/// How many workers are looked at to find one that is Ready, so that the cost does not grow with
+/// the cluster.
 const WORKER_SAMPLE: u32 = 20;
-const CHECK_EVERY: Duration = Duration::from_secs(30);
-const CHECK_WHILE_WAITING_EVERY: Duration = Duration::from_secs(2);
+const CHECK_INTERVAL: Duration = Duration::from_secs(30);
+const FAST_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Workers {
@@ -33,7 +35,8 @@ enum Workers {
     Ready,
 }
 
-/// Whether the Node should have the label. Workers that turn NotReady change nothing, so that it does not flap.
+/// Whether the Node should have the label. Workers that turn NotReady change nothing, so that it
+/// does not flap.
 fn should_be_excluded(labels: &BTreeMap<String, String>, workers: Workers) -> bool {
     match labels.get(EXCLUDED).map(String::as_str) {
         // A label with a value is somebody else's, such as the node termination handler's.
@@ -53,12 +56,12 @@ pub(super) async fn keep_current(
     loop {
         let _ = view.wait_for(|view| view.routes.is_some()).await;
         match update(client, node).await {
-            Some(Workers::NotReady) => sleep(CHECK_WHILE_WAITING_EVERY).await,
+            Some(Workers::NotReady) => sleep(FAST_CHECK_INTERVAL).await,
             Some(Workers::None) => {
-                sleep(CHECK_WHILE_WAITING_EVERY).await;
-                let _ = timeout(CHECK_EVERY, view.changed()).await;
+                sleep(FAST_CHECK_INTERVAL).await;
+                let _ = timeout(CHECK_INTERVAL, view.changed()).await;
             }
-            Some(Workers::Ready) | None => sleep(CHECK_EVERY).await,
+            Some(Workers::Ready) | None => sleep(CHECK_INTERVAL).await,
         }
     }
 }
@@ -70,11 +73,13 @@ async fn update(client: &kube::Client, node: &services::Node) -> Option<Workers>
     }
     let outcome = try_update(&Api::all(client.clone()), &node.name).await;
     outcome
-        .inspect_err(|error| tracing::warn!("can't update the label {EXCLUDED}: {error:#}"))
+        .inspect_err(|error| {
+            tracing::warn!("can't update the label {EXCLUDED} on this Node: {error:#}")
+        })
         .ok()
 }
 
-/// Before kubelet starts, so that a replaced control plane never enters a load balancer.
+/// This runs before kubelet starts, so that a replaced control plane never enters a load balancer.
 pub(super) async fn set_at_boot(client: &kube::Client, node: &services::Node) {
     update(client, node).await;
 }

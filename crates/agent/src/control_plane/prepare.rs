@@ -38,7 +38,7 @@ impl Preparation<'_> {
     /// Takes the place of the member's earlier machine in a cloud.
     ///
     /// The config is read only once the first disk is attached. By then the earlier machine is
-    /// terminated, and a roll has moved the pin.
+    /// terminated, and a rolling update has pinned the member to its new revision.
     pub async fn take_over_disks(&self, cloud: &dyn CloudMachine) -> Result<()> {
         let Self { agent, member, .. } = *self;
         disks::mount(agent, cloud, member, etcd::MAIN.name).await?;
@@ -52,7 +52,7 @@ impl Preparation<'_> {
         };
         self.storage
             .state
-            .create_once(&documents::admission(&node.name), &record)
+            .create_once(&documents::node_record(&node.name), &record)
             .await?;
         cloud
             .tag_revision(&node.name, &published.revision())
@@ -80,14 +80,23 @@ impl Preparation<'_> {
             let logins = storage.keys.registry_logins(&published.summary()?).await?;
             credentials::write_registry_logins(files, logins.as_ref())?;
         }
-        let upkeep = documents::require_published(&storage.state).await?.upkeep;
-        certificates::ensure(files, &node, member, &keys, encryption.as_ref(), &upkeep)?;
+        let maintenance = documents::require_active_revisions(&storage.state)
+            .await?
+            .maintenance;
+        certificates::ensure(
+            files,
+            &node,
+            member,
+            &keys,
+            encryption.as_ref(),
+            &maintenance,
+        )?;
         let join_listener = agent
             .host
             .network()
             .listen((Ipv4Addr::UNSPECIFIED, join::PORT).into())
             .await
-            .context("can't start the join service")?;
+            .with_context(|| format!("the join service can't listen on port {}", join::PORT))?;
         publish_address(&agent.discovery, member, facts.address).await?;
         view::read_store(agent, &storage.state, views).await?;
         let record = storage
@@ -103,22 +112,27 @@ impl Preparation<'_> {
         })
     }
 
-    /// Reads the member's pinned config. So a control plane that has crashed comes back as it was,
-    /// whatever was published since.
+    /// Reads the config of the revision that the member is pinned to. So a control plane that has
+    /// crashed comes back as it was, whatever was published since.
     async fn read_config(&self) -> Result<(Node, PublishedConfig)> {
         let state = &self.storage.state;
         let member = self.member;
         ensure!(
             state.require(&documents::lock()).await?.id == self.agent.boot.cluster_id,
-            "the state is another cluster's"
+            "the state store now holds a different cluster from the one that this machine was \
+             created for"
         );
         let published = match self.agent.assignment.get() {
             Some(assignment) => PublishedConfig::from(&assignment.config),
             None => {
-                let pins = documents::require_published(state).await?.pins;
-                let pin = pins
-                    .get(&member.name)
-                    .with_context(|| format!("the cluster has no member {}", member.name))?;
+                let pins = documents::require_active_revisions(state).await?.pins;
+                let pin = pins.get(&member.name).with_context(|| {
+                    format!(
+                        "the cluster's state lists no etcd member {}, so this control plane has \
+                         no config",
+                        member.name
+                    )
+                })?;
                 PublishedConfig::read(state, pin).await?
             }
         };
@@ -139,7 +153,11 @@ pub(super) async fn publish_address(
 ) -> Result<()> {
     let publish = |members: Option<BTreeMap<String, Ipv4Addr>>| {
         let mut members = members.unwrap_or_default();
-        (members.insert(member.name.clone(), address) != Some(address)).then_some(members)
+        if members.get(&member.name) == Some(&address) {
+            return None;
+        }
+        members.insert(member.name.clone(), address);
+        Some(members)
     };
     Ok(discovery
         .update(&discovery::control_planes(), publish)

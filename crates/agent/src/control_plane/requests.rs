@@ -1,4 +1,5 @@
-//! Carrying out a command's requests: saying how etcd's members are, stepping down, and single tasks.
+//! Carries out a command's [`AgentRequest`]s: reports the health of the etcd members, steps down
+//! before the machine is terminated, and runs single tasks such as a backup.
 
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
@@ -79,20 +80,21 @@ impl<'a> RequestHandler<'a> {
     }
 
     /// The request that is there when the agent starts was meant for an earlier machine.
-    async fn id_of_stale_request(&self) -> Option<Revision> {
+    async fn id_of_old_request(&self) -> Option<Revision> {
         let mut backoff = Backoff::unlimited();
         loop {
             match self.read_request().await {
                 Ok(request) => return request.map(|request| request.id),
                 Err(windlass_state::Error::Damaged { .. }) => return None,
-                // If a failed read counted as "no request", the next read would obey the stale one.
+                // If a failed read counted as "no request", the next read would carry out the old
+                // one.
                 Err(error) => backoff.wait(&error).await,
             };
         }
     }
 
     async fn follow_requests(&self) -> ! {
-        let mut seen = self.id_of_stale_request().await;
+        let mut seen = self.id_of_old_request().await;
         let mut heard_at = None::<Instant>;
         loop {
             let interval = match heard_at {
@@ -137,9 +139,9 @@ impl<'a> RequestHandler<'a> {
             .map(|member| member.cluster.name.to_owned());
         let is_backup = request
             .task
-            .is_some_and(|task| matches!(task.duty, Task::Backup { .. }));
+            .is_some_and(|task| matches!(task.kind, Task::Backup { .. }));
         let answer = Answer {
-            orders: request.id,
+            request_id: request.id,
             members: names.zip(reports).collect(),
             has_stepped_down,
             task,
@@ -160,9 +162,9 @@ impl<'a> RequestHandler<'a> {
         api: &kube::Client,
     ) -> ! {
         let is_requested = |request: &Option<AgentRequest>| {
-            request
-                .as_ref()
-                .is_some_and(|request| request.withdrawn.as_ref() == Some(&self.plane.member.name))
+            request.as_ref().is_some_and(|request| {
+                request.member_to_step_down.as_ref() == Some(&self.plane.member.name)
+            })
         };
         loop {
             let _ = current.wait_for(is_requested).await;
@@ -197,7 +199,7 @@ impl<'a> RequestHandler<'a> {
             if is_done || task.member != self.plane.member.name {
                 continue;
             }
-            let outcome = match &task.duty {
+            let outcome = match &task.kind {
                 Task::Backup { reason } => self.backups.take(*reason).await,
                 Task::RemoveMember { member } => {
                     self.remove_member(member).await.map(|()| String::new())
@@ -223,8 +225,10 @@ impl<'a> RequestHandler<'a> {
         let cluster = etcd::clusters(self.plane.node)
             .iter()
             .find(|cluster| cluster.name == cluster_name)
-            .with_context(|| format!("it has no member of etcd {cluster_name}"))?;
-        let pins = documents::require_published(&self.plane.storage.state)
+            .with_context(|| {
+                format!("this control plane runs no member of the etcd cluster {cluster_name}")
+            })?;
+        let pins = documents::require_active_revisions(&self.plane.storage.state)
             .await?
             .pins;
         let peers = pins

@@ -29,24 +29,24 @@ pub(super) async fn leave_service(
         }
     };
     if plane.node.config.is_in_cloud {
-        log_failure("leave the balancer", leave_load_balancer(host).await);
+        log_failure("leave the load balancer", leave_load_balancer(host).await);
         sleep(LOAD_BALANCER_DELAY).await;
     }
     for member in members {
         log_failure(
-            "move etcd's leadership",
-            member.client.hand_over_leadership().await,
+            "transfer etcd's leadership",
+            member.client.transfer_leadership().await,
         );
     }
     log_failure(
-        "stop the controllers",
+        "stop kube-controller-manager and kube-scheduler",
         host.services()
             .control(UnitAction::Stop, &CONTROLLERS)
             .await,
     );
     for controller in CONTROLLERS {
         log_failure(
-            "give up a controller's lease",
+            "release a controller's leader Lease",
             release_lease(&host.system().host_name(), controller, api).await,
         );
     }
@@ -60,8 +60,8 @@ pub(super) async fn leave_service(
     );
 }
 
-/// Otherwise no controller would run until the lease expires, and Services would keep sending to
-/// pods that are gone.
+/// Releases the leader Lease if this machine holds it. Otherwise no controller would run until the
+/// Lease expires, and Services would keep sending to pods that are gone.
 async fn release_lease(host_name: &str, controller: Service, api: &kube::Client) -> Result<()> {
     let leases = Api::<Lease>::namespaced(api.clone(), "kube-system");
     let mut lease = call(leases.get(controller.name())).await?;

@@ -44,7 +44,7 @@ pub(super) async fn read_store(agent: &Agent, state: &Prefix, view: &Sender<View
     let images = store.read(&discovery::images()).await?.unwrap_or_default();
     let probes = store.read(&discovery::probes()).await?.unwrap_or_default();
     let requests = store.read(&requests::key()).await?.unwrap_or_default();
-    let active = documents::published(state).await?;
+    let active = documents::read_active_revisions(state).await?;
     let hosts = with_members(&agent.files().read("/etc/hosts")?, &control_planes);
     agent
         .files()
@@ -56,7 +56,7 @@ pub(super) async fn read_store(agent: &Agent, state: &Prefix, view: &Sender<View
         view.requests = requests;
         view.certificate_lifetime = active
             .as_ref()
-            .and_then(|active| active.upkeep.certificate_lifetime_seconds);
+            .and_then(|active| active.maintenance.certificate_lifetime_seconds);
         view.agents = active.map(|active| active.agents).unwrap_or_default();
     });
     Ok(())
@@ -72,6 +72,7 @@ pub(super) async fn follow_store(agent: &Agent, state: &Prefix, view: &Sender<Vi
     }
 }
 
+/// Returns the text of `/etc/hosts` with a current line for each etcd member.
 fn with_members(hosts: &str, members: &BTreeMap<String, Ipv4Addr>) -> String {
     let others = hosts
         .lines()
@@ -83,7 +84,8 @@ fn with_members(hosts: &str, members: &BTreeMap<String, Ipv4Addr>) -> String {
     others.chain(ours).collect()
 }
 
-/// While the API server is down the routes are unknown. Its own health check says why.
+/// Keeps the view's routes current from the Nodes. While the API server is down they are absent,
+/// and its health check reports why.
 pub(super) async fn follow_nodes(
     client: &kube::Client,
     view: &Sender<View>,

@@ -70,7 +70,7 @@ impl Agent {
         self.host.files()
     }
 
-    /// Opens a bucket's URL, or a folder of the node.
+    /// Opens a bucket's URL, or a directory of the node.
     pub fn open_store(&self, location: &str) -> Result<Prefix> {
         open_store(self.files(), location, &self.access)
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use anyhow::Result;
-use windlass_pki::{Credential, Facts, PrivateKey, Profile, Validity};
+use windlass_pki::{CertificateInfo, Credential, PrivateKey, Profile, Validity};
 use windlass_spec::Secret;
 
 use crate::host::Files;
@@ -42,7 +42,7 @@ pub(crate) fn read(files: &Files, name: &str) -> Result<Credential> {
     })
 }
 
-/// Makes a worker's keys unless it has them, and returns the public ones. The keys are written
+/// Generates a worker's keys unless it has them, and returns the public ones. The keys are written
 /// durably, because the node is known by them once it has joined.
 pub(crate) fn public_keys(files: &Files) -> Result<BTreeMap<String, String>> {
     let public_key = |name: &str| {
@@ -61,15 +61,17 @@ pub(crate) fn key(files: &Files, name: &str) -> Result<PrivateKey> {
     Ok(PrivateKey::from_pem(files.read(paths::key(name))?))
 }
 
-pub(crate) fn facts(files: &Files, name: &str) -> Result<Facts> {
-    Ok(Facts::from_pem(&files.read(paths::certificate(name))?)?)
+pub(crate) fn certificate_info(files: &Files, name: &str) -> Result<CertificateInfo> {
+    Ok(CertificateInfo::from_pem(
+        &files.read(paths::certificate(name))?,
+    )?)
 }
 
 /// A certificate is also renewed if the manifest has shortened the `lifetime` since it was issued.
-pub(crate) fn needs_renewal(facts: &Facts, lifetime: Option<u32>) -> bool {
+pub(crate) fn needs_renewal(certificate: &CertificateInfo, lifetime: Option<u32>) -> bool {
     let is_too_long = lifetime
-        .is_some_and(|seconds| facts.validity.lifetime().as_secs() > 2 * i64::from(seconds));
-    is_too_long || facts.validity.is_due(jiff::Timestamp::now())
+        .is_some_and(|seconds| certificate.validity.lifetime().as_secs() > 2 * i64::from(seconds));
+    is_too_long || certificate.validity.is_due(jiff::Timestamp::now())
 }
 
 /// The validity of each of this node's certificates, apart from those of the CAs.
@@ -81,7 +83,7 @@ pub(crate) fn validities(files: &Files) -> BTreeMap<String, Validity> {
     entries
         .filter_map(|entry| Some(entry.file_name().to_str()?.strip_suffix(".crt")?.to_owned()))
         .filter(|name| name != "ca" && !name.ends_with("-ca"))
-        .filter_map(|name| Some((name.clone(), facts(files, &name).ok()?.validity)))
+        .filter_map(|name| Some((name.clone(), certificate_info(files, &name).ok()?.validity)))
         .collect()
 }
 
@@ -89,7 +91,7 @@ pub(crate) fn write_certificate(files: &Files, name: &str, pem: &str) -> Result<
     files.write(paths::certificate(name), pem.as_bytes(), 0o644)
 }
 
-/// The key may be lost in a crash, so it must be one that the node can make or read again.
+/// The key may be lost in a crash, so it must be one that the node can generate or read again.
 pub(crate) fn write_key(files: &Files, name: &str, key: &PrivateKey) -> Result<bool> {
     files.write(paths::key(name), key.expose().as_bytes(), 0o600)
 }

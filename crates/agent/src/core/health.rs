@@ -85,12 +85,16 @@ pub(super) async fn check_services(
             .and_then(|states| states.get(index))
             .unwrap_or(&unknown);
         let problem = match (&states, &unit.phase) {
-            (Err(error), _) => Some(format!("{error:#}")),
+            (Err(error), _) => Some(format!("can't ask systemd about {name}: {error:#}")),
             (_, UnitPhase::Running) => probe.err().map(|error| error.to_string()),
             (_, UnitPhase::Stopped) => Some(format!("{name} is stopped")),
             (_, UnitPhase::Restarting) => Some(format!("{name} exited")),
-            (_, UnitPhase::Failed) => Some(format!("{name} is in state failed")),
-            (_, UnitPhase::Other(state)) => Some(format!("{name} is in state {state}")),
+            (_, UnitPhase::Failed) => Some(format!(
+                "{name} has failed, and systemd will not restart it"
+            )),
+            (_, UnitPhase::Other(state)) => Some(format!(
+                "{name} is not running: its systemd state is {state}"
+            )),
         };
         let cause = match unit.phase {
             UnitPhase::Stopped => FailureCause::StoppedService,
@@ -125,7 +129,7 @@ pub(super) async fn check_services(
     reports
 }
 
-/// A hook may exit, or run for ever. It must only not fail.
+/// A hook is healthy whether it has exited or keeps running, as long as it has not failed.
 pub(super) async fn check_hooks(host: &dyn Host, hooks: &[String]) -> Vec<ServiceReport> {
     let names: Vec<&str> = hooks.iter().map(String::as_str).collect();
     let states = host.services().states(&names).await.unwrap_or_default();

@@ -1,4 +1,4 @@
-//! The lines of a service's journal that say why it fails.
+//! Picks the lines of a service's journal that say why it fails.
 
 use serde_json::Value;
 

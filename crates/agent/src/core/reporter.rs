@@ -34,7 +34,7 @@ async fn keep_writing(agent: &Agent, mut unwritten: watch::Receiver<Report>) -> 
     loop {
         let _ = unwritten.changed().await;
         let report = unwritten.borrow_and_update().clone();
-        let is_news = Report {
+        let has_changed = Report {
             checked_at: last.checked_at,
             ..report.clone()
         } != last;
@@ -47,7 +47,7 @@ async fn keep_writing(agent: &Agent, mut unwritten: watch::Receiver<Report>) -> 
                     .map(drop)
             }
             // A bucket charges for each write, so it gets an unchanged report less often.
-            None if !is_news && written_at.elapsed() < reports.pace(CHECK_INTERVAL) => continue,
+            None if !has_changed && written_at.elapsed() < reports.pace(CHECK_INTERVAL) => continue,
             None => upload(agent, &report).await,
         };
         match outcome {
@@ -55,7 +55,7 @@ async fn keep_writing(agent: &Agent, mut unwritten: watch::Receiver<Report>) -> 
                 last = report;
                 written_at = Instant::now();
             }
-            Err(error) => tracing::warn!("{error:#}"),
+            Err(error) => tracing::warn!("can't write the node's report: {error:#}"),
         }
         sleep(reports.write_interval()).await;
     }
@@ -65,7 +65,7 @@ async fn upload(agent: &Agent, report: &Report) -> Result<()> {
     let cloud = agent
         .cloud
         .as_deref()
-        .context("only a machine in a cloud has a name to report under in a bucket")?;
+        .context("reports go to a bucket, which only a machine in a cloud can write to")?;
     let signed = cloud.sign_report(serde_json::to_value(report)?).await?;
     Ok(agent
         .reports

@@ -1,4 +1,8 @@
-//! The agent's running account of what it is doing, and the two ways in which it keeps trying.
+//! The agent's current status, from which its report is written.
+//!
+//! A boot has two ways to keep trying. [`Status::run_stage`] retries after an error, which the
+//! report shows as a failure. [`Status::wait_until`] waits for something that is expected to take a
+//! while, which the report shows as a wait.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -44,24 +48,24 @@ pub(crate) enum BackgroundTask {
 impl fmt::Display for BackgroundTask {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Addons => "addons",
-            Self::Address => "address",
+            Self::Addons => Report::ADDONS_TASK,
+            Self::Address => "publishing the node's address",
             Self::AuditLog => "audit log",
             Self::Backups => "backups",
-            Self::Certificates => "certificates",
-            Self::Checkpoint => "checkpoint",
+            Self::Certificates => "certificate renewal",
+            Self::Checkpoint => "state checkpoint",
             Self::DnsRecord => "DNS record",
             Self::Etcd(cluster) => return write!(f, "etcd {cluster}"),
-            Self::Forwarder => "forwarder",
-            Self::Issuer => "issuer",
+            Self::Forwarder => "API forwarder",
+            Self::Issuer => "service account issuer",
             Self::JoinService => "join service",
-            Self::LoadBalancer => "balancer",
+            Self::LoadBalancer => "load balancer",
             Self::PodNetwork => "pod network",
-            Self::Registration => "registration",
-            Self::Restart => "restart",
-            Self::ReturnToService => "withdrawal",
+            Self::Registration => "Node registration",
+            Self::Restart => "restart request",
+            Self::ReturnToService => "restarting the control plane",
             Self::StateStore => "state store",
-            Self::TerminatedMachines => "ended machines",
+            Self::TerminatedMachines => "cleanup of terminated machines",
         })
     }
 }
@@ -153,7 +157,7 @@ impl Status {
             };
             self.announce(|report| report.failure = Some(failure));
             // Commands give up on a node after its third attempt. With the quick first retries of a
-            // `Backoff`, a fault of one second would stop a roll.
+            // `Backoff`, an outage of one second would stop a rolling update.
             sleep(Duration::from_secs(attempts.into()).min(LONGEST_RETRY_PAUSE)).await;
         }
     }
@@ -183,7 +187,7 @@ impl Status {
         if let Some(reason) = &text
             && report.waiting != text
         {
-            tracing::debug!("waiting: {reason}");
+            tracing::debug!("{reason}");
         }
         report.waiting = text;
         report.waiting_cause = wait.map(Wait::cause);

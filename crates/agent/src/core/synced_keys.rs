@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use windlass_pki::{Guarded, Keyring, Kms};
+use windlass_pki::{Keyring, Kms, PrivateDocument};
 use windlass_protocol::ConfigSummary;
 use windlass_spec::{Revision, Secret, SecretName};
 use windlass_state::Prefix;
-use windlass_state::documents::handover;
+use windlass_state::documents::key_sync;
 
 #[derive(Clone)]
 pub(crate) struct SyncedKeys {
@@ -16,15 +16,15 @@ pub(crate) struct SyncedKeys {
 }
 
 impl SyncedKeys {
-    async fn open(&self, guarded: Guarded) -> Result<Secret> {
-        Ok(guarded
-            .open_by(self.kms.as_deref(), handover::LABEL, None)
+    async fn open(&self, encrypted: PrivateDocument) -> Result<Secret> {
+        Ok(encrypted
+            .open_with_kms(self.kms.as_deref(), key_sync::LABEL, None)
             .await?)
     }
 
     pub async fn keyring(&self) -> Result<Keyring> {
         let text = self
-            .open(self.prefix.require(&handover::keyring()).await?)
+            .open(self.prefix.require(&key_sync::keyring()).await?)
             .await?;
         Ok(windlass_state::decode(
             "the keyring",
@@ -33,7 +33,7 @@ impl SyncedKeys {
     }
 
     pub async fn secret(&self, version: &Revision) -> Result<Secret> {
-        self.open(self.prefix.require(&handover::secret(version)).await?)
+        self.open(self.prefix.require(&key_sync::secret(version)).await?)
             .await
     }
 
@@ -42,9 +42,9 @@ impl SyncedKeys {
         let Some(version) = config.secrets.get(&SecretName::DockerConfig.to_string()) else {
             return Ok(None);
         };
-        let Some(guarded) = self.prefix.read(&handover::secret(version)).await? else {
+        let Some(encrypted) = self.prefix.read(&key_sync::secret(version)).await? else {
             return Ok(None);
         };
-        self.open(guarded).await.map(Some)
+        self.open(encrypted).await.map(Some)
     }
 }

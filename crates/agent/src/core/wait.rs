@@ -8,32 +8,32 @@ use windlass_protocol::FailureCause;
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Wait {
     /// The cloud says why it has not attached an etcd disk yet.
-    #[error("{0}")]
+    #[error("waiting to attach the etcd disk: {0}")]
     DiskAttachment(String),
     /// The state can't be read, or does not let this member start yet.
     #[error("{0:#}")]
     EtcdRecord(anyhow::Error),
     /// The other members have not accepted this one as a learner.
-    #[error("the etcd disk is blank: {0:#}")]
+    #[error("the etcd disk is blank, so this member is waiting to join etcd as a learner: {0:#}")]
     EtcdLearner(anyhow::Error),
-    #[error("the restored etcd is starting: {0:#}")]
+    #[error("waiting for etcd to start from the restored backup: {0:#}")]
     RestoredEtcd(anyhow::Error),
     /// The member is not a healthy voter yet.
-    #[error("{0:#}")]
+    #[error("waiting for this etcd member to be a healthy voter: {0:#}")]
     EtcdVoter(anyhow::Error),
-    #[error("the API server does not answer")]
+    #[error("waiting for this node's API server to answer")]
     ApiServer,
-    #[error("{0:#}")]
+    #[error("waiting for this node's API server to be ready: {0:#}")]
     ApiServerReady(anyhow::Error),
     /// The API server has not accepted this control plane's Node.
-    #[error("{0:#}")]
+    #[error("waiting for the API server to create this Node: {0:#}")]
     Registration(anyhow::Error),
     /// No join service has answered a request.
-    #[error("{0:#}")]
+    #[error("waiting for a control plane to answer: {0:#}")]
     JoinService(anyhow::Error),
-    #[error("no control plane has answered")]
+    #[error("waiting for a control plane to send the list of nodes")]
     ClusterView,
-    #[error("the node has no pod range yet, or kubelet has not reported its address")]
+    #[error("waiting for the Node to get a pod CIDR, and for kubelet to report its address")]
     NodeAddress,
 }
 

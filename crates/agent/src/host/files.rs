@@ -14,8 +14,8 @@ use crate::services::File;
 
 /// A node's file system. Every method takes a path as the node's own services see it.
 ///
-/// This is a folder and no trait, because the store, the asset cache and the audit log need real
-/// files. A simulated node keeps all of its files below a root of its own.
+/// This is a struct around a directory, and not a trait, because the store, the asset cache and the
+/// audit log need real files. A simulated node keeps all of its files below a root of its own.
 #[derive(Debug, Clone)]
 pub(crate) struct Files {
     /// The node's `/` is this folder. Without one, it is the real `/`.

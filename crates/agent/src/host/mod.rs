@@ -1,6 +1,6 @@
 //! All that the agent does to its machine goes through [`Host`].
 //!
-//! No code outside this folder runs a program, opens a port or uses an absolute path of the machine
+//! No code outside this folder runs a binary, opens a port or uses an absolute path of the machine
 //! directly. So one process can run several agents, and a boot can be tested without root.
 
 mod files;
@@ -14,12 +14,12 @@ mod system;
 pub(crate) use files::Files;
 pub(crate) use network::{HttpClient, HttpResponse, Network, Routing};
 pub(crate) use service_manager::{ServiceManager, UnitAction, UnitPhase, UnitState};
-pub(crate) use system::{ContainerRuntime, Diagnostic, DiskSpace, Disks, Ledger, Programs, System};
+pub(crate) use system::{Binaries, ContainerRuntime, Diagnostic, DiskSpace, Disks, Ledger, System};
 
 pub(crate) trait Host {
     fn files(&self) -> &Files;
     fn services(&self) -> &dyn ServiceManager;
-    fn programs(&self) -> &dyn Programs;
+    fn binaries(&self) -> &dyn Binaries;
     fn containers(&self) -> &dyn ContainerRuntime;
     fn network(&self) -> &dyn Network;
     fn routing(&self) -> &dyn Routing;

@@ -51,12 +51,13 @@ pub(crate) trait Network {
 pub(crate) trait Routing {
     fn enable_forwarding(&self) -> Result<()>;
 
-    /// Gives pods the node's address toward all that is outside `pods` and `exempt`.
+    /// Masquerades the pods' traffic to every address outside `pods` and `exempt`.
     async fn masquerade(&self, pods: Ipv4Net, exempt: Ipv4Net) -> Result<()>;
 
-    /// Leads these ports, and no others, of all the machine's addresses to the port `to`.
+    /// Redirects these ports, and no others, on all the machine's addresses to the port `to`.
     async fn redirect_ports(&self, ports: &[u16], to: u16) -> Result<()>;
 
-    /// Makes the agent's routes be these gateways, by pod range. Other routes are left alone.
+    /// Replaces the agent's routes with one to each pod range, through its gateway. Other routes
+    /// are left alone.
     async fn set_pod_routes(&self, gateways: &BTreeMap<Ipv4Net, Ipv4Addr>) -> Result<()>;
 }

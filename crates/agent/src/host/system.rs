@@ -12,12 +12,12 @@ use windlass_spec::Asset;
 use crate::services::{MachineFacts, Node};
 
 #[async_trait(?Send)]
-pub(crate) trait Programs {
+pub(crate) trait Binaries {
     /// Downloads an asset unless the machine has it, and puts its binaries where units expect them.
     async fn install(&self, asset: &Asset) -> Result<()>;
 
-    /// Runs a program to its end, and returns its standard output.
-    async fn run(&self, program: &str, arguments: &[&str]) -> Result<String>;
+    /// Runs a binary until it exits, and returns its standard output.
+    async fn run(&self, binary: &str, arguments: &[&str]) -> Result<String>;
 
     /// Starts an operator's command for `windlass exec`.
     fn start_command(&self, command: &[String]) -> Result<ExecProcess>;

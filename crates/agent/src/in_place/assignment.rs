@@ -37,8 +37,12 @@ pub(crate) async fn prepare_assignment(
             let unit = paths::unit_at(&file.path)
                 .filter(|unit| !node.config.settings.hooks.contains_key(*unit))?;
             let has_changed = files.read(&file.path).is_ok_and(|found| found != file.text);
-            (has_changed || update.restarts.contains(unit.trim_end_matches(".service")))
-                .then_some(unit)
+            let must_restart = update.restarts.contains(unit.trim_end_matches(".service"));
+            if has_changed || must_restart {
+                Some(unit)
+            } else {
+                None
+            }
         });
         restarts::schedule(files, units)?;
         if update.drains {
@@ -73,7 +77,7 @@ pub(crate) async fn finish_assignment(
             match hook.action {
                 // The host may never have had the unit.
                 HookAction::Disabled {} => {
-                    drop(services.control_units(UnitAction::Disable, &[name]).await)
+                    let _ = services.control_units(UnitAction::Disable, &[name]).await;
                 }
                 _ => {
                     services
@@ -88,8 +92,8 @@ pub(crate) async fn finish_assignment(
             services
                 .control(UnitAction::Stop, &[Service::KubeProxy])
                 .await?;
-            let proxy = paths::program(Service::KubeProxy.name());
-            let _ = host.programs().run(&proxy, &["--cleanup"]).await;
+            let proxy = paths::binary(Service::KubeProxy.name());
+            let _ = host.binaries().run(&proxy, &["--cleanup"]).await;
         }
     }
     host.files().write_document(APPLIED, assignment)

@@ -14,7 +14,7 @@ pub(crate) const PART_BYTES: u64 = 1 << 20;
 
 /// Returns the part in Base64.
 pub(super) fn read(store: &Prefix, request: BackupPartRequest) -> Result<String> {
-    ensure!(is_backup_id(&request.id), "there is no such backup");
+    ensure!(is_backup_id(&request.id), "the backup's id is not valid");
     let mut file = File::open(store.file(&backups::file(&request.id))?)?;
     file.seek(SeekFrom::Start(request.offset))?;
     let mut part = Vec::new();

@@ -66,7 +66,7 @@ impl<'a> Client<'a> {
             };
             match server.call(operation, request).await {
                 Err(error) if error.is::<Refused>() => {
-                    return Err(error.context("the join service refuses"));
+                    return Err(error.context("the join service refuses this node"));
                 }
                 Err(error) => {
                     failure = anyhow!("control plane {}: {}", server.address, error.root_cause())
@@ -92,7 +92,7 @@ impl<'a> Client<'a> {
         self.refresh().await?;
         let server = self
             .find(|listed| listed == address)
-            .with_context(|| format!("{address} is no control plane"))?;
+            .with_context(|| format!("no control plane has the address {address}"))?;
         server
             .call(operation, request)
             .await

@@ -12,9 +12,10 @@ const KEPT_FOR: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
 pub(super) struct DeletedNode {
-    /// With another range, the pods would lose their addresses. Absent once another Node has taken it.
+    /// With another range, the pods would lose their addresses. It is absent once another Node has
+    /// taken it.
     pub pod_range: Option<Ipv4Net>,
-    /// A kubelet that starts ends each running pod whose node selector no longer matches.
+    /// A kubelet that starts kills each running pod whose node selector no longer matches.
     pub labels: BTreeMap<String, String>,
     deleted_at: Instant,
 }

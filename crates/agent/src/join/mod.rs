@@ -4,7 +4,7 @@
 pub(crate) mod backup_parts;
 mod client;
 mod deleted_nodes;
-mod gate;
+mod issuer;
 mod registration;
 mod routes;
 mod server;
@@ -13,7 +13,7 @@ mod tests;
 
 pub(crate) use client::Client;
 pub(crate) use deleted_nodes::DeletedNodes;
-pub(crate) use gate::Gate;
+pub(crate) use issuer::CertificateIssuer;
 pub(crate) use registration::{REVISION_ANNOTATION, Registrar, is_made_by_kubelet};
 pub(crate) use routes::JoinService;
 pub(crate) use server::serve;

@@ -1,4 +1,4 @@
-//! Making a node's Node object, with its group's labels and taints.
+//! Creates a node's Node object, with its group's labels and taints.
 
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
@@ -23,15 +23,15 @@ pub(crate) struct Registrar {
     pub deleted: DeletedNodes,
 }
 
-/// Whether kubelet made this Node by itself, as it does when it starts and finds none. NodeRestriction forbids it
-/// most of a group's labels.
+/// Whether kubelet has created this Node by itself, as it does when it starts and finds none.
+/// NodeRestriction forbids it most of a group's labels.
 pub(crate) fn is_made_by_kubelet(node: &Node) -> bool {
     !node.annotations().contains_key(REVISION_ANNOTATION)
 }
 
 impl Registrar {
-    /// Makes a node's object before its kubelet starts. So no pod ever sees the node without its taints, and it can
-    /// have labels that NodeRestriction forbids a kubelet to set.
+    /// Creates the Node before its kubelet starts. So no pod ever sees the node without its taints,
+    /// and it can have labels that NodeRestriction forbids a kubelet to set.
     pub async fn register(
         &self,
         name: &str,
@@ -56,19 +56,21 @@ impl Registrar {
             );
         }
         let mut found = call_if_found(nodes.get(name)).await?;
-        // A machine that its cloud has made anew under its name may have another range for pods, which no Node can be given.
+        // A machine that its cloud has recreated under the same name may have another pod CIDR. A
+        // Node's pod CIDR can't be changed, so the Node is recreated too.
         let has_run = |node: &mut Node| {
             node.status
                 .as_ref()
                 .and_then(|status| status.node_info.as_ref())
                 .is_some_and(|info| !info.boot_id.is_empty())
         };
-        let is_made_anew = is_new_machine && config.is_in_cloud;
-        if is_made_anew && found.take_if(has_run).is_some() {
+        let is_recreated = is_new_machine && config.is_in_cloud;
+        if is_recreated && found.take_if(has_run).is_some() {
             call_if_found(nodes.delete(name, &Default::default())).await?;
         }
         let Some(found) = found else {
-            // kubelet sets this only on a Node that it makes itself, and the cloud controller passes over any without it.
+            // kubelet sets this only on a Node that it creates itself, and the cloud controller
+            // ignores a Node without it.
             if published.has_external_cloud_provider()
                 && let Some(taints) = node["spec"]["taints"].as_array_mut()
             {
@@ -76,7 +78,7 @@ impl Registrar {
             }
             if let Some(range) = deleted
                 .and_then(|node| node.pod_range)
-                .filter(|_| !is_made_anew)
+                .filter(|_| !is_recreated)
             {
                 node["spec"]["podCIDR"] = json!(range);
             }
@@ -102,7 +104,8 @@ impl Registrar {
     }
 }
 
-/// Extends the `patch` so that an earlier config's labels and taints go, and those of others stay.
+/// Extends the `patch` so that an earlier config's labels and taints are removed, and those of
+/// others stay.
 fn patch_keeping_others(found: &Node, mut patch: Value) -> Value {
     let marks = found
         .annotations()

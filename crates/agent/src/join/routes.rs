@@ -16,7 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::timeout;
-use windlass_pki::Facts;
+use windlass_pki::CertificateInfo;
 use windlass_protocol::architecture;
 use windlass_protocol::join::{
     LONG_POLL_TIMEOUT, Operation, Refused, View, ViewRequest, ViewResponse,
@@ -26,7 +26,7 @@ use windlass_state::Prefix;
 use windlass_state::documents::backups;
 
 use super::backup_parts;
-use super::gate::{Gate, JoinedNode};
+use super::issuer::{CertificateIssuer, JoinedNode};
 use super::registration::Registrar;
 use crate::core::credentials::AGENT_USER_PREFIX;
 
@@ -35,7 +35,7 @@ const MAX_BODY_BYTES: usize = 64 << 10;
 pub(super) const IO_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct JoinService {
-    pub gate: Gate,
+    pub issuer: CertificateIssuer,
     /// The backups on this host's own disk, which the other control planes may copy.
     pub backups: Option<Prefix>,
     pub view: watch::Receiver<View>,
@@ -48,7 +48,7 @@ pub(crate) struct JoinService {
 pub(super) struct Caller {
     pub address: Ipv4Addr,
     /// TLS has verified this certificate.
-    pub certificate: Option<Facts>,
+    pub certificate: Option<CertificateInfo>,
 }
 
 type WithService = State<Arc<JoinService>>;
@@ -69,13 +69,13 @@ impl JoinService {
     }
 
     async fn authenticate(&self, caller: &Caller) -> Result<JoinedNode> {
-        self.gate.authenticate(caller.certificate.as_ref()).await
+        self.issuer.authenticate(caller.certificate.as_ref()).await
     }
 
     /// Only a caller that is a node learns that there is no such operation.
     async fn refusal_of_unknown(&self, caller: &Caller, path: &str) -> anyhow::Error {
         match self.authenticate(caller).await {
-            Ok(_) => Refused(format!("there is no {path}")).into(),
+            Ok(_) => Refused(format!("the join service has no operation {path}")).into(),
             Err(error) => error,
         }
     }
@@ -85,7 +85,7 @@ impl JoinService {
         let is_control_plane = caller
             .certificate
             .as_ref()
-            .is_some_and(|facts| facts.common_name.starts_with(AGENT_USER_PREFIX));
+            .is_some_and(|certificate| certificate.common_name.starts_with(AGENT_USER_PREFIX));
         match &self.backups {
             Some(backups) if is_control_plane => Ok(backups),
             _ => Err(self.refusal_of_unknown(caller, operation.path()).await),
@@ -114,7 +114,7 @@ async fn join(State(service): WithService, Extension(caller): WithCaller, body: 
     let answer = async {
         let request = parse(body).await?;
         service
-            .gate
+            .issuer
             .join(&request, caller.address, Timestamp::now())
             .await
     };
@@ -129,7 +129,7 @@ async fn rejoin(
     let answer = async {
         let request = parse(body).await?;
         service
-            .gate
+            .issuer
             .rejoin(&request, caller.address, Timestamp::now())
             .await
     };
@@ -140,7 +140,7 @@ async fn renew(State(service): WithService, Extension(caller): WithCaller) -> Re
     let answer = async {
         let node = service.authenticate(&caller).await?;
         service
-            .gate
+            .issuer
             .renew(&node, caller.address, Timestamp::now())
             .await
     };
@@ -155,14 +155,14 @@ async fn register(
     let answer = async {
         let node = service.authenticate(&caller).await?;
         service.current_view()?;
-        let config = service.gate.config_of(&node, parse(body).await?).await?;
+        let config = service.issuer.config_of(&node, parse(body).await?).await?;
         service
             .registrar
             .register(&node.name, &config, !node.is_registered)
             .await?;
-        // A host's copy of the state is the command's alone to write.
+        // A host's copy of the state may be written only by commands.
         if !config.summary()?.is_in_place {
-            service.gate.mark_registered(&node).await?;
+            service.issuer.mark_registered(&node).await?;
         }
         anyhow::Ok(())
     };

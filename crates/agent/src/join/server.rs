@@ -1,4 +1,5 @@
-//! The join service's connections: TLS, and the limits that protect a port which every pod can reach.
+//! The join service's connections: TLS, and the limits that protect a port which every pod can
+//! reach.
 
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -18,7 +19,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
-use windlass_pki::{Credential, Facts};
+use windlass_pki::{CertificateInfo, Credential};
 use windlass_protocol::notice_death;
 
 use super::routes::{Caller, IO_TIMEOUT, JoinService};
@@ -71,7 +72,7 @@ async fn serve_connection(
     let (_, session) = stream.get_ref();
     let certificate = session
         .peer_certificates()
-        .and_then(|chain| Facts::from_der(chain.first()?).ok());
+        .and_then(|chain| CertificateInfo::from_der(chain.first()?).ok());
     let is_authenticated = certificate.is_some();
     let caller = Arc::new(Caller {
         address,

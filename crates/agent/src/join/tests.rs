@@ -3,7 +3,10 @@
 use std::net::Ipv4Addr;
 
 use jiff::{SignedDuration, Timestamp};
-use windlass_pki::{Authority, Credential, Facts, JoinToken, PrivateKey, Profile, node_lifetime};
+use windlass_pki::{
+    CertificateAuthority, CertificateInfo, Credential, JoinToken, PrivateKey, Profile,
+    node_lifetime,
+};
 use windlass_protocol::PublishedConfig;
 use windlass_protocol::join::*;
 use windlass_spec::{ClusterId, Revision, Role};
@@ -17,14 +20,14 @@ use crate::fixtures::{cluster_id, config};
 use crate::host::Host;
 use crate::host::memory::{MemoryHost, MemoryNetwork};
 
-struct Rig {
+struct Harness {
     _folder: tempfile::TempDir,
     state: Prefix,
-    authority: Authority,
+    ca: CertificateAuthority,
     host: MemoryHost,
 }
 
-impl Rig {
+impl Harness {
     async fn start() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let state = Prefix::in_folder(folder.path());
@@ -40,13 +43,13 @@ impl Rig {
             held_addons: None,
             proposal: None,
             agents: [].into(),
-            upkeep: Default::default(),
+            maintenance: Default::default(),
             groups: [("nodes".into(), revision.clone())].into(),
             pins: [].into(),
             addons: revision,
         };
         state
-            .create_once(&documents::publication(), &active_revisions)
+            .create_once(&documents::active_revisions(), &active_revisions)
             .await
             .unwrap();
         let servers = [("a".into(), Ipv4Addr::LOCALHOST)].into();
@@ -56,9 +59,9 @@ impl Rig {
             .await
             .unwrap();
 
-        let authority = Authority::generate("test", Timestamp::now()).unwrap();
+        let ca = CertificateAuthority::generate("test", Timestamp::now()).unwrap();
         let profile = Profile::server(SERVER_NAME, vec![SERVER_NAME.into()]);
-        let credential = authority
+        let credential = ca
             .issue(&profile, Timestamp::now(), node_lifetime(None))
             .unwrap();
         let host = MemoryHost::new(Ipv4Addr::LOCALHOST, &MemoryNetwork::without_api());
@@ -69,7 +72,7 @@ impl Rig {
             .unwrap();
         let service = JoinService {
             backups: Some(state.below("backups")),
-            gate: Self::gate(&state, &authority),
+            issuer: Self::issuer(&state, &ca),
             view: tokio::sync::watch::channel(View {
                 routes: Some([].into()),
                 ..View::default()
@@ -81,19 +84,19 @@ impl Rig {
             },
             running_build: tokio::sync::watch::channel(None).1,
         };
-        let ca = authority.certificate.clone();
-        tokio::spawn(async move { serve(service, listener, &ca, &credential).await });
+        let ca_bundle = ca.certificate.clone();
+        tokio::spawn(async move { serve(service, listener, &ca_bundle, &credential).await });
         Self {
             _folder: folder,
             state,
-            authority,
+            ca,
             host,
         }
     }
 
-    fn gate(state: &Prefix, authority: &Authority) -> Gate {
+    fn issuer(state: &Prefix, ca: &CertificateAuthority) -> CertificateIssuer {
         let nodes = "127.0.0.0/8".parse().unwrap();
-        Gate {
+        CertificateIssuer {
             cluster_id: cluster_id(),
             state: state.clone(),
             keys: SyncedKeys {
@@ -101,16 +104,14 @@ impl Rig {
                 kms: None,
             },
             cloud: None,
-            ca: authority.clone(),
+            ca: ca.clone(),
             nodes,
         }
     }
 
     async fn invite(&self, name: &str, hours: i64) -> JoinToken {
-        let (token, until) = (
-            JoinToken::generate(),
-            Timestamp::now() + SignedDuration::from_hours(hours),
-        );
+        let token = JoinToken::generate();
+        let until = Timestamp::now() + SignedDuration::from_hours(hours);
         let record = NodeRecord::new(
             "nodes",
             Role::Node,
@@ -120,7 +121,7 @@ impl Rig {
             },
         );
         self.state
-            .update(&documents::admission(name), |_| Some(record.clone()))
+            .update(&documents::node_record(name), |_| Some(record.clone()))
             .await
             .unwrap();
         token
@@ -130,7 +131,7 @@ impl Rig {
         Client::new(
             self.host.network(),
             &self.state.discovery(),
-            &self.authority.certificate,
+            &self.ca.certificate,
             credential,
         )
     }
@@ -166,13 +167,11 @@ fn key() -> PrivateKey {
 
 #[tokio::test]
 async fn a_token_works_once() {
-    let rig = Rig::start().await;
-    let token = rig.invite("nodes-1", 1).await;
-    let (first, second) = (
-        request("nodes-1", &token, &key()),
-        request("nodes-1", &token, &key()),
-    );
-    let (one, other) = tokio::join!(rig.join(&first), rig.join(&second));
+    let harness = Harness::start().await;
+    let token = harness.invite("nodes-1", 1).await;
+    let first = request("nodes-1", &token, &key());
+    let second = request("nodes-1", &token, &key());
+    let (one, other) = tokio::join!(harness.join(&first), harness.join(&second));
     let (winner, grant, refusal) = if let Ok(grant) = one {
         (first, grant, other)
     } else {
@@ -180,26 +179,24 @@ async fn a_token_works_once() {
     };
     assert!(refusal.unwrap_err().contains("used already"));
     assert_eq!(
-        Facts::from_pem(&grant.certificates["kubelet"])
+        CertificateInfo::from_pem(&grant.certificates["kubelet"])
             .unwrap()
             .common_name,
         "system:node:nodes-1"
     );
     assert_eq!(grant.config.parse().unwrap(), config(Role::Node));
     assert!(
-        rig.join(&winner).await.is_ok(),
+        harness.join(&winner).await.is_ok(),
         "a node whose answer was lost must be able to ask again"
     );
 }
 
 #[tokio::test]
 async fn a_token_works_for_its_own_name_cluster_and_keys_only() {
-    let rig = Rig::start().await;
-    let (token, _, expired) = (
-        rig.invite("nodes-1", 1).await,
-        rig.invite("nodes-2", 1).await,
-        rig.invite("nodes-3", -1).await,
-    );
+    let harness = Harness::start().await;
+    let token = harness.invite("nodes-1", 1).await;
+    harness.invite("nodes-2", 1).await;
+    let expired = harness.invite("nodes-3", -1).await;
     let mut swapped_key = request("nodes-1", &token, &key());
     swapped_key
         .claim
@@ -226,26 +223,33 @@ async fn a_token_works_for_its_own_name_cluster_and_keys_only() {
     ];
     for (request, reason) in cases {
         assert!(
-            rig.join(&request).await.unwrap_err().contains(reason),
+            harness.join(&request).await.unwrap_err().contains(reason),
             "{reason}"
         );
     }
     assert!(
-        rig.join(&request("nodes-1", &token, &key())).await.is_ok(),
+        harness
+            .join(&request("nodes-1", &token, &key()))
+            .await
+            .is_ok(),
         "refusals must not spend the token"
     );
 }
 
 #[tokio::test]
 async fn a_node_renews_by_certificate_until_it_is_replaced() {
-    let rig = Rig::start().await;
+    let harness = Harness::start().await;
     let key = key();
-    let grant = rig
-        .join(&request("nodes-1", &rig.invite("nodes-1", 1).await, &key))
+    let grant = harness
+        .join(&request(
+            "nodes-1",
+            &harness.invite("nodes-1", 1).await,
+            &key,
+        ))
         .await
         .unwrap();
     let client = |credential: &str| {
-        rig.client(Some(Credential {
+        harness.client(Some(Credential {
             certificate: grant.certificates[credential].clone(),
             key: key.clone(),
         }))
@@ -254,88 +258,103 @@ async fn a_node_renews_by_certificate_until_it_is_replaced() {
 
     let renewed = renew(client("kubelet")).await.unwrap();
     assert_eq!(
-        Facts::from_pem(&renewed["kubelet-server"])
+        CertificateInfo::from_pem(&renewed["kubelet-server"])
             .unwrap()
             .addresses,
         [Ipv4Addr::LOCALHOST]
     );
-    assert!(renew(rig.client(None)).await.unwrap_err().is::<Refused>());
+    assert!(
+        renew(harness.client(None))
+            .await
+            .unwrap_err()
+            .is::<Refused>()
+    );
     assert!(
         renew(client("kube-proxy"))
             .await
             .unwrap_err()
             .is::<Refused>()
     );
-    let gate = Rig::gate(&rig.state, &rig.authority);
-    let node = gate
-        .authenticate(Facts::from_pem(&renewed["kubelet"]).ok().as_ref())
+    let issuer = Harness::issuer(&harness.state, &harness.ca);
+    let node = issuer
+        .authenticate(CertificateInfo::from_pem(&renewed["kubelet"]).ok().as_ref())
         .await
         .unwrap();
     assert_eq!(
-        gate.config_of(&node, None).await.unwrap().parse().unwrap(),
+        issuer
+            .config_of(&node, None)
+            .await
+            .unwrap()
+            .parse()
+            .unwrap(),
         config(Role::Node)
     );
     let api_service = config(Role::Node).network.api_service();
     assert!(
-        gate.renew(&node, api_service, Timestamp::now())
+        issuer
+            .renew(&node, api_service, Timestamp::now())
             .await
             .unwrap_err()
             .is::<Refused>()
     );
 
-    rig.join(&request(
-        "nodes-1",
-        &rig.invite("nodes-1", 1).await,
-        &self::key(),
-    ))
-    .await
-    .unwrap();
+    harness
+        .join(&request(
+            "nodes-1",
+            &harness.invite("nodes-1", 1).await,
+            &self::key(),
+        ))
+        .await
+        .unwrap();
     assert!(renew(client("kubelet")).await.unwrap_err().is::<Refused>());
 }
 
 #[tokio::test]
-async fn a_node_joins_again_by_its_own_admitted_key_only() {
-    let rig = Rig::start().await;
-    let admitted = key();
-    let token = rig.invite("nodes-1", 1).await;
+async fn a_node_joins_again_by_its_recorded_key_only() {
+    let harness = Harness::start().await;
+    let recorded = key();
+    let token = harness.invite("nodes-1", 1).await;
     let rejoin = async |name: &str, claimed: &PrivateKey, signer: &PrivateKey| {
         let claim = request(name, &token, claimed).claim;
         let proof = Proof::Key {
             signature: signer.sign(&claim.message()).unwrap(),
         };
-        rig.client(None)
+        harness
+            .client(None)
             .call::<Certificates>(Operation::Rejoin, &JoinRequest { claim, proof })
             .await
             .is_ok()
     };
-    assert!(!rejoin("nodes-1", &admitted, &admitted).await);
-    rig.join(&request("nodes-1", &token, &admitted))
+    assert!(!rejoin("nodes-1", &recorded, &recorded).await);
+    harness
+        .join(&request("nodes-1", &token, &recorded))
         .await
         .unwrap();
     let other = key();
-    assert!(rejoin("nodes-1", &admitted, &admitted).await);
+    assert!(rejoin("nodes-1", &recorded, &recorded).await);
     assert!(
-        !rejoin("nodes-1", &admitted, &other).await
+        !rejoin("nodes-1", &recorded, &other).await
             && !rejoin("nodes-1", &other, &other).await
-            && !rejoin("nodes-2", &admitted, &admitted).await
+            && !rejoin("nodes-2", &recorded, &recorded).await
     );
-    rig.invite("nodes-1", 1).await;
+    harness.invite("nodes-1", 1).await;
     assert!(
-        !rejoin("nodes-1", &admitted, &admitted).await,
+        !rejoin("nodes-1", &recorded, &recorded).await,
         "a machine that was replaced must stay out"
     );
 }
 
 #[tokio::test]
 async fn a_config_from_a_newer_windlass_is_passed_on_whole_under_its_published_revision() {
-    let rig = Rig::start().await;
+    let harness = Harness::start().await;
     let mut newer = serde_json::json!(config(Role::Node));
     newer["newField"] = "a".into();
     newer["network"]["newNestedField"] = "b".into();
     newer["network"]["provider"] = "a network that this version does not know".into();
     newer["secrets"]["newSecret"] = "0123456789abcdef".into();
     let revision = Revision::of(&newer);
-    rig.state
+    harness
+        .state
         .create_once(&documents::node_config_as_published(&revision), &newer)
         .await
         .unwrap();
@@ -345,20 +364,26 @@ async fn a_config_from_a_newer_windlass_is_passed_on_whole_under_its_published_r
             ..found?
         })
     };
-    rig.state
-        .update(&documents::publication(), publish)
+    harness
+        .state
+        .update(&documents::active_revisions(), publish)
         .await
         .unwrap();
 
-    let grant = rig
-        .join(&request("nodes-1", &rig.invite("nodes-1", 1).await, &key()))
+    let grant = harness
+        .join(&request(
+            "nodes-1",
+            &harness.invite("nodes-1", 1).await,
+            &key(),
+        ))
         .await
         .unwrap();
     assert_eq!(serde_json::json!(grant.config), newer);
     assert_eq!(grant.config.revision(), revision);
     assert_eq!(
-        rig.state
-            .require(&documents::admission("nodes-1"))
+        harness
+            .state
+            .require(&documents::node_record("nodes-1"))
             .await
             .unwrap()
             .granted,
@@ -383,22 +408,25 @@ fn a_published_config_says_whether_a_cloud_controller_initialises_the_node() {
 
 #[tokio::test]
 async fn only_a_control_plane_may_list_backups() {
-    let rig = Rig::start().await;
+    let harness = Harness::start().await;
     let key = key();
-    let token = rig.invite("nodes-1", 1).await;
-    let grant = rig.join(&request("nodes-1", &token, &key)).await.unwrap();
+    let token = harness.invite("nodes-1", 1).await;
+    let grant = harness
+        .join(&request("nodes-1", &token, &key))
+        .await
+        .unwrap();
     let worker = Credential {
         certificate: grant.certificates["kubelet"].clone(),
         key,
     };
     let profile = Profile::client(&format!("{AGENT_USER_PREFIX}control-plane-2"), None);
-    let control_plane = rig
-        .authority
+    let control_plane = harness
+        .ca
         .issue(&profile, Timestamp::now(), node_lifetime(None))
         .unwrap();
     let list = async |credential| {
         let known: [String; 0] = [];
-        let client = rig.client(credential);
+        let client = harness.client(credential);
         client
             .call::<serde_json::Value>(Operation::ListBackups, &known)
             .await
@@ -413,12 +441,18 @@ async fn only_a_control_plane_may_list_backups() {
 
 #[tokio::test]
 async fn a_request_that_is_too_large_is_refused() {
-    let rig = Rig::start().await;
-    let token = rig.invite("nodes-1", 1).await;
+    let harness = Harness::start().await;
+    let token = harness.invite("nodes-1", 1).await;
     let mut request = request("nodes-1", &token, &key());
     request
         .claim
         .keys
         .insert("padding".into(), "a".repeat(64 << 10));
-    assert!(rig.join(&request).await.unwrap_err().contains("malformed"));
+    assert!(
+        harness
+            .join(&request)
+            .await
+            .unwrap_err()
+            .contains("malformed")
+    );
 }

@@ -1,9 +1,10 @@
 //! Lets Prometheus find the services, although they are not pods.
 //!
-//! Charts such as kube-prometheus-stack make Services in `kube-system` that select kubeadm's pods, and ServiceMonitors
-//! that select those Services by their labels. Here such a Service has no endpoints, and Kubernetes would undo any
-//! that were added to it. So it gets a companion: a Service with the same labels and ports and no selector, whose
-//! endpoints are the nodes. A cluster without such a chart gets no objects.
+//! Charts such as kube-prometheus-stack make Services in `kube-system` that select kubeadm's pods,
+//! and ServiceMonitors that select those Services by their labels. Here such a Service has no
+//! endpoints, and Kubernetes would undo any that were added to it. So it gets a companion: a
+//! Service with the same labels and ports and no selector, whose endpoints are the nodes. A cluster
+//! without such a chart gets no objects.
 
 use std::collections::{BTreeSet, HashSet};
 use std::net::Ipv4Addr;
@@ -27,9 +28,9 @@ use windlass_spec::Revision;
 use crate::services::{Node, Service};
 
 const NAMESPACE: &str = "kube-system";
-/// On a companion, the service whose nodes it lists.
+/// This label marks a companion, and names the service whose nodes it lists.
 const COMPANION_LABEL: &str = "windlass/metrics-of";
-const UPDATE_EVERY: Duration = Duration::from_secs(30);
+const UPDATE_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Each service with the label whose value is its name on kubeadm's pods, and its metrics port.
 const TARGETS: [(Service, &str, u16); 4] = [
@@ -49,8 +50,8 @@ struct Companion {
     endpoints: Value,
 }
 
-/// Every control plane does this, and all arrive at the same objects. A failure is only logged, since it must not hold
-/// up a roll.
+/// Every control plane does this, and all arrive at the same objects. A failure is only logged,
+/// since it must not hold up a roll.
 pub(crate) async fn keep_current(
     client: &kube::Client,
     node: &Node,
@@ -62,7 +63,7 @@ pub(crate) async fn keep_current(
         if let Err(error) = update(client, node, &current).await {
             tracing::warn!("can't update the Services for metrics: {error:#}");
         }
-        sleep(UPDATE_EVERY).await;
+        sleep(UPDATE_INTERVAL).await;
     }
 }
 
@@ -76,7 +77,8 @@ async fn update(client: &kube::Client, node: &Node, view: &View) -> Result<()> {
         let Some(companion) = companion_of(original, node, view) else {
             continue;
         };
-        // The operator runs pods with that label, such as a metrics proxy, and they would be scraped twice.
+        // The operator runs pods with that label, such as a metrics proxy, and they would be
+        // scraped twice.
         let selected = call_if_found(endpoints.get(&original.name_any())).await?;
         if selected
             .and_then(|selected| selected.subsets)
@@ -155,7 +157,7 @@ fn companion_of(original: &KubeService, node: &Node, view: &View) -> Option<Comp
     );
     let mut labels = original.labels().clone();
     labels.insert(COMPANION_LABEL.into(), service.name().into());
-    // The owner takes its companion with it when the chart is uninstalled.
+    // The owner makes Kubernetes delete the companion when the chart is uninstalled.
     let owner = json!({ "apiVersion": "v1", "kind": "Service", "name": original.name_any(), "uid": original.uid()? });
     let metadata = json!({ "name": name, "labels": labels, "ownerReferences": [owner] });
     let addresses: Vec<Value> = addresses
@@ -173,7 +175,8 @@ fn companion_of(original: &KubeService, node: &Node, view: &View) -> Option<Comp
             "apiVersion": "v1", "kind": "Service", "metadata": metadata,
             "spec": { "clusterIP": "None", "ports": service_ports },
         }),
-        // Prometheus Operator reads Endpoints by default, and Kubernetes mirrors them into EndpointSlices.
+        // Prometheus Operator reads Endpoints by default, and Kubernetes mirrors them into
+        // EndpointSlices.
         endpoints: json!({ "apiVersion": "v1", "kind": "Endpoints", "metadata": metadata, "subsets": subsets }),
     })
 }
@@ -181,7 +184,7 @@ fn companion_of(original: &KubeService, node: &Node, view: &View) -> Option<Comp
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::services::tests::shaped;
+    use crate::services::tests::control_plane_with;
 
     fn companion(node: &Node, selector: Value) -> Option<Companion> {
         let original = json!({
@@ -198,7 +201,7 @@ mod tests {
     #[test]
     fn a_service_that_selects_kubeadms_pods_gets_a_companion_with_the_nodes() {
         let selector = json!({ "component": "kube-controller-manager", "tier": "control-plane" });
-        let found = companion(&shaped("{}"), selector).unwrap();
+        let found = companion(&control_plane_with("{}"), selector).unwrap();
         assert!(found.name.len() <= 63, "{}", found.name);
         assert_eq!(found.service["metadata"]["labels"]["release"], "monitoring");
         assert!(is_companion(
@@ -213,7 +216,7 @@ mod tests {
 
     #[test]
     fn other_services_get_no_companion() {
-        let mut node = shaped("{}");
+        let mut node = control_plane_with("{}");
         for selector in [
             json!(null),
             json!({ "k8s-app": "kube-dns" }),

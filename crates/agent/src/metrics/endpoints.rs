@@ -51,8 +51,8 @@ pub(super) fn loopback_endpoints(node: &Node) -> Vec<Endpoint> {
     endpoints
 }
 
-/// Whether the manifest says where the service listens, or has something else run in its place. The agent must then
-/// leave the port free.
+/// Whether the manifest says where the service listens, or has something else run in its place. The
+/// agent must then leave the port free.
 fn is_left_to_manifest(node: &Node, endpoint: &Endpoint) -> bool {
     let component = node.component(endpoint.service);
     let has_flag = |name: &str| component.flags.contains_key(name);
@@ -79,7 +79,7 @@ mod tests {
     use windlass_spec::Role;
 
     use super::*;
-    use crate::services::tests::{node, shaped};
+    use crate::services::tests::{control_plane_with, node};
     use windlass_protocol::CgroupVersion;
 
     #[test]
@@ -92,14 +92,16 @@ mod tests {
         };
         assert_eq!(ports(&node(Role::Node, CgroupVersion::V2)), [10249]);
         assert_eq!(
-            ports(&shaped("{etcdClusters: [{name: main}, {name: events}]}")),
+            ports(&control_plane_with(
+                "{etcdClusters: [{name: main}, {name: events}]}"
+            )),
             [10249, 10257, 10259, 2381, 2384]
         );
-        let with_own_addresses = shaped(
+        let with_bind_addresses = control_plane_with(
             "{kubeProxy: {metricsBindAddress: '0.0.0.0:10249'}, kubeScheduler: {extraArgs: {bind-address: 0.0.0.0}},
               etcdClusters: [{name: main, manager: {listenMetricsURLs: ['http://0.0.0.0:2381']}},
                              {name: events, manager: {listenMetricsURLs: ['http://0.0.0.0:8082']}}]}",
         );
-        assert_eq!(ports(&with_own_addresses), [10257, 2384]);
+        assert_eq!(ports(&with_bind_addresses), [10257, 2384]);
     }
 }

@@ -1,4 +1,5 @@
-//! Makes the metrics of the services, which are systemd units on loopback, available to Prometheus in the cluster.
+//! Makes the metrics of the services, which are systemd units on loopback, available to Prometheus
+//! in the cluster.
 
 pub(crate) mod discovery;
 mod endpoints;

@@ -1,7 +1,8 @@
 //! Serves each service's metrics port at the node's address, to the cluster's pods and nodes only.
 //!
-//! The services themselves stay on loopback. They can't tell the cluster from the internet, which an SSH host may face
-//! with no firewall, and kube-proxy serves its whole configuration beside its metrics.
+//! The services themselves stay on loopback. They can't tell the cluster from the internet, which
+//! an SSH host may face with no firewall, and kube-proxy serves its whole configuration beside its
+//! metrics.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -32,7 +33,7 @@ use super::endpoints::{Endpoint, Protocol, loopback_endpoints};
 use crate::host::Network;
 use crate::services::Node;
 
-/// All that is served without authentication.
+/// These are the only paths that are served without authentication.
 const OPEN_PATHS: [&str; 6] = [
     "/metrics",
     "/metrics/slis",
@@ -41,11 +42,12 @@ const OPEN_PATHS: [&str; 6] = [
     "/livez",
     "/readyz",
 ];
-/// This many are served on each port. More wait in the kernel, so that no pod can use up the agent's memory or file descriptors.
+/// This many are served on each port. More wait in the kernel, so that no pod can use up the
+/// agent's memory or file descriptors.
 const MAX_CONNECTIONS: usize = 64;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
-const BIND_RETRY_EVERY: Duration = Duration::from_secs(30);
-const ACCEPT_RETRY_EVERY: Duration = Duration::from_millis(100);
+const BIND_RETRY_INTERVAL: Duration = Duration::from_secs(30);
+const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// The shared address space of RFC 6598, which VPCs use besides the private ranges.
 const SHARED_ADDRESSES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(100, 64, 0, 0), 10);
 
@@ -82,12 +84,14 @@ fn is_in_cluster(config: &NodeConfig, node_addresses: &HashSet<Ipv4Addr>, peer: 
     let network = &config.network;
     // Without a `networkCIDR`, the nodes' range is every address.
     let is_in_node_range = network.nodes.prefix_len() > 0 && network.nodes.contains(&peer);
-    // Pods can have addresses of any of a VPC's ranges, and the cloud's firewall admits only the cluster.
+    // Pods can have addresses of any of a VPC's ranges, and the cloud's firewall admits only the
+    // cluster.
     let is_in_vpc = config.is_in_cloud && (peer.is_private() || SHARED_ADDRESSES.contains(&peer));
     network.pods.contains(&peer) || node_addresses.contains(&peer) || is_in_node_range || is_in_vpc
 }
 
-/// The port may belong to a proxy of the operator's. That is no fault of the node, so it is only logged.
+/// The port may belong to a proxy of the operator's. That is not a problem of the node, so it is
+/// only logged.
 async fn bind(network: &dyn Network, address: Ipv4Addr, endpoint: Endpoint) -> TcpListener {
     let mut has_logged = false;
     loop {
@@ -103,7 +107,7 @@ async fn bind(network: &dyn Network, address: Ipv4Addr, endpoint: Endpoint) -> T
             }
             Err(_) => {}
         }
-        sleep(BIND_RETRY_EVERY).await;
+        sleep(BIND_RETRY_INTERVAL).await;
     }
 }
 
@@ -121,7 +125,7 @@ async fn accept(
                     connections.push(handle(stream, service, protocol));
                 }
                 Ok(_) => {}
-                Err(_) => sleep(ACCEPT_RETRY_EVERY).await,
+                Err(_) => sleep(ACCEPT_RETRY_INTERVAL).await,
             },
             Some(()) = connections.next() => {}
         }
@@ -223,14 +227,14 @@ mod tests {
 
     /// Sends a request through a relay, to a service that answers each request with its first line.
     async fn ask(protocol: Protocol, is_admitted: bool, request: &str) -> String {
-        let front = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let back = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let mut client = TcpStream::connect(front.local_addr().unwrap())
+        let relay = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let backend = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut client = TcpStream::connect(relay.local_addr().unwrap())
             .await
             .unwrap();
-        let service = back.local_addr().unwrap();
+        let service = backend.local_addr().unwrap();
         let echo = async {
-            let mut stream = BufReader::new(back.accept().await.unwrap().0);
+            let mut stream = BufReader::new(backend.accept().await.unwrap().0);
             let mut head = String::new();
             while !head.ends_with("\r\n\r\n") && stream.read_line(&mut head).await.unwrap() > 0 {}
             let body = format!("served {}", head.lines().next().unwrap());
@@ -255,7 +259,7 @@ mod tests {
         tokio::select! {
             answer = exchange => answer,
             () = echo => unreachable!(),
-            () = accept(front, service, protocol, &admits) => unreachable!(),
+            () = accept(relay, service, protocol, &admits) => unreachable!(),
         }
     }
 

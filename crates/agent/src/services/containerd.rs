@@ -1,4 +1,4 @@
-//! The container runtime.
+//! containerd's unit, its config and its registry mirrors.
 
 use serde_json::{Value, json};
 use windlass_spec::{CgroupDriver, Containerd};
@@ -20,13 +20,13 @@ pub(crate) fn socket(node: &Node) -> String {
 
 /// The command line of `ctr`, up to its subcommand.
 pub(crate) fn ctr(node: &Node) -> Vec<String> {
-    let program = if node.config.settings.containerd.skip_install {
+    let binary = if node.config.settings.containerd.skip_install {
         "ctr".into()
     } else {
-        paths::program("ctr")
+        paths::binary("ctr")
     };
     vec![
-        program,
+        binary,
         format!("--address={}", socket(node)),
         "--namespace=k8s.io".into(),
     ]
@@ -96,20 +96,23 @@ fn config(node: &Node, containerd: &Containerd) -> Value {
         let images = json!({ "pinned_images": { "sandbox": sandbox }, "registry": registry });
         json!({ "version": 3, "plugins": { "io.containerd.cri.v1.images": images, "io.containerd.cri.v1.runtime": runtime } })
     } else {
-        (runtime["sandbox_image"], runtime["registry"]) = (json!(sandbox), registry);
+        runtime["sandbox_image"] = json!(sandbox);
+        runtime["registry"] = registry;
         json!({ "version": 2, "plugins": { "io.containerd.grpc.v1.cri": runtime } })
     };
     if !containerd.nri.is_empty() {
         config["plugins"]["io.containerd.nri.v1.nri"] = json!(containerd.nri);
     }
     for (path, value) in &containerd.config_additions {
-        Containerd::keys_of(path)
-            .inspect(|keys| set_at(&mut config, keys.iter().map(String::as_str), value.clone()));
+        if let Some(keys) = Containerd::keys_of(path) {
+            set_at(&mut config, keys.iter().map(String::as_str), value.clone());
+        }
     }
     config
 }
 
-/// One table at a time, because their order is the order in which they are tried.
+/// Builds a registry's `hosts.toml`. Each mirror's table is written separately, because containerd
+/// tries them in the file's order.
 fn hosts(registry: &str, mirrors: &[String]) -> File {
     let table = |mirror: &String| {
         let mut host = json!({ "capabilities": ["pull", "resolve"] });

@@ -1,4 +1,4 @@
-//! The API server, the controller manager and the scheduler.
+//! The units and files of the API server, the controller manager and the scheduler.
 
 use serde_json::{Value, json};
 use windlass_protocol::API_PORT;
@@ -23,7 +23,8 @@ pub(super) fn files(node: &Node) -> Vec<File> {
         ("cluster-signing-key-file", &key("ca")),
         ("service-account-private-key-file", &key("service-account")),
         ("use-service-account-credentials", "true"),
-        // At the default 20 a second, making the controllers' service accounts alone takes seconds.
+        // At the default 20 a second, creating the controllers' service accounts alone takes
+        // seconds.
         ("kube-api-qps", "200"),
         ("kube-api-burst", "400"),
     ];
@@ -40,7 +41,7 @@ fn api_server(node: &Node, audit_policy: &str) -> File {
         ("secure-port", &API_PORT.to_string()),
         ("service-cluster-ip-range", &network.services.to_string()),
         ("allow-privileged", "true"),
-        // Long enough for every forwarder and kube-proxy to notice that it is leaving.
+        // This is long enough for every forwarder and kube-proxy to notice that it is leaving.
         ("shutdown-delay-duration", "3s"),
         ("shutdown-watch-termination-grace-period", "1s"),
         ("profiling", "false"),
@@ -86,7 +87,7 @@ fn api_server(node: &Node, audit_policy: &str) -> File {
     let overrides = etcd::clusters(node)
         .contains(&etcd::EVENTS)
         .then_some(("etcd-servers-overrides", events.as_str()));
-    // A client that follows a log would hold up its end for a minute.
+    // A client that follows a log would otherwise delay the API server's shutdown by a minute.
     node.unit(
         Service::ApiServer,
         &[&flags, overrides.as_slice()].concat(),

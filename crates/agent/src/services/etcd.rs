@@ -10,12 +10,13 @@ use crate::paths;
 pub(crate) const HOSTS_MARK: &str = "# windlass";
 const DOMAIN: &str = ".etcd.windlass.internal";
 
-/// One of a cluster's etcd clusters. A control plane has a member of the same name in each, on the same disk.
+/// One of a cluster's etcd clusters. A control plane has a member of the same name in each, on the
+/// same disk.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct EtcdCluster {
     pub name: &'static str,
     pub service: Service,
-    /// The next is for peers, and the one after it for metrics.
+    /// The peer port is one above this, and the metrics port two above.
     pub client_port: u16,
 }
 
@@ -43,7 +44,8 @@ pub(crate) fn clusters(node: &Node) -> &'static [EtcdCluster] {
     }
 }
 
-/// Peer URLs hold names, not addresses: changing a URL needs quorum, and all addresses may change at once.
+/// Peer URLs hold names, not addresses: changing a URL needs quorum, and all addresses may change
+/// at once.
 pub(crate) fn host_name(member: &str) -> String {
     format!("{member}{DOMAIN}")
 }
@@ -75,7 +77,8 @@ impl EtcdCluster {
         member.disk.join(self.name).join("data")
     }
 
-    /// How the member bootstraps. The agent writes it before each start.
+    /// The file that holds the member's `ETCD_INITIAL_CLUSTER` settings. The agent writes it before
+    /// each start.
     pub fn environment_file(self) -> String {
         format!("/run/windlass/{}.env", self.service.name())
     }
@@ -95,7 +98,8 @@ fn member_unit(node: &Node, member: &Member, cluster: EtcdCluster) -> File {
     let certificate = paths::certificate("etcd");
     let key = paths::key("etcd");
     let ca = paths::certificate("etcd-ca");
-    // The agent asks for the member's health at the first of these, unless one of the operator's includes it.
+    // The agent asks for the member's health at the first of these, unless one of the operator's
+    // includes it.
     let health_url = format!("http://127.0.0.1:{}", port + 2);
     let listed = component.flags.remove("listen-metrics-urls");
     let mut metrics: Vec<&str> = listed
@@ -142,7 +146,7 @@ fn member_unit(node: &Node, member: &Member, cluster: EtcdCluster) -> File {
         ("peer-key-file", &key),
         ("peer-trusted-ca-file", &ca),
     ];
-    // As a variable, because etcd refuses a flag beside the operator's variable for it.
+    // This is set as a variable, because etcd refuses a flag beside the operator's variable for it.
     component
         .environment
         .entry("ETCD_SNAPSHOT_COUNT".into())

@@ -11,9 +11,11 @@ pub(crate) struct MachineFacts {
     pub interface: String,
     pub mtu: u64,
     pub memory_bytes: u64,
-    /// A container shares its kernel, so it must leave global sysctls alone. It is also never shut down through logind.
+    /// A container shares its kernel, so it must leave global sysctls alone. It is also never shut
+    /// down through logind.
     pub is_container: bool,
-    /// Whether kubelet has run here with all memory allocatable. It would end the pods that no longer fit into less.
+    /// Whether kubelet has run here with all memory allocatable. If memory were reserved now, it
+    /// would evict the pods that no longer fit.
     pub has_run_without_reserved_memory: bool,
     pub cgroups: CgroupVersion,
     /// Without `CAP_SYS_RESOURCE`, nothing can make itself less likely to be killed for memory.
@@ -23,4 +25,3 @@ pub(crate) struct MachineFacts {
     /// The resolver file for pods, which can't reach a resolver on the node's loopback.
     pub resolver: &'static str,
 }
-

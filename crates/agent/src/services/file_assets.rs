@@ -1,4 +1,4 @@
-//! The operator's own files.
+//! Decodes the manifest's `fileAssets`.
 
 use anyhow::Result;
 use base64::Engine;

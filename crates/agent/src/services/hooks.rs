@@ -1,4 +1,4 @@
-//! The operator's own units.
+//! The systemd units of the manifest's `hooks`.
 
 use windlass_spec::{Hook, HookAction};
 

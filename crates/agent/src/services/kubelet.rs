@@ -1,4 +1,4 @@
-//! kubelet.
+//! kubelet's unit, its config and its image credential provider.
 
 use serde_json::json;
 use windlass_protocol::CgroupVersion;
@@ -48,7 +48,8 @@ pub(super) fn files(node: &Node) -> Vec<File> {
     }
     let config = File::new(paths::config("kubelet.json"), format!("{settings:#}\n"));
     let kubeconfig = kubeconfig("kubelet");
-    // The control plane registers the node with all its labels. These count if kubelet has to register it again.
+    // The control plane registers the node with all its labels. These count if kubelet has to
+    // register it again.
     let labels = node
         .config
         .node_labels
@@ -79,11 +80,13 @@ pub(super) fn files(node: &Node) -> Vec<File> {
         .collect()
 }
 
-/// Its folder and its name.
+/// The directory and the file name of the agent's binary.
 fn agent() -> (&'static str, &'static str) {
     paths::AGENT.rsplit_once('/').unwrap_or_default()
 }
 
+/// Configures the agent as kubelet's credential provider for the cloud's registries, if there are
+/// any.
 fn registry_login(node: &Node) -> Option<File> {
     let registries = &node.config.settings.cloud_registries;
     let provider = json!({

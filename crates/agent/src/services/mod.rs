@@ -1,4 +1,4 @@
-//! From a node's config to its units and files. Nothing here touches the machine.
+//! Turns a node's config into its systemd units and files. Nothing here touches the machine.
 
 pub(crate) mod containerd;
 mod control_plane;
@@ -30,8 +30,9 @@ pub(crate) const CREDENTIAL_PROVIDER_API: &str = "credentialprovider.kubelet.k8s
 /// Some services hold a connection for each node or each client.
 const OPEN_FILES: &str = "LimitNOFILE=65536";
 
-/// The manifest adds to what these flags say, since the cluster needs its own values too.
-const ADDITIVE: [&str; 3] = [
+/// The manifest's values are added to the defaults of these flags, because the cluster needs its
+/// own values too.
+const ADDITIVE_FLAGS: [&str; 3] = [
     "enable-admission-plugins",
     "requestheader-allowed-names",
     "service-account-key-file",
@@ -53,7 +54,7 @@ impl File {
     }
 }
 
-/// All that units and files are made from.
+/// Everything that a node's units and files are generated from.
 #[derive(Debug, Clone)]
 pub(crate) struct Node {
     pub name: String,
@@ -63,6 +64,7 @@ pub(crate) struct Node {
     pub member: Option<Member>,
 }
 
+/// A control plane's etcd member.
 #[derive(Debug, Clone)]
 pub(crate) struct Member {
     pub name: String,
@@ -208,13 +210,13 @@ fn unit(
 ) -> File {
     let kept = defaults
         .iter()
-        .filter(|(name, _)| ADDITIVE.contains(name) || !component.flags.contains_key(*name));
+        .filter(|(name, _)| ADDITIVE_FLAGS.contains(name) || !component.flags.contains_key(*name));
     let mut flags: Vec<_> = kept
         .map(|&(name, value)| (name, value.to_owned()))
         .chain(component.flag_values())
         .collect();
     flags.sort_by_key(|(name, _)| *name);
-    let mut command = vec![paths::program(if service == Service::EtcdEvents {
+    let mut command = vec![paths::binary(if service == Service::EtcdEvents {
         "etcd"
     } else {
         service.name()
@@ -297,8 +299,9 @@ fn kube_proxy(node: &Node) -> Vec<File> {
             .flags
             .contains_key("nodeport-addresses")
     {
-        // A passthrough load balancer sends the health checks of `externalTrafficPolicy: Local` to its own address, not to
-        // the node's. Loopback stays out, since iptables mode would turn on `route_localnet` for it.
+        // A passthrough load balancer sends the health checks of `externalTrafficPolicy: Local` to
+        // its own address, not to the node's. Loopback stays out, since iptables mode would turn on
+        // `route_localnet` for it.
         flags.extend([
             ("nodeport-addresses", "0.0.0.0/0"),
             ("iptables-localhost-nodeports", "false"),

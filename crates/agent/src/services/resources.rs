@@ -5,7 +5,8 @@ use windlass_spec::Component;
 use super::File;
 use super::{Node, Service, etcd};
 
-/// The services are in `system.slice`. The name sorts early, so that a host's own settings for the slice win.
+/// The services are in `system.slice`. The name sorts early, so that a host's own settings for the
+/// slice win.
 pub(crate) const SLICE_DROP_IN: &str = "/etc/systemd/system/system.slice.d/10-windlass.conf";
 
 const MEBIBYTE: u64 = 1 << 20;
@@ -27,7 +28,8 @@ pub(super) fn unit_settings(node: &Node, service: Service, component: &Component
     settings.into_iter().flatten().collect()
 }
 
-/// A cgroup is protected only as far as its parent is, so the slice requests the sum of what its services request.
+/// A cgroup is protected only as far as its parent is, so the slice requests the sum of what its
+/// services request.
 pub(super) fn slice_drop_in(node: &Node) -> Option<File> {
     let memory = requested_memory(node);
     let millicores: u64 = services(node)
@@ -45,8 +47,9 @@ pub(super) fn slice_drop_in(node: &Node) -> Option<File> {
         .then(|| File::new(SLICE_DROP_IN, format!("[Slice]\n{}\n", settings.join("\n"))))
 }
 
-/// The memory that a control plane's kubelet must keep from pods. Its services are not pods, so the scheduler does
-/// not count their requests. kubelet does not start if more is reserved than the machine has.
+/// The memory that a control plane's kubelet must keep from pods. Its services are not pods, so the
+/// scheduler does not count their requests. kubelet does not start if more is reserved than the
+/// machine has.
 pub(super) fn memory_kept_from_pods(node: &Node) -> Option<u64> {
     let kubelet = node.component(Service::Kubelet);
     let is_left_to_manifest = RESERVING_FLAGS
@@ -98,7 +101,8 @@ fn cpu_weight(millicores: u64) -> String {
     format!("CPUWeight={}", (100 + millicores / 10).min(10_000))
 }
 
-/// kubelet gives -997 to node-critical pods, which is what these services are in other clusters. etcd goes after them.
+/// kubelet gives -997 to node-critical pods, which is what these services are in other clusters.
+/// etcd is killed only after them.
 fn oom_score(service: Service) -> Option<i32> {
     match service {
         Service::Etcd | Service::EtcdEvents => Some(-998),

@@ -1,4 +1,5 @@
-//! Graceful node shutdown: kubelet holds up a shutdown through logind, until it has ended its pods.
+//! Graceful node shutdown: kubelet holds up a shutdown through logind, until it has stopped its
+//! pods.
 
 use std::time::Duration;
 
@@ -9,17 +10,20 @@ use super::{Node, Service};
 
 /// kubelet writes this file itself if logind allows too short a delay.
 pub(crate) const KUBELETS_LOGIND_DROP_IN: &str = "/etc/systemd/logind.conf.d/99-kubelet.conf";
-/// The last file by name wins. kubelet's own loses to `unattended-upgrades-logind-maxdelay.conf` of Debian and Ubuntu.
+/// The last file by name wins. kubelet's own loses to `unattended-upgrades-logind-maxdelay.conf` of
+/// Debian and Ubuntu.
 pub(crate) const LOGIND_DROP_IN: &str = "/etc/systemd/logind.conf.d/zz-windlass.conf";
 
 const WHOLE_PERIOD: &str = "shutdownGracePeriod";
 const CRITICAL_PERIOD: &str = "shutdownGracePeriodCriticalPods";
 const DEFAULT_FOR_REGULAR_PODS: Duration = Duration::from_secs(20);
 const DEFAULT_FOR_CRITICAL_PODS: Duration = Duration::from_secs(10);
-/// unattended-upgrades needs this long to finish a package, so a shorter grace period must not lower the limit.
+/// unattended-upgrades needs this long to finish a package, so a shorter grace period must not
+/// lower the limit.
 const LEAST_INHIBIT_SECONDS: u64 = 30;
 
-/// The settings for kubelet's config file, unless the manifest has its own grace period or there should be none.
+/// The settings for kubelet's config file, unless the manifest has its own grace period or there
+/// should be none.
 pub(super) fn kubelet_defaults(node: &Node) -> Vec<(&'static str, String)> {
     let Some((whole, critical)) = default_periods(node) else {
         return Vec::new();

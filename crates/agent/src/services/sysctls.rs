@@ -6,8 +6,9 @@ use super::File;
 
 pub(crate) const FORWARDING: &str = "net.ipv4.ip_forward";
 
-/// A package upgrade or a restart of the network applies `/etc/sysctl.d` again, where GCE's images and hardened hosts
-/// turn forwarding off. The defaults are not in this file, since they would override a host's higher limits.
+/// A package upgrade or a restart of the network applies `/etc/sysctl.d` again, where GCE's images
+/// and hardened hosts turn forwarding off. The defaults are not in this file, since they would
+/// override a host's higher limits.
 pub(crate) fn drop_in(config: &NodeConfig) -> File {
     let mut text = String::new();
     for (key, value) in &config.settings.sysctl_parameters {
@@ -22,11 +23,11 @@ pub(crate) fn drop_in(config: &NodeConfig) -> File {
 
 #[cfg(test)]
 mod tests {
-    use crate::services::tests::shaped;
+    use crate::services::tests::control_plane_with;
 
     #[test]
     fn forwarding_and_the_manifests_values_survive_a_reload_of_the_hosts_settings() {
-        let node = shaped(r#"{sysctlParameters: ["net.ipv4.tcp_rmem=1 2\n3"]}"#);
+        let node = control_plane_with(r#"{sysctlParameters: ["net.ipv4.tcp_rmem=1 2\n3"]}"#);
         let file = node
             .files()
             .into_iter()

@@ -1,6 +1,7 @@
 //! The text of systemd units.
 
-/// A unit that restarts its program for ever. It has no `[Install]`: the agent starts each service when it is safe to.
+/// A unit that restarts its binary for ever. It has no `[Install]`: the agent starts each service
+/// when it is safe to.
 pub(crate) fn unit(description: &str, command: &[String], settings: &[&str]) -> String {
     format!(
         "[Unit]\nDescription={description}\nStartLimitIntervalSec=0\n\n\

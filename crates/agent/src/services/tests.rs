@@ -1,3 +1,5 @@
+//! Tests of the units and files that a node's config produces.
+
 use serde_json::Value;
 use windlass_protocol::CgroupVersion;
 use windlass_spec::{CgroupDriver, PodNetwork, Role};
@@ -62,7 +64,7 @@ fn kubelet_and_containerd_share_a_driver_on_both_cgroup_versions() {
 }
 
 /// A control plane of a cluster with these fields.
-pub(crate) fn shaped(fields: &str) -> Node {
+pub(crate) fn control_plane_with(fields: &str) -> Node {
     Node {
         config: config_with(Role::ControlPlane, fields),
         ..node(Role::ControlPlane, CgroupVersion::V2)
@@ -71,7 +73,7 @@ pub(crate) fn shaped(fields: &str) -> Node {
 
 #[test]
 fn the_manifests_flags_go_over_the_defaults_or_beside_them() {
-    let node = shaped(
+    let node = control_plane_with(
         "{kubeProxy: {proxyMode: iptables, cpuLimit: 1500m},
           kubeAPIServer: {enableAdmissionPlugins: [PodSecurity], oidcRequiredClaim: [a=b, c=d], env: [{name: A, value: $b 5%}]},
           kubelet: {memorySwapBehavior: LimitedSwap}}",
@@ -99,7 +101,7 @@ fn the_manifests_flags_go_over_the_defaults_or_beside_them() {
 #[test]
 fn containerd_gets_its_additions_and_mirrors_or_is_left_alone() {
     let config = |node: &Node| text(node, "config.toml").parse::<toml::Table>().unwrap();
-    let node = shaped(
+    let node = control_plane_with(
         "{containerd: {registryMirrors: {'*': ['https://b.test', 'https://a.test']}, configAdditions: {debug.level: warn}}}",
     );
     assert_eq!(config(&node)["debug"]["level"].as_str(), Some("warn"));
@@ -109,7 +111,7 @@ fn containerd_gets_its_additions_and_mirrors_or_is_left_alone() {
         "{hosts}"
     );
 
-    let node = shaped(
+    let node = control_plane_with(
         r#"{containerd: {version: 2.1.5, configAdditions: {'plugins."io.containerd.cri.v1.runtime".x': 'true'}}}"#,
     );
     let runtime = config(&node)["plugins"]["io.containerd.cri.v1.runtime"].clone();
@@ -119,7 +121,7 @@ fn containerd_gets_its_additions_and_mirrors_or_is_left_alone() {
             && runtime.get("cni").is_some()
     );
 
-    let node = shaped("{containerd: {skipInstall: true}}");
+    let node = control_plane_with("{containerd: {skipInstall: true}}");
     assert!(
         !node
             .files()
@@ -142,7 +144,7 @@ fn kubelet_is_given_only_the_labels_that_it_may_set() {
 }
 
 #[test]
-fn only_a_control_plane_refers_to_an_authoritys_key() {
+fn only_a_control_plane_refers_to_the_ca_key() {
     let refers = |role| {
         node(role, CgroupVersion::V2)
             .files()
@@ -165,7 +167,7 @@ fn text_in(node: &Node, folder: &str) -> Option<String> {
 
 #[test]
 fn etcd_and_the_api_server_are_protected_from_pods() {
-    let mut node = shaped("{}");
+    let mut node = control_plane_with("{}");
     assert!(text(&node, "etcd.service").contains("MemoryLow=268435456\nOOMScoreAdjust=-998\n"));
     assert!(
         text(&node, "kube-apiserver.service")
@@ -185,7 +187,7 @@ fn etcd_and_the_api_server_are_protected_from_pods() {
 #[test]
 fn the_slice_requests_what_its_services_request() {
     let slice = |node: &Node| text_in(node, "system.slice.d");
-    let control_plane = shaped(
+    let control_plane = control_plane_with(
         "{kubeAPIServer: {memoryRequest: 1Gi, cpuRequest: 500m}, kubeScheduler: {memoryRequest: 64Mi}}",
     );
     assert_eq!(
@@ -206,18 +208,23 @@ fn the_slice_requests_what_its_services_request() {
 fn reserved_memory_never_stops_kubelet_or_squeezes_out_running_pods() {
     let reserved = |node: &Node| kubelet_config(node)["kubeReserved"].clone();
     assert_eq!(
-        reserved(&shaped("{kubeAPIServer: {memoryRequest: 8Gi}}"))["memory"],
+        reserved(&control_plane_with("{kubeAPIServer: {memoryRequest: 8Gi}}"))["memory"],
         "2147483648"
     );
-    assert!(reserved(&shaped("{kubelet: {systemReserved: {memory: 1Gi}}}")).is_null());
+    assert!(
+        reserved(&control_plane_with(
+            "{kubelet: {systemReserved: {memory: 1Gi}}}"
+        ))
+        .is_null()
+    );
 
-    let mut existing = shaped("{}");
+    let mut existing = control_plane_with("{}");
     existing.facts.has_run_without_reserved_memory = true;
     assert!(reserved(&existing).is_null());
 }
 
 #[test]
-fn logind_waits_as_long_as_kubelet_needs_to_end_its_pods() {
+fn logind_waits_as_long_as_kubelet_needs_to_stop_its_pods() {
     let outcome = |node: &Node| {
         let config = kubelet_config(node);
         let delay = text_in(node, "logind.conf.d")
@@ -240,12 +247,12 @@ fn logind_waits_as_long_as_kubelet_needs_to_end_its_pods() {
     ];
     for (kubelet, expected) in cases {
         assert_eq!(
-            outcome(&shaped(&format!("{{kubelet: {kubelet}}}"))),
+            outcome(&control_plane_with(&format!("{{kubelet: {kubelet}}}"))),
             expected,
             "{kubelet}"
         );
     }
-    let mut with_vpc_cni = shaped("{}");
+    let mut with_vpc_cni = control_plane_with("{}");
     with_vpc_cni.config.network.provider = PodNetwork::AmazonVpc;
     assert_eq!(outcome(&with_vpc_cni), "- - -");
     assert!(

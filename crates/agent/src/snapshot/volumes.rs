@@ -1,6 +1,7 @@
 //! Reading a PersistentVolume as etcd stores it, for a restore that has no API server to ask.
 //!
-//! The messages have only the fields that say where the data is, under their numbers in Kubernetes' `generated.proto`.
+//! The messages have only the fields that say where the data is, under their numbers in Kubernetes'
+//! `generated.proto`.
 
 use prost::Message;
 use serde::Serialize;
@@ -114,7 +115,8 @@ struct Requirement {
     values: Vec<String>,
 }
 
-/// The volume as the API would give it in JSON. Absent if it is encrypted or damaged, which must not stop a restore.
+/// Returns the volume as the API would give it in JSON, or `None` if it is encrypted or damaged,
+/// which must not stop a restore.
 pub(crate) fn decode(stored: &[u8]) -> Option<Value> {
     Some(json!(
         Envelope::decode(stored.strip_prefix(MAGIC)?).ok()?.volume?

@@ -22,11 +22,11 @@ pub async fn run_forwarder() -> Result<()> {
         .network()
         .listen((Ipv4Addr::LOCALHOST, API_PORT).into())
         .await
-        .context("can't listen for API requests")?;
+        .with_context(|| format!("the API forwarder can't listen on 127.0.0.1:{API_PORT}"))?;
     forward(listener, &local_discovery(Linux.files())).await
 }
 
-/// Makes a worker's keys unless it has them, and returns the public ones for its node record.
+/// Generates a worker's keys unless it has them, and returns the public ones for its node record.
 pub async fn public_keys() -> Result<BTreeMap<String, String>> {
     Linux.ledger().begin().await?;
     credentials::public_keys(Linux.files())

@@ -1,4 +1,5 @@
-//! kubelet's credential provider: it answers with the login that the machine's cloud gives for a registry.
+//! kubelet's credential provider: it answers with the login that the machine's cloud gives for a
+//! registry.
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
@@ -11,7 +12,7 @@ pub async fn registry_login(request: &str, cloud: &dyn CloudMachine) -> Result<S
     let registry = request["image"]
         .as_str()
         .and_then(|image| image.split('/').next())
-        .context("kubelet names no image")?;
+        .context("kubelet's request names no image")?;
     let (user, password) = cloud.registry_login(registry).await?;
     let logins = json!({ registry: { "username": user, "password": password } });
     let answer = json!({ "apiVersion": CREDENTIAL_PROVIDER_API, "kind": "CredentialProviderResponse", "cacheKeyType": "Registry", "auth": logins });

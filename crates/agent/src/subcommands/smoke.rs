@@ -1,4 +1,5 @@
-//! The program of a smoke test's pods. `GET /` gives the pod's name, and `GET /HOST:PORT` what that answers to `GET /`.
+//! The HTTP server in a smoke test's pods. `GET /` gives the pod's name, and `GET /HOST:PORT` what
+//! that answers to `GET /`.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -39,7 +40,7 @@ async fn answer(stream: TcpStream) -> Result<()> {
         ),
         target => timeout(REQUEST_TIMEOUT, ask(target))
             .await
-            .context("no answer in time")
+            .context("the request timed out")
             .flatten()
             .unwrap_or_else(|error| format!("{error:#}")),
     };
@@ -59,9 +60,10 @@ async fn ask(target: &str) -> Result<String> {
     let mut answer = String::new();
     stream.write_all(b"GET / HTTP/1.0\r\n\r\n").await?;
     stream.take(1024).read_to_string(&mut answer).await?;
-    // Only another of its kind is passed on, so that the pod is no way into anything else.
+    // Only the answer of another smoke test pod is passed on, so that this one can't be used as a
+    // proxy.
     answer
         .split_once("\r\n\r\nok ")
         .map(|(_, name)| format!("ok {name}"))
-        .context("something else answered")
+        .context("the answer is not from a smoke test's pod")
 }

@@ -11,13 +11,13 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::time::timeout;
 use windlass_k8s::fake_api::{self, Request};
-use windlass_pki::{Guarded, JoinToken, Keyring};
+use windlass_pki::{JoinToken, Keyring, PrivateDocument};
 use windlass_plan::etcd::{Phase, Record};
 use windlass_protocol::{Boot, Identity, InPlace, Report, Stage};
 use windlass_retry::{Pace, Poller};
 use windlass_spec::{NodeConfig, Revision, Role, Secret};
 use windlass_state::documents::{
-    self, ActiveRevisions, JoinState, NodeRecord, discovery, handover,
+    self, ActiveRevisions, JoinState, NodeRecord, discovery, key_sync,
 };
 use windlass_state::{Access, Prefix};
 
@@ -71,7 +71,7 @@ impl TestCluster {
         }))
         .unwrap();
         state
-            .overwrite(&documents::publication(), &active)
+            .overwrite(&documents::active_revisions(), &active)
             .await
             .unwrap();
         let (_, lock) = cluster_with("{}");
@@ -90,7 +90,7 @@ impl TestCluster {
         let text = Secret::new(String::from_utf8(windlass_state::encode(&keyring)).unwrap());
         state
             .below("keys")
-            .overwrite(&handover::keyring(), &Guarded::None { text })
+            .overwrite(&key_sync::keyring(), &PrivateDocument::None { text })
             .await
             .unwrap();
 
@@ -144,7 +144,7 @@ impl TestCluster {
         let until = Timestamp::now() + SignedDuration::from_hours(1);
         let record = NodeRecord::new("nodes", Role::Node, JoinState::Invited { token, until });
         self.state
-            .overwrite(&documents::admission("nodes-1"), &record)
+            .overwrite(&documents::node_record("nodes-1"), &record)
             .await
             .unwrap();
         machine
@@ -166,7 +166,7 @@ impl TestCluster {
             ..NodeRecord::new("nodes", Role::Node, joined)
         };
         self.state
-            .overwrite(&documents::admission("nodes-1"), &record)
+            .overwrite(&documents::node_record("nodes-1"), &record)
             .await
             .unwrap();
         machine

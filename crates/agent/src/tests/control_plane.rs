@@ -1,3 +1,5 @@
+//! Boots a control plane in memory, and sends it requests.
+
 use windlass_plan::etcd::{Phase, Stamp};
 use windlass_plan::roll::MemberState;
 use windlass_protocol::AgentRequest;
@@ -10,7 +12,7 @@ use super::cluster::{CONTROL_PLANE, TestCluster};
 const ETCD_ENVIRONMENT: &str = "/run/windlass/etcd.env";
 
 #[tokio::test]
-async fn the_first_control_plane_founds_etcd_and_starts_each_service_after_what_it_needs() {
+async fn the_first_control_plane_initializes_etcd_and_starts_each_service_after_what_it_needs() {
     let cluster = TestCluster::new().await;
     let machine = cluster.control_plane();
     let report = machine.while_running(machine.healthy_report()).await;
@@ -29,7 +31,7 @@ async fn the_first_control_plane_founds_etcd_and_starts_each_service_after_what_
     ];
     assert!(order.map(position).is_sorted(), "{changes:#?}");
     assert!(position("containerd") < position("kubelet"));
-    assert!(report.is_timed_alone && report.has_healthy("kube-scheduler"));
+    assert!(report.has_single_member_timing && report.has_healthy("kube-scheduler"));
 
     let record = cluster
         .state
@@ -108,7 +110,7 @@ async fn a_control_plane_steps_down_for_as_long_as_a_command_asks() {
         let id = Revision::of(&number);
         let request = AgentRequest {
             id: id.clone(),
-            withdrawn: member.map(str::to_owned),
+            member_to_step_down: member.map(str::to_owned),
             task: None,
         };
         cluster
@@ -121,7 +123,7 @@ async fn a_control_plane_steps_down_for_as_long_as_a_command_asks() {
                 report
                     .answer
                     .as_ref()
-                    .is_some_and(|answer| answer.orders == id)
+                    .is_some_and(|answer| answer.request_id == id)
             })
             .await;
         report.answer.unwrap()

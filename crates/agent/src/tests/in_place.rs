@@ -1,3 +1,5 @@
+//! Updates an SSH host in place, in memory.
+
 use windlass_protocol::{Assignment, Stage};
 use windlass_spec::Revision;
 
@@ -7,7 +9,7 @@ use crate::paths;
 const KUBELET_UNIT: &str = "/etc/systemd/system/kubelet.service";
 
 #[tokio::test]
-async fn a_host_goes_back_to_its_last_healthy_config_when_a_new_one_fails() {
+async fn a_host_rolls_back_to_its_last_healthy_config_when_a_new_one_fails() {
     let cluster = TestCluster::new().await;
     let worker = cluster.worker_in_place().await;
     let files = worker.files();
@@ -26,7 +28,7 @@ async fn a_host_goes_back_to_its_last_healthy_config_when_a_new_one_fails() {
 
     let test = async {
         files.write_document(paths::ASSIGNMENT, &good).unwrap();
-        let is_accepted = worker.report_when(|report| !report.is_on_trial);
+        let is_accepted = worker.report_when(|report| !report.is_validating);
         worker.while_running(is_accepted).await;
         assert_eq!(worker.changes()[0], "network: begin the ledger");
 
@@ -38,9 +40,9 @@ async fn a_host_goes_back_to_its_last_healthy_config_when_a_new_one_fails() {
         let report = worker
             .while_running(worker.report_when(|report| report.stage == Stage::Running))
             .await;
-        let setback = report.setback.unwrap();
-        assert!(setback.has_gone_back && setback.assignment == bad.id);
-        assert_eq!(setback.cause, "kubelet exited");
+        let assignment_failure = report.assignment_failure.unwrap();
+        assert!(assignment_failure.has_rolled_back && assignment_failure.assignment == bad.id);
+        assert_eq!(assignment_failure.cause, "kubelet exited");
     };
     cluster.with_control_plane(test).await;
 

@@ -1,3 +1,5 @@
+//! Boots a worker in memory, and has it join through a control plane.
+
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 
@@ -61,7 +63,7 @@ async fn a_new_worker_joins_and_goes_through_its_stages_in_order() {
     assert!(!files.exists(TOKEN_FILE) && !files.exists(paths::key("ca")));
     let record = cluster
         .state
-        .require(&documents::admission("nodes-1"))
+        .require(&documents::node_record("nodes-1"))
         .await
         .unwrap();
     assert!(record.registered && matches!(record.join_state, JoinState::Joined { .. }));
@@ -132,7 +134,8 @@ async fn a_worker_waits_for_a_control_plane_and_fails_only_when_one_refuses_it()
         let report = worker.report_when(|report| report.waiting.is_some()).await;
         assert_eq!(
             report.waiting.unwrap(),
-            "no control plane has published its address yet"
+            "waiting for a control plane to answer: no control plane has published its address \
+             yet"
         );
         assert_eq!(report.failure, None);
         cluster.with_control_plane(refused).await;
@@ -221,7 +224,7 @@ async fn a_worker_renews_a_certificate_that_is_about_to_expire() {
         credentials::write_certificate(files, KUBELET_SERVER, &expiring).unwrap();
 
         worker.run_agent().await;
-        let renewed = credentials::facts(files, KUBELET_SERVER).unwrap();
+        let renewed = credentials::certificate_info(files, KUBELET_SERVER).unwrap();
         assert!(!credentials::needs_renewal(&renewed, None));
         worker.while_running(worker.healthy_report()).await;
     };

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use tokio::sync::watch;
-use windlass_pki::{Facts, JoinToken};
+use windlass_pki::{CertificateInfo, JoinToken};
 use windlass_protocol::join::{
     Certificates, Claim, Grant, JoinRequest, Operation, Proof, Refused, View,
 };
@@ -30,7 +30,8 @@ pub(super) struct Membership<'a> {
     pub config: NodeConfig,
     /// The revision under which the config was published.
     pub revision: Revision,
-    /// The revision of the trusted CAs, if the one that signs now has signed the node's certificates.
+    /// The revision of the trusted CAs, if the one that signs now has signed the node's
+    /// certificates.
     pub keys: Option<Revision>,
     /// This client shows the node's certificate.
     pub client: Client<'a>,
@@ -64,7 +65,7 @@ pub(super) async fn join<'a>(
     });
     rejoin_if_needed(agent, &client(None), facts, &ca_bundle).await?;
     let has_newest_ca =
-        credentials::facts(files, KUBELET_SERVER)?.is_signed_by_first_of(&ca_bundle);
+        credentials::certificate_info(files, KUBELET_SERVER)?.is_signed_by_first_of(&ca_bundle);
     Ok(Membership {
         config: published.parse()?,
         revision: published.revision(),
@@ -79,7 +80,8 @@ async fn install_ca(agent: &Agent) -> Result<String> {
     let trust = agent.discovery.require(&discovery::trust()).await?;
     ensure!(
         trust.cluster_id == agent.boot.cluster_id,
-        "the discovery prefix is another cluster's"
+        "the state store now holds a different cluster from the one that this machine was \
+         created for"
     );
     if files
         .read(paths::certificate("ca"))
@@ -108,7 +110,7 @@ pub(super) async fn until_answered<T>(
     status.wait_until(attempt).await
 }
 
-/// Returns the config that the node got when it joined, which it keeps for life.
+/// Returns the config that the node got when it joined, which it runs until it is replaced.
 async fn join_once(
     agent: &Agent,
     client: &Client<'_>,
@@ -155,8 +157,11 @@ async fn prove(agent: &Agent, claim: &Claim, token: Option<&Path>) -> Result<Pro
             signature: token.sign(&claim.message()),
         });
     }
-    let cloud = agent.cloud.as_ref().context("there is no cloud")?;
-    Ok(Proof::CloudMachine {
+    let cloud = agent
+        .cloud
+        .as_ref()
+        .context("the machine has neither a join token nor a cloud identity to join with")?;
+    Ok(Proof::Cloud {
         evidence: cloud.prove(&claim.message()).await?,
     })
 }
@@ -169,12 +174,12 @@ async fn rejoin_if_needed(
     ca_bundle: &str,
 ) -> Result<()> {
     let files = agent.files();
-    let is_valid = |serving: Facts| {
+    let is_valid = |serving: CertificateInfo| {
         Timestamp::now() < serving.validity.not_after
             && serving.is_signed_by_first_of(ca_bundle)
             && serving.addresses.contains(&facts.address.into())
     };
-    if credentials::facts(files, KUBELET_SERVER).is_ok_and(is_valid) {
+    if credentials::certificate_info(files, KUBELET_SERVER).is_ok_and(is_valid) {
         return Ok(());
     }
     let claim = claim(agent)?;
@@ -198,7 +203,7 @@ pub(super) async fn renew_when_due(
     view: &watch::Receiver<View>,
 ) -> Result<()> {
     let files = agent.files();
-    let expiry = credentials::facts(files, KUBELET_SERVER)?
+    let expiry = credentials::certificate_info(files, KUBELET_SERVER)?
         .validity
         .not_after;
     while Timestamp::now() < expiry {
@@ -208,7 +213,7 @@ pub(super) async fn renew_when_due(
             Err(error) => {
                 let context = KnownFailure::new(
                     FailureCause::ExpiredCertificate,
-                    format!("they expire at {expiry}"),
+                    format!("can't renew the node's certificates, and they expire at {expiry}"),
                 );
                 agent
                     .status
@@ -221,7 +226,8 @@ pub(super) async fn renew_when_due(
 
 fn save_certificates(files: &Files, certificates: &Certificates) -> Result<()> {
     restarts::schedule(files, [restarts::CERTIFICATE_USERS])?;
-    // The serving certificate goes last, because it is the one that says whether a renewal is needed.
+    // The serving certificate goes last, because it is the one that says whether a renewal is
+    // needed.
     let mut names = NODE_CREDENTIALS;
     names.sort_by_key(|name| *name == KUBELET_SERVER);
     for name in names {

@@ -1,4 +1,4 @@
-//! The life of a worker: it joins, boots, and then follows the join service.
+//! Runs a worker: it joins the cluster, boots, and then follows the join service.
 
 mod certificates;
 mod view;

@@ -59,7 +59,7 @@ pub(super) async fn follow(agent: &Agent, client: &Client<'_>, views: &watch::Se
         };
         agent.status.record(
             BackgroundTask::Forwarder,
-            tell_forwarder(agent.files(), &view).await,
+            update_forwarder(agent.files(), &view).await,
         );
         if *views.borrow() != view {
             views.send_replace(view);
@@ -67,7 +67,7 @@ pub(super) async fn follow(agent: &Agent, client: &Client<'_>, views: &watch::Se
     }
 }
 
-async fn tell_forwarder(files: &Files, view: &View) -> Result<()> {
+async fn update_forwarder(files: &Files, view: &View) -> Result<()> {
     let servers = &view.control_planes;
     let copy = local_discovery(files);
     copy.update(&discovery::control_planes(), |found| {

@@ -25,11 +25,11 @@ pub fn platform_parser() -> impl TypedValueParser<Value = Platform> {
 
 #[derive(Debug, Args)]
 pub struct TargetFlags {
-    /// With terraform, write files and call no cloud
+    /// How to apply: direct calls the cloud, and terraform only writes Terraform files
     #[arg(long, value_parser = ["direct", "terraform"], default_value = "direct")]
     target: String,
-    /// The folder for those files [default: out/terraform]
-    #[arg(long, value_name = "FOLDER")]
+    /// The directory for the Terraform files [default: out/terraform]
+    #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
 }
 
@@ -46,22 +46,22 @@ impl TargetFlags {
 #[derive(Debug, Args, Default, PartialEq)]
 #[command(next_help_heading = "Clouds")]
 pub struct CloudFlags {
-    /// On GKE and AKS, the region
+    /// The region (GKE and AKS)
     #[arg(long)]
     region: Option<String>,
-    /// On GCE and GKE, the project's id
+    /// The project ID (GCE and GKE)
     #[arg(long)]
     project: Option<String>,
-    /// On AKS, the subscription's id
+    /// The subscription ID (AKS)
     #[arg(long, alias = "azure-subscription-id", value_name = "ID")]
     subscription: Option<String>,
-    /// On GCE, a service account for all machines
+    /// An existing service account for all machines (GCE)
     #[arg(long, value_name = "ADDRESS")]
     gce_service_account: Option<String>,
-    /// The zones that get workers
+    /// The zones to run workers in
     #[arg(long, value_delimiter = ',')]
     zones: Vec<String>,
-    /// Those of the control planes [default: all of them, in turn]
+    /// The zones to run control planes in [default: spread over --zones]
     #[arg(
         long,
         alias = "master-zones",
@@ -69,76 +69,79 @@ pub struct CloudFlags {
         value_delimiter = ','
     )]
     control_plane_zones: Vec<String>,
-    /// With private, machines have no public address and go out through NAT [default: public, or private on AKS with --admin-access]
+    /// The network topology; with private, machines have no public address and reach the internet
+    /// through NAT [default: public, or private on AKS with --admin-access]
     #[arg(short, long, value_parser = ["public", "private"])]
     topology: Option<String>,
-    /// Add a bastion
+    /// Add a bastion host for SSH access
     #[arg(long)]
     bastion: bool,
     /// The kind of DNS zone for the API's name [default: none, or public with --dns-zone]
     #[arg(long, value_parser = ["public", "private", "none"], ignore_case = true)]
     dns: Option<String>,
-    /// That zone's name or id
+    /// The name or ID of the DNS zone for the API's name
     #[arg(long, value_name = "ZONE")]
     dns_zone: Option<String>,
-    /// The API's name
+    /// The DNS name of the Kubernetes API
     #[arg(long, alias = "master-public-name", value_name = "NAME")]
     api_public_name: Option<String>,
-    /// [default: public]
+    /// Whether the API's load balancer is public or internal [default: public]
     #[arg(long, value_parser = ["public", "internal"], ignore_case = true)]
     api_loadbalancer_type: Option<String>,
-    /// The ARN of a certificate for the API's balancer
+    /// The ARN of a certificate for the API's load balancer
     #[arg(long, value_name = "ARN")]
     api_ssl_certificate: Option<String>,
-    /// Who may reach the API [default: everybody]
+    /// The CIDRs that may reach the API [default: everybody]
     #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
     admin_access: Vec<String>,
-    /// Who may reach SSH [default: the same, if --admin-access names ranges or --ssh-public-key is given; otherwise nobody]
+    /// The CIDRs that may reach SSH [default: those of the API, if --admin-access names ranges or
+    /// --ssh-public-key is given; otherwise nobody]
     #[arg(long, value_name = "CIDRS", value_delimiter = ',')]
     ssh_access: Vec<String>,
-    /// A network to borrow
+    /// The ID of an existing network (VPC) to use as a shared network
     #[arg(long, alias = "vpc", value_name = "ID")]
     network_id: Option<String>,
-    /// Subnets to borrow, in the order of --zones
+    /// The IDs of existing subnets to use, in the order of --zones
     #[arg(long, value_name = "IDS", value_delimiter = ',')]
     subnets: Vec<String>,
-    /// Likewise, for balancers and NAT
+    /// The IDs of existing subnets for load balancers and NAT, in the order of --zones
     #[arg(long, value_name = "IDS", value_delimiter = ',')]
     utility_subnets: Vec<String>,
-    /// Leave out the tags by which Services' balancers find subnets
+    /// Do not add the tags by which the load balancers of Services find subnets
     #[arg(long)]
     disable_subnet_tags: bool,
     /// Tags for every resource
     #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = pair)]
     cloud_labels: Vec<(String, String)>,
-    /// A public s3:// place for the issuer's keys, so that service accounts can have roles
+    /// A public s3:// location for the OIDC discovery documents, so that service accounts can
+    /// assume IAM roles
     #[arg(long, value_name = "STORE")]
     discovery_store: Option<String>,
     /// Whether machines in public subnets get public addresses [default: true]
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     associate_public_ip: Option<bool>,
-    /// The image of all nodes
+    /// The machine image for all nodes
     #[arg(long)]
     image: Option<String>,
-    /// That of the control planes
+    /// The machine image for control planes
     #[arg(long, alias = "master-image", value_name = "IMAGE")]
     control_plane_image: Option<String>,
-    /// That of the workers
+    /// The machine image for workers
     #[arg(long, value_name = "IMAGE")]
     node_image: Option<String>,
-    /// The control planes' machine type
+    /// The machine type for control planes
     #[arg(long, alias = "master-size", value_name = "TYPE")]
     control_plane_size: Option<String>,
-    /// The workers'
+    /// The machine type for workers
     #[arg(long, value_name = "TYPE")]
     node_size: Option<String>,
     /// The size of a control plane's root disk
     #[arg(long, alias = "master-volume-size", value_name = "GIB")]
     control_plane_volume_size: Option<u32>,
-    /// That of a worker's
+    /// The size of a worker's root disk
     #[arg(long, value_name = "GIB")]
     node_volume_size: Option<u32>,
-    /// More security groups for the control planes
+    /// Additional security groups for control planes
     #[arg(
         long,
         alias = "master-security-groups",
@@ -146,7 +149,7 @@ pub struct CloudFlags {
         value_delimiter = ','
     )]
     control_plane_security_groups: Option<Vec<String>>,
-    /// More for the workers
+    /// Additional security groups for workers
     #[arg(long, value_name = "IDS", value_delimiter = ',')]
     node_security_groups: Option<Vec<String>>,
 }

@@ -1,4 +1,4 @@
-//! The verbs for clusters, groups, SSH keys and secrets.
+//! The subcommands for clusters, groups, SSH keys and secrets.
 
 use std::path::PathBuf;
 
@@ -21,25 +21,25 @@ pub struct Create {
 
 #[derive(Debug, Subcommand)]
 pub enum Created {
-    /// Store a cluster made from flags, and print its plan
+    /// Generate a manifest from flags, store it, and print the plan; --yes also applies it
     Cluster(Box<NewCluster>),
-    /// Store a new group
+    /// Add an instance group to the stored manifest
     #[command(visible_aliases = ["ig", "instancegroups"])]
     Instancegroup(NewGroup),
     /// Store a secret that nodes use
     Secret {
-        /// dockerconfig, with logins for registries; or encryptionconfig, an EncryptionConfiguration
+        /// dockerconfig (registry credentials) or encryptionconfig (an EncryptionConfiguration)
         secret: SecretName,
         #[command(flatten)]
         named: Named,
-        /// The file that holds it, or - for standard input
+        /// The file that holds the secret, or - for standard input
         #[arg(short, long = "filename", value_name = "FILE")]
         file: PathBuf,
-        /// Replace the one that is stored
+        /// Replace the secret if it already exists
         #[arg(long)]
         force: bool,
     },
-    /// Store an SSH public key, in place of the one named admin
+    /// Store an SSH public key, replacing the one named admin
     Sshpublickey {
         #[command(flatten)]
         named: Named,
@@ -58,22 +58,23 @@ pub struct NewCluster {
     pub cloud: windlass_spec::Platform,
     #[command(flatten)]
     pub shape: ShapeFlags,
-    /// What recommends versions: stable, alpha, none or a file [default: stable]
+    /// The release channel that recommends versions: stable, alpha, none or a file [default:
+    /// stable]
     #[arg(long, value_parser = super::channel)]
     pub channel: Option<String>,
-    /// The pod network [default: kubenet, or cilium on AWS]
+    /// The pod network [default: kubenet, or cilium on AWS and GCE]
     #[arg(long, value_name = "NAME")]
     pub networking: Option<String>,
-    /// The nodes' addresses
+    /// The CIDR of the nodes' network
     #[arg(long, value_name = "CIDR")]
     pub network_cidr: Option<String>,
-    /// Who may do what [default: RBAC]
+    /// The API server's authorization mode [default: RBAC]
     #[arg(long, value_parser = ["RBAC", "AlwaysAllow"], ignore_case = true)]
     pub authorization: Option<String>,
-    /// main, or main,events [default: main]
+    /// The etcd clusters to run: main, or main,events [default: main]
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     pub etcd_clusters: Vec<String>,
-    /// Gates to turn on in every component; -Name turns one off
+    /// Feature gates to enable in every component; -Name disables one
     #[arg(
         long,
         value_name = "GATES",
@@ -81,7 +82,7 @@ pub struct NewCluster {
         allow_hyphen_values = true
     )]
     pub kubernetes_feature_gates: Vec<String>,
-    /// An SSH public key to store too
+    /// An SSH public key to store with the cluster
     #[arg(long, value_name = "FILE")]
     pub ssh_public_key: Option<PathBuf>,
     #[command(flatten)]
@@ -101,7 +102,7 @@ pub struct NewCluster {
 pub struct NewGroup {
     /// The group's name
     pub group: String,
-    /// node or control-plane
+    /// The group's role: node or control-plane
     #[arg(long, default_value = "node", value_parser = role)]
     pub role: Role,
     #[command(flatten)]
@@ -155,10 +156,10 @@ pub enum Edit {
 
 #[derive(Debug, Args)]
 pub struct Get {
-    /// The form of the output; plaintext is for secrets
+    /// The output format; plaintext is only for secrets
     #[arg(short, long, value_enum, default_value = "table", global = true)]
     pub output: Listing,
-    /// Write the defaults out too
+    /// Include default values
     #[arg(long, global = true)]
     pub full: bool,
     #[command(subcommand)]
@@ -177,42 +178,43 @@ pub enum Listing {
 pub enum Listed {
     /// Show a cluster with its groups and keys, as `get` alone does
     All(Named),
-    /// List the store's clusters, or show some
+    /// List the clusters in the state store
     #[command(visible_alias = "cluster")]
     Clusters {
         /// Only these clusters
         clusters: Vec<ClusterName>,
     },
-    /// List a cluster's groups
+    /// List a cluster's instance groups
     #[command(visible_aliases = ["ig", "instancegroup"])]
     Instancegroups {
         /// Only these groups
         groups: Vec<String>,
     },
-    /// List a cluster's machines, and why each is stale
+    /// List a cluster's machines, and why each needs updating
     #[command(visible_alias = "instance")]
     Instances(Named),
-    /// List the Helm releases with their state; -o yaml adds their values and needs
+    /// List the Helm releases with their state; -o yaml adds their values and requirements
     #[command(visible_alias = "addon")]
     Addons(Named),
-    /// List every file, chart and image that the cluster gets from outside
+    /// List every file, chart and image that the cluster downloads
     Assets {
         #[command(flatten)]
         named: Named,
-        /// Copy them to the mirrors in spec.assets, unless they are there
+        /// Copy the missing assets to the mirrors in spec.assets
         #[arg(long)]
         copy: bool,
-        /// Take files and charts from this mirror, and not from their makers
+        /// Take files and charts from this mirror, instead of from upstream
         #[arg(long, value_name = "URL")]
         from: Option<String>,
-        /// The folder, s3:// or gs:// that spec.assets.fileRepository serves [default: the bucket that it names]
+        /// The directory, s3:// or gs:// location that spec.assets.fileRepository serves [default:
+        /// the bucket that it names]
         #[arg(long, value_name = "STORE", requires = "copy")]
         files_to: Option<String>,
     },
-    /// List when the authorities and each running node's certificates expire
+    /// List when the CAs and each running node's certificates expire
     #[command(visible_alias = "certs")]
     Certificates(Named),
-    /// List a cluster's secrets; only -o plaintext prints what they hold
+    /// List a cluster's secrets; only -o plaintext prints their contents
     #[command(visible_alias = "secret")]
     Secrets {
         /// Only these secrets
@@ -221,10 +223,12 @@ pub enum Listed {
     /// List a cluster's SSH public keys
     #[command(visible_aliases = ["sshpublickey", "ssh"])]
     Sshpublickeys(Named),
-    /// List the Kubernetes minors and images that Windlass knows, with their ends of life and components
+    /// List the Kubernetes minor versions and images that Windlass knows, with their end-of-life
+    /// dates and components
     #[command(visible_alias = "version")]
     Versions {
-        /// Whose recommendations to show [default: that of the cluster in --name, or stable]
+        /// The channel whose recommendations to show [default: that of the cluster in --name, or
+        /// stable]
         #[arg(long)]
         channel: Option<windlass_spec::catalog::ChannelName>,
     },
@@ -245,21 +249,24 @@ pub struct Delete {
 
 #[derive(Debug, Subcommand)]
 pub enum Deleted {
-    /// Delete a cluster's machines, data, state and kubeconfig entries; it must be named
+    /// Delete a cluster's machines, data, state and kubeconfig entries; the cluster's name is
+    /// required
     Cluster {
         #[command(flatten)]
         named: Named,
         /// Delete only the state, keys included, and leave the machines running
         #[arg(long)]
         unregister: bool,
-        /// Delete its backups too, and the keys that are kept for them; it works on a deleted cluster as well
+        /// Delete its backups too, and the keys stored with them; this also works after the cluster
+        /// is deleted
         #[arg(long, conflicts_with = "unregister")]
         delete_backups: bool,
-        /// Delete the cloud disks of its PersistentVolumes too; it works on a deleted cluster as well
+        /// Delete the cloud disks of its PersistentVolumes too; this also works after the cluster
+        /// is deleted
         #[arg(long, conflicts_with = "unregister")]
         delete_volumes: bool,
     },
-    /// Drain and delete a group's instances, and take it out of the manifest
+    /// Drain and delete a group's instances, and remove the group from the manifest
     #[command(visible_aliases = ["ig", "instancegroups"])]
     Instancegroup {
         /// The group's name
@@ -267,14 +274,15 @@ pub enum Deleted {
         #[command(flatten)]
         drain: DrainFlags,
     },
-    /// Drain an instance, and replace its machine with a new one; a control plane keeps its etcd disk
+    /// Drain an instance, and replace its machine with a new one; a control plane keeps its etcd
+    /// disk
     Instance(Box<super::DeletedInstance>),
     /// Delete secrets
     Secret {
-        /// Their names
+        /// The names of the secrets
         #[arg(required = true)]
         secrets: Vec<SecretName>,
     },
-    /// Take a cluster's SSH public keys out of its manifest
+    /// Remove a cluster's SSH public keys from its manifest
     Sshpublickey(Named),
 }

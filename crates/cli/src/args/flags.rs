@@ -11,20 +11,20 @@ use windlass_spec::{ClusterName, KubernetesVersion, Settings, Shape};
 /// A cluster's name as an argument, as kOps takes it.
 #[derive(Debug, Args)]
 pub struct Named {
-    /// The cluster, instead of --name
+    /// The cluster's name, as an alternative to --name
     pub cluster: Option<ClusterName>,
 }
 
 #[derive(Debug, Args)]
 pub struct Files {
-    /// A manifest, a folder of them, or - for standard input; may be repeated
+    /// A manifest, a directory of manifests, or - for standard input; may be repeated
     #[arg(short, long = "filename", value_name = "FILE", value_delimiter = ',')]
     pub files: Vec<PathBuf>,
 }
 
 #[derive(Debug, Args)]
 pub struct Format {
-    /// The form of the output
+    /// The output format
     #[arg(short, long, value_enum, default_value = "table")]
     pub output: Output,
 }
@@ -48,7 +48,7 @@ pub struct ShapeFlags {
     /// The Kubernetes version, such as 1.34.3
     #[arg(long, value_name = "VERSION")]
     kubernetes_version: Option<KubernetesVersion>,
-    /// Give nodes and pods no way out of the cluster
+    /// Block outbound traffic from nodes and pods (local clusters only)
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     isolated: Option<bool>,
 }
@@ -72,7 +72,7 @@ impl ShapeFlags {
 
 #[derive(Debug, Args)]
 pub struct SetFlags {
-    /// Set a field, as in spec.minSize=3 or spec.nodeLabels=team=data; a list is added to
+    /// Set a field, as in spec.minSize=3 or spec.nodeLabels=team=data; for a list, this appends
     #[arg(long, alias = "override", value_name = "PATH=VALUE")]
     set: Vec<String>,
     /// Remove a field, an item or a key, before any --set
@@ -91,7 +91,7 @@ impl SetFlags {
 
 #[derive(Debug, Args)]
 pub struct Consent {
-    /// Carry out the plan; without this it is only printed
+    /// Apply the changes; without this they are only shown
     #[arg(short, long)]
     pub yes: bool,
 }
@@ -101,7 +101,8 @@ pub struct DrainFlags {
     /// How long to wait for each node to drain
     #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = wait)]
     pub drain_timeout: Duration,
-    /// Replace or remove nodes even if PersistentVolumes, such as those of type hostPath or local, have their data on them
+    /// Replace or remove nodes even if PersistentVolumes, such as those of type hostPath or local,
+    /// have their data on them
     #[arg(long)]
     pub delete_node_volumes: bool,
     #[command(flatten)]
@@ -140,10 +141,10 @@ pub struct ReviewFlags {
     /// Exit with 0 if nothing changes, 2 if something does, and 1 on an error
     #[arg(long)]
     pub detailed_exitcode: bool,
-    /// Write the plan to a file, with its manifest and no secret
+    /// Write the plan to a file for later use with --plan; it includes the manifest, but no secrets
     #[arg(long, value_name = "FILE", conflicts_with_all = ["yes", "plan"])]
     pub save_plan: Option<PathBuf>,
-    /// Use exactly this saved plan, or refuse it as stale
+    /// Use a plan from --save-plan; fail if the cluster or the manifest has changed since
     #[arg(long, value_name = "FILE")]
     pub plan: Option<PathBuf>,
 }
@@ -159,12 +160,12 @@ pub struct CredentialFlags {
 }
 
 fn duration(text: &str) -> Result<SignedDuration, String> {
-    let span: Span = if text == "0" {
-        Ok(Span::new())
-    } else {
-        text.parse()
+    if text == "0" {
+        return Ok(SignedDuration::ZERO);
     }
-    .map_err(|_| "write it like 90s, 2m or 18h")?;
+    let span: Span = text
+        .parse()
+        .map_err(|_| "use a duration such as 90s, 2m or 18h")?;
     let duration = span
         .to_duration(SpanRelativeTo::days_are_24_hours())
         .map_err(|_| "use units up to days")?;

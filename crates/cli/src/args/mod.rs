@@ -3,10 +3,10 @@
 mod cloud;
 mod documents;
 mod flags;
-mod lacking;
+mod kops_advice;
+mod maintenance;
 mod rolling;
 mod state;
-mod upkeep;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -16,10 +16,10 @@ pub use cloud::*;
 pub use documents::*;
 use flags::wait;
 pub use flags::*;
-pub use lacking::advice;
+pub use kops_advice::advice;
+pub use maintenance::*;
 pub use rolling::*;
 pub use state::*;
-pub use upkeep::*;
 use windlass_spec::catalog::ChannelName;
 use windlass_spec::{ClusterId, ClusterName};
 
@@ -27,10 +27,11 @@ use windlass_spec::{ClusterId, ClusterName};
 #[derive(Debug, Parser)]
 #[command(name = "windlass", version, max_term_width = 120)]
 pub struct Cli {
-    /// The cluster [default: the manifest's, or KOPS_CLUSTER_NAME, or "local"]
+    /// The cluster's name [default: the manifest's, or KOPS_CLUSTER_NAME, or "local"]
     #[arg(long, global = true, help_heading = "Cluster")]
     pub name: Option<ClusterName>,
-    /// The state store: a folder, s3:// or gs:// [default: WINDLASS_STATE_STORE, or KOPS_STATE_STORE, or the user's data folder]
+    /// The state store: a directory, s3:// or gs:// [default: WINDLASS_STATE_STORE, or
+    /// KOPS_STATE_STORE, or the user's data directory]
     #[arg(long, global = true, value_name = "STORE", help_heading = "Cluster")]
     pub state: Option<String>,
     /// Use state that a newer Windlass wrote, if its format is known
@@ -41,7 +42,8 @@ pub struct Cli {
         help_heading = "Cluster"
     )]
     pub allow_windlass_downgrade: bool,
-    /// Log to standard error: 1 for each phase and step, 4 also for each cloud call, store call and wait, 8 also for each Kubernetes request
+    /// Log to standard error: 1 for each phase and step, 4 also for each cloud call, store call and
+    /// wait, 8 also for each Kubernetes request
     #[arg(
         short = 'v',
         long = "v",
@@ -58,57 +60,63 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Store a manifest, apply it, roll the stale nodes, wait until the cluster validates, and export an admin kubeconfig
+    /// Create or change a cluster: store the manifest, apply it, export an admin kubeconfig, update
+    /// outdated nodes, and wait until the cluster validates
     ///
-    /// Without -f or --name this is always the cluster "local", and the KOPS_* variables are ignored.
+    /// Without -f or --name this is always the cluster "local", and the KOPS_* variables are
+    /// ignored.
     Up(Up),
-    /// Check manifests, with no state and no network; exit 1 on any error
+    /// Check manifests without using the state store or the network; exit 1 on any error
     Lint(Lint),
-    /// Check that a cloud account can hold a cluster, without changing anything; exit 2 if it can't
+    /// Check that a cloud account is ready for a cluster, without changing anything; exit 2 if it
+    /// is not
     Doctor(Doctor),
     /// Store a new cluster, group, secret or SSH key
     Create(Create),
-    /// Store documents in place of those with the same names
+    /// Replace documents of the stored manifest with those in a file
     Replace(Replace),
-    /// Change a stored document
+    /// Edit the stored Cluster or an InstanceGroup
     #[command(subcommand)]
     Edit(Edit),
-    /// Make the machines match the stored manifest
+    /// Apply the stored manifest to the cluster's infrastructure
     #[command(subcommand)]
     Update(Update),
-    /// Replace stale nodes, one control plane at a time and then the workers
+    /// Replace outdated nodes, one control plane at a time and then the workers
     #[command(subcommand)]
     RollingUpdate(RollingUpdate),
-    /// Update, roll and validate in one go
+    /// Run update, rolling-update and validate in one command
     #[command(subcommand)]
     Reconcile(Reconcile),
     /// Move a cluster's manifest to a newer version, or its objects to their storage version
     #[command(subcommand)]
     Upgrade(Upgrade),
-    /// Try a change on a small, isolated local twin, under traffic; exit 2 if something breaks
+    /// Try a change on a small, isolated local copy of the cluster, with test traffic; exit 2 if
+    /// something breaks
     Rehearse(Rehearse),
     /// Check a cluster's health
     #[command(subcommand)]
     Validate(Validate),
-    /// Show a cluster on one screen, with the cause of each failure; it works with the API down, and exits 2 if unhealthy
+    /// Summarize a cluster's health, with the cause of each failure; this works with the API down,
+    /// and exits 2 if unhealthy
     Status(Status),
     /// Take, list, verify and restore backups of etcd
     Backup(Backup),
     /// Maintain etcd's database
     #[command(subcommand)]
     Etcd(Etcd),
-    /// Replace the authorities, the service-account key or the encryption key, with workloads serving throughout
+    /// Rotate the CAs, the service-account key or the encryption key, while workloads keep serving
     Rotate(Rotate),
-    /// Restart a service node by node, under a roll's safety rules
+    /// Restart a service node by node, with the safety checks of a rolling update
     Restart(Restart),
-    /// Show clusters, groups, instances, addons, assets, certificates, secrets, SSH keys or versions
+    /// Show clusters, groups, instances, addons, assets, certificates, secrets, SSH keys or
+    /// versions
     Get(Get),
-    /// List the manifest's revisions, with who, when and what changed
+    /// List the manifest's revisions, with the author, time and changes of each
     History(History),
     /// Repair a cluster's state
     #[command(subcommand)]
     State(State),
-    /// Put things onto the nodes
+    /// Load container images onto the nodes
     #[command(subcommand)]
     Load(Load),
     /// Run a command on a node, as root
@@ -118,33 +126,34 @@ pub enum Command {
     Export(Export),
     /// Delete a cluster, groups, instances, secrets or SSH keys
     Delete(Delete),
-    /// Say who holds a cluster's lease, and end it if they are gone
+    /// Show who holds a cluster's lease (its write lock), and release it if that command is gone
     Unlock {
         #[command(flatten)]
         named: Named,
-        /// End it even so; its holder stops before its next destructive step
+        /// Release the lease even if its holder may be running; the holder stops before its next
+        /// destructive step
         #[arg(short, long, alias = "force")]
         yes: bool,
     },
-    /// Look after local clusters on this host
+    /// Clean up local clusters on this host
     #[command(subcommand)]
     Local(Local),
-    /// Look after hosts that their cluster can't reach, or no longer has
+    /// Handle SSH hosts that are unreachable, or no longer belong to a cluster
     #[command(subcommand)]
     Metal(Metal),
-    /// Tools for manifests, and dumps
+    /// Render manifest templates, and collect diagnostic dumps
     #[command(subcommand)]
     Toolbox(Toolbox),
     /// Print the JSON Schema of a manifest's documents
     Schema,
-    /// Print a shell's script for completing commands
+    /// Print a shell completion script
     Completion {
         /// The shell
         shell: clap_complete::Shell,
     },
     /// Print the version
     Version {
-        /// Only the number
+        /// Print only the version number
         #[arg(long)]
         short: bool,
     },
@@ -194,7 +203,7 @@ pub struct Doctor {
 
 #[derive(Debug, Subcommand)]
 pub enum Update {
-    /// Apply the stored manifest, without rolling nodes or waiting for the cluster to validate
+    /// Apply the stored manifest, without a rolling update or waiting for the cluster to validate
     Cluster {
         #[command(flatten)]
         named: Named,
@@ -222,7 +231,7 @@ pub enum Validate {
         /// How many checks in a row must pass
         #[arg(long, default_value_t = 1)]
         count: u32,
-        /// The time between those
+        /// The time between checks
         #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = wait)]
         interval: Duration,
         #[command(flatten)]
@@ -242,7 +251,7 @@ pub struct History {
 
 #[derive(Debug, Subcommand)]
 pub enum Restore {
-    /// Store an earlier revision as the newest; no machine is touched
+    /// Store an earlier revision as the newest; no machine changes until you apply it
     Restore {
         /// The revision's number
         revision: u32,
@@ -276,17 +285,19 @@ pub struct Exec {
 
 #[derive(Debug, Subcommand)]
 pub enum Export {
-    /// Write the cluster's address and authority; credentials change only with --admin, --user or --auth-plugin
+    /// Write the cluster's address and CA certificate; credentials change only with --admin, --user
+    /// or --auth-plugin
     #[command(visible_alias = "kubecfg")]
     Kubeconfig {
         #[command(flatten)]
         named: Named,
         #[command(flatten)]
         credentials: CredentialFlags,
-        /// Store no credential: kubectl gets one that lasts an hour from windlass, whenever it needs one
+        /// Store no credential: kubectl gets one that lasts an hour from windlass, whenever it
+        /// needs one
         #[arg(long, conflicts_with_all = ["admin", "user"])]
         auth_plugin: bool,
-        /// Every cluster of the store that is applied
+        /// Export every cluster in the state store that has been applied
         #[arg(long, conflicts_with_all = ["cluster", "name"])]
         all: bool,
         /// The file to write [default: KUBECONFIG, or ~/.kube/config]
@@ -299,7 +310,8 @@ pub enum Export {
 pub enum Toolbox {
     /// Render Go templates of manifests
     Template(Template),
-    /// Gather the nodes' journals, configs and reports, and the cluster's objects, with secrets redacted
+    /// Gather the nodes' journals, configs and reports, and the cluster's objects, with secrets
+    /// redacted
     Dump(Dump),
 }
 
@@ -307,7 +319,7 @@ pub enum Toolbox {
 pub struct Template {
     #[command(flatten)]
     pub named: Named,
-    /// A template, or a folder of them; may be repeated
+    /// A template, or a directory of templates; may be repeated
     #[arg(
         long,
         value_name = "FILE",
@@ -315,22 +327,22 @@ pub struct Template {
         required_unless_present = "config_value"
     )]
     pub template: Vec<PathBuf>,
-    /// A YAML file of values, or a folder of them; later ones win
+    /// A YAML file of values, or a directory of such files; later files take precedence
     #[arg(long, value_name = "FILE", value_delimiter = ',')]
     pub values: Vec<PathBuf>,
-    /// A folder of templates for `include`
-    #[arg(long, value_name = "FOLDER", value_delimiter = ',')]
+    /// A directory of templates for `include`
+    #[arg(long, value_name = "DIR", value_delimiter = ',')]
     pub snippets: Vec<PathBuf>,
     /// Values, as Helm takes them: a.b=1,c={x,y}
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<String>,
-    /// The same, all as text
+    /// Like --set, but every value is a string
     #[arg(long, value_name = "KEY=VALUE")]
     pub set_string: Vec<String>,
-    /// Fail on a key that the values lack
+    /// Fail if a template uses a key that has no value
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true", value_name = "BOOL")]
     pub fail_on_missing: bool,
-    /// Write each document anew, with sorted keys and no comments
+    /// Reformat each document, with sorted keys and no comments
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", value_name = "BOOL")]
     pub format_yaml: bool,
     /// Print this one value, and render nothing
@@ -339,7 +351,7 @@ pub struct Template {
     /// The file to write [default: standard output]
     #[arg(long, alias = "output", value_name = "FILE")]
     pub out: Option<PathBuf>,
-    /// The channel that the Channel functions ask: stable, alpha, none or a file
+    /// The channel that the Channel template functions use: stable, alpha, none or a file
     #[arg(long, default_value = "stable")]
     pub channel: ChannelName,
 }
@@ -357,9 +369,9 @@ pub enum Helpers {
 pub enum Local {
     /// Delete the machines and data of a local cluster whose state is lost
     Discard {
-        /// The cluster's id, which names its folder in /var/lib/windlass/clusters
+        /// The cluster's id, which names its directory in /var/lib/windlass/clusters
         id: ClusterId,
-        /// Delete them; without this they are only named
+        /// Delete them; without this they are only listed
         #[arg(short, long)]
         yes: bool,
     },
@@ -380,11 +392,12 @@ pub enum Local {
 
 #[derive(Debug, Subcommand)]
 pub enum Metal {
-    /// Count a host that is out of reach as gone, so that it can leave its cluster uncleaned
+    /// Declare an unreachable host lost, so that it can be removed from its cluster without being
+    /// cleaned
     GiveUp {
-        /// Its name in the manifest
+        /// The host's name in the manifest
         host: String,
-        /// Give it up; without this the effects are only told
+        /// Give the host up; without this the effects are only shown
         #[arg(short, long)]
         yes: bool,
     },
@@ -392,7 +405,7 @@ pub enum Metal {
     Discard {
         #[arg(value_name = "[USER@]ADDRESS[:PORT]")]
         host: windlass_spec::Login,
-        /// Clean it; without this its cluster is only named
+        /// Clean the host; without this only its cluster is shown
         #[arg(short, long)]
         yes: bool,
     },

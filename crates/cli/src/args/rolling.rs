@@ -1,4 +1,4 @@
-//! The verbs that roll, upgrade and rehearse.
+//! The subcommands and flags for rolling updates, upgrades and rehearsals.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,27 +12,27 @@ use super::documents::role;
 use super::{ApplyFlags, Consent, DrainFlags, Files, Format, Named, ReviewFlags, wait};
 
 #[derive(Debug, Args)]
-#[command(next_help_heading = "Rolling")]
+#[command(next_help_heading = "Rolling update")]
 pub struct RollFlags {
-    /// How long to wait for each new machine to turn Ready, and for etcd or a group to be healthy enough
+    /// How long to wait for each new node to be Ready, and for etcd or a group to be healthy enough
     #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = wait)]
     pub validation_timeout: Duration,
-    /// Stop if a drain times out; with false, end the machine with its pods on it
+    /// Stop if a drain times out; with false, terminate the machine with its pods still on it
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true", value_name = "BOOL")]
     fail_on_drain_error: bool,
-    /// A pause between a drain and the end of its machine
+    /// How long to pause between draining a node and terminating its machine
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = wait)]
     post_drain_delay: Duration,
-    /// A pause after each new worker has turned Ready
+    /// How long to pause after each new worker is Ready
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = wait)]
     node_interval: Duration,
-    /// The same, for control planes
+    /// How long to pause after each new control plane is Ready
     #[arg(long, alias = "master-interval", value_name = "DURATION", default_value = "0s", value_parser = wait)]
     control_plane_interval: Duration,
-    /// The same, for bastions
+    /// How long to pause after each new bastion
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = wait)]
     bastion_interval: Duration,
-    /// A roll never goes past a machine that has failed
+    /// Accepted for compatibility with kOps; a rolling update always stops at a failed machine
     #[arg(long, num_args = 0..=1, require_equals = true, value_parser = ["true"], hide = true)]
     fail_on_validate_error: Option<Option<String>>,
 }
@@ -63,14 +63,16 @@ impl RollFlags {
 
 #[derive(Debug, Args)]
 pub struct PreflightFlags {
-    /// Go on despite the pre-flight's findings of these checks: removed-setting, removed-api, containerd, cgroups, budget, certificates, addons, api, account
+    /// Continue despite the findings of these pre-flight checks: removed-setting, removed-api,
+    /// containerd, cgroups, budget, certificates, addons, api, account
     #[arg(long, value_name = "CHECKS", value_delimiter = ',')]
     pub ignore_findings: Vec<Check>,
 }
 
 #[derive(Debug, Args)]
 pub struct CloudOnly {
-    /// Don't drain, and don't need the API, without which volumes on nodes can't be checked; etcd's quorum is still guarded
+    /// Skip draining, and work even if the API is down, in which case volumes on nodes can't be
+    /// checked; etcd's quorum is still protected
     #[arg(long, num_args = 0..=1, require_equals = true, action = ArgAction::Set, default_value = "false", default_missing_value = "true", value_name = "BOOL", hide_possible_values = true, hide_default_value = true)]
     pub cloudonly: bool,
 }
@@ -85,7 +87,7 @@ pub enum RollingUpdate {
         consent: Consent,
         #[command(flatten)]
         format: Format,
-        /// Replace nodes that are up to date too
+        /// Also replace nodes that are up to date
         #[arg(long)]
         force: bool,
         /// Only these groups
@@ -101,7 +103,7 @@ pub enum RollingUpdate {
     },
 }
 
-/// Absent for a role that kOps has and no group here can.
+/// A role as kOps spells it. It is `None` for `apiserver`, which Windlass does not have.
 #[derive(Debug, Clone, Copy)]
 pub struct KopsRole(pub Option<GroupRole>);
 
@@ -117,7 +119,7 @@ fn role_if_any(text: &str) -> Result<KopsRole, &'static str> {
 
 #[derive(Debug, Subcommand)]
 pub enum Reconcile {
-    /// Apply the stored manifest, roll the stale nodes, and wait until the cluster validates
+    /// Apply the stored manifest, update outdated nodes, and wait until the cluster validates
     Cluster {
         #[command(flatten)]
         named: Named,
@@ -132,9 +134,9 @@ pub enum Reconcile {
 
 #[derive(Debug, Args)]
 pub struct DeletedInstance {
-    /// Its name, as `get instances` lists it
+    /// The instance's name, as `get instances` lists it
     pub instance: String,
-    /// Make a spare worker first [default: as its group's maxSurge says]
+    /// Create a surge node first [default: as its group's maxSurge says]
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     pub surge: Option<bool>,
     #[command(flatten)]
@@ -147,11 +149,13 @@ pub struct DeletedInstance {
 
 #[derive(Debug, Subcommand)]
 pub enum Upgrade {
-    /// Run the pre-flight, and put a newer version into the manifest; no machine is touched
+    /// Run the pre-flight checks, and store a newer version in the manifest; no machine changes
+    /// until you apply it
     Cluster {
         #[command(flatten)]
         named: Named,
-        /// A version, or a minor such as 1.34 for the channel's patch [default: the channel's next minor, or newer patch]
+        /// A version, or a minor version such as 1.34 for the channel's recommended patch [default:
+        /// the channel's next minor version, or a newer patch]
         #[arg(long, value_name = "VERSION")]
         kubernetes_version: Option<Target>,
         /// Change spec.channel too: stable, alpha, none or a file
@@ -169,10 +173,10 @@ pub enum Upgrade {
     Storage {
         #[command(flatten)]
         named: Named,
-        /// Only these, such as secrets or widgets.example.com
+        /// Only these resources, such as secrets or widgets.example.com
         #[arg(long, value_name = "RESOURCES", value_delimiter = ',')]
         resource: Vec<String>,
-        /// Write them; without this they are only counted
+        /// Rewrite the objects; without this they are only counted
         #[arg(short, long)]
         yes: bool,
         #[command(flatten)]
@@ -180,7 +184,7 @@ pub enum Upgrade {
     },
 }
 
-/// A file's path is made absolute, since it may be stored.
+/// Parses `--channel`. A file's path is made absolute, because it may be stored in the manifest.
 pub fn channel(text: &str) -> Result<String, String> {
     match text.parse().map_err(|error| format!("{error}"))? {
         windlass_spec::catalog::ChannelName::File(path) => std::path::absolute(path)
@@ -192,7 +196,7 @@ pub fn channel(text: &str) -> Result<String, String> {
 
 #[derive(Debug, Args)]
 #[command(
-    mut_arg("files", |files| files.help("The changed documents, which go over the cluster's; may be repeated")),
+    mut_arg("files", |files| files.help("The changed documents, which replace the stored ones of the same names; may be repeated")),
     mut_arg("validation_timeout", |limit| limit.default_value("5m")),
     mut_arg("drain_timeout", |limit| limit.default_value("2m")),
 )]
@@ -207,13 +211,14 @@ pub struct Rehearse {
     /// The manifest before the change [default: the revision that the cluster runs]
     #[arg(long, value_name = "FILE", value_delimiter = ',')]
     pub from: Vec<PathBuf>,
-    /// A folder of Kubernetes objects to run on the twin, and of their images as .tar archives
-    #[arg(long, value_name = "FOLDER")]
+    /// A directory of Kubernetes objects to run on the rehearsal cluster, with their images as .tar
+    /// archives
+    #[arg(long, value_name = "DIR")]
     pub workloads: Option<PathBuf>,
     /// Run the manifest's hooks, as root on this host's kernel
     #[arg(long)]
     pub run_hooks: bool,
-    /// Leave the twin running, until the next rehearsal of this cluster
+    /// Leave the rehearsal cluster running, until the next rehearsal of this cluster
     #[arg(long)]
     pub keep: bool,
     #[command(flatten)]

@@ -65,12 +65,12 @@ impl Invocation<'_> {
             std::fs::write(file, saved)
                 .with_context(|| format!("can't write {}", file.display()))?;
             self.terminal.say(&format!(
-                "The plan is saved. `windlass up --plan {} --yes` carries it out.",
+                "The plan is saved. Apply it with `windlass up --plan {} --yes`.",
                 file.display()
             ));
         } else if preview.has_changes {
             self.terminal
-                .say("No machine was touched. Add --yes to carry out this plan.");
+                .say("No machine was changed. Add --yes to apply this plan.");
         }
         Ok(())
     }
@@ -79,7 +79,7 @@ impl Invocation<'_> {
         apply::wait_until_ready(self.session, limit).await?;
         let seconds = start.elapsed().as_secs_f32();
         self.terminal.say(&format!(
-            "Cluster {} is ready, after {seconds:.1}s.",
+            "Cluster {} is ready after {seconds:.1}s.",
             self.session.name
         ));
         Ok(())
@@ -101,7 +101,7 @@ impl Observer for Invocation<'_> {
     }
 }
 
-/// With `roll`, this is `reconcile cluster`.
+/// Runs `update cluster` or, if `roll` is given, `reconcile cluster`.
 pub async fn update(
     environment: &Environment,
     named: Named,
@@ -150,7 +150,8 @@ pub async fn up(environment: &Environment, up: Up) -> Result<ExitCode> {
     });
     if is_quick_start && let Some(variable) = environment.store_variable() {
         terminal.say(&format!(
-            "Other commands follow {variable}: give them --name local --state {}",
+            "{variable} points other commands to a different store. To reach this cluster, add \
+             --name local --state {}",
             session.store
         ));
     }
@@ -205,7 +206,7 @@ fn warn_of_kept_documents(terminal: &Terminal, stored: &Manifest, given: &Manife
     }
     for kept in stored.without(given).documents() {
         terminal.say(&format!(
-            "warning: {} {} is not in the given files, and stays as it is stored",
+            "warning: {} {} is not in the given files, so its stored version is kept",
             kept.kind(),
             kept.name()
         ));

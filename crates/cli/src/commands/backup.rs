@@ -1,4 +1,4 @@
-//! `backup`.
+//! `windlass backup`, which takes, lists, verifies and restores backups of etcd.
 
 use anyhow::Result;
 use windlass_ops::backup;
@@ -7,7 +7,7 @@ use windlass_ops::lease::leased;
 use windlass_ops::manifest;
 use windlass_ops::restore;
 use windlass_state::documents::backups::Reason;
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 use super::export;
 use crate::args::{Backup, BackupVerb};
@@ -29,7 +29,7 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
         BackupVerb::Create { format, .. } => {
             let session = environment.announce(session);
             manifest::manifest(&session).await?;
-            let id = leased(&session, Term::LONG, async |lease| {
+            let id = leased(&session, LeaseTerm::LONG, async |lease| {
                 backup::take_backup(&session, Reason::Manual, lease).await
             })
             .await?;
@@ -40,11 +40,14 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
         BackupVerb::Fetch { format, .. } => {
             let session = environment.announce(session);
             manifest::manifest(&session).await?;
-            let ids = leased(&session, Term::LONG, async |lease| {
+            let ids = leased(&session, LeaseTerm::LONG, async |lease| {
                 backup::fetch_backups(&session, lease).await
             })
             .await?;
-            terminal.say(&format!("Backups stored: {}.", ids.len()));
+            terminal.say(&format!(
+                "Copied {} to the backup store.",
+                output::count(ids.len(), "backup")
+            ));
             output::print_as(format.output, &ids, || ids.join("\n"))
         }
         BackupVerb::List { format, .. } => {
@@ -61,13 +64,14 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
         BackupVerb::Verify { id, format } => {
             let verified =
                 backup::verify_backup(&session, &backup::find_backup(&session, &id).await?).await?;
-            terminal.settle();
+            terminal.clear_activity();
             let id = &verified.id;
             let found = &verified.contents;
             let text = || {
                 format!(
-                    "Backup {id} is whole. A scratch etcd served its {} objects, {} Secrets among them.",
-                    found.objects, found.secrets
+                    "Backup {id} is OK: {}, {}.",
+                    output::count(found.objects as usize, "object"),
+                    output::count(found.secrets as usize, "Secret")
                 )
             };
             output::print_as(format.output, &verified, text)
@@ -83,18 +87,17 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
             let session = environment.announce(session);
             let show = async || {
                 let preview = restore::preview_restore(&session, &id).await?;
-                terminal
-                    .begin(format.output, consent.yes, &preview, || {
-                        output::restore(&preview)
-                    })
-                    .map(|()| preview)
+                terminal.begin(format.output, consent.yes, &preview, || {
+                    output::restore(&preview)
+                })?;
+                anyhow::Ok(preview)
             };
             if !consent.yes {
-                return show()
-                    .await
-                    .map(|_| terminal.say("Nothing was changed. Add --yes to restore."));
+                show().await?;
+                terminal.say("Nothing was changed. Add --yes to restore.");
+                return Ok(());
             }
-            leased(&session, Term::LONG, async |lease: &Lease| {
+            leased(&session, LeaseTerm::LONG, async |lease: &Lease| {
                 restore::restore(&session, &show().await?, wait, delete_node_volumes, lease).await
             })
             .await?;
@@ -106,7 +109,7 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
                 )
                 .await?;
             }
-            terminal.say(&format!("Cluster {} is restored, and ready.", session.name));
+            terminal.say(&format!("Cluster {} is restored and ready.", session.name));
             Ok(())
         }
     }

@@ -1,15 +1,16 @@
-//! Making documents and secrets from flags.
+//! `windlass create`, which stores new clusters, groups, SSH keys and secrets.
 
 use std::io::IsTerminal;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use windlass_hint::hinted;
 use windlass_ops::apply::Source;
 use windlass_ops::keys;
 use windlass_ops::lease::leased;
 use windlass_ops::manifest::{self, Storing};
 use windlass_spec::{ClusterName, Document, Kind, Manifest, Secret, Settings, SshKey};
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 use super::apply::Invocation;
 use super::store;
@@ -17,7 +18,8 @@ use crate::args::{CloudFlags, Create, Created, NewCluster, NewGroup, ReviewFlags
 use crate::environment::Environment;
 use crate::{input, output};
 
-const GATED: [&str; 5] = [
+/// `--kubernetes-feature-gates` sets its gates on each of these components.
+const COMPONENTS_WITH_GATES: [&str; 5] = [
     "kubeAPIServer",
     "kubeControllerManager",
     "kubeScheduler",
@@ -34,9 +36,10 @@ pub async fn run(environment: &Environment, create: Create) -> Result<()> {
     match (create.what, create.files.files.is_empty()) {
         (None, false) => store::files(environment, &create.files.files, Storing::New).await,
         (None, true) | (Some(_), false) => {
-            bail!(
-                "`create` takes either -f FILE or what to create\nhint: see `windlass create --help`"
-            )
+            bail!(hinted(
+                "`create` takes either -f FILE or a subcommand such as `cluster`",
+                "see `windlass create --help`"
+            ))
         }
         (Some(Created::Cluster(flags)), _) => cluster(environment, *flags).await,
         (Some(Created::Instancegroup(flags)), _) => group(environment, flags).await,
@@ -71,12 +74,12 @@ pub async fn run(environment: &Environment, create: Create) -> Result<()> {
             }),
             _,
         ) => {
-            let (session, (name, text)) =
-                (session(named.cluster)?, input::text(input::read(&file)?)?);
+            let session = session(named.cluster)?;
+            let (name, text) = input::text(input::read(&file)?)?;
             let put = async |lease: &Lease| {
                 keys::put_secret(&session, secret, Secret::new(text), force, lease).await
             };
-            leased(&session, Term::BRIEF, put)
+            leased(&session, LeaseTerm::BRIEF, put)
                 .await
                 .with_context(|| format!("can't store {name} as the secret {secret}"))?;
             environment.terminal.say(&format!("stored secret {secret}"));
@@ -96,7 +99,8 @@ fn credential(cluster: &ClusterName, file: &Path) -> Result<Manifest> {
     )?)
 }
 
-/// For somebody who adds a key or a bastion, and so expects to log in.
+/// An operator who adds a key or a bastion expects to log in, which an empty `spec.sshAccess`
+/// prevents.
 fn warn_if_ssh_is_closed(environment: &Environment, name: &ClusterName, manifest: &Manifest) {
     let is_closed = |cluster: &Document| {
         let spec = &cluster.value()["spec"];
@@ -104,45 +108,32 @@ fn warn_if_ssh_is_closed(environment: &Environment, name: &ClusterName, manifest
     };
     if manifest.of_kind(Kind::Cluster).any(is_closed) {
         environment.terminal.say(&format!(
-            "warning: SSH is closed to everybody; to open it, list your ranges in spec.sshAccess with `windlass edit cluster --name {name}`"
+            "warning: SSH is closed to everybody; to open it, list your ranges in spec.sshAccess \
+             with `windlass edit cluster --name {name}`"
         ));
     }
 }
 
-/// kOps' flags that each stand for a field.
+/// Translates the flags that are shorthands for manifest fields into `--set` assignments.
 fn settings_of(flags: &NewCluster) -> Settings {
     let mut set = Vec::new();
-    set.extend(
-        flags
-            .networking
-            .iter()
-            .map(|name| format!("spec.networking.{name}=")),
-    );
-    set.extend(
-        flags
-            .network_cidr
-            .iter()
-            .map(|range| format!("spec.networkCIDR={range}")),
-    );
-    set.extend(
-        flags
-            .channel
-            .iter()
-            .map(|channel| format!("spec.channel={channel}")),
-    );
-    let section = |mode: &String| {
-        if mode.eq_ignore_ascii_case("rbac") {
+    if let Some(name) = &flags.networking {
+        set.push(format!("spec.networking.{name}="));
+    }
+    if let Some(range) = &flags.network_cidr {
+        set.push(format!("spec.networkCIDR={range}"));
+    }
+    if let Some(channel) = &flags.channel {
+        set.push(format!("spec.channel={channel}"));
+    }
+    if let Some(mode) = &flags.authorization {
+        let section = if mode.eq_ignore_ascii_case("rbac") {
             "rbac"
         } else {
             "alwaysAllow"
-        }
-    };
-    set.extend(
-        flags
-            .authorization
-            .iter()
-            .map(|mode| format!("spec.authorization.{}=", section(mode))),
-    );
+        };
+        set.push(format!("spec.authorization.{section}="));
+    }
     set.extend(
         flags
             .etcd_clusters
@@ -153,7 +144,10 @@ fn settings_of(flags: &NewCluster) -> Settings {
     for gate in &flags.kubernetes_feature_gates {
         let name = gate.trim_start_matches(['+', '-']);
         let is_on = !gate.starts_with('-');
-        set.extend(GATED.map(|component| format!("spec.{component}.featureGates={name}={is_on}")));
+        set.extend(
+            COMPONENTS_WITH_GATES
+                .map(|component| format!("spec.{component}.featureGates={name}={is_on}")),
+        );
     }
     Settings {
         set,
@@ -202,7 +196,7 @@ async fn cluster(environment: &Environment, flags: NewCluster) -> Result<()> {
         };
         if manifest.of_kind(Kind::Cluster).any(is_open) {
             environment.terminal.say(&format!(
-                "warning: {what} is open to the world; {flag} narrows it"
+                "warning: {what} is open to the world; restrict it with {flag}"
             ));
         }
     }
@@ -213,11 +207,9 @@ async fn cluster(environment: &Environment, flags: NewCluster) -> Result<()> {
         warn_if_ssh_is_closed(environment, &session.name, &manifest);
     }
     if flags.dry_run {
-        manifest
-            .check(None)?
-            .0
-            .iter()
-            .for_each(|warning| environment.terminal.say(&warning.to_string()));
+        for warning in &manifest.check(None)?.0 {
+            environment.terminal.say(&warning.to_string());
+        }
         return output::print_documents(flags.apply.format.output, &manifest);
     }
     let session = &environment.announce(session);

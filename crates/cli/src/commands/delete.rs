@@ -1,6 +1,7 @@
 //! Deleting clusters and their parts. Without `--yes`, each command only says what it would delete.
 
 use anyhow::{Result, bail, ensure};
+use windlass_hint::hinted;
 use windlass_ops::apply::{self, Removal};
 use windlass_ops::delete::{self, DeletionPreview, Extent};
 use windlass_ops::keys;
@@ -8,7 +9,7 @@ use windlass_ops::lease::leased;
 use windlass_ops::rollout::DrainOptions;
 use windlass_ops::session::Session;
 use windlass_spec::{Kind, Manifest, Role, SecretName};
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 use crate::args::{Delete, Deleted};
 use crate::environment::Environment;
@@ -33,7 +34,10 @@ pub async fn run(environment: &Environment, command: Delete) -> Result<()> {
     let drain = command.drain.options();
     ensure!(
         command.what.is_some() == command.files.files.is_empty(),
-        "`delete` takes either -f FILE or what to delete\nhint: see `windlass delete --help`"
+        hinted(
+            "`delete` takes either -f FILE or a subcommand such as `cluster`",
+            "see `windlass delete --help`"
+        )
     );
     match command.what {
         None => {
@@ -115,7 +119,9 @@ impl Deletion<'_> {
         let kept_backups = delete::run(&self.session, extent, show).await?;
         if kept_backups > 0 {
             self.terminal.say(&format!(
-                "Backups that stay, with their keys: {kept_backups}. `backup restore` uses them, and --delete-backups deletes them."
+                "Kept {}, with the keys. Restore with `windlass backup restore latest`, or \
+                 delete with `windlass delete cluster {name} --delete-backups`.",
+                output::count(kept_backups, "backup")
             ));
         }
         let outcome = if extent.unregister {
@@ -160,7 +166,7 @@ impl Deletion<'_> {
             anyhow::Ok(())
         };
         if self.yes {
-            return leased(&self.session, Term::BRIEF, async |lease| {
+            return leased(&self.session, LeaseTerm::BRIEF, async |lease| {
                 work(Some(lease)).await
             })
             .await;

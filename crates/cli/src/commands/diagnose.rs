@@ -1,11 +1,11 @@
-//! The commands that say how a cluster is.
+//! The commands that report a cluster's health: `validate cluster`, `status` and `toolbox dump`.
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use windlass_ops::diagnose::{self, Patience};
+use windlass_ops::diagnose::{self, WaitLimits};
 use windlass_ops::manifest;
 
 use super::exit_code;
@@ -29,7 +29,7 @@ pub async fn validate(environment: &Environment, command: Validate) -> Result<Ex
     let start = Instant::now();
     let mut passed = 0;
     let mut validation = loop {
-        // Once one has passed, the next must pass at once, or the count starts over.
+        // Once one check has passed, the next must pass at once, or the count starts over.
         let limit = if passed == 0 {
             wait.saturating_sub(start.elapsed())
         } else {
@@ -37,7 +37,7 @@ pub async fn validate(environment: &Environment, command: Validate) -> Result<Ex
         };
         let validation = diagnose::validate(
             &session,
-            Patience {
+            WaitLimits {
                 limit,
                 fail_fast: false,
             },
@@ -58,7 +58,7 @@ pub async fn validate(environment: &Environment, command: Validate) -> Result<Ex
         validation.failures = diagnose::smoke_test(&session).await?;
         validation.valid = validation.failures.is_empty();
     }
-    environment.terminal.settle();
+    environment.terminal.clear_activity();
     for warning in &validation.warnings {
         environment.terminal.say(&format!("warning: {warning}"));
     }
@@ -89,13 +89,13 @@ pub async fn status(environment: &Environment, flags: Status) -> Result<ExitCode
         let found = diagnose::status(&session)
             .await
             .map(|status| with_whole_commands(status, &environment.terminal));
-        environment.terminal.settle();
+        environment.terminal.clear_activity();
         if !flags.watch {
             let status = found?;
             output::print_as(form, &status, || output::status(&status))?;
             return Ok(exit_code(!status.healthy));
         }
-        // A store that is away for a moment must not end the watch.
+        // A store that is briefly unreachable must not end the watch.
         let text = match (&found, form) {
             (Ok(status), Output::Json) => serde_json::to_string(status)?,
             (Ok(status), Output::Yaml) => {
@@ -122,7 +122,8 @@ pub async fn status(environment: &Environment, flags: Status) -> Result<ExitCode
     }
 }
 
-/// Adds the cluster's name and store to the suggested commands, also for `-o json`, since dashboards show them.
+/// Adds the cluster's name and store to the suggested commands, also for `-o json`, since
+/// dashboards show them.
 fn with_whole_commands(mut status: diagnose::Status, terminal: &Terminal) -> diagnose::Status {
     let of_problems = status
         .problems
@@ -140,7 +141,7 @@ fn with_whole_commands(mut status: diagnose::Status, terminal: &Terminal) -> dia
 pub async fn dump(environment: &Environment, flags: Dump) -> Result<()> {
     let session = environment.announce(environment.session(flags.named.cluster)?);
     let dumped = diagnose::dump(&session, &flags.dir, flags.max_nodes, flags.wait).await?;
-    environment.terminal.settle();
+    environment.terminal.clear_activity();
     output::print_as(flags.format.output, &dumped, || {
         output::dumped(&dumped, &flags.dir)
     })

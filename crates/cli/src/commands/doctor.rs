@@ -20,7 +20,7 @@ pub async fn run(environment: &Environment, flags: Doctor) -> Result<ExitCode> {
     for fix in checks.iter_mut().filter_map(|check| check.fix.as_mut()) {
         *fix = environment.terminal.complete(fix);
     }
-    environment.terminal.settle();
+    environment.terminal.clear_activity();
     output::print_as(flags.format.output, &checks, || describe(&checks))?;
     let has_failure = checks.iter().any(|check| check.outcome == Outcome::Failed);
     Ok(exit_code(has_failure))
@@ -28,7 +28,9 @@ pub async fn run(environment: &Environment, flags: Doctor) -> Result<ExitCode> {
 
 fn describe(checks: &[AccountCheck]) -> String {
     if checks.is_empty() {
-        return "This cluster uses no cloud account. `windlass up` checks its hosts before it changes them.".into();
+        return "This cluster uses no cloud account. `windlass up` checks its hosts before it \
+                changes them."
+            .into();
     }
     let rows = checks.iter().flat_map(|check| {
         let finding = [

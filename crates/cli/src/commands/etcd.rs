@@ -1,10 +1,10 @@
-//! `etcd`.
+//! `windlass etcd defragment`, which reclaims space in etcd's database.
 
 use anyhow::Result;
 use windlass_ops::etcd::{self, DefragmentPreview, DefragmentedMember};
 use windlass_ops::lease::leased;
 use windlass_ops::manifest;
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 use crate::args::Etcd;
 use crate::environment::Environment;
@@ -23,16 +23,15 @@ pub async fn run(
     manifest::manifest(&session).await?;
     let show = async || {
         let preview = etcd::preview_defragment(&session).await?;
-        terminal
-            .begin(format.output, consent.yes, &preview, || describe(&preview))
-            .map(|()| preview)
+        terminal.begin(format.output, consent.yes, &preview, || describe(&preview))?;
+        anyhow::Ok(preview)
     };
     if !consent.yes {
-        return show()
-            .await
-            .map(|_| terminal.say("Nothing was changed. Add --yes to defragment."));
+        show().await?;
+        terminal.say("Nothing was changed. Add --yes to defragment.");
+        return Ok(());
     }
-    leased(&session, Term::LONG, async |lease: &Lease| {
+    leased(&session, LeaseTerm::LONG, async |lease: &Lease| {
         etcd::defragment(&session, &show().await?, lease).await
     })
     .await?;
@@ -63,6 +62,7 @@ fn describe(preview: &DefragmentPreview) -> String {
         .map(|warning| format!("warning: {warning}\n"))
         .collect();
     format!(
-        "Compact etcd, defragment these members one at a time, and clear the alarm NOSPACE:\n{table}{warnings}"
+        "Compact etcd, defragment these members one at a time, and clear the NOSPACE \
+         alarm:\n{table}{warnings}"
     )
 }

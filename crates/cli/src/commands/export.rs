@@ -1,10 +1,11 @@
-//! Kubeconfigs, and the credentials in them.
+//! `windlass export kubeconfig`, and the credential plugin that kubectl calls.
 
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
+use windlass_hint::hinted;
 use windlass_ops::kubeconfig::{self, Credentials};
 use windlass_ops::session::Session;
 use windlass_pki::kubeconfig::{Exported, Kubeconfigs};
@@ -15,10 +16,11 @@ use crate::environment::Environment;
 use crate::output;
 use crate::terminal::Terminal;
 
-/// A local cluster's keys are on the same host, so a short life would protect nothing.
+/// A local cluster's keys are on the same host, so a short-lived credential would protect nothing.
 pub const LOCAL_ADMIN: SignedDuration = SignedDuration::from_hours(365 * 24);
 const PLUGIN_ADMIN: SignedDuration = SignedDuration::from_hours(1);
-/// kubectl is told that a credential ends this much sooner than it does, in case the clocks differ.
+/// kubectl is told that a credential expires this much sooner than it does, in case the clocks
+/// differ.
 const PLUGIN_MARGIN: SignedDuration = SignedDuration::from_mins(5);
 
 pub fn credentials(flags: &CredentialFlags, admin_by_default: bool) -> Credentials {
@@ -30,7 +32,8 @@ pub fn credentials(flags: &CredentialFlags, admin_by_default: bool) -> Credentia
     }
 }
 
-/// With `all`, every cluster that is applied; otherwise the one that `given` or the environment names.
+/// With `all`, exports every cluster that has been applied. Otherwise it exports the one that
+/// `given` or the environment names.
 pub async fn run(
     environment: &Environment,
     given: Option<ClusterName>,
@@ -74,10 +77,18 @@ pub fn say_exported(terminal: &Terminal, session: &Session, exported: &Exported)
     let name = &session.name;
     let file = session.kubeconfigs.file_for(name)?.display();
     terminal.say(&match exported.user {
-        Some(_) if exported.is_current => format!("Context {name} is in {file}, and is the current one."),
-        Some(_) => format!("Context {name} is in {file}. Another is current."),
+        Some(_) if exported.is_current => {
+            format!("Context {name} was written to {file}, and is the current context.")
+        }
+        Some(_) => format!(
+            "Context {name} was written to {file}. Switch to it with `kubectl config use-context \
+             {name}`."
+        ),
         None => {
-            format!("Context {name} is in {file}, without credentials. --admin, --user or --auth-plugin adds them.")
+            format!(
+                "Context {name} was written to {file} without credentials. Add them with \
+                 `windlass export kubeconfig --admin`, or with --user or --auth-plugin."
+            )
         }
     });
     Ok(())
@@ -94,7 +105,8 @@ pub async fn forget_plugin_credential(session: &Session) -> Result<()> {
     Ok(())
 }
 
-/// Prints an `ExecCredential`. It is cached, because kubectl asks at every start, and the store may be far away.
+/// Prints an `ExecCredential`. It is cached, because kubectl asks at every start, and the store may
+/// be far away.
 pub async fn kubectl_auth(session: &Session, id: &ClusterId) -> Result<()> {
     let path = plugin_credential(session, id);
     let is_good = |cached: &Value| {
@@ -117,14 +129,19 @@ pub async fn kubectl_auth(session: &Session, id: &ClusterId) -> Result<()> {
         .is_some_and(|lock| lock.id == *id);
     ensure!(
         is_same,
-        "cluster {} was made anew since this context was exported\nhint: export it again",
-        session.name
+        hinted(
+            format!(
+                "cluster {} was deleted and recreated after this context was exported",
+                session.name
+            ),
+            "run `windlass export kubeconfig --auth-plugin`"
+        )
     );
     let end = format!("{:.0}", Timestamp::now() + PLUGIN_ADMIN - PLUGIN_MARGIN);
     let status = json!({ "expirationTimestamp": end, "clientCertificateData": admin.certificate, "clientKeyData": admin.key.expose() });
     let text = json!({ "apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": status })
         .to_string();
-    // It works without a cache too.
+    // The credential works even if it can't be cached.
     let _ = windlass_state::write_atomically(&path, text.as_bytes());
     output::print(&text)
 }

@@ -1,7 +1,8 @@
-//! The listings.
+//! `windlass get`, which lists clusters and their parts.
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
+use windlass_hint::hinted;
 use windlass_ops::addons;
 use windlass_ops::assets;
 use windlass_ops::diagnose;
@@ -21,7 +22,10 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
             return plain_secrets(&environment.session(None)?, secrets).await;
         }
         (Listing::Plaintext, _) => {
-            bail!("only secrets can be printed as plaintext\nhint: use -o yaml")
+            bail!(hinted(
+                "only secrets can be printed as plaintext",
+                "use -o yaml"
+            ))
         }
         (
             _,
@@ -33,7 +37,7 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
             | Listed::Addons(_)
             | Listed::Assets { .. },
         ) if get.full => {
-            bail!("--full is for clusters and groups")
+            bail!("--full works only for clusters and instance groups")
         }
         (Listing::Json, _) => Output::Json,
         (Listing::Table, _) if !get.full => Output::Table,
@@ -123,7 +127,7 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
         } => {
             let session = environment.session(named.cluster)?;
             let listed = assets::assets(&session, copy, from, files_to).await?;
-            environment.terminal.settle();
+            environment.terminal.clear_activity();
             output::print_as(output, &listed, || output::assets(&listed))?;
             let errors: Vec<String> = listed
                 .iter()
@@ -131,7 +135,7 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
                 .collect();
             ensure!(
                 errors.is_empty(),
-                "{} of {} could not be {}\n{}",
+                "{} of {} assets could not be {}\n{}",
                 errors.len(),
                 listed.len(),
                 if copy { "copied" } else { "read" },

@@ -1,4 +1,4 @@
-//! From parsed arguments to operations.
+//! Dispatches each parsed command to the module that runs it.
 
 mod apply;
 mod backup;
@@ -26,17 +26,19 @@ use anyhow::Result;
 use windlass_ops::kubeconfig::Credentials;
 use windlass_ops::manifest::Storing;
 use windlass_ops::session::Session;
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 use crate::args::{Cli, Command, Export, Helpers, Load, Reconcile, Toolbox, Update};
 use crate::environment::Environment;
 use crate::output;
 use crate::terminal::Terminal;
 
-/// The command worked, and found a cluster that is not valid, or a plan with changes. kOps and Terraform use the same.
+/// This exit code means that the command worked, and found an invalid cluster or a plan with
+/// changes. kOps and Terraform use the same code.
 const FINDING: u8 = 2;
 
-/// `words` are those of the command, without its arguments.
+/// Runs a command. `words` is its name without arguments, such as `edit cluster`, which is recorded
+/// in the lease and the history.
 pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<ExitCode> {
     let Cli {
         name,
@@ -157,7 +159,7 @@ pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<Exit
         Command::Metal(command) => platform_tools::metal(environment, command).await?,
         Command::Local(command) => platform_tools::local(command, environment).await?,
     }
-    terminal.settle();
+    terminal.clear_activity();
     Ok(ExitCode::SUCCESS)
 }
 
@@ -169,12 +171,12 @@ async fn load_images(
     let load = async |lease: &Lease| {
         for archive in archives {
             let names = windlass_ops::nodes::load_image(session, &archive, wait, lease).await?;
-            terminal.settle();
+            terminal.clear_activity();
             output::print(&names.join("\n"))?;
         }
         Ok(())
     };
-    windlass_ops::lease::leased(session, Term::LONG, load).await
+    windlass_ops::lease::leased(session, LeaseTerm::LONG, load).await
 }
 
 fn exit_code(has_finding: bool) -> ExitCode {

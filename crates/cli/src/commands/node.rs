@@ -1,4 +1,5 @@
-//! `windlass node`: the commands that run on a node. Its systemd units call them, and an operator never does.
+//! `windlass node`: the commands that run on a node. Its systemd units call them, and an operator
+//! never does.
 
 use anyhow::{Context, Result};
 use windlass_protocol::Boot;
@@ -22,7 +23,8 @@ pub async fn run(environment: &Environment, command: Node) -> Result<()> {
         )?)?,
         Node::RegistryLogin => {
             let cloud = platforms::cloud_of(&Boot::read()?, &environment.access()).await?;
-            let cloud = cloud.context("this machine is in no cloud")?;
+            let cloud =
+                cloud.context("can't get registry credentials: this machine is not in a cloud")?;
             output::print(
                 &windlass_agent::registry_login(
                     &std::io::read_to_string(std::io::stdin())?,

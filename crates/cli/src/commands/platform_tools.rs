@@ -4,7 +4,7 @@ use anyhow::Result;
 use windlass_ops::lease::leased;
 use windlass_ops::manifest;
 use windlass_ops::session::Session;
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 use crate::args::{Local, Metal};
 use crate::environment::Environment;
@@ -34,7 +34,7 @@ async fn give_up_host(session: &Session, host: &str, yes: bool) -> Result<()> {
         return Ok(());
     }
     let give_up = async |_: &Lease| windlass_metal::give_up(&context, lock, host).await;
-    leased(session, Term::LONG, give_up).await?;
+    leased(session, LeaseTerm::LONG, give_up).await?;
     context.ui.warn(&format!("Host {host} is given up."));
     Ok(())
 }

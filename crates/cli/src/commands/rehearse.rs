@@ -1,12 +1,14 @@
-//! `rehearse`: reads what is to be tried, and gives the twin a folder of its own.
+//! `windlass rehearse`, which tries a change on a temporary local cluster, the rehearsal cluster.
+//! That cluster has a directory of its own for its state and kubeconfig.
 
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
+use windlass_hint::hinted;
 use windlass_ops::kubeconfig::Credentials;
-use windlass_ops::rehearse::{self, Request, Script, Twin, Workloads};
+use windlass_ops::rehearse::{self, Cleanup, Request, Script, Workloads};
 use windlass_ops::rollout::Selection;
 use windlass_ops::session::Session;
 
@@ -40,40 +42,45 @@ pub async fn run(environment: &Environment, flags: Rehearse) -> Result<ExitCode>
     };
     let script = Script::new(&original, request).await?;
 
-    let (twin, folder) = environment.twin_of(&original)?;
+    let (rehearsal, folder) = environment.rehearsal_session(&original)?;
     let _folder_lock = lock_folder(&folder, &original)?;
-    let finished = rehearse::run(&twin, &script, flags.keep).await?;
-    let tidied = match finished.twin {
-        Twin::Gone => {
+    let finished = rehearse::run(&rehearsal, &script, flags.keep).await?;
+    let tidied = match finished.cleanup {
+        Cleanup::Deleted => {
             let _ = fs::remove_dir_all(&folder);
             Ok(())
         }
-        Twin::Kept => export_twin(terminal, &twin).await,
-        Twin::NotDeleted(error) => Err(error),
+        Cleanup::Kept => export_kept_cluster(terminal, &rehearsal).await,
+        Cleanup::NotDeleted(error) => Err(error),
     };
     if let Err(error) = tidied {
         terminal.say(&format!(
-            "warning: the twin stays until the next rehearsal\n{}",
+            "warning: the rehearsal cluster is left running until the next rehearsal\n{}",
             output::describe(&error)
         ));
     }
-    terminal.settle();
+    terminal.clear_activity();
     let report = finished.report?;
     output::print_as(flags.format.output, &report, || output::rehearsal(&report))?;
     Ok(exit_code(!report.passed))
 }
 
-/// A second rehearsal of the same cluster would take the first one's twin for a leftover, and delete it.
+/// A second rehearsal of the same cluster would take the first one's cluster for a leftover, and
+/// delete it.
 fn lock_folder(folder: &Path, original: &Session) -> Result<File> {
     let lock = fs::create_dir_all(folder)
         .and_then(|()| File::open(folder))
-        .with_context(|| format!("can't make {}", folder.display()))?;
-    lock.try_lock().map_err(|_| {
-        anyhow!(
-            "cluster {} is being rehearsed already\nhint: wait for that command",
-            original.name
+        .with_context(|| format!("can't create {}", folder.display()))?;
+    ensure!(
+        lock.try_lock().is_ok(),
+        hinted(
+            format!(
+                "another rehearsal of cluster {} is already running",
+                original.name
+            ),
+            "wait for it to finish"
         )
-    })?;
+    );
     Ok(lock)
 }
 
@@ -98,10 +105,15 @@ fn read_workloads(folder: &Path) -> Result<Workloads> {
     Ok(workloads)
 }
 
-async fn export_twin(terminal: &Terminal, twin: &Session) -> Result<()> {
-    let flags = format!("--name {} --state {}", twin.name, twin.store);
+async fn export_kept_cluster(terminal: &Terminal, rehearsal: &Session) -> Result<()> {
+    let flags = format!("--name {} --state {}", rehearsal.name, rehearsal.store);
     terminal.say(&format!(
-        "The twin is kept. `windlass delete cluster {flags} --yes` deletes it."
+        "The rehearsal cluster is kept. `windlass delete cluster {flags} --yes` deletes it."
     ));
-    export::export(terminal, twin, &Credentials::Admin(export::LOCAL_ADMIN)).await
+    export::export(
+        terminal,
+        rehearsal,
+        &Credentials::Admin(export::LOCAL_ADMIN),
+    )
+    .await
 }

@@ -1,6 +1,8 @@
-//! The commands that go through the nodes one by one.
+//! The commands that update nodes one by one: `rolling-update`, `delete instance`, `restart` and
+//! `rotate`.
 
 use anyhow::{Result, ensure};
+use windlass_hint::hinted;
 use windlass_ops::kubeconfig::Credentials;
 use windlass_ops::rollout::{self, Restarting, RollOptions, RollPreview, Selection};
 use windlass_ops::rotation::{self, RotationPreview};
@@ -31,7 +33,10 @@ pub async fn rolling_update(environment: &Environment, command: RollingUpdate) -
     // An empty list selects every role, so it must not be what is left of roles that only kOps has.
     ensure!(
         roles.is_empty() == instance_group_roles.is_empty(),
-        "no group has such a role\nhint: use bastion, control-plane or node"
+        hinted(
+            "no group has such a role",
+            "use bastion, control-plane or node"
+        )
     );
     let options = roll.options(
         Selection::Stale {
@@ -138,7 +143,7 @@ async fn run(
         let ending = if preview.has_changes {
             ""
         } else {
-            "No node needs a turn.\n"
+            "No nodes need updating.\n"
         };
         terminal.begin(form, yes, preview, || output::roll(preview) + ending)
     };
@@ -148,7 +153,7 @@ async fn run(
     let preview = rollout::preview_roll(session, options).await?;
     show(&preview)?;
     if preview.has_changes {
-        terminal.say("No machine was touched. Add --yes to do this.");
+        terminal.say("No machine was changed. Add --yes to proceed.");
     }
     Ok(())
 }

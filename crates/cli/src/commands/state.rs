@@ -1,11 +1,11 @@
-//! A cluster's history and lease, and the recovery of its state.
+//! The commands `history`, `unlock` and `state recover`.
 
 use anyhow::Result;
 use windlass_ops::lease::leased_as_it_is;
 use windlass_ops::manifest::{self, HistoryEntry};
 use windlass_ops::recovery;
 use windlass_ops::session::Session;
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 use super::store;
 use crate::args::{History, Restore, State};
@@ -46,7 +46,8 @@ pub async fn unlock(terminal: &Terminal, session: &Session, force: bool) -> Resu
         None => "Nobody holds the lease.".into(),
         Some((holder, true)) => format!("The lease is free. It was held by {holder}."),
         Some((holder, false)) => format!(
-            "The lease is held by {holder}.\nThat command may still be running. Add --yes to end the lease even so."
+            "The lease is held by {holder}.\nThat command may still be running. Add --yes to \
+             release the lease anyway."
         ),
     });
     Ok(())
@@ -65,7 +66,7 @@ pub async fn recover(environment: &Environment, command: State) -> Result<()> {
     let work = async |lease: Option<&Lease>| {
         let preview = recovery::preview_recovery(&session).await?;
         let table = || match preview.repairs.as_slice() {
-            [] => "The state is whole, and as new as the cluster.".to_owned(),
+            [] => "The state is complete and up to date. There is nothing to recover.".to_owned(),
             repairs => format!("To recover the state:\n  - {}", repairs.join("\n  - ")),
         };
         terminal.begin(format.output, consent.yes, &preview, table)?;
@@ -74,13 +75,19 @@ pub async fn recover(environment: &Environment, command: State) -> Result<()> {
             None => terminal.say("Nothing was changed. Add --yes to recover the state."),
             Some(lease) => {
                 recovery::recover(&session, &preview, lease).await?;
-                terminal.say("The state is recovered. Next, `windlass up` shows what is left to do on the machines.");
+                terminal.say(
+                    "The state is recovered. Next, `windlass up` shows what is left to do on the \
+                     machines.",
+                );
             }
         }
         Ok(())
     };
     if consent.yes {
-        return leased_as_it_is(&session, Term::LONG, async |lease| work(Some(lease)).await).await;
+        return leased_as_it_is(&session, LeaseTerm::LONG, async |lease| {
+            work(Some(lease)).await
+        })
+        .await;
     }
     work(None).await
 }

@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use windlass_hint::hinted;
 use windlass_ops::lease::leased;
 use windlass_ops::manifest::{self, Edit, Storing};
 use windlass_ops::session::Session;
 use windlass_spec::{Kind, Manifest};
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 use crate::environment::Environment;
 use crate::{args, input, output};
@@ -35,12 +36,14 @@ pub async fn documents(
         } else {
             manifest::edit_or_repair(session).await?
         };
-        manifest::overlay(session, &mut edit, given, storing).map(|()| edit)
+        manifest::overlay(session, &mut edit, given, storing)?;
+        Ok(edit)
     };
     revise(environment, session, overlaid).await
 }
 
-/// Stores what `edit` gives. It runs under the lease, so commands that race each see the other's change.
+/// Stores what `edit` gives. It runs under the lease, so commands that race each see the other's
+/// change.
 pub async fn revise(
     environment: &Environment,
     session: &Session,
@@ -48,9 +51,10 @@ pub async fn revise(
 ) -> Result<()> {
     let store = async |lease: &Lease| {
         let edit = edit().await?;
-        manifest::store(session, &edit, lease).await.map(|()| edit)
+        manifest::store(session, &edit, lease).await?;
+        Ok(edit)
     };
-    let edit = leased(session, Term::BRIEF, store).await?;
+    let edit = leased(session, LeaseTerm::BRIEF, store).await?;
     let Some(revision) = edit.stored_as() else {
         environment.terminal.say("Nothing was changed.");
         return Ok(());
@@ -62,7 +66,7 @@ pub async fn revise(
     };
     environment
         .terminal
-        .say(format!("The manifest is stored, as revision {revision}.\n{changes}").trim_end());
+        .say(format!("The manifest is stored as revision {revision}.\n{changes}").trim_end());
     say_how_to_apply(environment, session);
     Ok(())
 }
@@ -100,7 +104,7 @@ pub async fn edit(environment: &Environment, command: args::Edit) -> Result<()> 
         let changed = change(&document)?;
         ensure!(
             changed.documents().len() == 1 && changed.find(kind, &name).is_some(),
-            "the result must be {kind} {name}, and nothing else"
+            "the edited text must contain exactly one document, {kind} {name}"
         );
         manifest::overlay(session, &mut edit, &changed, Storing::Existing).map(|()| edit)
     };
@@ -116,7 +120,11 @@ pub async fn edit(environment: &Environment, command: args::Edit) -> Result<()> 
         let unless_changed = |now: &Manifest| {
             ensure!(
                 now.values() == before.values(),
-                "somebody changed {kind} {name} while you edited it\nhint: `windlass history` shows how; copy that into your edit, or `replace` will undo it"
+                hinted(
+                    format!("somebody changed {kind} {name} while you edited it"),
+                    "`windlass history` shows their change; copy it into your edit, or storing \
+                     your edit will undo it"
+                )
             );
             Ok(after.clone())
         };
@@ -128,7 +136,8 @@ pub async fn edit(environment: &Environment, command: args::Edit) -> Result<()> 
     in_editor(environment, session, &before, "replace", store).await
 }
 
-/// An edit that can't be stored is kept, for the command `verb` to store later.
+/// Opens `documents` in the operator's editor, and stores the result. If that fails, the file is
+/// kept, so that the command `verb` can store it once it is corrected.
 pub async fn in_editor(
     environment: &Environment,
     session: &Session,
@@ -145,11 +154,14 @@ pub async fn in_editor(
     run_editor(&file)?;
     if let Err(error) = async { store(&input::manifests(&[file.to_path_buf()])?).await }.await {
         environment.terminal.say(&output::describe(&error));
-        bail!(
-            "nothing was stored\nhint: your edit is in {0}; correct it, and run `windlass {verb} --name {1} -f {0}`",
-            file.keep()?.display(),
-            session.name
-        );
+        let kept = file.keep()?.display().to_string();
+        bail!(hinted(
+            "nothing was stored",
+            format!(
+                "your edit is in {kept}; correct it, and run `windlass {verb} --name {} -f {kept}`",
+                session.name
+            )
+        ));
     }
     Ok(())
 }
@@ -159,7 +171,7 @@ fn run_editor(file: &Path) -> Result<()> {
         .iter()
         .find_map(|name| std::env::var(name).ok().filter(|editor| !editor.is_empty()));
     let editor = named.unwrap_or("vi".into());
-    // Through the shell, because the variable may hold arguments.
+    // The editor is run through the shell, because the variable may hold arguments.
     let status = std::process::Command::new("sh")
         .args(["-c", &format!("{editor} \"$0\"")])
         .arg(file)

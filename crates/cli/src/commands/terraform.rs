@@ -1,6 +1,7 @@
-//! `update cluster --target terraform`.
+//! `update cluster --target terraform`, which writes Terraform files instead of calling the cloud.
 
 use anyhow::{Context, Result, ensure};
+use windlass_hint::hinted;
 use windlass_ops::apply::{self, Preview};
 use windlass_ops::session::Session;
 
@@ -21,7 +22,11 @@ pub async fn write(
 ) -> Result<()> {
     ensure!(
         review.plan.is_none() && review.save_plan.is_none() && !review.detailed_exitcode,
-        "with --target terraform the plan is Terraform's\nhint: use `terraform plan`, with -out or -detailed-exitcode"
+        hinted(
+            "--plan, --save-plan and --detailed-exitcode don't work with --target terraform, \
+             because Terraform makes the plan",
+            "use `terraform plan`, with -out or -detailed-exitcode"
+        )
     );
     let terminal = &environment.terminal;
     let show_findings = |preview: &Preview| {
@@ -37,7 +42,8 @@ pub async fn write(
         .and_then(|()| std::fs::write(&file, text))
         .with_context(|| format!("can't write {}", file.display()))?;
     terminal.say(&format!(
-        "Wrote {}. Nothing changes until Terraform applies it.\nThen: windlass export kubeconfig --name {} --admin",
+        "Wrote {}. Nothing changes until Terraform applies it.\nAfter that, run `windlass export \
+         kubeconfig --name {} --admin`.",
         file.display(),
         session.name
     ));

@@ -17,14 +17,12 @@ pub fn lint(environment: &Environment, lint: &Lint) -> Result<ExitCode> {
     if lint.format.output != Output::Table || !found.0.is_empty() {
         output::print_as(lint.format.output, &found, || found.to_string())?;
     }
-    let count = |severity, word: &str| match found
-        .0
-        .iter()
-        .filter(|finding| finding.severity == severity)
-        .count()
-    {
-        1 => format!("1 {word}"),
-        count => format!("{count} {word}s"),
+    let count = |severity, word: &str| {
+        let matching = found
+            .0
+            .iter()
+            .filter(|finding| finding.severity == severity);
+        output::count(matching.count(), word)
     };
     environment.terminal.say(&format!(
         "{}, {}.",
@@ -42,13 +40,11 @@ pub fn template(environment: &Environment, flags: Template) -> Result<()> {
             .collect::<Result<Vec<_>>>()
     };
     let mut values = Values::from_files(&read(&flags.values)?)?;
-    for (assignments, as_text) in flags
-        .set
-        .iter()
-        .map(|set| (set, false))
-        .chain(flags.set_string.iter().map(|set| (set, true)))
-    {
-        values.set(assignments, as_text)?;
+    for assignments in &flags.set {
+        values.set(assignments, false)?;
+    }
+    for assignments in &flags.set_string {
+        values.set(assignments, true)?;
     }
     if let Some(name) = environment.chosen_name(flags.named.cluster)? {
         values.set_default("clusterName", name.as_str());

@@ -6,7 +6,7 @@ use windlass_ops::apply::{self, UpgradePreview, UpgradeRequest};
 use windlass_ops::lease::leased;
 use windlass_ops::rotation::rewrite_storage;
 use windlass_ops::session::Session;
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 use crate::args::{Output, Upgrade};
 use crate::environment::Environment;
@@ -55,7 +55,7 @@ async fn cluster(
         let changes = &preview.manifest_changes;
         let data = json!({ "cluster": session.name, "manifestChanges": changes, "findings": preview.findings });
         output::print_as(form, &data, || {
-            let findings = output::findings(&preview.findings);
+            let findings = terminal.complete(&output::findings(&preview.findings));
             if changes.is_empty() {
                 format!("The manifest needs no change.\n{findings}")
             } else {
@@ -77,7 +77,8 @@ async fn cluster(
             .map(|check| format!(" --ignore-findings {check}"))
             .collect();
         terminal.say(&format!(
-            "The manifest is stored. Carry it out with `windlass reconcile cluster --name {} --yes{ignored}`.",
+            "The manifest is stored. Apply it with `windlass reconcile cluster --name {} \
+             --yes{ignored}`.",
             session.name
         ));
     }
@@ -93,11 +94,11 @@ async fn storage(
 ) -> Result<()> {
     let rewritten = if yes {
         let rewrite = async |lease: &Lease| rewrite_storage(session, resources, Some(lease)).await;
-        leased(session, Term::LONG, rewrite).await?
+        leased(session, LeaseTerm::LONG, rewrite).await?
     } else {
         rewrite_storage(session, resources, None).await?
     };
-    terminal.settle();
+    terminal.clear_activity();
     output::print_as(form, &rewritten, || {
         let rows = rewritten
             .iter()
@@ -105,7 +106,7 @@ async fn storage(
         output::table(["RESOURCE", "OBJECTS"], rows)
     })?;
     terminal.say(if yes {
-        "All are in their storage version."
+        "All these objects are now stored in their current storage version."
     } else {
         "Nothing was written. Add --yes to rewrite these."
     });

@@ -1,4 +1,4 @@
-//! Releases and assets, for people.
+//! The tables of `get addons` and `get assets`.
 
 use windlass_ops::addons::ListedAddon;
 use windlass_ops::assets::ListedAsset;

@@ -1,11 +1,11 @@
-//! Data, on standard output, and the wording of errors.
+//! Prints data to standard output as tables, JSON or YAML, and formats errors.
 
 mod addons;
+mod maintenance;
 mod plan;
 mod rolling;
 mod status;
 mod text;
-mod upkeep;
 mod versions;
 
 use std::io::{ErrorKind, Write};
@@ -17,11 +17,11 @@ use windlass_ops::health::{Failure, InstanceSummary};
 use windlass_spec::{Diagnostics, Manifest};
 
 pub use self::addons::{addons, assets};
+pub use self::maintenance::{backups, certificates, dumped, restore, rotation};
 pub use self::plan::{kept_by_deletion, plan, preview};
 pub use self::rolling::{findings, rehearsal, roll};
 pub use self::status::status;
-pub use self::text::{changes, megabytes, or_dash, table};
-pub use self::upkeep::{backups, certificates, dumped, restore, rotation};
+pub use self::text::{changes, count, megabytes, or_dash, table};
 pub use self::versions::versions;
 use crate::args::Output;
 
@@ -125,7 +125,7 @@ pub fn print_documents(output: Output, documents: &Manifest) -> Result<()> {
     })
 }
 
-/// The error, its causes, and last the lines that start with `hint: `, the innermost first.
+/// Formats an error, followed by its causes and then its hints.
 pub fn describe(error: &anyhow::Error) -> String {
     if let Some(diagnostics) = error.downcast_ref::<Diagnostics>() {
         return diagnostics.to_string();

@@ -59,7 +59,7 @@ pub fn preview(preview: &Preview) -> String {
     } else if !preview.has_changes {
         text += "No changes.\n";
     } else if !rolls_nodes && preview.etcd_repairs.is_empty() {
-        text += "The manifest changes, and no machine does.\n";
+        text += "Only the stored manifest changes; no machine is affected.\n";
     }
     for repair in &preview.etcd_repairs {
         let _ = writeln!(text, "{repair}");
@@ -77,7 +77,8 @@ pub fn preview(preview: &Preview) -> String {
 fn stale_nodes(nodes: &[StaleNode]) -> String {
     let mut text = String::new();
     if !nodes.is_empty() {
-        text += "These nodes keep the config that they started with, until `rolling-update cluster` replaces them:\n";
+        text += "These nodes need updating, and keep their old config until `windlass \
+                 rolling-update cluster --yes` replaces them:\n";
     }
     for alike in nodes.chunk_by(|a, b| a.reasons == b.reasons) {
         let names: Vec<&str> = alike.iter().map(|node| node.name.as_str()).collect();
@@ -90,7 +91,7 @@ fn stale_nodes(nodes: &[StaleNode]) -> String {
 pub fn kept_by_deletion(preview: &DeletionPreview, name: &ClusterName) -> String {
     let mut text = String::new();
     if !preview.kept_volumes.is_empty() {
-        text += "These disks of PersistentVolumes stay:\n";
+        text += "These disks of PersistentVolumes are not deleted:\n";
     }
     for volume in &preview.kept_volumes {
         let claim = volume
@@ -106,11 +107,13 @@ pub fn kept_by_deletion(preview: &DeletionPreview, name: &ClusterName) -> String
     }
     if preview.kept_volumes.iter().any(|volume| volume.is_proven) {
         text += &format!(
-            "`windlass delete cluster {name} --delete-volumes --yes` deletes them, now or later.\n"
+            "`windlass delete cluster {name} --delete-volumes --yes` deletes them, now or \
+             later.\n"
         );
     }
     if !preview.unproven.is_empty() {
-        text += "These resources stay, because nothing proves that they belong to this cluster:\n";
+        text += "These resources are not deleted, because nothing proves that they belong to \
+                 this cluster:\n";
     }
     for resource in &preview.unproven {
         text += &format!(

@@ -1,4 +1,4 @@
-//! Rolls, pre-flight checks and rehearsals, as a person reads them.
+//! Rolling updates, pre-flight checks and rehearsals, as a person reads them.
 
 use std::fmt::Write;
 
@@ -11,9 +11,11 @@ use super::text::{changes, count};
 
 pub fn roll(preview: &RollPreview) -> String {
     let mut text = match preview.order.len() {
-        0 if preview.has_changes => "Roll: what an earlier one left is finished.\n".into(),
+        0 if preview.has_changes => {
+            "Rolling update: finish what an interrupted rolling update left undone.\n".into()
+        }
         0 => String::new(),
-        nodes => format!("Roll, {}:\n", count(nodes, "node")),
+        nodes => format!("Rolling update, {}:\n", count(nodes, "node")),
     };
     let is_alike = |a: &NodeUpdate, b: &NodeUpdate| {
         (a.phase, &a.reasons, &a.in_place) == (b.phase, &b.reasons, &b.in_place)
@@ -24,10 +26,10 @@ pub fn roll(preview: &RollPreview) -> String {
         let heading = match updates[0].phase {
             Phase::Bastion => "the bastions, one at a time, without a drain".into(),
             Phase::ControlPlane => "the control planes, one at a time".into(),
-            Phase::Canary => "the canary".into(),
+            Phase::Canary => "one worker first, as a canary".into(),
             Phase::Group => {
                 format!(
-                    "the groups side by side, at most {} at once",
+                    "the worker groups in parallel, at most {} at once",
                     count(preview.max_concurrent_nodes, "node")
                 )
             }
@@ -58,7 +60,7 @@ pub fn roll(preview: &RollPreview) -> String {
                 };
                 let _ = writeln!(
                     text,
-                    "         in place, with {} drain; restarts {restarts}",
+                    "         updated in place, with {} drain; restarts {restarts}",
                     if *drains { "a" } else { "no" }
                 );
             }
@@ -82,7 +84,8 @@ pub fn roll(preview: &RollPreview) -> String {
 pub fn node_volumes(check: &VolumeCheck) -> String {
     let mut text = String::new();
     if !check.node_volumes.is_empty() {
-        text += "DESTRUCTIVE: the cluster loses the data of these volumes, which needs --delete-node-volumes:\n";
+        text += "DESTRUCTIVE: the data of these volumes will be lost; add --delete-node-volumes \
+                 to accept that:\n";
     }
     for volume in &check.node_volumes {
         let _ = writeln!(text, "  {volume}");
@@ -90,7 +93,8 @@ pub fn node_volumes(check: &VolumeCheck) -> String {
     if let Some(cause) = &check.node_volumes_error {
         let _ = writeln!(
             text,
-            "warning: which PersistentVolumes have their data on these nodes is not known: {cause}"
+            "warning: can't check which PersistentVolumes have their data on these nodes: \
+             {cause}"
         );
     }
     text
@@ -100,7 +104,7 @@ pub(super) fn obstacles(obstacles: &[Obstacle]) -> String {
     let mut text = if obstacles.is_empty() {
         String::new()
     } else {
-        "Pods:\n".into()
+        "Pods that may block a drain, or be disrupted by it:\n".into()
     };
     let mut sorted: Vec<&Obstacle> = obstacles.iter().collect();
     sorted.sort_by_key(|obstacle| (obstacle.budgets.is_empty(), &obstacle.fix));
@@ -117,7 +121,7 @@ pub fn findings(findings: &[Finding]) -> String {
     let mut text = if findings.is_empty() {
         String::new()
     } else {
-        "Pre-flight:\n".into()
+        "Pre-flight checks:\n".into()
     };
     for Finding {
         check,
@@ -136,9 +140,10 @@ pub fn findings(findings: &[Finding]) -> String {
 }
 
 pub fn rehearsal(report: &Rehearsal) -> String {
-    let mut text = match report.changes.is_empty() {
-        true => "No change reaches the twin, so every node was replaced as it is.\n".into(),
-        false => format!("Change:\n{}", changes(&report.changes, 2)),
+    let mut text = if report.changes.is_empty() {
+        "No change applies to the rehearsal cluster, so every node was replaced unchanged.\n".into()
+    } else {
+        format!("Change:\n{}", changes(&report.changes, 2))
     };
     for alike in report.left_out.chunk_by(|a, b| a.reason == b.reason) {
         let _ = writeln!(text, "Left out, because {}:", alike[0].reason);
@@ -193,10 +198,8 @@ pub fn rehearsal(report: &Rehearsal) -> String {
     } else {
         "The rehearsal FAILED:\n"
     };
-    report
-        .failures
-        .iter()
-        .flat_map(|failure| failure.lines())
-        .for_each(|line| _ = writeln!(text, "  {line}"));
+    for line in report.failures.iter().flat_map(|failure| failure.lines()) {
+        let _ = writeln!(text, "  {line}");
+    }
     text
 }

@@ -105,11 +105,11 @@ fn summary(status: &Status) -> String {
         .map(|backup| format!("{}, {}", backup.id, relative(backup.when)));
     let lines = [
         (
-            "Stale nodes",
+            "Outdated nodes",
             list(status.stale_nodes.iter().map(|node| node.name.clone())),
         ),
         (
-            "Not applied",
+            "Unapplied changes",
             list(
                 status
                     .unapplied_changes
@@ -117,15 +117,18 @@ fn summary(status: &Status) -> String {
                     .map(|change| change.path.clone()),
             ),
         ),
-        ("Agents", list(status.agents.iter().map(agents))),
+        ("Node agents", list(status.agents.iter().map(agents))),
         ("Addons", list(addons)),
         ("Last backup", list(last_backup)),
-        ("Next expiry", list(status.next_expiry.as_ref().map(expiry))),
-        ("Operation", list(status.operations.clone())),
+        (
+            "Next cert expiry",
+            list(status.next_expiry.as_ref().map(expiry)),
+        ),
+        ("In progress", list(status.operations.clone())),
     ];
     lines
         .iter()
-        .map(|(name, value)| format!("{name:13}{value}\n"))
+        .map(|(name, value)| format!("{name:19}{value}\n"))
         .collect()
 }
 
@@ -188,7 +191,8 @@ fn problems(problems: &[Problem]) -> String {
         let more = problems.len() - SHOWN_PROBLEMS;
         let _ = writeln!(
             text,
-            "\n-o json has {more} more, which may follow from these."
+            "\n{} not shown, and possibly caused by these. Add -o json to list them all.",
+            count(more, "more problem")
         );
     }
     text

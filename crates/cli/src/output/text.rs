@@ -36,8 +36,8 @@ pub fn changes(changes: &[Change], indent: usize) -> String {
         .collect()
 }
 
-/// Returns such as `1 node` or `3 nodes`.
-pub(super) fn count(number: usize, word: &str) -> String {
+/// Returns a number with its noun, such as `1 node` or `3 nodes`.
+pub fn count(number: usize, word: &str) -> String {
     format!("{number} {word}{}", if number == 1 { "" } else { "s" })
 }
 

@@ -1,4 +1,4 @@
-//! The list of versions, for people.
+//! The tables of `get versions`.
 
 use windlass_ops::manifest::{Recommendations, Versions};
 
@@ -44,7 +44,8 @@ pub fn versions(versions: &Versions) -> String {
     if let Some(locked) = &versions.locked {
         let components = &locked.components;
         sections.push(format!(
-            "The cluster has Kubernetes {}, etcd {}, containerd {}, runc {}, CNI plugins {}, CoreDNS {} and Helm {}.\n",
+            "The cluster has Kubernetes {}, etcd {}, containerd {}, runc {}, CNI plugins {}, \
+             CoreDNS {} and Helm {}.\n",
             locked.kubernetes,
             components.etcd,
             components.containerd,
@@ -55,7 +56,7 @@ pub fn versions(versions: &Versions) -> String {
         ));
     }
     let title = match &versions.cluster {
-        Some(name) => format!("What cluster {name} would get"),
+        Some(name) => format!("Versions available to cluster {name}"),
         None => "On AWS, GCE and SSH hosts".to_owned(),
     };
     sections.push(format!("{title}:\n{}", minors(&versions.recommendations)));
@@ -65,7 +66,7 @@ pub fn versions(versions: &Versions) -> String {
     let booted: Vec<String> = versions.booted.iter().map(ToString::to_string).collect();
     sections.push(format!(
         "The tests boot Kubernetes {}, with the components that a local cluster gets for them.\n\
-         They have not booted the other versions in this list.\n",
+         The other versions in this list are untested.\n",
         booted.join(", ")
     ));
 
@@ -91,7 +92,7 @@ pub fn versions(versions: &Versions) -> String {
         ]
     });
     sections.push(format!(
-        "{}As of {}, from {}. `portable` is {}.",
+        "{}As of {}, from {}. `kubernetesVersion: portable` currently means {}.",
         table(
             ["MANAGED", "MINOR", "UNTIL", "SUPPORT", "PAID UNTIL"],
             offers

@@ -1,3 +1,5 @@
+//! The checks of quotas, zones and buckets before a cluster's first apply.
+
 use serde_json::{Value, json};
 use windlass_testkit::aws::Aws;
 
@@ -23,8 +25,11 @@ fn set_quotas(aws: &Aws, values: Value) {
 fn the_first_apply_changes_nothing_in_an_account_that_cannot_hold_the_cluster() {
     let aws = account("checked");
     let rig = &aws.rig;
-    rig.windlass("create cluster --cloud aws --zones us-east-1a,us-east-1e --topology private --networking calico")
-        .ok();
+    rig.windlass(
+        "create cluster --cloud aws --zones us-east-1a,us-east-1e --topology private \
+             --networking calico",
+    )
+    .ok();
     // The account has a default VPC, and us-east-1e has no t3 instances.
     set_quotas(&aws, json!({ VCPUS: 5, ELASTIC_IPS: 1, VPCS: 1 }));
     let before = aws.account();
@@ -36,7 +41,7 @@ fn the_first_apply_changes_nothing_in_an_account_that_cannot_hold_the_cluster() 
     ]);
     assert_same(&before, &aws.account());
 
-    // With quotas that only just hold it, its own usage must not count against it.
+    // These quotas only just hold the cluster, so its own usage must not be counted twice.
     set_quotas(&aws, json!({ VCPUS: 6, ELASTIC_IPS: 2, VPCS: 2 }));
     rig.windlass("edit ig nodes-us-east-1e --set spec.machineType=m4.large")
         .ok();
@@ -48,10 +53,10 @@ fn the_first_apply_changes_nothing_in_an_account_that_cannot_hold_the_cluster() 
     );
     assert!(!findings.contains("could not be checked"), "{findings}");
 
-    aws.front().calls.clear();
+    aws.proxy().calls.clear();
     assert_settled(&aws);
     assert!(
-        !aws.front()
+        !aws.proxy()
             .calls
             .iter()
             .any(|call| call.starts_with("servicequotas:"))

@@ -1,3 +1,5 @@
+//! Choosing the agent binary with WINDLASS_AGENT.
+
 use windlass_testkit::run;
 
 use crate::{account, shapes};
@@ -7,7 +9,7 @@ use crate::{account, shapes};
 fn an_agent_that_the_machines_cannot_run_is_refused_and_the_chosen_one_is_uploaded() {
     let aws = account("agents.example.test");
     let rig = &aws.rig;
-    aws.make_zone("example.test");
+    aws.create_zone("example.test");
     shapes::public(&aws);
     let with_agent = |file: &str, words: &str| {
         run(
@@ -24,7 +26,7 @@ fn an_agent_that_the_machines_cannot_run_is_refused_and_the_chosen_one_is_upload
     with_agent("missing", "update cluster --yes").fails_with(&["unset WINDLASS_AGENT"]);
     assert_eq!(aws.account(), before);
 
-    // The name behind this id shows Ubuntu 24.04, whose glibc is too old for a binary that asks for 2.99.
+    // This image's name shows Ubuntu 24.04, whose glibc is too old for a binary that needs 2.99.
     let binary = std::fs::read("/usr/bin/true").unwrap();
     let mut too_new = binary.clone();
     let version = binary

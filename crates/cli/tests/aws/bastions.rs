@@ -1,3 +1,5 @@
+//! The bastions' load balancer, and their rolling update.
+
 use windlass_testkit::aws::Aws;
 
 use crate::resources::named;
@@ -5,14 +7,15 @@ use crate::{account, assert_settled};
 
 fn with_bastion() -> Aws {
     let aws = account("jump");
-    let flags = "--zones us-east-1a,us-east-1b --topology private --networking calico --bastion --ssh-access 192.0.2.0/24";
+    let flags = "--zones us-east-1a,us-east-1b --topology private --networking calico --bastion \
+             --ssh-access 192.0.2.0/24";
     aws.rig
         .windlass(&format!("create cluster --cloud aws {flags} --yes"))
         .ok();
     aws
 }
 
-/// Its ARN, and the ids of its subnets.
+/// Returns the ARN of the bastions' load balancer, and the ids of its subnets.
 fn load_balancer(aws: &Aws) -> (String, Vec<String>) {
     let account = aws.account();
     let mut arns = account["balancers"]
@@ -43,13 +46,14 @@ fn the_bastions_load_balancer_is_in_public_subnets_and_one_in_private_subnets_is
     let (arn, subnets) = load_balancer(&aws);
     assert_eq!(subnets, public);
 
-    // As the first release made it. AWS changes only one zone's subnet at a time.
+    // This moves the load balancer to where Windlass 0.1.0 put it. AWS changes only one zone's
+    // subnet at a time.
     let set_subnets = format!("elbv2 SetSubnets LoadBalancerArn={arn} Subnets.member.1");
     aws.answer(&format!("{set_subnets}={}", subnet("utility-us-east-1b")));
     aws.answer(&format!("{set_subnets}={}", subnet("us-east-1a")));
     let plan = aws.rig.windlass("update cluster --yes").ok();
     assert!(
-        plan.contains("its successor has another DNS name"),
+        plan.contains("the new load balancer gets another DNS name"),
         "{plan}"
     );
     assert_eq!(load_balancer(&aws).1, public);
@@ -68,7 +72,7 @@ fn bastions(aws: &Aws) -> Vec<String> {
 /// No machine runs here, so this also shows that the bastions need no API.
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn stale_bastions_are_shown_and_replaced_before_any_node() {
+fn outdated_bastions_are_shown_and_replaced_before_any_node() {
     let aws = with_bastion();
     let rig = &aws.rig;
     let nodes = rig.instances("name");
@@ -85,10 +89,10 @@ fn stale_bastions_are_shown_and_replaced_before_any_node() {
         preview["order"][0]["name"] == old && preview["order"][1]["phase"] == "control-plane",
         "{preview}"
     );
-    let said = rig.windlass("rolling-update cluster --yes").ok();
+    let output = rig.windlass("rolling-update cluster --yes").ok();
     assert!(
-        said.contains("without a drain") && said.contains("t3.micro -> t3.small"),
-        "{said}"
+        output.contains("without a drain") && output.contains("t3.micro -> t3.small"),
+        "{output}"
     );
     let new = bastions(&aws);
     assert!(new.len() == 1 && new[0] != old, "{new:?}");

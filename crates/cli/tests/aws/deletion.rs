@@ -1,4 +1,4 @@
-//! What `delete cluster` takes along of the things that controllers make, and what it leaves.
+//! Which of the resources that controllers create `delete cluster` deletes, and which it leaves.
 
 use windlass_testkit::aws::Aws;
 use windlass_testkit::host;
@@ -7,7 +7,7 @@ use crate::{account, assert_same, shapes};
 
 const NAME: &str = "twin";
 
-fn balancers(aws: &Aws) -> Vec<String> {
+fn load_balancer_names(aws: &Aws) -> Vec<String> {
     let account = aws.account();
     let listed = account["balancers"]
         .as_array()
@@ -22,21 +22,23 @@ fn balancers(aws: &Aws) -> Vec<String> {
     names
 }
 
-fn make_classic_balancer(aws: &Aws, name: &str, subnet: &str, instance: &str) -> String {
-    let group = aws.make_classic_balancer(NAME, name, subnet);
+fn create_classic_load_balancer(aws: &Aws, name: &str, subnet: &str, instance: &str) -> String {
+    let group = aws.create_classic_load_balancer(NAME, name, subnet);
     aws.answer(&format!(
-        "elb RegisterInstancesWithLoadBalancer LoadBalancerName={name} Instances.member.1.InstanceId={instance}"
+        "elb RegisterInstancesWithLoadBalancer LoadBalancerName={name} \
+         Instances.member.1.InstanceId={instance}"
     ));
     group
 }
 
-/// With a listener and a target group, as the cloud controller makes it. It has only the cluster's name.
-fn make_network_balancer(aws: &Aws, name: &str, vpc: &str, subnet: &str, instance: &str) {
+/// Creates a network load balancer with a listener and a target group, as the cloud controller
+/// does. Its tags have only the cluster's name.
+fn create_network_load_balancer(aws: &Aws, name: &str, vpc: &str, subnet: &str, instance: &str) {
     let tag = format!("Tags.member.1.Key=kubernetes.io/cluster/{NAME} Tags.member.1.Value=owned");
-    let balancer = format!(
+    let load_balancer = format!(
         "elbv2 CreateLoadBalancer Name={name} Type=network Subnets.member.1={subnet} {tag}"
     );
-    let balancer = aws.call(&balancer, "LoadBalancerArn");
+    let load_balancer = aws.call(&load_balancer, "LoadBalancerArn");
     let targets =
         format!("elbv2 CreateTargetGroup Name={name} Protocol=TCP Port=80 VpcId={vpc} {tag}");
     let targets = aws.call(&targets, "TargetGroupArn");
@@ -44,23 +46,23 @@ fn make_network_balancer(aws: &Aws, name: &str, vpc: &str, subnet: &str, instanc
         "elbv2 RegisterTargets TargetGroupArn={targets} Targets.member.1.Id={instance}"
     ));
     aws.answer(&format!(
-        "elbv2 CreateListener LoadBalancerArn={balancer} Protocol=TCP Port=80 \
+        "elbv2 CreateListener LoadBalancerArn={load_balancer} Protocol=TCP Port=80 \
          DefaultActions.member.1.Type=forward DefaultActions.member.1.TargetGroupArn={targets}"
     ));
 }
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn volumes_and_the_load_balancers_of_a_namesake_outlive_the_cluster() {
+fn volumes_and_the_load_balancers_of_another_cluster_with_the_same_name_outlive_the_cluster() {
     let aws = account(NAME);
     let rig = &aws.rig;
     let vpc = aws.call("ec2 CreateVpc CidrBlock=10.9.0.0/16", "vpcId");
     let subnet =
         format!("ec2 CreateSubnet VpcId={vpc} CidrBlock=10.9.0.0/24 AvailabilityZone=us-east-1a");
     let subnet = aws.call(&subnet, "subnetId");
-    let stranger =
+    let foreign_instance =
         format!("ec2 RunInstances ImageId=ami-0a1 MinCount=1 MaxCount=1 SubnetId={subnet}");
-    let stranger = aws.call(&stranger, "instanceId");
+    let foreign_instance = aws.call(&foreign_instance, "instanceId");
     shapes::declare(
         &aws,
         &format!(
@@ -94,16 +96,18 @@ fn volumes_and_the_load_balancers_of_a_namesake_outlive_the_cluster() {
         id
     );
 
-    let our_group = make_classic_balancer(&aws, "our-classic", &subnet, node);
-    let their_group = make_classic_balancer(&aws, "their-classic", &subnet, &stranger);
-    make_network_balancer(&aws, "our-network", &vpc, &subnet, node);
-    make_network_balancer(&aws, "their-network", &vpc, &subnet, &stranger);
-    aws.make_classic_balancer(NAME, "idle", &subnet);
-    aws.make_classic_balancer(NAME, "with-our-id", &subnet);
+    let our_group = create_classic_load_balancer(&aws, "our-classic", &subnet, node);
+    let their_group =
+        create_classic_load_balancer(&aws, "their-classic", &subnet, &foreign_instance);
+    create_network_load_balancer(&aws, "our-network", &vpc, &subnet, node);
+    create_network_load_balancer(&aws, "their-network", &vpc, &subnet, &foreign_instance);
+    aws.create_classic_load_balancer(NAME, "idle", &subnet);
+    aws.create_classic_load_balancer(NAME, "with-our-id", &subnet);
     aws.answer(&format!(
-        "elb AddTags LoadBalancerNames.member.1=with-our-id Tags.member.1.Key=windlass/made-by Tags.member.1.Value={id}"
+        "elb AddTags LoadBalancerNames.member.1=with-our-id Tags.member.1.Key=windlass/made-by \
+         Tags.member.1.Value={id}"
     ));
-    let make_volume = |claim: &str, cluster_id: Option<&str>| {
+    let create_volume = |claim: &str, cluster_id: Option<&str>| {
         let mut tags = vec![
             ("KubernetesCluster", NAME),
             ("kubernetes.io/cluster/twin", "owned"),
@@ -112,14 +116,14 @@ fn volumes_and_the_load_balancers_of_a_namesake_outlive_the_cluster() {
             ("kubernetes.io/created-for/pvc/name", claim),
         ];
         tags.extend(cluster_id.map(|id| ("windlass/made-by", id)));
-        aws.make_volume(&tags)
+        aws.create_volume(&tags)
     };
-    let ours = make_volume("database", Some(id));
-    let theirs = make_volume("theirs", Some("another"));
-    let nameless = make_volume("unknown", None);
+    let ours = create_volume("database", Some(id));
+    let theirs = create_volume("theirs", Some("another"));
+    let without_id = create_volume("unknown", None);
     let exists = |volume: &String| aws.account()["volumes"][volume].is_object();
 
-    // A cluster of the same name, in a second store, that has only been written as files.
+    // This is a cluster of the same name, in a second store, that exists only as Terraform files.
     let before = aws.account();
     aws.request("s3", "PUT", "/second", &[], "").unwrap();
     rig.windlass("create -f cluster.yaml --state s3://second")
@@ -135,16 +139,20 @@ fn volumes_and_the_load_balancers_of_a_namesake_outlive_the_cluster() {
     );
     assert_same(&before, &aws.account());
 
-    // By the time of the kill, the instances that have proved whose the load balancers are have gone.
+    // By the time of the kill, the instances that proved who owns the load balancers have been
+    // terminated.
     let mut killed = aws.run_until(
         "delete cluster --yes",
         "elasticloadbalancing:DeleteTargetGroup",
     );
     host::kill(&mut killed, false);
-    aws.front().stalls_at = None;
+    aws.proxy().stalls_at = None;
     assert!(aws.account()["instances"][node].is_null());
     let listing = rig.windlass("delete cluster --delete-backups --yes").ok();
-    assert_eq!(balancers(&aws), ["idle", "their-classic", "their-network"]);
+    assert_eq!(
+        load_balancer_names(&aws),
+        ["idle", "their-classic", "their-network"]
+    );
     let account = aws.account();
     assert!(
         account["securityGroups"][&our_group].is_null()
@@ -162,7 +170,8 @@ fn volumes_and_the_load_balancers_of_a_namesake_outlive_the_cluster() {
     }
     assert!(exists(&ours) && !listing.contains(&theirs), "{listing}");
 
-    // The command that was printed for the old disks must not delete a new cluster of the same name.
+    // The command that was printed for the old disks must not delete a new cluster of the same
+    // name.
     rig.windlass("create -f cluster.yaml").ok();
     rig.windlass("update cluster --target terraform --out out")
         .ok();
@@ -172,7 +181,10 @@ fn volumes_and_the_load_balancers_of_a_namesake_outlive_the_cluster() {
     assert!(exists(&ours));
 
     rig.windlass("delete cluster --delete-volumes --yes").ok();
-    assert_eq!([&ours, &theirs, &nameless].map(exists), [false, true, true]);
+    assert_eq!(
+        [&ours, &theirs, &without_id].map(exists),
+        [false, true, true]
+    );
     rig.windlass("delete cluster --delete-volumes --yes")
         .fails_with(&["there is no cluster twin"]);
 }

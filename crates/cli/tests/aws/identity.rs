@@ -1,4 +1,4 @@
-//! Customer managed keys, and the issuer of service accounts' tokens.
+//! Customer managed KMS keys, and the OIDC issuer of service accounts' tokens.
 
 use serde_json::{Value, json};
 use windlass_testkit::aws::{ACCOUNT, Aws, REGION};
@@ -21,7 +21,7 @@ fn call_kms(aws: &Aws, action: &str, request: Value) {
 #[ignore = "needs root: see scripts/test"]
 fn a_key_that_auto_scaling_may_not_use_is_refused_and_an_alias_is_no_change() {
     let aws = account("keys");
-    let key = aws.make_key();
+    let key = aws.create_key();
     call_kms(
         &aws,
         "CreateAlias",
@@ -84,7 +84,8 @@ fn a_new_issuer_has_its_buckets_region_and_one_in_use_never_changes() {
     );
     applied.ok();
 
-    // As an earlier release left it: the URL has the cluster's region, the bucket is elsewhere, and the lock says nothing.
+    // This recreates what an earlier release left: the URL has the cluster's region, the bucket is
+    // elsewhere, and the lockfile has no issuer.
     let elsewhere = "<CreateBucketConfiguration><LocationConstraint>eu-west-1</LocationConstraint></CreateBucketConfiguration>";
     aws.request(
         "s3",
@@ -122,7 +123,12 @@ fn a_new_issuer_has_its_buckets_region_and_one_in_use_never_changes() {
         format!("{}{}", doctor.stdout, doctor.stderr).contains("bucket tokens is in eu-west-1")
     );
 
-    aws.rig.windlass("edit cluster --set spec.serviceAccountIssuerDiscovery.discoveryStore=s3://tokens/second").ok();
+    aws.rig
+        .windlass(
+            "edit cluster --set \
+             spec.serviceAccountIssuerDiscovery.discoveryStore=s3://tokens/second",
+        )
+        .ok();
     let plan = aws.rig.windlass("update cluster").ok();
     assert!(
         plan.contains("tokens.s3.eu-west-1.amazonaws.com/second"),

@@ -1,3 +1,5 @@
+//! Clusters whose instances really boot, and what their IAM roles allow.
+
 use serde_json::{Value, json};
 use windlass_testkit::aws::{ADDRESS, Aws};
 use windlass_testkit::cloud::stand_in;
@@ -7,56 +9,53 @@ use crate::{assert_same, assert_settled};
 
 const OLD: &str = "1.33.4";
 
-fn of_role(rig: &Rig, role: &str) -> Vec<String> {
+fn instances_with_role(rig: &Rig, role: &str) -> Vec<String> {
     rig.instances("name")
         .into_iter()
         .zip(rig.instances("role"))
-        .filter(|(_, own)| own == role)
+        .filter(|(_, listed)| listed == role)
         .map(|(name, _)| name)
         .collect()
 }
 
-/// Shows what the machines have logged, if the test fails.
+/// Prints the machines' logs if the test fails. Otherwise it asserts that IAM has denied none of
+/// their calls.
 struct Logs<'a>(&'a Aws);
 
 impl Drop for Logs<'_> {
     fn drop(&mut self) {
-        for name in self.0.account()["instances"]
-            .as_object()
-            .unwrap()
-            .keys()
-            .filter(|_| std::thread::panicking())
-        {
+        if !std::thread::panicking() {
+            let denied = self.0.proxy().denied.clone();
+            assert!(denied.is_empty(), "{denied:#?}");
+            return;
+        }
+        for name in self.0.account()["instances"].as_object().unwrap().keys() {
             eprintln!(
                 "{name}:\n{}",
                 self.0
                     .on(
                         name,
-                        "journalctl -q -n 25 -u cloud-final -u windlass-agent; tail -n 5 /var/log/pods/*stand-in*/*/*"
+                        "journalctl -q -n 25 -u cloud-final -u windlass-agent; tail -n 5 \
+                         /var/log/pods/*stand-in*/*/*"
                     )
                     .stdout
             );
         }
-        assert!(
-            std::thread::panicking() || self.0.front().denied.is_empty(),
-            "{:#?}",
-            self.0.front().denied
-        );
     }
 }
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn a_manifest_becomes_a_cluster_that_rolls_outlives_its_control_plane_and_admits_no_stranger() {
+fn a_manifest_becomes_a_cluster_that_rolls_outlives_its_control_plane_and_admits_no_foreign_instance()
+ {
+    // This downloads the old version into the cache.
     drop(Rig::new(env!("CARGO_BIN_EXE_windlass"), "warm").with_version(OLD));
     let mut aws = crate::account("real");
     aws.run_machines();
-    let (_logs, rig, before, mirror) = (
-        Logs(&aws),
-        &aws.rig,
-        aws.account(),
-        Mirror::start_at(ADDRESS),
-    );
+    let _logs = Logs(&aws);
+    let rig = &aws.rig;
+    let before = aws.account();
+    let mirror = Mirror::start_at(ADDRESS);
     let windlass = |words: &str| {
         windlass_testkit::run(
             rig.bare(&format!("--name real {words}"))
@@ -70,7 +69,7 @@ fn a_manifest_becomes_a_cluster_that_rolls_outlives_its_control_plane_and_admits
         "kubernetesApiAccess": ["192.0.2.0/24"],
         "subnets": [{ "name": "a", "zone": "us-east-1a", "cidr": "172.20.32.0/19" }],
         "iam": { "allowContainerRegistry": true },
-        "keyEncryption": { "kms": { "key": aws.make_key() } },
+        "keyEncryption": { "kms": { "key": aws.create_key() } },
         "serviceAccountIssuerDiscovery": { "discoveryStore": "s3://state/issuer" },
     });
     for more in [
@@ -101,7 +100,7 @@ fn a_manifest_becomes_a_cluster_that_rolls_outlives_its_control_plane_and_admits
         stored("windlass/real/private/handover/keyring.json").contains("wrapped")
             && stored("issuer/openid/v1/jwks").contains("RS256")
     );
-    let worker = &of_role(rig, "Node")[0];
+    let worker = &instances_with_role(rig, "Node")[0];
     assert!(
         aws.on(
             worker,
@@ -119,7 +118,7 @@ fn a_manifest_becomes_a_cluster_that_rolls_outlives_its_control_plane_and_admits
     rig.kubectl("run private --image=1.dkr.ecr.us-east-1.amazonaws.com/own")
         .ok();
     eventually(|| {
-        aws.front()
+        aws.proxy()
             .allowed
             .contains(&"ecr:GetAuthorizationToken".into())
             .then_some(())
@@ -129,33 +128,35 @@ fn a_manifest_becomes_a_cluster_that_rolls_outlives_its_control_plane_and_admits
     let login = aws.on(worker, r#"export $(systemctl show-environment); echo '{"image": "a.test/b"}' | /opt/windlass/windlass node registry-login"#);
     assert_eq!(login.json()["auth"]["a.test"]["username"], "AWS");
 
-    // It has a worker's template, role and tags, and no group.
-    let stranger = format!(
-        "ec2 RunInstances MinCount=1 MaxCount=1 LaunchTemplate.LaunchTemplateName=nodes.real SubnetId={}",
+    // This instance has a worker's launch template, role and tags, but is in no Auto Scaling group.
+    let foreign_instance = format!(
+        "ec2 RunInstances MinCount=1 MaxCount=1 LaunchTemplate.LaunchTemplateName=nodes.real \
+         SubnetId={}",
         subnet(&aws.account())
     );
-    let stranger = aws.call(&stranger, "instanceId");
-    let said = || {
+    let foreign_instance = aws.call(&foreign_instance, "instanceId");
+    let is_refused = || {
         aws.on(
-            &stranger,
+            &foreign_instance,
             "journalctl -u windlass-agent | grep 'in no group of the cluster'",
         )
         .result()
     };
-    eventually(said);
-    assert!(!rig.kubectl("get nodes").ok().contains(&stranger));
+    eventually(is_refused);
+    assert!(!rig.kubectl("get nodes").ok().contains(&foreign_instance));
     aws.call(
-        &format!("ec2 TerminateInstances InstanceId.1={stranger}"),
+        &format!("ec2 TerminateInstances InstanceId.1={foreign_instance}"),
         "",
     );
 
-    let first = of_role(rig, "ControlPlane").remove(0);
+    let first = instances_with_role(rig, "ControlPlane").remove(0);
     aws.call(&format!("ec2 TerminateInstances InstanceId.1={first}"), "");
     windlass("validate cluster --wait 3m").ok();
-    let word = || rig.kubectl("get secret kept -o jsonpath={.data.word}").ok();
-    assert!(word() == "YmVmb3Jl" && of_role(rig, "ControlPlane") != [first]);
+    let secret_value = || rig.kubectl("get secret kept -o jsonpath={.data.word}").ok();
+    assert!(secret_value() == "YmVmb3Jl" && instances_with_role(rig, "ControlPlane") != [first]);
 
-    let (version, old) = (Rig::default_version(), rig.instances("name"));
+    let version = Rig::default_version();
+    let old = rig.instances("name");
     let rehearsal = windlass(&format!("rehearse --kubernetes-version {version} -o json")).json();
     assert!(
         rehearsal["passed"] == true
@@ -173,13 +174,8 @@ fn a_manifest_becomes_a_cluster_that_rolls_outlives_its_control_plane_and_admits
         rig.instances("version") == [&*version; 2]
             && rig.instances("name").iter().all(|name| !old.contains(name))
     );
-    assert_eq!(
-        (
-            word().as_str(),
-            aws.account()["instances"].as_object().unwrap().len()
-        ),
-        ("YmVmb3Jl", 2)
-    );
+    assert_eq!(secret_value(), "YmVmb3Jl");
+    assert_eq!(aws.account()["instances"].as_object().unwrap().len(), 2);
 
     windlass("status").ok();
     assert_eq!(
@@ -192,13 +188,13 @@ fn a_manifest_becomes_a_cluster_that_rolls_outlives_its_control_plane_and_admits
     windlass("backup create").ok();
     rig.kubectl("delete secret kept").ok();
     windlass("backup restore latest --yes").ok();
-    assert_eq!(word(), "YmVmb3Jl");
+    assert_eq!(secret_value(), "YmVmb3Jl");
     windlass("delete cluster --delete-backups --yes").ok();
     assert_same(&before, &aws.account());
     assert!(
         ["ec2:AttachVolume", "kms:Decrypt", "s3:PutObject"]
             .iter()
-            .all(|action| aws.front().allowed.contains(&action.to_string()))
+            .all(|action| aws.proxy().allowed.contains(&action.to_string()))
     );
 }
 
@@ -221,8 +217,8 @@ fn a_worker_may_write_a_report_or_a_dump_only_under_its_own_name() {
     let may_write = |instance: &str, path: String| {
         aws.may_access_object(instance, "PutObject", &format!("windlass/writers/{path}"))
     };
-    let workers = of_role(&aws.rig, "Node");
-    let control_plane = &of_role(&aws.rig, "ControlPlane")[0];
+    let workers = instances_with_role(&aws.rig, "Node");
+    let control_plane = &instances_with_role(&aws.rig, "ControlPlane")[0];
 
     for writer in [&workers[0], control_plane] {
         assert!(may_write(writer, format!("reports/{}.json", user(writer))));

@@ -1,4 +1,5 @@
-//! Promises about AWS, shown on moto. `scripts/test --all` runs these as root.
+//! Scenarios for clusters on AWS. They run against moto, a mock of AWS's API. `scripts/test --all`
+//! runs them as root.
 
 #![cfg(all(target_os = "linux", feature = "aws"))]
 
@@ -18,10 +19,12 @@ mod terraform;
 
 use windlass_testkit::aws::Aws;
 
+/// Starts a mock AWS account for a cluster with this name.
 fn account(name: &str) -> Aws {
     Aws::start(env!("CARGO_BIN_EXE_windlass"), name)
 }
 
+/// Asserts that another apply would change nothing.
 #[track_caller]
 fn assert_settled(aws: &Aws) {
     assert_eq!(aws.rig.windlass("update cluster").ok(), "No changes.\n");
@@ -35,7 +38,7 @@ fn assert_same(before: &serde_json::Value, after: &serde_json::Value) {
         "{}",
         changes
             .iter()
-            .map(|own| format!("{own}\n"))
+            .map(|change| format!("{change}\n"))
             .collect::<String>()
     );
 }

@@ -1,3 +1,6 @@
+//! Upgrading the agents in place, and recovering from a state bucket that was restored from an
+//! older copy.
+
 use std::collections::BTreeMap;
 
 use serde_json::json;
@@ -14,7 +17,7 @@ fn windlass(aws: &Aws, words: &str) -> Outcome {
     )
 }
 
-/// Every document in the bucket, by its key.
+/// Returns every document in the bucket, by its key.
 fn documents(aws: &Aws) -> BTreeMap<String, String> {
     let listing = aws
         .request("s3", "GET", "/state?list-type=2", &[], "")
@@ -100,7 +103,7 @@ fn agents_move_to_a_new_windlass_in_place_and_a_restored_bucket_gets_its_keys_ba
     windlass(&aws, "up --yes --wait 3m").ok();
     assert_eq!(aws.rig.instances("name"), machines);
 
-    // Its successor has only what the bucket has.
+    // The control plane's replacement has only the keys that are in the bucket.
     let roles = aws.rig.instances("role");
     let control_plane = &machines[roles
         .iter()
@@ -117,5 +120,5 @@ fn agents_move_to_a_new_windlass_in_place_and_a_restored_bucket_gets_its_keys_ba
             .ok(),
         "YmVmb3Jl"
     );
-    assert_eq!(aws.front().denied, [""; 0]);
+    assert_eq!(aws.proxy().denied, [""; 0]);
 }

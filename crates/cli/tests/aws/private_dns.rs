@@ -1,3 +1,5 @@
+//! The association of the cluster's VPC with a private Route 53 zone.
+
 use crate::{account, assert_settled};
 
 #[test]

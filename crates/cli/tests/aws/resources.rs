@@ -1,40 +1,43 @@
+//! Creating, repairing and deleting every kind of resource, and leaving other people's resources
+//! alone.
+
 use serde_json::Value;
 use windlass_testkit::aws::Aws;
 
 use crate::{account, assert_same, assert_settled, shapes};
 
-/// The id of the first whose tag `Name` starts so.
+/// Returns the id of the first resource of `kind` whose id starts with `id` and whose tag `Name`
+/// starts with `name`.
 pub fn named(aws: &Aws, kind: &str, id: &str, name: &str) -> String {
-    let is_it = |own: &Value| {
-        [own, &own["tags"]].iter().any(|tags| {
+    let has_name = |resource: &Value| {
+        [resource, &resource["tags"]].iter().any(|tags| {
             tags["Name"]
                 .as_str()
-                .is_some_and(|own| own.starts_with(name))
+                .is_some_and(|tag| tag.starts_with(name))
         })
     };
     aws.account()[kind]
         .as_object()
         .unwrap()
         .iter()
-        .find(|(own, tags)| own.starts_with(id) && is_it(tags))
+        .find(|(listed, resource)| listed.starts_with(id) && has_name(resource))
         .unwrap()
         .0
         .clone()
 }
 
-/// Kills an apply that has made some resources, and no group yet.
+/// Kills an apply that has created some resources, but no Auto Scaling group yet.
 fn kill_apply(aws: &Aws) {
     let mut child = aws.run_until("update cluster --yes", "ec2:AuthorizeSecurityGroupIngress");
     windlass_testkit::host::kill(&mut child, false);
-    aws.front().stalls_at = None;
+    aws.proxy().stalls_at = None;
     aws.rig.windlass("unlock --yes").ok();
 }
 
+/// Changes resources behind Windlass's back, and asserts that a plan shows each change.
 fn drift(aws: &Aws) {
-    let (name, group) = (
-        &aws.rig.name,
-        named(aws, "securityGroups", "sg-", "masters"),
-    );
+    let name = &aws.rig.name;
+    let group = named(aws, "securityGroups", "sg-", "masters");
     let rule = aws.call(
         "ec2 DescribeSecurityGroupRules Filter.1.Name=tag:Name Filter.1.Value.1=masters*masters*",
         "securityGroupRuleId",
@@ -76,19 +79,21 @@ fn drift(aws: &Aws) {
     }
 }
 
-/// Applies, repairs and deletes: once in peace, and once after a kill and with failing calls.
-fn live_through(shape: fn(&Aws)) {
+/// Applies, repairs and deletes a cluster twice: once undisturbed, and once after a kill and with
+/// failing calls.
+fn apply_repair_and_delete(shape: fn(&Aws)) {
     let aws = account("shape.example.test");
-    aws.make_zone("example.test");
+    aws.create_zone("example.test");
     shape(&aws);
-    let (before, manifest) = (aws.account(), aws.rig.windlass("get -o yaml").ok());
-    for is_rough in [false, true] {
-        if is_rough {
+    let before = aws.account();
+    let manifest = aws.rig.windlass("get -o yaml").ok();
+    for with_failures in [false, true] {
+        if with_failures {
             std::fs::write(aws.rig.path("cluster.yaml"), &manifest).unwrap();
             aws.rig.windlass("create -f cluster.yaml").ok();
             kill_apply(&aws);
             assert!(aws.account() != before && aws.account()["groups"] == before["groups"]);
-            aws.front().fails_one_in = Some(5);
+            aws.proxy().fails_one_in = Some(5);
         }
         aws.rig.windlass("update cluster --yes").ok();
         assert_settled(&aws);
@@ -96,7 +101,7 @@ fn live_through(shape: fn(&Aws)) {
         aws.rig.windlass("update cluster --yes").ok();
         assert_settled(&aws);
         aws.rig.windlass("delete cluster --yes").ok();
-        aws.front().fails_one_in = None;
+        aws.proxy().fails_one_in = None;
         assert_same(&before, &aws.account());
     }
 }
@@ -104,27 +109,28 @@ fn live_through(shape: fn(&Aws)) {
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn a_public_network_is_applied_repaired_and_deleted_whatever_fails() {
-    live_through(shapes::public);
+    apply_repair_and_delete(shapes::public);
 }
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn a_private_network_is_applied_repaired_and_deleted_whatever_fails() {
-    live_through(shapes::private);
+    apply_repair_and_delete(shapes::private);
 }
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn a_borrowed_network_is_applied_repaired_and_deleted_whatever_fails() {
-    live_through(shapes::borrowed);
+fn a_shared_network_is_applied_repaired_and_deleted_whatever_fails() {
+    apply_repair_and_delete(shapes::shared);
 }
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn only_what_is_provably_the_clusters_is_changed_or_deleted() {
     let aws = account("own.example.test");
-    let (rig, name) = (&aws.rig, &aws.rig.name);
-    aws.make_zone("example.test");
+    let rig = &aws.rig;
+    let name = &rig.name;
+    aws.create_zone("example.test");
     let before = aws.account();
     shapes::public(&aws);
     aws.call(
@@ -137,7 +143,8 @@ fn only_what_is_provably_the_clusters_is_changed_or_deleted() {
     assert_same(&before, &aws.account());
     rig.windlass("update cluster --yes").ok();
 
-    // An autoscaler's size stays, a dropped range is revoked, and only a change of the machines makes them stale.
+    // An autoscaler's size stays, a removed CIDR is revoked, and only a change of the machines'
+    // settings makes them outdated.
     aws.call(
         &format!(
             "autoscaling SetDesiredCapacity AutoScalingGroupName=nodes.{name} DesiredCapacity=3"
@@ -169,7 +176,7 @@ fn only_what_is_provably_the_clusters_is_changed_or_deleted() {
             .as_array()
             .unwrap()
             .iter()
-            .filter(|own| own["needsUpdate"] == true)
+            .filter(|instance| instance["needsUpdate"] == true)
             .count(),
         3
     );
@@ -181,15 +188,20 @@ fn only_what_is_provably_the_clusters_is_changed_or_deleted() {
     rig.windlass("update cluster --yes")
         .fails_with(&["spec.assets.agents.urlArm64"]);
 
-    // What the controllers made goes. Another cluster's load balancer, and somebody's peering, do not.
-    let (vpc, subnet, nodes) = (
-        named(&aws, "ec2", "vpc-", name),
-        named(&aws, "ec2", "subnet-", "a."),
-        named(&aws, "securityGroups", "sg-", "nodes"),
+    // What the cluster's controllers have created is deleted. Another cluster's load balancer and
+    // somebody's VPC peering are not.
+    let vpc = named(&aws, "ec2", "vpc-", name);
+    let subnet = named(&aws, "ec2", "subnet-", "a.");
+    let nodes = named(&aws, "securityGroups", "sg-", "nodes");
+    let group = aws.create_classic_load_balancer(name, "service", &subnet);
+    aws.call(
+        &format!(
+            "ec2 AuthorizeSecurityGroupIngress GroupId={nodes} IpPermissions.1.IpProtocol=-1 \
+             IpPermissions.1.Groups.1.GroupId={group}"
+        ),
+        "",
     );
-    let group = aws.make_classic_balancer(name, "service", &subnet);
-    aws.call(&format!("ec2 AuthorizeSecurityGroupIngress GroupId={nodes} IpPermissions.1.IpProtocol=-1 IpPermissions.1.Groups.1.GroupId={group}"), "");
-    let their_group = aws.make_classic_balancer("another", "theirs", &subnet);
+    let their_group = aws.create_classic_load_balancer("another", "theirs", &subnet);
     let other = aws.call("ec2 CreateVpc CidrBlock=10.7.0.0/16", "vpcId");
     let peering = aws.call(
         &format!("ec2 CreateVpcPeeringConnection VpcId={other} PeerVpcId={vpc}"),
@@ -200,8 +212,10 @@ fn only_what_is_provably_the_clusters_is_changed_or_deleted() {
         preview.contains(&group) && preview.contains("classic-balancer service"),
         "{preview}"
     );
-    rig.windlass("delete cluster --yes")
-        .fails_with(&["can't delete subnet", "held by load balancer theirs"]);
+    rig.windlass("delete cluster --yes").fails_with(&[
+        "can't delete subnet",
+        "still in use by load balancer theirs",
+    ]);
     aws.call("elb DeleteLoadBalancer LoadBalancerName=theirs", "");
     aws.call(
         &format!("ec2 DeleteSecurityGroup GroupId={their_group}"),

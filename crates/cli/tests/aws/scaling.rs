@@ -1,3 +1,5 @@
+//! Shrinking an Auto Scaling group, and instances that a lifecycle hook holds.
+
 use crate::{account, shapes};
 
 /// No machine runs here, so the API never answers.
@@ -6,7 +8,7 @@ use crate::{account, shapes};
 fn auto_scaling_is_not_told_to_terminate_nodes_whose_volumes_are_unknown() {
     let aws = account("shrunk.example.test");
     let rig = &aws.rig;
-    aws.make_zone("example.test");
+    aws.create_zone("example.test");
     shapes::public(&aws);
     rig.windlass("update cluster --yes").ok();
     let group = format!("nodes.{}", rig.name);
@@ -42,7 +44,8 @@ fn an_instance_that_a_lifecycle_hook_holds_is_listed_until_it_has_stopped() {
     let hook = "AutoScalingGroupName=nodes-us-east-1a.held LifecycleHookName=windlass-drain";
 
     aws.answer(&format!(
-        "autoscaling TerminateInstanceInAutoScalingGroup InstanceId={worker} ShouldDecrementDesiredCapacity=false"
+        "autoscaling TerminateInstanceInAutoScalingGroup InstanceId={worker} \
+         ShouldDecrementDesiredCapacity=false"
     ));
     let statuses: Vec<_> = rig
         .instances("name")
@@ -55,7 +58,8 @@ fn an_instance_that_a_lifecycle_hook_holds_is_listed_until_it_has_stopped() {
     );
 
     aws.answer(&format!(
-        "autoscaling CompleteLifecycleAction {hook} InstanceId={worker} LifecycleActionResult=CONTINUE"
+        "autoscaling CompleteLifecycleAction {hook} InstanceId={worker} \
+         LifecycleActionResult=CONTINUE"
     ));
     assert!(!rig.instances("name").contains(&worker));
 }

@@ -1,8 +1,9 @@
-//! Clusters that between them have every type of resource.
+//! Manifests that together have every kind of AWS resource.
 
 use serde_json::{Value, json};
 use windlass_testkit::aws::Aws;
 
+/// Creates a cluster from YAML with its `spec` and its `groups`.
 pub fn declare(aws: &Aws, text: &str) {
     let shape: Value = windlass_spec::yaml::from_str(text).unwrap();
     let groups: Vec<_> = shape["groups"]
@@ -11,13 +12,18 @@ pub fn declare(aws: &Aws, text: &str) {
         .iter()
         .map(|(name, spec)| (name.as_str(), spec.clone()))
         .collect();
-    let mut spec = json!({ "cloudProvider": "aws", "kubernetesApiAccess": ["192.0.2.0/24", "2001:db8::/32"], "sshAccess": ["198.51.100.0/24"] });
+    let mut spec = json!({
+        "cloudProvider": "aws",
+        "kubernetesApiAccess": ["192.0.2.0/24", "2001:db8::/32"],
+        "sshAccess": ["198.51.100.0/24"],
+    });
     windlass_addons::merge(&mut spec, shape["spec"].clone());
     aws.rig.write_manifest(spec, &groups);
     aws.rig.windlass("create -f cluster.yaml").ok();
 }
 
-/// No balancer, and a record that the control plane keeps.
+/// Creates a cluster with public subnets and no load balancer, whose control plane updates the
+/// API's DNS record.
 pub fn public(aws: &Aws) {
     declare(
         aws,
@@ -33,6 +39,7 @@ pub fn public(aws: &Aws) {
     );
 }
 
+/// Creates a cluster with private subnets, a bastion, and IAM roles for service accounts.
 pub fn private(aws: &Aws) {
     let certificate = aws.call(
         "iam UploadServerCertificate ServerCertificateName=own CertificateBody=a PrivateKey=b",
@@ -86,7 +93,9 @@ pub fn private(aws: &Aws) {
     aws.rig.windlass("create sshpublickey -i key.pub").ok();
 }
 
-pub fn borrowed(aws: &Aws) {
+/// Creates a cluster in a shared VPC, with a shared subnet, NAT gateway, security group and
+/// instance profile.
+pub fn shared(aws: &Aws) {
     let vpc = aws.call("ec2 CreateVpc CidrBlock=10.9.0.0/16", "vpcId");
     let gateway = aws.call("ec2 CreateInternetGateway", "internetGatewayId");
     aws.call(
@@ -97,8 +106,8 @@ pub fn borrowed(aws: &Aws) {
         &format!("ec2 CreateSubnet VpcId={vpc} CidrBlock=10.9.0.0/24 AvailabilityZone=us-east-1a"),
         "subnetId",
     );
-    let [address, spare] =
-        [(); 2].map(|()| aws.call("ec2 AllocateAddress Domain=vpc", "allocationId"));
+    let address = aws.call("ec2 AllocateAddress Domain=vpc", "allocationId");
+    let unused_address = aws.call("ec2 AllocateAddress Domain=vpc", "allocationId");
     let nat = aws.call(
         &format!("ec2 CreateNatGateway SubnetId={subnet} AllocationId={address}"),
         "natGatewayId",
@@ -107,12 +116,19 @@ pub fn borrowed(aws: &Aws) {
         &format!("ec2 CreateSecurityGroup VpcId={vpc} GroupName=theirs GroupDescription=theirs"),
         "groupId",
     );
-    // One is a rule that the cluster needs too.
+    // The cluster needs the rule for port 22 too.
     for port in [22, 9000] {
         let rule = format!(
-            "IpPermissions.1.IpProtocol=tcp IpPermissions.1.FromPort={port} IpPermissions.1.ToPort={port}"
+            "IpPermissions.1.IpProtocol=tcp IpPermissions.1.FromPort={port} \
+             IpPermissions.1.ToPort={port}"
         );
-        aws.call(&format!("ec2 AuthorizeSecurityGroupIngress GroupId={group} {rule} IpPermissions.1.IpRanges.1.CidrIp=198.51.100.0/24"), "");
+        aws.call(
+            &format!(
+                "ec2 AuthorizeSecurityGroupIngress GroupId={group} {rule} \
+                 IpPermissions.1.IpRanges.1.CidrIp=198.51.100.0/24"
+            ),
+            "",
+        );
     }
     let targets = aws.call(
         &format!("elbv2 CreateTargetGroup Name=theirs Protocol=TCP Port=80 VpcId={vpc}"),
@@ -134,7 +150,7 @@ pub fn borrowed(aws: &Aws) {
               subnets:
                 - {{name: theirs, zone: us-east-1a, type: Utility, id: {subnet}}}
                 - {{name: a, zone: us-east-1a, type: Private, cidr: 10.9.1.0/24, egress: {nat}}}
-                - {{name: b, zone: us-east-1b, type: Private, cidr: 10.9.2.0/24, egress: {spare}}}
+                - {{name: b, zone: us-east-1b, type: Private, cidr: 10.9.2.0/24, egress: {unused_address}}}
                 - {{name: utility-b, zone: us-east-1b, type: Utility, cidr: 10.9.3.0/24}}
             groups:
               cp: {{role: ControlPlane, subnets: [a]}}

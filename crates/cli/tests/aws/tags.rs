@@ -1,4 +1,4 @@
-//! Tags that others add, for billing or backups.
+//! Tags that other people add, for instance for billing or backups, survive an apply.
 
 use serde_json::{Value, json};
 use windlass_testkit::aws::{ACCOUNT, Aws, REGION};
@@ -18,7 +18,7 @@ fn json_call(aws: &Aws, service: &str, target: &str, body: Value) -> String {
         .unwrap()
 }
 
-/// The names in a list, or the keys of a mapping.
+/// Returns the names in a list, or the keys of an object.
 fn names(listed: &Value) -> Vec<String> {
     match listed {
         Value::Object(entries) => entries.keys().cloned().collect(),
@@ -26,8 +26,9 @@ fn names(listed: &Value) -> Vec<String> {
     }
 }
 
-/// Adds the tag `billing` to the resources of every service, if `adds_tag`. Returns what AWS says of each one's tags.
-fn visit(aws: &Aws, adds_tag: bool) -> Vec<String> {
+/// Returns AWS's reply about the tags of resources of every service. With `adds_tag`, it first adds
+/// the tag `billing` to each.
+fn read_tags(aws: &Aws, adds_tag: bool) -> Vec<String> {
     let account = aws.account();
     let mut calls = Vec::new();
     for kind in ["ec2", "securityGroups", "routeTables", "volumes"] {
@@ -59,7 +60,10 @@ fn visit(aws: &Aws, adds_tag: bool) -> Vec<String> {
             "Tags.member.1.ResourceId={group} Tags.member.1.ResourceType=auto-scaling-group"
         );
         calls.push((
-            format!("autoscaling CreateOrUpdateTags {resource} {BILLING} Tags.member.1.PropagateAtLaunch=false"),
+            format!(
+                "autoscaling CreateOrUpdateTags {resource} {BILLING} \
+                     Tags.member.1.PropagateAtLaunch=false"
+            ),
             format!("autoscaling DescribeAutoScalingGroups AutoScalingGroupNames.member.1={group}"),
         ));
     }
@@ -124,13 +128,13 @@ fn visit(aws: &Aws, adds_tag: bool) -> Vec<String> {
 #[ignore = "needs root: see scripts/test"]
 fn an_apply_removes_only_the_tags_that_windlass_has_set() {
     let aws = account(NAME);
-    aws.make_zone("example.test");
+    aws.create_zone("example.test");
     shapes::private(&aws);
     aws.rig
         .windlass("edit cluster --set spec.cloudLabels=retired=soon")
         .ok();
     aws.rig.windlass("update cluster --yes").ok();
-    for answer in visit(&aws, true) {
+    for answer in read_tags(&aws, true) {
         assert!(
             answer.contains("billing") && answer.contains("retired"),
             "{answer}"
@@ -138,7 +142,7 @@ fn an_apply_removes_only_the_tags_that_windlass_has_set() {
     }
     assert_settled(&aws);
 
-    // The VPC is as the first release has made it, without the list of its tags.
+    // The VPC is now as Windlass 0.1.0 created it, without the list of its tags.
     let vpc = named(&aws, "ec2", "vpc-", NAME);
     aws.answer(&format!(
         "ec2 DeleteTags ResourceId.1={vpc} Tag.1.Key=windlass/managed-tags"
@@ -147,7 +151,7 @@ fn an_apply_removes_only_the_tags_that_windlass_has_set() {
         .windlass("edit cluster --unset spec.cloudLabels.retired")
         .ok();
     aws.rig.windlass("update cluster --yes").ok();
-    for answer in visit(&aws, false) {
+    for answer in read_tags(&aws, false) {
         assert!(
             answer.contains("billing") && answer.contains("team") && !answer.contains("retired"),
             "{answer}"

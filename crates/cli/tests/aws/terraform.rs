@@ -1,3 +1,5 @@
+//! The files of `--target terraform`, applied with OpenTofu.
+
 use std::fs;
 
 use windlass_testkit::aws::Aws;
@@ -6,13 +8,14 @@ use windlass_testkit::{Outcome, tofu};
 use crate::resources::named;
 use crate::{account, assert_settled, shapes};
 
+/// Writes the Terraform files and returns their text. It asserts that this calls no service but S3.
 fn write(aws: &Aws) -> String {
-    let earlier = aws.front().calls.len();
+    let earlier = aws.proxy().calls.len();
     aws.rig
         .windlass("update cluster --target terraform --out out")
         .ok();
     assert_eq!(
-        aws.front().calls[earlier..]
+        aws.proxy().calls[earlier..]
             .iter()
             .find(|call| !call.starts_with("s3:")),
         None
@@ -29,7 +32,7 @@ fn run(aws: &Aws, words: &str) -> Outcome {
 fn terraform_builds_what_the_direct_target_builds_and_a_new_address_destroys_nothing() {
     tofu::fetch(&["aws"]);
     let aws = account("1.example.test");
-    aws.make_zone("example.test");
+    aws.create_zone("example.test");
     shapes::private(&aws);
     let settings = "--set spec.target.terraform.filesProviderExtraConfig=s3_use_path_style=true";
     aws.rig.windlass(&format!("edit cluster {settings}")).ok();
@@ -73,12 +76,15 @@ fn terraform_builds_what_the_direct_target_builds_and_a_new_address_destroys_not
     );
     assert_settled(&aws);
 
-    // Other people's tags stay, and a label that has left the manifest goes.
+    // Other people's tags stay, and a label that was removed from the manifest is removed.
     let vpc = named(&aws, "ec2", "vpc-", "1.");
     aws.answer(&format!(
         "ec2 CreateTags ResourceId.1={vpc} Tag.1.Key=foreign-on-vpc Tag.1.Value=1"
     ));
-    aws.answer("iam TagRole RoleName=nodes.1.example.test Tags.member.1.Key=foreign-on-role Tags.member.1.Value=1");
+    aws.answer(
+        "iam TagRole RoleName=nodes.1.example.test Tags.member.1.Key=foreign-on-role \
+             Tags.member.1.Value=1",
+    );
     aws.answer(
         "autoscaling CreateOrUpdateTags Tags.member.1.ResourceId=nodes.1.example.test Tags.member.1.ResourceType=auto-scaling-group \
          Tags.member.1.Key=foreign-on-group Tags.member.1.Value=1 Tags.member.1.PropagateAtLaunch=false",

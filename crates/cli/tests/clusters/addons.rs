@@ -1,3 +1,5 @@
+//! Helm addons, and clusters whose files and images all come from mirrors.
+
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -35,30 +37,29 @@ spec: {accessModes: [ReadWriteOnce], capacity: {storage: 1Mi}, hostPath: {path: 
 ---
 "#;
 
-fn definition(kind: &str, short: &str) -> Value {
-    let (plural, schema) = (
-        format!("{}s", kind.to_lowercase()),
-        json!({ "openAPIV3Schema": { "type": "object" } }),
-    );
+fn crd(kind: &str, short: &str) -> Value {
+    let plural = format!("{}s", kind.to_lowercase());
+    let schema = json!({ "openAPIV3Schema": { "type": "object" } });
     let names = json!({ "kind": kind, "plural": plural, "shortNames": [short] });
     let spec = json!({ "group": "example.test", "scope": "Cluster", "names": names, "versions": [{ "name": "v1", "served": true, "storage": true, "schema": schema }] });
     json!({ "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": { "name": format!("{plural}.example.test") }, "spec": spec })
 }
 
-/// A repository with two versions of the chart `demo`. One of its definitions is a template, and the other is not.
+/// Writes a Helm repository with two versions of the chart `demo`. One of its CRDs is a template,
+/// and the other is in `crds/`.
 fn write_repository(folder: &Path) {
     let mut entries = Vec::new();
     for (version, short) in [("1.0.0", "one"), ("2.0.0", "two")] {
-        let about = json!({ "apiVersion": "v2", "name": "demo", "version": version, "urls": [format!("demo-{version}.tgz")] });
+        let entry = json!({ "apiVersion": "v2", "name": "demo", "version": version, "urls": [format!("demo-{version}.tgz")] });
         let files = [
             (
                 "Chart.yaml",
                 json!({ "apiVersion": "v2", "name": "demo", "version": version }).to_string(),
             ),
-            ("crds/widget.yaml", definition("Widget", short).to_string()),
+            ("crds/widget.yaml", crd("Widget", short).to_string()),
             (
                 "templates/all.yaml",
-                format!("{TEMPLATES}{:#}", definition("Gadget", "gadget")),
+                format!("{TEMPLATES}{:#}", crd("Gadget", "gadget")),
             ),
         ];
         for (name, text) in files {
@@ -74,7 +75,7 @@ fn write_repository(folder: &Path) {
             "",
         )
         .ok();
-        entries.push(about);
+        entries.push(entry);
     }
     fs::write(
         folder.join("index.yaml"),
@@ -83,13 +84,13 @@ fn write_repository(folder: &Path) {
     .unwrap();
 }
 
-fn listed(rig: &Rig, name: &str) -> Value {
+fn listed_addon(rig: &Rig, name: &str) -> Value {
     rig.windlass("get addons -o json")
         .json()
         .as_array()
         .unwrap()
         .iter()
-        .find(|own| own["name"] == name)
+        .find(|addon| addon["name"] == name)
         .unwrap()
         .clone()
 }
@@ -119,8 +120,8 @@ fn a_chart_is_installed_upgraded_rolled_back_and_removed_also_when_its_leader_di
     let repository = format!("http://{}:8099", rig.instances("address")[3]);
     let widget = "{apiVersion: example.test/v1, kind: Widget, metadata: {name: ours}}";
     let demo = |version: &str, delay: u32, timeout: &str| {
-        let own = json!({ "name": "demo", "namespace": "demo", "repository": repository, "version": version, "values": { "delay": delay }, "timeout": timeout });
-        declare(json!([{ "name": "a-widget", "content": widget, "after": ["demo"] }, own]));
+        let addon = json!({ "name": "demo", "namespace": "demo", "repository": repository, "version": version, "values": { "delay": delay }, "timeout": timeout });
+        declare(json!([{ "name": "a-widget", "content": widget, "after": ["demo"] }, addon]));
     };
     let running = || {
         rig.kubectl(
@@ -131,10 +132,12 @@ fn a_chart_is_installed_upgraded_rolled_back_and_removed_also_when_its_leader_di
 
     demo("1.0.0", 0, "1m");
     up().ok();
-    let own = listed(&rig, "demo");
+    let addon = listed_addon(&rig, "demo");
     assert!(
-        own["state"] == "deployed" && own["pods"]["ready"] == 1 && own["values"]["delay"] == 0,
-        "{own}"
+        addon["state"] == "deployed"
+            && addon["pods"]["ready"] == 1
+            && addon["values"]["delay"] == 0,
+        "{addon}"
     );
     rig.kubectl("get one ours").ok();
     let gadget =
@@ -157,10 +160,10 @@ fn a_chart_is_installed_upgraded_rolled_back_and_removed_also_when_its_leader_di
     );
 
     demo("2.0.0", 999, "3s");
-    up().fails_with(&["demo: the upgrade failed, and was rolled back"]);
+    up().fails_with(&["demo: the Helm upgrade failed, and was rolled back"]);
     rig.windlass("status")
         .fails_with(&["[addon] demo", "demo rolled-back"]);
-    assert!(running().contains("sleep 1;") && listed(&rig, "demo")["pods"]["ready"] == 1);
+    assert!(running().contains("sleep 1;") && listed_addon(&rig, "demo")["pods"]["ready"] == 1);
     demo("9.0.0", 1, "1m");
     up().fails_with(&["can't download the chart", "9.0.0"]);
 
@@ -184,8 +187,8 @@ fn a_chart_is_installed_upgraded_rolled_back_and_removed_also_when_its_leader_di
     };
     assert!(eventually(statuses).contains("pending-upgrade"));
     eventually(|| {
-        Some(listed(&rig, "demo"))
-            .filter(|own| own["state"] == "deployed")
+        Some(listed_addon(&rig, "demo"))
+            .filter(|addon| addon["state"] == "deployed")
             .ok_or("not deployed")
     });
     assert!(running().contains("sleep 8") && !eventually(statuses).contains("pending"));
@@ -207,7 +210,7 @@ fn a_chart_is_installed_upgraded_rolled_back_and_removed_also_when_its_leader_di
     )
     .ok();
     demo("2.0.0", 0, "1m");
-    up().fails_with(&["somebody else has installed it in namespace demo"]);
+    up().fails_with(&["was installed outside Windlass in namespace demo"]);
     declare(json!([]));
     up().ok();
     assert!(running().contains("1.0.0"));
@@ -217,7 +220,9 @@ fn a_chart_is_installed_upgraded_rolled_back_and_removed_also_when_its_leader_di
 #[ignore = "needs root: see scripts/test"]
 fn assets_are_mirrored_once_and_a_cluster_starts_its_own_pod_network_from_the_registry() {
     let rig = rig("mirrored").with("WINDLASS_OFFLINE", "");
-    let (mirror, source, registry) = (Mirror::start(), Registry::start(), Registry::start());
+    let mirror = Mirror::start();
+    let source = Registry::start();
+    let registry = Registry::start();
     source.push("tools/busybox", &rig.busybox());
     write_repository(&mirror.file("charts/charts.test"));
     let image = format!("{}/tools/busybox:1", source.address);
@@ -241,7 +246,7 @@ fn assets_are_mirrored_once_and_a_cluster_starts_its_own_pod_network_from_the_re
             .as_array()
             .unwrap()
             .iter()
-            .map(|own| format!("{} {}", own["type"], own["outcome"]).replace('"', ""))
+            .map(|asset| format!("{} {}", asset["type"], asset["outcome"]).replace('"', ""))
             .collect::<Vec<_>>()
     };
     let expected = |files: &str, image: &str| {
@@ -253,7 +258,7 @@ fn assets_are_mirrored_once_and_a_cluster_starts_its_own_pod_network_from_the_re
     };
     assert_eq!(outcomes(&mirror.url, &copy), expected("copied", "copied"));
     assert_eq!(outcomes(&mirror.url, &copy), expected("present", "present"));
-    // So the copy has every file and list of checksums that is asked of a mirror.
+    // Copying from the copy shows that it has every file and checksum list that a mirror needs.
     assert_eq!(
         outcomes(
             assets["fileRepository"].as_str().unwrap(),

@@ -1,3 +1,5 @@
+//! One small cluster, from `up` to `delete cluster`.
+
 use std::fs;
 
 use serde_json::{Value, json};
@@ -32,7 +34,7 @@ fn a_cluster_lives_from_up_to_delete() {
     rig.on("nodes-9", "true")
         .fails_with(&["no node \"nodes-9\"", "nodes-1, nodes-2"]);
 
-    baseline.0.assert_unchanged();
+    baseline.settings.assert_unchanged();
     assert!(
         rig.windlass("delete cluster")
             .ok()
@@ -116,7 +118,7 @@ fn images_come_from_docker_archives_too(rig: &Rig) {
     };
     pack("broken", "echo other | sha256sum");
     rig.windlass("load image broken.tar.gz")
-        .fails_with(&["team/broken:1", "was not kept"]);
+        .fails_with(&["team/broken:1", "the archive was not stored"]);
     pack("saved", "sha256sum layer.tar");
     assert!(
         rig.windlass("load image saved.tar.gz")

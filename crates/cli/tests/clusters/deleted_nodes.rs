@@ -1,19 +1,21 @@
+//! Nodes that somebody deletes from the API while their machines keep running.
+
 use serde_json::{Value, json};
 use windlass_testkit::{Rig, eventually, run, suggested_command};
 
 use crate::{reaches, rig};
 
-/// What a Node must have again after it was deleted.
-fn shape(rig: &Rig, name: &str) -> Result<Value, String> {
+/// Returns the labels and taints, which a Node must have again after it was deleted.
+fn labels_and_taints(rig: &Rig, name: &str) -> Result<Value, String> {
     let node: Value =
         serde_json::from_str(&rig.kubectl(&format!("get node {name} -o json")).result()?).unwrap();
     Ok(json!([node["metadata"]["labels"], node["spec"]["taints"]]))
 }
 
 #[track_caller]
-fn await_shape(rig: &Rig, name: &str, wanted: &Value) {
+fn await_labels_and_taints(rig: &Rig, name: &str, wanted: &Value) {
     eventually(|| {
-        shape(rig, name).and_then(|found| {
+        labels_and_taints(rig, name).and_then(|found| {
             if found == *wanted {
                 Ok(())
             } else {
@@ -53,14 +55,12 @@ fn a_deleted_node_comes_back_whole_and_status_names_unapplied_edits() {
         rig.kubectl("get pods -o jsonpath={.items[*].status.containerStatuses[*].containerID}")
             .ok()
     };
-    let (before, shapes) = (
-        pod(),
-        ["cp-1", "nodes-1"].map(|name| shape(&rig, name).unwrap()),
-    );
+    let before = pod();
+    let originals = ["cp-1", "nodes-1"].map(|name| labels_and_taints(&rig, name).unwrap());
 
     rig.kubectl("delete node cp-1 nodes-1").ok();
-    await_shape(&rig, "cp-1", &shapes[0]);
-    await_shape(&rig, "nodes-1", &shapes[1]);
+    await_labels_and_taints(&rig, "cp-1", &originals[0]);
+    await_labels_and_taints(&rig, "nodes-1", &originals[1]);
     eventually(|| {
         if kubelet() == first_kubelet {
             Err("kubelet has not restarted".to_owned())
@@ -77,7 +77,8 @@ fn a_deleted_node_comes_back_whole_and_status_names_unapplied_edits() {
         rig.kubectl("get events").stdout
     );
 
-    // kubelet is first this time, and makes a Node without the labels that it may not set.
+    // This time kubelet is faster than the agent, and creates a Node without the labels that it may
+    // not set.
     rig.on(
         "nodes-1",
         "systemctl kill --kill-whom=main --signal=STOP windlass-agent",
@@ -85,13 +86,16 @@ fn a_deleted_node_comes_back_whole_and_status_names_unapplied_edits() {
     .ok();
     rig.kubectl("delete node nodes-1").ok();
     rig.on("nodes-1", "systemctl restart kubelet").ok();
-    assert_ne!(eventually(|| shape(&rig, "nodes-1"))[0], shapes[1][0]);
+    assert_ne!(
+        eventually(|| labels_and_taints(&rig, "nodes-1"))[0],
+        originals[1][0]
+    );
     rig.on(
         "nodes-1",
         "systemctl kill --kill-whom=main --signal=CONT windlass-agent",
     )
     .ok();
-    await_shape(&rig, "nodes-1", &shapes[1]);
+    await_labels_and_taints(&rig, "nodes-1", &originals[1]);
     rig.windlass("validate cluster --wait 2m").ok();
 
     rig.windlass("edit instancegroup nodes --set spec.maxSize=5")

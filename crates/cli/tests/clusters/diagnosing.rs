@@ -1,3 +1,5 @@
+//! What `status` and `toolbox dump` show of a broken cluster.
+
 use std::fs;
 use std::process::Command;
 
@@ -9,7 +11,7 @@ use crate::{reaches, rig};
 
 /// Waits until the first problem has this cause, and returns the whole status.
 #[track_caller]
-pub fn names(rig: &Rig, cause: &str, parts: &[&str]) -> Value {
+pub fn await_problem(rig: &Rig, cause: &str, parts: &[&str]) -> Value {
     eventually(|| {
         let outcome = rig.windlass("status -o json");
         let status: Value = serde_json::from_str(&outcome.stdout).map_err(|_| outcome.stderr)?;
@@ -25,13 +27,13 @@ pub fn names(rig: &Rig, cause: &str, parts: &[&str]) -> Value {
 }
 
 #[track_caller]
-pub fn heals(rig: &Rig) {
+pub fn await_healthy(rig: &Rig) {
     eventually(|| rig.windlass("status").result());
 }
 
 /// Runs the first command that the first problem advises, exactly as it is printed.
 #[track_caller]
-pub fn follow(rig: &Rig, status: &Value) {
+pub fn run_suggested_fix(rig: &Rig, status: &Value) {
     let command = status["problems"][0]["next"]
         .as_str()
         .unwrap()
@@ -47,41 +49,44 @@ pub fn follow(rig: &Rig, status: &Value) {
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn status_names_each_fault_and_its_next_move_mends_it() {
+fn status_names_each_problem_and_its_suggested_command_fixes_it() {
     let rig = rig("faults");
     rig.windlass("up --isolated --yes").ok();
     assert!(eventually(|| rig.windlass("status").result()).contains("is healthy"));
 
     rig.on("nodes-1", "mount -t tmpfs -o size=1m none /var/log")
         .ok();
-    follow(&rig, &names(&rig, "full-disk", &["nodes-1", "/var/log"]));
+    run_suggested_fix(
+        &rig,
+        &await_problem(&rig, "full-disk", &["nodes-1", "/var/log"]),
+    );
     rig.on("nodes-1", "umount --lazy /var/log").ok();
-    heals(&rig);
+    await_healthy(&rig);
 
     rig.on(
         "nodes-2",
         "mount -t tmpfs none /var/cache/windlass; systemctl restart windlass-agent",
     )
     .ok();
-    names(&rig, "failed-download", &["nodes-2"]);
+    await_problem(&rig, "failed-download", &["nodes-2"]);
     // The agent has a file open there during each attempt.
     rig.on("nodes-2", "umount --lazy /var/cache/windlass").ok();
-    heals(&rig);
+    await_healthy(&rig);
 
     rig.on(
         "nodes-2",
         "rm /etc/kubernetes/pki/kubelet.key /etc/kubernetes/pki/kubelet-server.crt; systemctl restart windlass-agent",
     )
     .ok();
-    follow(
+    run_suggested_fix(
         &rig,
-        &names(
+        &await_problem(
             &rig,
             "refused-join",
             &["nodes-2", "delete instance nodes-2"],
         ),
     );
-    heals(&rig);
+    await_healthy(&rig);
 
     let quota = "mkdir /run/systemd/system/etcd.service.d; cd $_; printf '[Service]\\nEnvironment=ETCD_QUOTA_BACKEND_BYTES=1000\\n' > small.conf";
     rig.on(
@@ -89,7 +94,7 @@ fn status_names_each_fault_and_its_next_move_mends_it() {
         &format!("{quota}; systemctl daemon-reload; systemctl restart etcd"),
     )
     .ok();
-    let status = names(&rig, "etcd-alarm", &["NOSPACE"]);
+    let status = await_problem(&rig, "etcd-alarm", &["NOSPACE"]);
     eventually(|| rig.windlass("etcd defragment").result());
     rig.windlass("etcd defragment --yes")
         .fails_with(&["still over its quota"]);
@@ -100,25 +105,25 @@ fn status_names_each_fault_and_its_next_move_mends_it() {
     .ok();
     eventually(|| rig.on("control-plane-1", &etcd("alarm list")).result());
     eventually(|| rig.windlass("etcd defragment").result());
-    follow(&rig, &status);
-    heals(&rig);
+    run_suggested_fix(&rig, &status);
+    await_healthy(&rig);
 
     rig.on("control-plane-1", "systemctl stop kube-apiserver")
         .ok();
-    let status = names(
+    let status = await_problem(
         &rig,
         "stopped-service",
         &["restart --service kube-apiserver"],
     );
     assert_eq!(status["apiAnswers"], false);
-    follow(&rig, &status);
-    heals(&rig);
+    run_suggested_fix(&rig, &status);
+    await_healthy(&rig);
 
     rig.windlass("edit cluster --set spec.kubeAPIServer.extraArgs.no-such-flag=1")
         .ok();
     rig.windlass("up --yes").fails_with(&["has failed"]);
     assert_eq!(
-        names(&rig, "rejected-flag", &["kube-apiserver", "no-such-flag"])["apiAnswers"],
+        await_problem(&rig, "rejected-flag", &["kube-apiserver", "no-such-flag"])["apiAnswers"],
         false
     );
     rig.windlass("edit cluster --unset spec.kubeAPIServer").ok();
@@ -147,11 +152,12 @@ fn status_names_each_fault_and_its_next_move_mends_it() {
 
     let block = "nft 'add table ip fault; add chain ip fault on { type filter hook forward priority 0; }; add rule ip fault on tcp dport 8080 drop'";
     rig.on("control-plane-1", block).ok();
-    // A kubelet that has restarted calls its pods not ready until it has probed them again, some time after its Node is Ready.
+    // A kubelet that has restarted calls its pods not ready until it has probed them again, some
+    // time after its Node is Ready.
     rig.windlass("validate cluster --wait 2m --count 3 --interval 1s")
         .ok();
     rig.windlass("validate cluster --wait 2m --smoke")
-        .fails_with(&["can't reach the pod on"]);
+        .fails_with(&["can't reach the test pod on"]);
 }
 
 #[test]
@@ -167,7 +173,7 @@ fn status_names_nodes_that_are_too_small() {
     ))
     .ok();
     rig.windlass("update cluster --yes --admin").ok();
-    names(&rig, "nodes-too-small", &["coredns"]);
+    await_problem(&rig, "nodes-too-small", &["coredns"]);
 }
 
 #[test]
@@ -190,7 +196,7 @@ fn a_dump_holds_every_kubelets_journal_and_no_secret_also_with_the_api_down() {
     rig.kubectl("set env deployment/web PLAIN=swordfish-4711")
         .ok();
     reaches(&rig, "web", "web");
-    // As a careless program would.
+    // This writes a key and a token to the journal, as a careless service would.
     let token = rig.kubectl("create token default").ok();
     let leak = format!(
         "ExecStartPost=/bin/sh -c 'cat /etc/kubernetes/pki/kubelet.key; echo leaked {}; sleep 1'",
@@ -208,15 +214,16 @@ fn a_dump_holds_every_kubelets_journal_and_no_secret_also_with_the_api_down() {
     let encryption = rig
         .on("control-plane-1", "cat /etc/kubernetes/pki/encryption.json")
         .json();
-    let own = encryption["resources"][0]["providers"][0]["secretbox"]["keys"][0]["secret"]
-        .as_str()
-        .unwrap();
+    let encryption_key =
+        encryption["resources"][0]["providers"][0]["secretbox"]["keys"][0]["secret"]
+            .as_str()
+            .unwrap();
     let words = [
         "PRIVATE KEY",
         "swordfish",
         "c3dvcmRmaXNo",
         "dXNlcjpzd29yZGZpc2g",
-        own,
+        encryption_key,
         token.trim().rsplit('.').next().unwrap(),
     ];
     fs::write(
@@ -274,6 +281,6 @@ fn a_dump_holds_every_kubelets_journal_and_no_secret_also_with_the_api_down() {
     let missing = dump("some", "--wait 5s")["missing"].take();
     assert_eq!(
         missing,
-        serde_json::json!({ "nodes-2": "the machine is stopped", "nodes-3": "it did not answer" })
+        serde_json::json!({ "nodes-2": "the machine is stopped", "nodes-3": "the node's agent did not answer" })
     );
 }

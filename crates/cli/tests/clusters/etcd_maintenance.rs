@@ -1,10 +1,12 @@
+//! Repairing and defragmenting etcd, and keeping its backups and the audit log.
+
 use std::fs;
 use std::path::Path;
 
 use serde_json::{Value, json};
 use windlass_testkit::{Outcome, Rig, eventually};
 
-use crate::diagnosing::{follow, heals, names};
+use crate::diagnosing::{await_healthy, await_problem, run_suggested_fix};
 use crate::restoring::{assert_secret_is_back, back_up, backups};
 use crate::rig;
 use crate::security::etcd;
@@ -12,7 +14,8 @@ use crate::security::etcd;
 const QUOTA: u64 = 32 << 20;
 const AUDIT_LOG: &str = "/var/log/kube-apiserver-audit.log";
 
-/// Starts a cluster without workers, whose etcd `main` has a small quota and compares its members' data every two seconds.
+/// Starts a cluster without workers, whose etcd `main` has a small quota and compares its members'
+/// data every two seconds.
 fn start(rig: &Rig, etcd_clusters: &str, control_planes: u32) {
     let variables = [
         ("ETCD_QUOTA_BACKEND_BYTES", QUOTA.to_string()),
@@ -32,7 +35,7 @@ fn start(rig: &Rig, etcd_clusters: &str, control_planes: u32) {
         .ok();
 }
 
-/// Always to the same key, so that compacting frees all but the last.
+/// Writes always to the same key, so that a compaction frees all but the last value.
 fn write_a_megabyte(rig: &Rig) -> Outcome {
     rig.on(
         "control-plane-1",
@@ -46,7 +49,7 @@ fn write_a_megabyte(rig: &Rig) -> Outcome {
 fn fill_until_refused(rig: &Rig) {
     eventually(|| {
         Some(write_a_megabyte(rig).stderr)
-            .filter(|said| said.contains("space exceeded"))
+            .filter(|stderr| stderr.contains("space exceeded"))
             .ok_or("there is room")
     });
 }
@@ -117,7 +120,7 @@ fn up_replaces_corrupt_members_only_from_a_majority_and_a_full_etcd_is_defragmen
         &format!("systemctl stop etcd; {flip}; systemctl start etcd"),
     )
     .ok();
-    let status = names(&rig, "etcd-alarm", &["CORRUPT"]);
+    let status = await_problem(&rig, "etcd-alarm", &["CORRUPT"]);
     rig.windlass("backup create").fails_with(&["CORRUPT"]);
     eventually(|| {
         let repairs = rig.windlass("up -o json").json()["etcdRepairs"].take();
@@ -128,7 +131,7 @@ fn up_replaces_corrupt_members_only_from_a_majority_and_a_full_etcd_is_defragmen
         }
     });
     assert_eq!(set_aside_count(&disk(2, "main")), 0);
-    follow(&rig, &status);
+    run_suggested_fix(&rig, &status);
     assert!(read_canary().contains("value-as-written"));
     assert_eq!(
         [1, 2, 3].map(|number| set_aside_count(&disk(number, "main"))),
@@ -137,7 +140,7 @@ fn up_replaces_corrupt_members_only_from_a_majority_and_a_full_etcd_is_defragmen
     assert_secret_is_back(&rig);
 
     fill_until_refused(&rig);
-    let status = names(
+    let status = await_problem(
         &rig,
         "etcd-alarm",
         &["NOSPACE", "`windlass etcd defragment --name corrupt --yes`"],
@@ -154,7 +157,7 @@ fn up_replaces_corrupt_members_only_from_a_majority_and_a_full_etcd_is_defragmen
             .ok()
             .contains("NOSPACE")
     );
-    follow(&rig, &status);
+    run_suggested_fix(&rig, &status);
     assert!(
         (1..=3).all(|number| database_bytes(&rig, &format!("control-plane-{number}")) < QUOTA / 2)
     );
@@ -166,7 +169,7 @@ fn up_replaces_corrupt_members_only_from_a_majority_and_a_full_etcd_is_defragmen
         destroy_database(number, "main");
         rig.on(&node, "systemctl start etcd").ok();
     }
-    names(&rig, "corrupt-member", &[]);
+    await_problem(&rig, "corrupt-member", &[]);
     rig.windlass("up --yes").fails_with(&[
         "no healthy majority",
         "`windlass backup restore latest --name corrupt",
@@ -203,8 +206,9 @@ fn backups_and_the_audit_log_outlast_wrong_dates_a_full_etcd_and_new_machines() 
     let rig = rig("outlast");
     start(&rig, "main", 1);
 
-    // Nobody orders this defragmentation. The agent is paused until the compaction, because the writes alone free enough
-    // pages to be worth one, and it would then wait an hour for the next.
+    // The agent must start this defragmentation by itself. It is paused until the compaction,
+    // because the writes alone free enough pages to trigger one, and it would then wait an hour for
+    // the next.
     let signal_agent = |signal: &str| {
         rig.on(
             "control-plane-1",
@@ -255,7 +259,7 @@ fn backups_and_the_audit_log_outlast_wrong_dates_a_full_etcd_and_new_machines() 
     .ok();
 
     fill_until_refused(&rig);
-    names(&rig, "etcd-alarm", &["NOSPACE"]);
+    await_problem(&rig, "etcd-alarm", &["NOSPACE"]);
     let under_alarm = back_up(&rig);
     let ids: Vec<Value> = backups(&rig)
         .iter()
@@ -269,9 +273,10 @@ fn backups_and_the_audit_log_outlast_wrong_dates_a_full_etcd_and_new_machines() 
     );
     assert_secret_is_back(&rig);
     rig.kubectl("create configmap after-the-restore").ok();
-    heals(&rig);
+    await_healthy(&rig);
 
-    // Two machines later, and with no machine at all, each event is there once.
+    // Each event is in the log exactly once, after two replacements of the machine and after the
+    // deletion of the cluster.
     let count_creations = |log: &str| {
         log.lines()
             .filter(|line| line.contains("before-the-roll"))
@@ -290,13 +295,13 @@ fn backups_and_the_audit_log_outlast_wrong_dates_a_full_etcd_and_new_machines() 
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn an_agent_of_the_first_release_gets_no_new_order_and_its_audit_log_survives_the_roll() {
+fn an_agent_of_the_first_release_gets_no_new_kind_of_request_and_its_audit_log_survives_the_roll() {
     let mut rig = rig("old-agent");
     rig.use_program(windlass_testkit::first_release());
     rig.windlass("up --node-count 0 --isolated --yes").ok();
     rig.kubectl("create configmap before-the-roll").ok();
 
-    // Without an apply the old agent stays until its machine goes, as it does on a cloud.
+    // Without an apply, the old agent stays until its machine is replaced, as it does on a cloud.
     rig.use_program(env!("CARGO_BIN_EXE_windlass"));
     rig.windlass("etcd defragment --yes")
         .fails_with(&["too old", "`windlass update cluster --name old-agent"]);

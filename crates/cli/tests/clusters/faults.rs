@@ -1,3 +1,5 @@
+//! Failures of `up` that must name their cause: a bad config, a missing privilege, a busy port.
+
 use std::net::TcpListener;
 
 use serde_json::json;
@@ -17,7 +19,8 @@ fn a_kubelet_that_cannot_start_is_named_and_a_corrected_manifest_replaces_it() {
         rig.write_manifest(json!({ "kubelet": kubelet }), &groups);
     };
     declare(json!({ "featureGates": { "NoSuchGate": "true" } }));
-    // The wait is far longer than the test may take: the command must end because it knows, not because time is up.
+    // The timeout is far longer than the test may take, so the command must end because it has seen
+    // the failure.
     rig.windlass("up -f cluster.yaml --yes --wait 24h")
         .fails_with(&[
             "kubelet has exited",
@@ -33,17 +36,15 @@ fn a_kubelet_that_cannot_start_is_named_and_a_corrected_manifest_replaces_it() {
     assert_eq!(
         rig.windlass("up -f cluster.yaml --yes")
             .result()
-            .map(|plan| plan.contains("Roll, 2 nodes")),
+            .map(|plan| plan.contains("Rolling update, 2 nodes")),
         Ok(true)
     );
 
-    // Only a roll replaces nodes that work.
+    // Only a rolling update replaces nodes that work.
     declare(json!({ "maxPods": 50 }));
     rig.windlass("replace -f cluster.yaml").ok();
-    let (addresses, output) = (
-        rig.instances("address"),
-        rig.windlass("update cluster --yes"),
-    );
+    let addresses = rig.instances("address");
+    let output = rig.windlass("update cluster --yes");
     assert!(
         output.ok().ends_with(
             "replaces them:\n  cp-1, nodes-1\n      spec.kubelet.maxPods: (none) -> 50\n"
@@ -55,7 +56,8 @@ fn a_kubelet_that_cannot_start_is_named_and_a_corrected_manifest_replaces_it() {
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn a_missing_privilege_is_named_before_anything_is_stored() {
-    let (plain, root) = (rig("plain").as_user(NO_SUDO), rig("capless"));
+    let plain = rig("plain").as_user(NO_SUDO);
+    let root = rig("capless");
     in_sandbox(|| {
         plain.windlass("up --isolated").ok();
         plain

@@ -1,3 +1,5 @@
+//! A local cluster as a guest on its host: it needs sudo only to start, and changes no setting.
+
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, UdpSocket};
@@ -10,20 +12,22 @@ use windlass_testkit::{OUTSIDE, OUTSIDE_NAME, Rig, SUDOER, eventually, host, in_
 
 use crate::rig;
 
-/// It stands in for a cloud's metadata service and resolver. It exists only in the sandbox, and no cloud uses it.
+/// This address stands in for a cloud's metadata service and resolver. It exists only in the
+/// sandbox, and no cloud uses it.
 const LINK_LOCAL: &str = "169.254.77.7";
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn the_quick_start_works_for_a_sudoer_and_pods_get_out_without_forwarding() {
     let rig = rig("local").as_user(SUDOER);
-    // Not isolated, but inside a namespace that has no way out itself.
+    // The cluster is not isolated, but it runs in a network namespace that has no way out itself.
     in_sandbox(move || {
         let settings = host::Settings::read();
         let mut up = rig.bare("up --yes");
         up.env("KOPS_STATE_STORE", "s3://production")
             .env("KOPS_CLUSTER_NAME", "production");
-        // In a terminal's place: a process group, which is hung up on afterwards.
+        // A process group stands in for a terminal. It is killed afterwards, and the cluster must
+        // survive that.
         let mut terminal = up.process_group(0).spawn().unwrap();
         assert!(terminal.wait().unwrap().success());
         host::kill(&mut terminal, true);
@@ -105,7 +109,8 @@ fn assert_link_local_range_is_blocked(rig: &Rig) {
         }
     });
 
-    // Without the table and its copy, the cluster is as the first release started it. The stand-in then answers.
+    // Without the table and its copy, the cluster is as the first release started it. The stand-in
+    // then answers.
     let containers = format!("/run/windlass/{}/containers", rig.id());
     let pid_of =
         |container: &str| fs::read_to_string(format!("{containers}/{container}/pid")).unwrap();
@@ -133,7 +138,8 @@ fn assert_link_local_range_is_blocked(rig: &Rig) {
     );
 }
 
-/// Starts a web server, and a relay to the sandbox's resolver. The channel gets a message for each DNS query.
+/// Starts a web server, and a relay to the sandbox's resolver. The channel gets a message for each
+/// DNS query.
 fn serve_on_link_local_address() -> Receiver<()> {
     run(
         Command::new("ip").args(["address", "add", LINK_LOCAL, "dev", "lo"]),

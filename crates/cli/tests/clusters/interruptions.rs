@@ -1,3 +1,5 @@
+//! Commands that are killed halfway, and machines whose state is lost.
+
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
@@ -7,8 +9,9 @@ use windlass_testkit::{Rig, host};
 
 use crate::{Baseline, rig};
 
-/// Kills a command some time after it says `line`: with the `group`, its privileged steps too, else they run on.
-pub fn kill_at(rig: &Rig, words: &str, (line, delay): (&str, u64), group: bool) {
+/// Kills a command `delay` milliseconds after it prints `line`. With `kills_group`, its privileged
+/// child processes are killed too; otherwise they keep running.
+pub fn kill_at(rig: &Rig, words: &str, (line, delay): (&str, u64), kills_group: bool) {
     let mut command = rig.bare(&format!("{words} --name {}", rig.name));
     let mut child = command
         .process_group(0)
@@ -17,26 +20,26 @@ pub fn kill_at(rig: &Rig, words: &str, (line, delay): (&str, u64), group: bool) 
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
-    let mut said = BufReader::new(child.stderr.take().unwrap())
+    let mut output = BufReader::new(child.stderr.take().unwrap())
         .lines()
         .map(Result::unwrap);
-    let before: Vec<String> = said
+    let before: Vec<String> = output
         .by_ref()
-        .take_while(|said| !said.contains(line))
+        .take_while(|text| !text.contains(line))
         .collect();
     assert!(
         !before
             .iter()
-            .any(|said| said.starts_with("error") || said.contains("is ready")),
-        "never said {line:?}: {before:?}"
+            .any(|text| text.starts_with("error") || text.contains("is ready")),
+        "never printed {line:?}: {before:?}"
     );
     std::thread::sleep(Duration::from_millis(delay));
-    host::kill(&mut child, group);
+    host::kill(&mut child, kills_group);
 }
 
 const UP: &str = "up --isolated --node-count 1 --yes";
-/// What `up` has just said, and the milliseconds since.
-const POINTS: [(&str, u64); 7] = [
+/// When to kill `up`: the line that it has just printed, and the milliseconds since then.
+const KILL_POINTS: [(&str, u64); 7] = [
     ("created keys", 0),
     ("created config", 10),
     ("created folder", 60),
@@ -49,7 +52,7 @@ const POINTS: [(&str, u64); 7] = [
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn up_finishes_when_it_is_run_again() {
-    for (index, point) in POINTS.into_iter().enumerate() {
+    for (index, point) in KILL_POINTS.into_iter().enumerate() {
         let rig = rig("killed");
         let baseline = Baseline::take();
         kill_at(&rig, UP, point, index % 2 == 0);
@@ -72,14 +75,14 @@ fn up_finishes_when_it_is_run_again() {
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn a_half_made_cluster_is_deleted_without_a_trace() {
-    for (point, group) in POINTS
+fn a_half_created_cluster_is_deleted_without_a_trace() {
+    for (point, kills_group) in KILL_POINTS
         .into_iter()
         .flat_map(|point| [(point, true), (point, false)])
     {
         let rig = rig("half");
         let baseline = Baseline::take();
-        kill_at(&rig, UP, point, group);
+        kill_at(&rig, UP, point, kills_group);
         baseline.delete_and_compare(&rig);
     }
 }

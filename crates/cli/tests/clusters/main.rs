@@ -1,4 +1,4 @@
-//! Promises about real clusters, shown on real clusters. `scripts/test` runs these as root.
+//! Scenarios on real local clusters. `scripts/test` runs them as root.
 
 #![cfg(target_os = "linux")]
 
@@ -10,6 +10,7 @@ mod etcd_maintenance;
 mod faults;
 mod guest;
 mod interruptions;
+mod logging;
 mod monitoring;
 mod node_volumes;
 mod older_state;
@@ -33,15 +34,18 @@ fn rig(name: &str) -> Rig {
     Rig::new(env!("CARGO_BIN_EXE_windlass"), name)
 }
 
-/// The host before a test's clusters.
-struct Baseline(
-    host::Settings,
-    std::collections::BTreeSet<std::path::PathBuf>,
-);
+/// The state of the host before a test's clusters, which their deletion must restore.
+struct Baseline {
+    settings: host::Settings,
+    namespaces: std::collections::BTreeSet<std::path::PathBuf>,
+}
 
 impl Baseline {
     fn take() -> Self {
-        Self(host::Settings::read(), host::namespaces())
+        Self {
+            settings: host::Settings::read(),
+            namespaces: host::namespaces(),
+        }
     }
 
     fn delete_and_compare(&self, rig: &Rig) {
@@ -59,8 +63,8 @@ impl Baseline {
                 .unwrap_or_default()
                 .contains(&rig.name)
         );
-        assert!(host::namespaces().is_subset(&self.1));
-        self.0.assert_unchanged();
+        assert!(host::namespaces().is_subset(&self.namespaces));
+        self.settings.assert_unchanged();
     }
 }
 

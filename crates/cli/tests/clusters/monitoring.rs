@@ -1,4 +1,5 @@
-//! What tools outside Windlass read of a control plane: its metrics, and its label for load balancers.
+//! What tools outside Windlass read of a control plane: its metrics, and its label for load
+//! balancers.
 
 use serde_json::{Value, json};
 use windlass_testkit::{Rig, eventually, run};
@@ -7,7 +8,8 @@ use crate::{on_node, rig};
 
 const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 
-/// Each Service as kube-prometheus-stack makes it: the label and value of its selector, and its port.
+/// The Services that kube-prometheus-stack creates: each one's selector label, its value, and the
+/// port.
 const CHART_SERVICES: [(&str, &str, u16); 4] = [
     ("component", "etcd", 2381),
     ("component", "kube-controller-manager", 10257),
@@ -91,7 +93,7 @@ fn create_chart_services(rig: &Rig) {
     }
 }
 
-/// What a ServiceMonitor finds that selects Services by this job's label.
+/// Returns the targets of a ServiceMonitor that selects Services by this job's label.
 fn targets(rig: &Rig, job: &str) -> Vec<String> {
     let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
     let list = |kind: &str| {
@@ -142,7 +144,8 @@ fn a_pod_reads_only_metrics_without_credentials(rig: &Rig, addresses: &[String])
     }
 }
 
-/// This also verifies their serving certificates for the node's address.
+/// Asserts that kube-controller-manager and kube-scheduler require a token. This also verifies
+/// their serving certificates for the node's address.
 fn the_controllers_ask_for_a_token(rig: &Rig, address: &str) {
     rig.kubectl("create serviceaccount prometheus").ok();
     rig.kubectl(

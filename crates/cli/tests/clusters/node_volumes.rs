@@ -1,3 +1,5 @@
+//! PersistentVolumes whose data is on a node's own disk, and so is lost with the node.
+
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
@@ -90,16 +92,17 @@ fn no_command_destroys_a_volume_on_a_node_without_the_flag() {
         "delete instance nodes-2 --cloudonly",
         "rolling-update cluster --force",
     ] {
-        let said = rig.windlass(&format!("{command} --yes")).fails_with(&[
+        let output = rig.windlass(&format!("{command} --yes")).fails_with(&[
             "nothing was changed",
             "default/data",
             FLAG,
         ]);
-        assert!(!said.stderr.contains("draining"), "{said:?}");
+        assert!(!output.stderr.contains("draining"), "{output:?}");
     }
     assert_eq!(rig.windlass("get -o yaml").ok(), manifest);
 
-    // The roll that would follow an apply stops the apply too. A retained volume counts after its claim is gone.
+    // An apply is refused if the rolling update after it would be. A retained volume still counts
+    // after its claim is deleted.
     rig.kubectl("delete pvc data").ok();
     rig.kubectl("wait pv/data --for=jsonpath={.status.phase}=Released")
         .ok();
@@ -115,7 +118,7 @@ fn no_command_destroys_a_volume_on_a_node_without_the_flag() {
     assert_eq!(rig.instances("address"), addresses);
     assert_eq!(rig.on("nodes-2", "cat /srv/file").ok(), "kept\n");
 
-    // A volume that is bound while its node drains.
+    // A volume that is bound while its node drains stops the termination too.
     let mut command =
         rig.bare("delete instance nodes-1 --name node-volumes --post-drain-delay 5s --yes");
     let mut child = command
@@ -134,10 +137,10 @@ fn no_command_destroys_a_volume_on_a_node_without_the_flag() {
     assert!(lines.any(|line| line.contains("nodes-1: draining")));
     eventually(|| is_cordoned().then_some(()).ok_or("not cordoned yet"));
     bind(&rig, "late", "hostPath", "nodes-1");
-    let said = lines.collect::<Vec<_>>().join("\n");
+    let output = lines.collect::<Vec<_>>().join("\n");
     assert!(
-        child.wait().unwrap().code() == Some(1) && said.contains("default/late"),
-        "{said}"
+        child.wait().unwrap().code() == Some(1) && output.contains("default/late"),
+        "{output}"
     );
     assert!(rig.instances("address") == addresses && !is_cordoned());
 
@@ -146,7 +149,7 @@ fn no_command_destroys_a_volume_on_a_node_without_the_flag() {
     assert_eq!(rig.instances("name"), ["control-plane-1", "nodes-1"]);
     assert_ne!(rig.instances("address")[1], addresses[1]);
 
-    // Without the API, a restore goes by the backup's volumes, and no worker can be drained.
+    // Without the API, a restore checks the backup's volumes, and no worker can be drained.
     rig.on("control-plane-1", "systemctl stop kube-apiserver")
         .ok();
     rig.windlass("backup restore latest --yes").fails_with(&[
@@ -156,7 +159,7 @@ fn no_command_destroys_a_volume_on_a_node_without_the_flag() {
     ]);
     let finish = "update cluster --name node-volumes --cloudonly --yes";
     rig.windlass("delete instancegroup nodes --yes")
-        .fails_with(&["nodes-1 was kept", finish]);
+        .fails_with(&["nodes-1 was not removed", finish]);
     assert_eq!(rig.instances("name"), ["control-plane-1", "nodes-1"]);
     run(&mut rig.bare(finish), "").ok();
     assert_eq!(rig.instances("name"), ["control-plane-1"]);

@@ -1,3 +1,5 @@
+//! Recovering a state store that was restored from an older copy.
+
 use std::fs;
 use std::process::Command;
 
@@ -18,7 +20,7 @@ fn shell(rig: &Rig, script: &str) -> String {
     .ok()
 }
 
-/// The checksums of the copies of the keys: the control planes', and the one beside the backups.
+/// Returns the checksums of the control planes' copy of the keys, and of the recovery bundles.
 fn key_copies(rig: &Rig) -> String {
     let folders = format!(
         "{}/keys {STORE}/windlass/_backups/{}/kits",
@@ -58,7 +60,7 @@ fn a_state_from_before_a_rotation_changes_nothing_and_is_recovered() {
     let backup = back_up(&rig);
     let addresses = rig.instances("address");
 
-    // The machines still have the deleted folder mounted.
+    // The machines still have the deleted directory mounted.
     shell(
         &rig,
         &format!("rm -r {state}; cp -a copy/windlass/older {state}"),
@@ -72,7 +74,8 @@ fn a_state_from_before_a_rotation_changes_nothing_and_is_recovered() {
     );
     rig.windlass(&format!("backup verify {backup}")).ok();
 
-    // With no checkpoint and no newer kit, as the first release leaves a cluster, only the machines have the new key.
+    // The first release leaves no checkpoint and no newer recovery bundle, so only the machines
+    // have the new key.
     shell(
         &rig,
         &format!(

@@ -1,3 +1,5 @@
+//! Drains that must stop, because admission control would refuse to recreate the evicted pods.
+
 use serde_json::{Value, json};
 use windlass_testkit::{Rig, eventually, run};
 
@@ -14,7 +16,8 @@ fn pod_creation() -> Value {
     json!([{ "apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"] }])
 }
 
-/// Waits until the preview names the cause. A roll must then name it too, and leave every pod and machine as it was.
+/// Waits until the preview names the cause. The real command must then name it too, and leave every
+/// pod and machine as it was.
 #[track_caller]
 fn assert_stops(rig: &Rig, cause: &str) {
     let pods = || rig.kubectl("get pods -A -o name").ok();
@@ -27,10 +30,10 @@ fn assert_stops(rig: &Rig, cause: &str) {
             Err(preview)
         }
     });
-    let said = rig
+    let output = rig
         .windlass("delete instance nodes-1 --drain-timeout 2s --yes")
-        .fails_with(&["would not come back"]);
-    assert!(said.stderr.contains(cause), "{said:?}");
+        .fails_with(&["evicted pods could not be recreated"]);
+    assert!(output.stderr.contains(cause), "{output:?}");
     assert_eq!((pods(), rig.instances("address")), before);
 }
 
@@ -54,11 +57,11 @@ fn a_roll_evicts_no_pod_that_could_not_come_back_and_names_the_cause() {
         json!({ "webhooks": [webhook] }),
     );
     assert_stops(&rig, "failed calling webhook \"guard.example.com\"");
-    // It stops long before the drain's own time-out.
+    // The command stops long before the drain's timeout.
     rig.windlass("delete instance nodes-1 --drain-timeout 24h --yes")
         .fails_with(&["guard.example.com"]);
     let rotation = rig.windlass("rotate ca --drain-timeout 2s --yes");
-    rotation.fails_with(&["could not be created again", "guard.example.com"]);
+    rotation.fails_with(&["could not be recreated", "guard.example.com"]);
     rig.kubectl("delete validatingwebhookconfiguration guard")
         .ok();
 
@@ -104,7 +107,7 @@ fn a_roll_evicts_no_pod_that_could_not_come_back_and_names_the_cause() {
     rig.windlass("delete instance nodes-1 --drain-timeout 4s --yes")
         .fails_with(&[
             "pod default/guard is held by the finalizer example.com/hold",
-            "machine was kept",
+            "nodes-1 was not terminated",
         ]);
     rig.kubectl(r#"patch pod guard --type merge -p {"metadata":{"finalizers":null}}"#)
         .ok();

@@ -1,3 +1,5 @@
+//! Clusters that lose machines or disks, or whose host reboots.
+
 use std::fs;
 
 use windlass_testkit::{eventually, host};
@@ -24,7 +26,7 @@ fn three_control_planes_outlive_their_machines() {
     rig.kubectl("create secret generic kept --from-literal=a=before")
         .ok();
 
-    // The one that runs the controllers, so that another has to take over.
+    // This kills the control plane that runs the controllers, so that another has to take over.
     let leader = rig
         .kubectl(
             "-n kube-system get lease kube-controller-manager -o jsonpath={.spec.holderIdentity}",
@@ -119,21 +121,19 @@ fn a_reboot_loses_nothing_and_a_lost_disk_is_never_replaced_by_an_empty_cluster(
 
     host::reboot(&rig.id());
     assert_eq!(rig.instances("status"), ["Stopped"; 3]);
-    // A cluster that exists has its own links to all that it needs.
+    // An existing cluster has its own links to the cached files, so it starts without the cache.
     let emptied = rig.path("empty-cache");
     let rig = rig.with("WINDLASS_CACHE", emptied);
     rig.windlass("up --yes").ok();
     reaches(&rig, "client", "web");
     assert_eq!(rig.on("nodes-1", "cat /srv/file").ok(), "kept\n");
 
-    let (disk, aside) = (
-        rig.folder().join("disks/control-plane-1"),
-        rig.folder().join("aside"),
-    );
+    let disk = rig.folder().join("disks/control-plane-1");
+    let aside = rig.folder().join("aside");
     rig.kill_machine("control-plane-1");
     fs::rename(&disk, &aside).unwrap();
     rig.windlass("up --yes").fails_with(&[
-        "control-plane-1: stage etcd failed",
+        "control-plane-1: boot stage etcd failed",
         "an empty cluster must not replace",
     ]);
     rig.kill_machine("control-plane-1");

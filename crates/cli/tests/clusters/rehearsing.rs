@@ -1,3 +1,5 @@
+//! `windlass rehearse`, which tries a change on a temporary local copy of the cluster.
+
 use std::fs::{self, File};
 use std::process::Command;
 
@@ -37,7 +39,8 @@ fn a_rehearsal_passes_or_says_what_broke_and_the_original_is_untouched() {
         )
         .ok()
     };
-    let (before, addresses) = (files(), rig.instances("address"));
+    let before = files();
+    let addresses = rig.instances("address");
 
     fs::create_dir(rig.path("workloads")).unwrap();
     let archive = File::create(rig.path("workloads/busybox.tar")).unwrap();
@@ -77,7 +80,7 @@ fn a_rehearsal_passes_or_says_what_broke_and_the_original_is_untouched() {
             .as_array()
             .unwrap()
             .iter()
-            .filter(|own| own["step"] == "boot")
+            .filter(|step| step["step"] == "boot")
             .count(),
         3
     );

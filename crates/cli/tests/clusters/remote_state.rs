@@ -26,8 +26,10 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn keys_move_to_vault_under_a_passphrase_and_the_cluster_keeps_its_data() {
-    let (bucket, vault) = (TestStore::minio(), TestStore::vault());
-    let (location, key_store) = (bucket.location.clone(), vault.location.clone());
+    let bucket = TestStore::minio();
+    let vault = TestStore::vault();
+    let location = bucket.location.clone();
+    let key_store = vault.location.clone();
     let access = Access {
         variables: [bucket.variables.clone(), vault.variables.clone()]
             .concat()
@@ -40,10 +42,8 @@ fn keys_move_to_vault_under_a_passphrase_and_the_cluster_keeps_its_data() {
         .with_store(vault)
         .with("WINDLASS_STATE_STORE", &location)
         .with("WINDLASS_PASSPHRASE", "right");
-    let (open, name) = (
-        |location: &str| Store::open(location, access.clone()).unwrap(),
-        "remote".parse().unwrap(),
-    );
+    let open = |location: &str| Store::open(location, access.clone()).unwrap();
+    let name = "remote".parse().unwrap();
     let state = |location: &str| open(location).cluster(&name);
     let secret = |name: &str, text: &str| {
         run(
@@ -112,7 +112,8 @@ fn keys_move_to_vault_under_a_passphrase_and_the_cluster_keeps_its_data() {
         "YmVmb3Jl"
     );
 
-    // With all that is on the host lost, the store must still know that there was a cluster.
+    // When all of the host's data is lost, the state store must still know that there was a
+    // cluster.
     host::reboot(&id);
     fs::remove_dir_all(format!("/var/lib/windlass/clusters/{id}")).unwrap();
     rig.windlass("up --yes")
@@ -154,7 +155,7 @@ fn the_operators_own_keys_encrypt_secrets_and_cannot_be_taken_away() {
     rig.windlass("edit cluster --unset spec.encryptionConfig")
         .fails_with(&["would become unreadable"]);
     rig.windlass("delete secret encryptionconfig --yes")
-        .fails_with(&["encrypted with the keys"]);
+        .fails_with(&["encrypted with its keys"]);
     fs::write(
         rig.path("encryption.yaml"),
         ENCRYPTION.replace("theirs", "other"),
@@ -170,11 +171,11 @@ fn the_operators_own_keys_encrypt_secrets_and_cannot_be_taken_away() {
             .ok()
             .contains("DESTRUCTIVE")
     );
-    // The control plane comes back with the version that it was pinned to.
+    // The control plane restarts with the version of the secret that its config is pinned to.
     rig.kill_machine("control-plane-1");
     rig.windlass("update cluster --yes").ok();
     rig.windlass("validate cluster --wait 3m").ok();
     rig.kubectl("get secret kept").ok();
     rig.windlass("upgrade storage --yes")
-        .fails_with(&["finish the roll first"]);
+        .fails_with(&["finish the rolling update first"]);
 }

@@ -1,3 +1,5 @@
+//! Taking etcd backups, and restoring clusters from them.
+
 use std::fs;
 
 use serde_json::Value;
@@ -58,7 +60,8 @@ fn one_command_restores_a_cluster_that_lost_every_control_plane_and_disk_even_if
             .parse::<u64>()
             .unwrap()
     };
-    let (seen, before) = (revision(), rig.instances("address"));
+    let seen = revision();
+    let before = rig.instances("address");
 
     let corrupt = back_up(&rig);
     let file = backups(&rig).pop().unwrap()["place"]
@@ -89,9 +92,9 @@ fn one_command_restores_a_cluster_that_lost_every_control_plane_and_disk_even_if
     assert!(
         rig.windlass("status")
             .stdout
-            .contains(&format!("the restore of {id} is unfinished"))
+            .contains(&format!("the restore of backup {id} is unfinished"))
     );
-    assert!(rig.windlass(&restore).ok().contains("Go on restoring"));
+    assert!(rig.windlass(&restore).ok().contains("Resume restoring"));
 
     assert_secret_is_back(&rig);
     rig.kubectl("get deployment later")
@@ -125,7 +128,7 @@ fn one_command_restores_a_cluster_that_lost_every_control_plane_and_disk_even_if
     reaches(&rig, "client", "web");
     assert_eq!(rig.windlass("up").ok(), "No changes.\n");
 
-    // With the quorum lost, what the last member holds is kept first.
+    // When quorum is lost, the restore first saves the last member's data.
     rig.kubectl("delete secret kept").ok();
     CONTROL_PLANES[1..]
         .iter()
@@ -148,8 +151,9 @@ fn one_command_restores_a_cluster_that_lost_every_control_plane_and_disk_even_if
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn scheduled_backups_outlive_their_cluster_and_its_state_and_make_it_again() {
-    let (bucket, baseline) = (TestStore::minio(), Baseline::take());
+fn scheduled_backups_outlive_their_cluster_and_its_state_and_recreate_it() {
+    let bucket = TestStore::minio();
+    let baseline = Baseline::take();
     let location = bucket.location.clone();
     let rig = rig("reborn")
         .with_store(bucket)
@@ -181,7 +185,7 @@ fn scheduled_backups_outlive_their_cluster_and_its_state_and_make_it_again() {
         .ok();
     eventually(|| {
         Some(rig.windlass("validate cluster"))
-            .filter(|said| said.stderr.contains("the backups are old"))
+            .filter(|output| output.stderr.contains("the cluster has no recent backup"))
             .ok_or("no warning")
     });
     baseline.delete_and_compare(&rig);
@@ -192,11 +196,7 @@ fn scheduled_backups_outlive_their_cluster_and_its_state_and_make_it_again() {
     windlass_testkit::run(wrong.env("WINDLASS_PASSPHRASE", "wrong"), "")
         .fails_with(&["passphrase"]);
     assert!(!rig.state().join("lock.json").exists());
-    assert!(
-        rig.windlass(&restore)
-            .ok()
-            .contains("make the cluster again")
-    );
+    assert!(rig.windlass(&restore).ok().contains("recreate the cluster"));
     assert_secret_is_back(&rig);
     assert_eq!(
         rig.kubectl("get nodes --no-headers")
@@ -206,8 +206,10 @@ fn scheduled_backups_outlive_their_cluster_and_its_state_and_make_it_again() {
         2
     );
 
-    // A drill in another state store must leave this cluster's backups and keys alone.
-    let (id, own) = (rig.id(), back_up(&rig));
+    // A practice cluster of the same name, in another state store, must leave this cluster's
+    // backups and keys alone.
+    let id = rig.id();
+    let backup = back_up(&rig);
     let drill = |words: &str| {
         windlass_testkit::run(
             rig.bare(&format!("{words} --name reborn --state drill"))
@@ -226,7 +228,7 @@ fn scheduled_backups_outlive_their_cluster_and_its_state_and_make_it_again() {
             .stderr
             .contains("may still exist")
     );
-    rig.windlass(&format!("backup verify {own}")).ok();
+    rig.windlass(&format!("backup verify {backup}")).ok();
 
     rig.windlass("delete cluster --delete-backups --yes").ok();
     rig.windlass(&format!("backup list --backup-store {location}"))

@@ -1,3 +1,5 @@
+//! Rolling updates that are killed or blocked, and changes of the number of control planes.
+
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
@@ -11,8 +13,8 @@ use crate::security::etcd;
 use crate::upgrading::{assert_unharmed, serve};
 use crate::{on_node, reaches, rig};
 
-/// Each Node that is cordoned or has a taint which a roll could have set.
-fn marked(rig: &Rig) -> Vec<String> {
+/// Returns the Nodes that are cordoned, or that have a taint which a rolling update could have set.
+fn marked_nodes(rig: &Rig) -> Vec<String> {
     let nodes = rig.kubectl("get nodes -o json").json();
     let is_marked = |node: &&Value| {
         node["spec"]["unschedulable"] == true
@@ -29,18 +31,18 @@ fn marked(rig: &Rig) -> Vec<String> {
         .collect()
 }
 
-fn stale(rig: &Rig) -> Vec<String> {
+fn outdated_nodes(rig: &Rig) -> Vec<String> {
     let listed = rig.windlass("get instances -o json").json();
     listed
         .as_array()
         .unwrap()
         .iter()
-        .filter(|own| own["needsUpdate"] == true)
-        .map(|own| own["name"].as_str().unwrap().into())
+        .filter(|instance| instance["needsUpdate"] == true)
+        .map(|instance| instance["name"].as_str().unwrap().into())
         .collect()
 }
 
-/// Presses Ctrl-C when a command says `line`, and returns what it says afterwards.
+/// Presses Ctrl-C when a command prints `line`, and returns what it prints afterwards.
 fn interrupt_at(rig: &Rig, words: &str, line: &str) -> String {
     let mut command = rig.bare(&format!("{words} --name {}", rig.name));
     let mut child = command
@@ -50,12 +52,15 @@ fn interrupt_at(rig: &Rig, words: &str, line: &str) -> String {
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
-    let mut said = BufReader::new(child.stderr.take().unwrap())
+    let mut output = BufReader::new(child.stderr.take().unwrap())
         .lines()
         .map(Result::unwrap);
-    assert!(said.any(|said| said.contains(line)), "never said {line:?}");
+    assert!(
+        output.any(|text| text.contains(line)),
+        "never printed {line:?}"
+    );
     host::interrupt(&child);
-    let rest = said.collect::<Vec<_>>().join("\n");
+    let rest = output.collect::<Vec<_>>().join("\n");
     assert_eq!(child.wait().unwrap().code(), Some(1), "{rest}");
     rest
 }
@@ -79,7 +84,7 @@ fn a_roll_that_is_killed_again_and_again_finishes_when_run_again() {
     kill_at(
         &rig,
         "rolling-update cluster --yes",
-        ("control-plane-2: ended its machine", 0),
+        ("control-plane-2: terminated its machine", 0),
         true,
     );
     kill_at(
@@ -88,15 +93,15 @@ fn a_roll_that_is_killed_again_and_again_finishes_when_run_again() {
         ("nodes-1: draining", 1000),
         false,
     );
-    assert_eq!(stale(&rig), ["nodes-1", "nodes-2"]);
+    assert_eq!(outdated_nodes(&rig), ["nodes-1", "nodes-2"]);
 
-    let said = interrupt_at(&rig, "up --yes", "nodes-1: ending its machine");
+    let output = interrupt_at(&rig, "up --yes", "nodes-1: terminating its machine");
     assert!(
-        said.contains("interrupted") && !rig.instances("address").contains(&"-".into()),
-        "{said}"
+        output.contains("interrupted") && !rig.instances("address").contains(&"-".into()),
+        "{output}"
     );
     assert_eq!(rig.instances("name").len(), 5);
-    assert_eq!(marked(&rig), [""; 0]);
+    assert_eq!(marked_nodes(&rig), [""; 0]);
 
     rig.windlass("up --yes").ok();
     assert_unharmed(&rig, &load.stop(), true);
@@ -105,12 +110,12 @@ fn a_roll_that_is_killed_again_and_again_finishes_when_run_again() {
             .ok(),
         ["42"; 5].join(" ")
     );
-    assert!(marked(&rig).is_empty() && stale(&rig).is_empty());
+    assert!(marked_nodes(&rig).is_empty() && outdated_nodes(&rig).is_empty());
 }
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn a_budget_and_a_broken_replacement_each_stop_a_roll_and_nothing_is_lost() {
+fn a_pod_disruption_budget_and_a_broken_replacement_each_stop_a_roll_and_nothing_is_lost() {
     let rig = rig("stopped-roll");
     rig.windlass("up --node-count 3 --isolated --yes").ok();
     rig.load_busybox();
@@ -125,21 +130,21 @@ fn a_budget_and_a_broken_replacement_each_stop_a_roll_and_nothing_is_lost() {
     let preview = eventually(|| {
         Some(rig.windlass("up").ok())
             .filter(|text| text.contains("would block"))
-            .ok_or("no budget yet")
+            .ok_or("the PodDisruptionBudget has no status yet")
     });
     assert!(
-        preview.contains("budget default/keep-web needs 1 of 1")
-            && preview.contains("it selects no other node"),
+        preview.contains("PodDisruptionBudget default/keep-web needs 1 of 1")
+            && preview.contains("node affinity selects no other node"),
         "{preview}"
     );
     rig.windlass("up --yes --drain-timeout 3s").fails_with(&[
         "nodes-1 failed while draining",
         "pod default/web-",
         "keep-web",
-        "machine was kept",
+        "nodes-1 was not terminated",
     ]);
     assert_eq!(
-        (rig.instances("address"), marked(&rig)),
+        (rig.instances("address"), marked_nodes(&rig)),
         (before.clone(), vec!["nodes-3".into()])
     );
     reaches(&rig, "web", "web");
@@ -154,25 +159,26 @@ fn a_budget_and_a_broken_replacement_each_stop_a_roll_and_nothing_is_lost() {
                 "nodes-1 has failed",
                 "unrecognized feature gate: NoSuchGate",
             ]);
-        assert!(rig.instances("address")[2..] == before[2..] && marked(&rig).is_empty());
+        assert!(rig.instances("address")[2..] == before[2..] && marked_nodes(&rig).is_empty());
     }
 
-    // With a spare, the group never has fewer nodes than it should.
+    // With a surge node, the group never has fewer nodes than it should.
     rig.windlass(
         "edit ig nodes --unset spec.kubelet.featureGates --set spec.rollingUpdate.maxSurge=1",
     )
     .ok();
-    let said = rig.windlass("up --yes");
+    let output = rig.windlass("up --yes");
     let at = |line: &str| {
-        said.stderr
+        output
+            .stderr
             .find(line)
-            .unwrap_or_else(|| panic!("never said {line:?}: {said:?}"))
+            .unwrap_or_else(|| panic!("never printed {line:?}: {output:?}"))
     };
     assert!(
         at("nodes-4: Ready") < at("nodes-2: draining")
             && at("nodes-3: Ready") < at("nodes-4: draining")
     );
-    said.ok();
+    output.ok();
     assert_eq!(
         rig.kubectl("get nodes -o jsonpath={.items[*].status.capacity.pods}")
             .ok(),
@@ -182,7 +188,7 @@ fn a_budget_and_a_broken_replacement_each_stop_a_roll_and_nothing_is_lost() {
 
     rig.kubectl("annotate node nodes-2 kops.k8s.io/needs-update=")
         .ok();
-    assert_eq!(stale(&rig), ["nodes-2"]);
+    assert_eq!(outdated_nodes(&rig), ["nodes-2"]);
     let order = |flags: &str| {
         rig.windlass(&format!("rolling-update cluster -o json {flags}"))
             .json()["order"]
@@ -200,14 +206,15 @@ fn a_budget_and_a_broken_replacement_each_stop_a_roll_and_nothing_is_lost() {
         [1, 4, 1]
     );
 
-    // The only control plane is cured by a revert, with the API down and its Node still cordoned.
+    // Reverting the manifest repairs the only control plane, although the API is down and its Node
+    // is still cordoned.
     rig.windlass("edit cluster --set spec.kubeAPIServer.extraArgs.no-such-flag=1")
         .ok();
     rig.windlass("up --yes")
         .fails_with(&["control-plane-1 has failed", "unknown flag: --no-such-flag"]);
     rig.windlass("edit cluster --unset spec.kubeAPIServer").ok();
     rig.windlass("up --yes").ok();
-    assert_eq!(marked(&rig), [""; 0]);
+    assert_eq!(marked_nodes(&rig), [""; 0]);
 
     rig.on("control-plane-1", "systemctl stop kube-apiserver")
         .ok();
@@ -223,7 +230,7 @@ fn a_budget_and_a_broken_replacement_each_stop_a_roll_and_nothing_is_lost() {
         .map(|address| before.contains(address))
         .collect();
     assert_eq!(
-        (is_kept, stale(&rig)),
+        (is_kept, outdated_nodes(&rig)),
         (vec![false, true, false, true], vec![])
     );
 }
@@ -257,16 +264,17 @@ fn the_control_plane_grows_shrinks_and_replaces_a_lost_disk() {
     };
     resize(3);
 
-    // While its machine runs on. With another member down, replacing it would cost the quorum.
+    // The disk is lost while its machine keeps running. With another member down, replacing it
+    // would cost etcd its quorum.
     fs::remove_dir_all(rig.folder().join("disks/control-plane-2")).unwrap();
     eventually(|| {
-        Some(stale(&rig))
+        Some(outdated_nodes(&rig))
             .filter(|names| *names == ["control-plane-2"])
             .ok_or("not noticed")
     });
     rig.on("control-plane-3", "systemctl stop etcd").ok();
     rig.windlass("up --yes --validation-timeout 2s")
-        .fails_with(&["would have 1 healthy members, and its quorum is 2"]);
+        .fails_with(&["would have 1 healthy member, and needs 2 for quorum"]);
     rig.on("control-plane-3", "systemctl start etcd").ok();
     resize(3);
     assert!(
@@ -279,17 +287,18 @@ fn the_control_plane_grows_shrinks_and_replaces_a_lost_disk() {
     );
 
     resize(5);
-    // A removal that has taken the member out of etcd is finished first, even if the change is reverted.
+    // A removal that has taken the member out of etcd is finished first, even if the change is
+    // reverted.
     kill_at(
         &rig,
         "up --control-plane-count 3 --yes",
-        ("left etcd", 0),
+        ("removed its etcd member", 0),
         true,
     );
     assert!(
         rig.windlass("up --control-plane-count 5")
             .ok()
-            .contains("its removal was begun")
+            .contains("an earlier command began to remove it")
     );
     resize(5);
     rig.kill_machine("control-plane-5");

@@ -1,3 +1,5 @@
+//! Rotating the CAs and the other keys, and renewing certificates.
+
 use std::fs;
 
 use serde_json::{Value, json};
@@ -27,7 +29,7 @@ fn certificates(rig: &Rig) -> Vec<Value> {
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn the_authorities_rotate_under_load_and_the_old_admin_is_then_refused() {
+fn the_cas_rotate_under_load_and_the_old_admin_is_then_refused() {
     let rig = rig("rotate");
     rig.windlass("up --control-plane-count 3 --node-count 2 --isolated --yes")
         .ok();
@@ -35,17 +37,15 @@ fn the_authorities_rotate_under_load_and_the_old_admin_is_then_refused() {
     rig.kubectl("create pdb keep-web --selector app=web --min-available 1")
         .ok();
     let old = rig.kubectl("config view --raw -o json").json();
-    let (addresses, old_pods, old_authority) = (
-        rig.instances("address"),
-        pods(&rig),
-        certificates(&rig)[0]["name"].clone(),
-    );
+    let addresses = rig.instances("address");
+    let old_pods = pods(&rig);
+    let old_ca = certificates(&rig)[0]["name"].clone();
 
     let load = Load::start(&rig, "web");
     kill_at(
         &rig,
         "rotate ca --yes",
-        ("control-plane-2: began the restart", 300),
+        ("control-plane-2: began restarting its services", 300),
         true,
     );
     rig.windlass("rotate encryption-key --yes")
@@ -74,9 +74,9 @@ fn the_authorities_rotate_under_load_and_the_old_admin_is_then_refused() {
     assert!(
         certificates(&rig)
             .iter()
-            .all(|own| own["name"] != old_authority)
+            .all(|certificate| certificate["name"] != old_ca)
     );
-    // It trusts the new authority, so that it is the server that refuses.
+    // The old kubeconfig gets the new CA, so that it is the server that refuses the connection.
     let mut old = old;
     old["clusters"] = rig.kubectl("config view --raw -o json").json()["clusters"].take();
     fs::write(rig.path("old.json"), old.to_string()).unwrap();
@@ -154,25 +154,26 @@ fn short_certificates_renew_in_place_and_a_node_that_was_off_past_its_expiry_joi
     rig.windlass("create cluster --cloud local --isolated --set spec.certificateLifetime=60s")
         .ok();
     rig.windlass("up --yes").ok();
-    let (addresses, first) = (rig.instances("address"), certificates(&rig));
+    let addresses = rig.instances("address");
+    let first = certificates(&rig);
     rig.on("nodes-2", "echo kept > /srv/file").ok();
     rig.kill_machine("nodes-2");
 
-    let ends = |all: &[Value]| {
+    let expiries = |all: &[Value]| {
         all.iter()
-            .filter(|own| own["node"].is_string())
-            .map(|own| own["notAfter"].as_str().unwrap().parse().unwrap())
+            .filter(|certificate| certificate["node"].is_string())
+            .map(|certificate| certificate["notAfter"].as_str().unwrap().parse().unwrap())
             .collect::<Vec<jiff::Timestamp>>()
     };
-    let last_end = ends(&first).into_iter().max().unwrap();
+    let last_expiry = expiries(&first).into_iter().max().unwrap();
     eventually(|| {
         Some(())
-            .filter(|()| jiff::Timestamp::now() > last_end)
+            .filter(|()| jiff::Timestamp::now() > last_expiry)
             .ok_or("not expired yet")
     });
-    let renewed = ends(&certificates(&rig));
+    let renewed = expiries(&certificates(&rig));
     assert!(
-        renewed.len() > 10 && renewed.iter().all(|end| *end > last_end),
+        renewed.len() > 10 && renewed.iter().all(|expiry| *expiry > last_expiry),
         "{renewed:?}"
     );
     assert_eq!(rig.instances("address")[..2], addresses[..2]);

@@ -1,3 +1,5 @@
+//! Growing, shrinking and deleting instance groups.
+
 use serde_json::{Value, json};
 use windlass_testkit::{Rig, eventually};
 
@@ -30,7 +32,8 @@ fn node(rig: &Rig, name: &str) -> Value {
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn groups_grow_and_shrink_by_kops_verbs_beside_another_cluster() {
-    let (rig, other) = (rig("scaling"), rig("neighbour"));
+    let rig = rig("scaling");
+    let other = crate::rig("neighbour");
     declare(&rig, 1, 0);
     rig.windlass("create -f cluster.yaml").ok();
     rig.windlass("update cluster --yes --admin").ok();
@@ -56,7 +59,7 @@ fn groups_grow_and_shrink_by_kops_verbs_beside_another_cluster() {
     );
     assert_eq!(special["status"]["capacity"]["pods"], "17");
 
-    // On a node that came after the image was loaded.
+    // The pod must run on a node that was created after the image was loaded.
     rig.kubectl("cordon nodes-1").ok();
     rig.deploy("web", 1, Value::Null);
     rig.kubectl("uncordon nodes-1").ok();
@@ -64,7 +67,7 @@ fn groups_grow_and_shrink_by_kops_verbs_beside_another_cluster() {
         .ok();
     declare(&rig, 1, 1);
     rig.windlass("up -f cluster.yaml --yes --drain-timeout 5s")
-        .fails_with(&["pod default/web-", "keep-web", "machine was kept"]);
+        .fails_with(&["pod default/web-", "keep-web", "nodes-2 was not terminated"]);
     assert_eq!(node(&rig, "nodes-2")["spec"]["unschedulable"], Value::Null);
 
     kill_at(&rig, "up --yes", ("nodes-2: waiting: pod", 0), true);
@@ -92,7 +95,7 @@ fn groups_grow_and_shrink_by_kops_verbs_beside_another_cluster() {
     });
     reaches(&rig, "web", "web");
 
-    // DNS must move to the control plane before the last worker can go.
+    // CoreDNS must move to the control plane before the last worker can be removed.
     assert!(rig.windlass("delete ig nodes").ok().contains("DESTRUCTIVE"));
     rig.windlass("delete ig nodes --yes").ok();
     assert_eq!(rig.kubectl("get nodes -o name").ok(), "node/master-a-1\n");

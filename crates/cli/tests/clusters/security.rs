@@ -1,9 +1,9 @@
-//! Checks on the cluster of `basics`.
+//! Security checks, which run on the cluster of the scenario in `basics`.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use windlass_pki::Facts;
+use windlass_pki::CertificateInfo;
 use windlass_testkit::{Rig, run};
 
 const VALUE: &str = "swordfish-4711";
@@ -14,12 +14,12 @@ pub fn check(rig: &Rig) {
         "create secret generic unrelated --from-literal=password={VALUE}"
     ))
     .ok();
-    a_workers_credential_reaches_only_its_own(rig);
+    a_workers_credential_reaches_only_its_own_node(rig);
     a_secret_is_in_neither_etcd_nor_the_audit_log(rig);
-    authorities_are_separate_and_keys_are_private(rig);
+    the_cas_are_separate_and_keys_are_private(rig);
 }
 
-fn a_workers_credential_reaches_only_its_own(rig: &Rig) {
+fn a_workers_credential_reaches_only_its_own_node(rig: &Rig) {
     for file in ["kubelet.crt", "kubelet.key"] {
         fs::write(
             rig.path(file),
@@ -109,7 +109,7 @@ fn a_secret_is_in_neither_etcd_nor_the_audit_log(rig: &Rig) {
     assert!(!log.contains(VALUE) && !log.contains(VALUE_IN_BASE64) && !log.contains(&token));
 }
 
-fn authorities_are_separate_and_keys_are_private(rig: &Rig) {
+fn the_cas_are_separate_and_keys_are_private(rig: &Rig) {
     rig.on(
         "control-plane-1",
         &format!("{} --command-timeout 1s get x", etcdctl("windlass-agent")),
@@ -123,7 +123,14 @@ fn authorities_are_separate_and_keys_are_private(rig: &Rig) {
         .ok();
     assert_eq!(sums.lines().count(), 3);
 
-    let days = |pem: &str| Facts::from_pem(pem).unwrap().validity.lifetime().as_hours() / 24;
+    let days = |pem: &str| {
+        CertificateInfo::from_pem(pem)
+            .unwrap()
+            .validity
+            .lifetime()
+            .as_hours()
+            / 24
+    };
     for node in ["control-plane-1", "nodes-1"] {
         assert_eq!(
             rig.on(node, "find /etc/kubernetes/pki -type f ! -name '*.crt' ! -name '*.pub' -printf '%m\\n' | sort -u")
@@ -157,7 +164,7 @@ fn authorities_are_separate_and_keys_are_private(rig: &Rig) {
                 "config view --raw --minify -o jsonpath={.users[0].user.client-certificate-data}",
             )
             .ok();
-        Facts::from_pem(&run(rig.command("base64").arg("-d"), &data).ok())
+        CertificateInfo::from_pem(&run(rig.command("base64").arg("-d"), &data).ok())
             .unwrap()
             .validity
             .lifetime()

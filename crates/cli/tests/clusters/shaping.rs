@@ -1,4 +1,4 @@
-//! What a manifest says about nodes is true on real ones.
+//! The manifest's node settings, checked on real nodes.
 
 use std::fs;
 
@@ -9,10 +9,11 @@ use windlass_testkit::{Rig, eventually, run};
 use crate::security::etcd;
 use crate::{Baseline, rig};
 
-/// systemd would split this, and expand two things in it.
+/// Unless this value is escaped, systemd would split it, and expand `%` and `$HOME`.
 const AWKWARD: &str = "an issuer with spaces, 100% and $HOME";
 
-/// A source of packages that needs no network, as file assets. It has one, `sample`.
+/// Returns file assets that form an apt repository with one package, `sample`, which needs no
+/// network.
 fn package_source(rig: &Rig) -> Vec<Value> {
     let script = r#"mkdir -p data/srv; echo packaged > data/srv/from-package
         printf 'Package: sample\nVersion: 1\nArchitecture: all\nMaintainer: Test <test@example.test>\nDescription: sample\n' > control
@@ -28,7 +29,8 @@ fn package_source(rig: &Rig) -> Vec<Value> {
     ]
 }
 
-/// Those that have no flag, and the same names in kubelet's config file.
+/// Returns settings that have no kubelet flag, and that have the same names in kubelet's config
+/// file.
 fn kubelet_settings() -> Value {
     json!({
         "imageMaximumGCAge": "7h0m0s",
@@ -46,7 +48,8 @@ fn declare(rig: &Rig, groups: &[(&str, Value)]) {
     let mut files = package_source(rig);
     files.push(json!({ "name": "audit.yaml", "content": policy, "roles": ["Master"] }));
     let mut kubelet = kubelet_settings();
-    (kubelet["maxPods"], kubelet["extraArgs"]) = (json!(30), json!({ "max-open-files": 7777 }));
+    kubelet["maxPods"] = json!(30);
+    kubelet["extraArgs"] = json!({ "max-open-files": 7777 });
     let spec = json!({
         "etcdClusters": [
             { "name": "main", "manager": { "listenMetricsURLs": ["http://0.0.0.0:2381"] } },
@@ -126,7 +129,8 @@ fn nodes_are_shaped_as_the_reviewed_plan_says() {
             .json()["kubeletconfig"]
             .take()
     };
-    let (control_plane, worker) = (config("cp-1"), config("nodes-1"));
+    let control_plane = config("cp-1");
+    let worker = config("nodes-1");
     kubelet_settings()
         .as_object()
         .unwrap()
@@ -215,32 +219,33 @@ fn the_control_plane_has_its_settings(rig: &Rig) {
 
 fn later_nodes_run_hooks_in_containers_and_their_own_containerd(rig: &Rig, workers: (&str, Value)) {
     rig.load_busybox();
-    let own_config = "version = 2\n[plugins.'io.containerd.grpc.v1.cri']\nrestrict_oom_score_adj = true # mine\n";
+    let custom_config = "version = 2\n[plugins.'io.containerd.grpc.v1.cri']\nrestrict_oom_score_adj = true # mine\n";
     let container = json!({ "image": "busybox:test", "command": ["/busybox", "sh", "-c", "echo $WORDS > /rootfs/srv/ran"], "environment": { "WORDS": "in a container" } });
-    let own = |name: &str, hook: Value| {
+    let declare_group = |name: &str, hook: Value| {
         let spec = json!({
             "role": "Node",
             "minSize": 1,
             "taints": ["own:NoSchedule"],
             "containerd": { "skipInstall": true },
-            "fileAssets": [{ "name": "config", "path": "/etc/containerd/config.toml", "content": own_config }],
+            "fileAssets": [{ "name": "config", "path": "/etc/containerd/config.toml", "content": custom_config }],
             "hooks": [{ "name": "containerd", "manifest": "Type=notify\nDelegate=yes\nExecStart=/usr/bin/containerd" }, hook],
         });
         declare(rig, &[workers.clone(), (name, spec)]);
     };
-    own(
+    declare_group(
         "bad",
         json!({ "name": "broken", "manifest": "Type=oneshot\nExecStart=/bin/sh -c 'echo no luck; exit 1'" }),
     );
     rig.windlass("up -f cluster.yaml --yes --wait 24h")
         .fails_with(&["bad-1: hook broken.service failed", "no luck"]);
 
-    // It can run pods all the same, so a corrected hook must not erase it unasked.
+    // The node can run pods in spite of its failed hook, so an apply must not replace it without a
+    // rolling update.
     eventually(|| {
         rig.on("bad-1", "test -e /var/lib/windlass/was-healthy")
             .result()
     });
-    own("bad", json!({ "execContainer": container }));
+    declare_group("bad", json!({ "execContainer": container }));
     let plan = eventually(|| {
         let plan = rig.windlass("up -f cluster.yaml").ok();
         if plan.contains("replace instance") {
@@ -252,7 +257,7 @@ fn later_nodes_run_hooks_in_containers_and_their_own_containerd(rig: &Rig, worke
     assert!(plan.contains("bad-1"), "{plan}");
 
     rig.windlass("delete ig bad --yes").ok();
-    own("own", json!({ "execContainer": container }));
+    declare_group("own", json!({ "execContainer": container }));
     rig.windlass("up -f cluster.yaml --yes").ok();
     assert_eq!(
         eventually(|| rig.on("own-1", "cat /srv/ran").result()),
@@ -264,6 +269,6 @@ fn later_nodes_run_hooks_in_containers_and_their_own_containerd(rig: &Rig, worke
             "test ! -e /opt/windlass/bin/containerd; cat /etc/containerd/config.toml"
         )
         .ok(),
-        own_config
+        custom_config
     );
 }

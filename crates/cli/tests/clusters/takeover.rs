@@ -1,3 +1,5 @@
+//! Managing a cluster that the first release of Windlass created.
+
 use serde_json::{Value, json};
 use windlass_testkit::{Rig, eventually};
 
@@ -32,7 +34,8 @@ fn a_cluster_of_the_first_release_is_taken_over_grown_rolled_and_restored() {
     rig.kubectl("create secret generic kept --from-literal=a=before")
         .ok();
     let backup = back_up(&rig);
-    let (addresses, running) = (rig.instances("address"), containers(&rig));
+    let addresses = rig.instances("address");
+    let running = containers(&rig);
 
     rig.use_program(env!("CARGO_BIN_EXE_windlass"));
     assert_eq!(

@@ -1,17 +1,21 @@
+//! Upgrades of Kubernetes and etcd, and the checks before them.
+
 use serde_json::{Value, json};
 use windlass_testkit::{Load, Mirror, Rig, Tally, eventually, link_cache, run};
 
 use crate::security::etcd;
 use crate::{reaches, rig};
 
-/// Two replicas with no budget, which end as a server should: they serve on while their endpoints are withdrawn.
+/// Deploys two replicas without a PodDisruptionBudget, which keep serving while their endpoints are
+/// removed.
 pub fn serve(rig: &Rig) {
     rig.load_busybox();
     rig.deploy("web", 2, json!({ "terminationGracePeriodSeconds": 4 }));
     reaches(rig, "web", "web");
 }
 
-/// With `has_quorum`, the API had no right to be away.
+/// Asserts that no request failed and no acknowledged write was lost. With `has_quorum`, no write
+/// to the API may have failed either.
 pub fn assert_unharmed(rig: &Rig, tally: &Tally, has_quorum: bool) {
     let Tally {
         seconds,
@@ -90,7 +94,7 @@ fn a_highly_available_cluster_upgrades_under_load_without_dropping_a_request() {
             .filter(|line| line["type"] == "finished" && line["step"] == step)
             .collect()
     };
-    let ended: Vec<&str> = finished("terminate")
+    let terminated: Vec<&str> = finished("terminate")
         .iter()
         .map(|event| event["node"].as_str().unwrap())
         .collect();
@@ -101,7 +105,7 @@ fn a_highly_available_cluster_upgrades_under_load_without_dropping_a_request() {
         "control-plane-1",
         "control-plane-2",
     ];
-    assert_eq!(ended, [&first[..], &["nodes-1", "nodes-2"]].concat());
+    assert_eq!(terminated, [&first[..], &["nodes-1", "nodes-2"]].concat());
     assert_eq!(lines[1]["step"], "snapshot");
     let backup = finished("snapshot")[0]["message"]
         .as_str()
@@ -123,7 +127,7 @@ fn a_highly_available_cluster_upgrades_under_load_without_dropping_a_request() {
     );
     assert_eq!(rig.windlass("up").ok(), "No changes.\n");
     rig.windlass("up --kubernetes-version 1.33.4 --yes")
-        .fails_with(&["has run 1.34.3", "nothing was changed"]);
+        .fails_with(&["has already run Kubernetes 1.34.3", "nothing was changed"]);
 }
 
 #[test]
@@ -133,10 +137,8 @@ fn the_preflight_holds_an_upgrade_until_each_action_is_taken_and_new_workers_sta
     let rig = rig("preflight")
         .with_version("1.32.3")
         .with_version("1.33.4");
-    let (gates, served) = (
-        "spec.kubeAPIServer.featureGates",
-        "spec.kubeAPIServer.runtimeConfig",
-    );
+    let gates = "spec.kubeAPIServer.featureGates";
+    let served = "spec.kubeAPIServer.runtimeConfig";
     let set = format!("--set {gates}=WatchBookmark=true --set {served}=api/beta=true");
     rig.windlass(&format!(
         "create cluster --cloud local --kubernetes-version 1.32.3 --node-count 1 --isolated {set}"
@@ -159,7 +161,7 @@ fn the_preflight_holds_an_upgrade_until_each_action_is_taken_and_new_workers_sta
     .ok();
 
     let findings = [
-        "no feature gate WatchBookmark",
+        "feature gate WatchBookmark was removed",
         "selfsubjectreviews of authentication.k8s.io/v1beta1",
         "default/keep-web",
     ];
@@ -236,7 +238,7 @@ fn the_preflight_holds_an_upgrade_until_each_action_is_taken_and_new_workers_sta
         r#"["v2"]"#
     );
 
-    // The way back across an upgrade.
+    // Restoring an older backup is the way to undo an upgrade.
     let backups = crate::restoring::backups(&rig);
     let old = backups
         .iter()
@@ -251,7 +253,7 @@ fn the_preflight_holds_an_upgrade_until_each_action_is_taken_and_new_workers_sta
     assert!(
         rig.windlass(&format!("backup restore {old} --yes"))
             .ok()
-            .contains("too new: nodes-1, nodes-2")
+            .contains("newer than the backup's Kubernetes: nodes-1, nodes-2")
     );
     assert_eq!(kubelets(&rig), ["v1.32.3"; 3].join(" "));
     reaches(&rig, "web", "web");
@@ -261,7 +263,8 @@ fn the_preflight_holds_an_upgrade_until_each_action_is_taken_and_new_workers_sta
 #[ignore = "needs root: see scripts/test"]
 fn etcd_moves_from_3_4_to_3_5_under_load() {
     let rig = rig("etcd");
-    let (mirror, cache) = (Mirror::start().with_etcd_3_4(), rig.path("cache"));
+    let mirror = Mirror::start().with_etcd_3_4();
+    let cache = rig.path("cache");
     link_cache(&cache, &["images"], 0);
     let rig = rig
         .with("WINDLASS_CACHE", &cache)
@@ -290,10 +293,8 @@ fn etcd_moves_from_3_4_to_3_5_under_load() {
     serve(&rig);
 
     declare("3.5.16");
-    let (load, workers) = (
-        Load::start(&rig, "web"),
-        rig.instances("address").split_off(3),
-    );
+    let load = Load::start(&rig, "web");
+    let workers = rig.instances("address").split_off(3);
     assert!(
         rig.windlass("up -f cluster.yaml --yes")
             .ok()

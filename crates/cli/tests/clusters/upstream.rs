@@ -1,3 +1,5 @@
+//! Clusters that are built from upstream release files, which a test mirror serves.
+
 use std::fs;
 
 use serde_json::json;
@@ -9,7 +11,8 @@ use crate::{reaches, rig};
 #[ignore = "needs root: see scripts/test"]
 fn a_mirror_of_upstream_gives_a_cluster_and_a_corrupt_file_gives_none() {
     let rig = rig("upstream");
-    let (mirror, cache) = (Mirror::start(), rig.path("cache"));
+    let mirror = Mirror::start();
+    let cache = rig.path("cache");
     link_cache(&cache, &["images"], 0);
     let rig = rig
         .with("WINDLASS_CACHE", &cache)
@@ -27,13 +30,11 @@ fn a_mirror_of_upstream_gives_a_cluster_and_a_corrupt_file_gives_none() {
     assert!(!rig.state().exists());
 
     spec = mirror.spec();
-    // Settings that no other test's cluster has.
-    (spec["kubelet"], spec["additionalSans"]) = (
-        json!({ "cgroupDriver": "cgroupfs" }),
-        json!(["api.example.test"]),
-    );
-    (spec["networkCIDR"], spec["nonMasqueradeCIDR"]) =
-        (json!("192.168.77.0/24"), json!("10.64.0.0/14"));
+    // No other scenario's cluster has these settings.
+    spec["kubelet"] = json!({ "cgroupDriver": "cgroupfs" });
+    spec["additionalSans"] = json!(["api.example.test"]);
+    spec["networkCIDR"] = json!("192.168.77.0/24");
+    spec["nonMasqueradeCIDR"] = json!("10.64.0.0/14");
     rig.write_manifest(spec, &groups);
     let runc = mirror.file("opencontainers/runc/releases/download/v1.1.15/runc.amd64");
     let intact = fs::read(&runc).unwrap();
@@ -65,7 +66,7 @@ fn a_mirror_of_upstream_gives_a_cluster_and_a_corrupt_file_gives_none() {
     rig.kubectl("--tls-server-name api.example.test get nodes")
         .ok();
 
-    // The checksums were read once, and the lock has them now.
+    // The lockfile has the checksums now, so the mirror is no longer needed.
     drop(mirror);
     assert_eq!(
         rig.windlass("up -f cluster.yaml --yes").ok(),

@@ -1,7 +1,8 @@
 //! Every honoured field reaches a node, a chart or a cloud.
 //!
-//! Nothing that is compared here is a copy of the manifest. Each part is the output of the code that runs in production,
-//! so a field that is only parsed and carried along in a `Cluster` or a `NodeConfig` changes none of them.
+//! Nothing that is compared here is a copy of the manifest. Each part is the output of the code
+//! that runs in production, so a field that is only parsed and carried along in a `Cluster` or a
+//! `NodeConfig` changes none of them.
 
 use std::collections::BTreeMap;
 
@@ -84,9 +85,10 @@ impl Effects {
     }
 }
 
-/// Drops the values that no template of a chart of ours mentions. `cargo xtask check-charts` checks the published charts.
+/// Drops the values that no template of a chart of ours mentions. `cargo xtask check-charts` checks
+/// the published charts.
 fn without_unread_values(mut release: Release) -> Release {
-    if let Chart::Own { files } = &release.chart
+    if let Chart::Inline { files } = &release.chart
         && let Some(values) = release.values.as_object_mut()
     {
         values.retain(|key, _| {
@@ -127,7 +129,7 @@ fn has_effect(sample: &Sample) -> Result<bool> {
     }
     let before = variants::resolve(&before)?;
     let after = variants::resolve(&after)?;
-    // All that a managed cluster takes is for its cloud.
+    // Every field of a managed cluster must show up in its cloud resources.
     let operation = operations::that_reads(&sample.path).filter(|_| !after.platform.is_managed());
     Ok(operation.is_some_and(|operation| (operation.input)(&before) != (operation.input)(&after)))
 }
@@ -148,7 +150,7 @@ fn has_one_value(sample: &Sample) -> bool {
 fn every_honoured_field_reaches_a_node_a_chart_a_cloud_or_an_operation() {
     let samples = samples();
     assert!(samples.len() > 450, "{}", samples.len());
-    let mut faults = Vec::new();
+    let mut problems = Vec::new();
     for sample in samples {
         let needs_cloud = TRIED_ON_GCE.contains(&sample.path.as_str())
             || (sample.path.ends_with("Arm64") && platform_of(&sample) == "local");
@@ -161,23 +163,23 @@ fn every_honoured_field_reaches_a_node_a_chart_a_cloud_or_an_operation() {
             continue;
         }
         match has_effect(&sample) {
-            Err(error) => faults.push(format!(
+            Err(error) => problems.push(format!(
                 "{} {} is refused: {error:#}",
                 sample.kind, sample.path
             )),
             Ok(false) if !has_one_value(&sample) => {
-                faults.push(format!("{} {} has no effect", sample.kind, sample.path))
+                problems.push(format!("{} {} has no effect", sample.kind, sample.path))
             }
             Ok(_) => {}
         }
     }
-    assert!(faults.is_empty(), "{}", faults.join("\n"));
+    assert!(problems.is_empty(), "{}", problems.join("\n"));
 }
 
 /// The test above tries each field on one platform only.
 #[test]
 fn on_gce_and_in_managed_clusters_every_field_has_an_effect_or_a_diagnostic() {
-    // It is `None` if there is an error.
+    // This returns `None` if the manifest has an error.
     let count_warnings = |documents: &[Value]| {
         let (_, warnings) = Manifest::from_values("sample", documents)
             .ok()?
@@ -186,7 +188,7 @@ fn on_gce_and_in_managed_clusters_every_field_has_an_effect_or_a_diagnostic() {
         Some(warnings.0.len())
     };
     let samples = samples();
-    let mut faults = Vec::new();
+    let mut problems = Vec::new();
     let mut tried = 0;
     for platform in [Platform::Gce].into_iter().chain(Platform::managed()) {
         let name = platform.to_string();
@@ -204,21 +206,24 @@ fn on_gce_and_in_managed_clusters_every_field_has_an_effect_or_a_diagnostic() {
                 continue;
             }
             tried += 1;
-            // A sample may leave out a field that this platform requires. Then the field makes the manifest valid.
+            // A sample may leave out a field that this platform requires. Then the field makes the
+            // manifest valid.
             if count_warnings(&before).is_none() {
                 continue;
             }
             match has_effect(&sample) {
                 Ok(true) => {}
-                Ok(false) => faults.push(format!("{name} ignores {} {}", sample.kind, sample.path)),
-                Err(error) => faults.push(format!(
+                Ok(false) => {
+                    problems.push(format!("{name} ignores {} {}", sample.kind, sample.path))
+                }
+                Err(error) => problems.push(format!(
                     "{name} fails with {} {}: {error:#}",
                     sample.kind, sample.path
                 )),
             }
         }
     }
-    assert!(faults.is_empty() && tried > 60, "{tried}: {faults:#?}");
+    assert!(problems.is_empty() && tried > 60, "{tried}: {problems:#?}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What the modules for GCE and GKE ask of Google.
+//! Tests the permissions and settings in the Terraform modules for GCE and GKE.
 
 use std::collections::BTreeSet;
 

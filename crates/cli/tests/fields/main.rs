@@ -1,11 +1,13 @@
-//! Every honoured field has an effect, and every flag exists in the real programs.
+//! Tests that every supported ("honoured") field has an effect, and that every flag exists in the
+//! real Kubernetes binaries.
 
 mod effects;
 mod google;
 mod metrics_firewall;
 mod modules;
 mod operations;
-// The binary's own wiring, so that a new platform's fields are tested without a change here.
+// This reuses the CLI's list of platforms, so that a new platform's fields are tested without a
+// change here.
 #[expect(dead_code, reason = "these tests need only the backends")]
 #[path = "../../src/platforms.rs"]
 mod platforms;
@@ -54,10 +56,11 @@ fn resolve(documents: &[Value]) -> Result<(Cluster, Lockfile, Vec<NodeConfig>), 
     Ok((cluster, lock, configs))
 }
 
-/// A program reads all its flags before it prints its version, so that checks their names and their values' forms.
+/// A binary parses all its flags before it prints its version, so `--version` checks their names
+/// and the syntax of their values.
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn every_flag_is_one_that_the_programs_of_each_tested_minor_take() {
+fn the_binaries_of_each_tested_minor_accept_every_flag() {
     let is_flag = |sample: &Sample| {
         sample.kind == "Cluster"
             && !sample.path.starts_with("kubeDNS")
@@ -111,13 +114,16 @@ fn every_flag_is_one_that_the_programs_of_each_tested_minor_take() {
     }
 }
 
-/// The scheduler checks its gates before it prints its version, and refuses those that it does not know.
+/// The scheduler checks its gates before it prints its version, and refuses those that it does not
+/// know.
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn what_the_catalog_calls_removed_or_locked_is_refused_by_that_minor_and_no_earlier() {
     let catalog: Value = yaml::from_str(include_str!("../../../spec/catalog.yaml")).unwrap();
-    let (versions, mut faults, mut count) = (catalog::tested_versions(), Vec::new(), 0);
-    let takes = |version: &KubernetesVersion, program: &str, argument: &str| {
+    let versions = catalog::tested_versions();
+    let mut problems = Vec::new();
+    let mut count = 0;
+    let accepts = |version: &KubernetesVersion, program: &str, argument: &str| {
         let asset = windlass_testkit::packages(&version.to_string())
             .into_iter()
             .find(|asset| asset.programs.iter().any(|name| name == program));
@@ -136,10 +142,8 @@ fn what_the_catalog_calls_removed_or_locked_is_refused_by_that_minor_and_no_earl
                 .map(str::to_owned)
                 .collect::<Vec<_>>()
         };
-        let (removed, locked) = (
-            &catalog["minors"][index]["removed"],
-            &catalog["minors"][index]["locked"],
-        );
+        let removed = &catalog["minors"][index]["removed"];
+        let locked = &catalog["minors"][index]["locked"];
         let gates = |list: &Value, value| {
             words(list)
                 .into_iter()
@@ -158,21 +162,22 @@ fn what_the_catalog_calls_removed_or_locked_is_refused_by_that_minor_and_no_earl
             .chain(gates(&locked["disabled"], true))
         {
             count += 1;
-            faults.extend(
-                takes(version, program, &argument)
-                    .then(|| format!("{program} {version} takes {argument}")),
-            );
+            if accepts(version, program, &argument) {
+                problems.push(format!("{program} {version} accepts {argument}"));
+            }
         }
         for gate in words(&removed["gates"]).iter().filter(|_| index > 0) {
             let was_known = [true, false].iter().any(|value| {
-                takes(
+                accepts(
                     &versions[index - 1],
                     "kube-scheduler",
                     &format!("--feature-gates={gate}={value}"),
                 )
             });
-            faults.extend((!was_known).then(|| format!("{gate} is gone before {version}")));
+            if !was_known {
+                problems.push(format!("{gate} was removed before {version}"));
+            }
         }
     }
-    assert!(faults.is_empty() && count > 100, "{count}: {faults:#?}");
+    assert!(problems.is_empty() && count > 100, "{count}: {problems:#?}");
 }

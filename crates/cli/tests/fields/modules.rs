@@ -1,4 +1,5 @@
-//! A cloud's resources, as Terraform gets them. That calls nothing but an empty store.
+//! Renders a cluster's cloud resources as a Terraform module. It contacts only an empty bucket on
+//! loopback.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;

@@ -1,4 +1,5 @@
-//! The fields that change what an operation does, and not a file, a chart or a cloud resource that can be rendered.
+//! The fields that change what an operation does, and not a file, a chart or a cloud resource that
+//! can be rendered.
 
 use std::fs;
 use std::path::Path;
@@ -12,9 +13,11 @@ pub struct Operation {
     fields: &'static [&'static str],
     /// The one value that the operation takes from these fields.
     pub input: fn(&Cluster) -> Value,
-    /// The file or the folder below `crates` whose code acts on that value, and the expression by which it reads it.
+    /// The file or the folder below `crates` whose code acts on that value, and the expression by
+    /// which it reads it.
     reader: (&'static str, &'static str),
-    /// The file or the folder of the tests that set the field, and the name by which they do. It is `None` if no test does.
+    /// The file or the folder of the tests that set the field, and the name by which they do. It is
+    /// `None` if no test does.
     shown_in: Option<(&'static str, &'static str)>,
 }
 
@@ -49,19 +52,19 @@ const OPERATIONS: &[Operation] = &[
     },
     Operation {
         fields: &["certificateLifetime"],
-        input: |cluster| json!(cluster.upkeep.certificate_lifetime_seconds),
+        input: |cluster| json!(cluster.maintenance.certificate_lifetime_seconds),
         reader: ("agent/src", ".certificate_lifetime_seconds"),
         shown_in: Some(("cli/tests/clusters", "certificateLifetime")),
     },
     Operation {
         fields: &["etcdClusters[].manager.backupInterval"],
-        input: |cluster| json!(cluster.upkeep.backup_interval_seconds),
+        input: |cluster| json!(cluster.maintenance.backup_interval_seconds),
         reader: ("agent/src/control_plane", ".backup_interval_seconds"),
         shown_in: Some(("cli/tests/clusters", "backupInterval")),
     },
     Operation {
         fields: &["etcdClusters[].manager.backupRetentionDays"],
-        input: |cluster| json!(cluster.upkeep.backup_retention_days),
+        input: |cluster| json!(cluster.maintenance.backup_retention_days),
         reader: ("agent/src/control_plane", ".backup_retention_days"),
         shown_in: None,
     },
@@ -186,21 +189,21 @@ fn mentions(path: &Path, text: &str) -> bool {
 fn each_field_of_an_operation_is_honoured_and_is_read_and_tested_where_the_list_says() {
     let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let samples = samples();
-    let mut faults = Vec::new();
+    let mut problems = Vec::new();
     for operation in OPERATIONS {
         for field in operation.fields {
             if !samples.iter().any(|sample| sample.path == *field) {
-                faults.push(format!("{field} is not an honoured field"));
+                problems.push(format!("{field} is not an honoured field"));
             }
         }
         for (path, text) in [operation.reader].into_iter().chain(operation.shown_in) {
             if !mentions(&crates.join(path), text) {
-                faults.push(format!(
+                problems.push(format!(
                     "{:?}: crates/{path} does not mention {text}",
                     operation.fields
                 ));
             }
         }
     }
-    assert!(faults.is_empty(), "{}", faults.join("\n"));
+    assert!(problems.is_empty(), "{}", problems.join("\n"));
 }

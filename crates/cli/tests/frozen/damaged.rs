@@ -1,4 +1,5 @@
-//! A state that has lost a document stops every command that would guess, and names the command that repairs it.
+//! A state that has lost a document stops every command that would guess, and names the command
+//! that repairs it.
 
 use std::fs;
 
@@ -9,7 +10,7 @@ use crate::format_1;
 
 const STATE: &str = "store/windlass/shaped";
 
-/// The frozen cluster, with its lease given back.
+/// The frozen cluster, with its lease released.
 fn cluster() -> Home {
     let home = format_1();
     home.windlass("unlock --yes").ok();
@@ -26,9 +27,10 @@ fn data(home: &Home, path: &str) -> Value {
         .take()
 }
 
-/// Writes the kit that an apply leaves beside the backups. `inventory` is laid over the state's.
-fn write_kit(home: &Home, inventory: Value) {
-    let mut kit = json!({
+/// Writes the recovery bundle that an apply leaves beside the backups. `inventory` is laid over the
+/// state's.
+fn write_bundle(home: &Home, inventory: Value) {
+    let mut bundle = json!({
         "manifest": data(home, "manifest.json")["documents"],
         "lock": data(home, "lock.json"),
         "inventory": data(home, "inventory.json"),
@@ -36,16 +38,16 @@ fn write_kit(home: &Home, inventory: Value) {
         "formerStores": [],
         "isDeleted": false,
     });
-    let copy = kit["inventory"]["keyring"]["copy"]
+    let copy = bundle["inventory"]["keyring"]["copy"]
         .as_str()
         .unwrap()
         .to_owned();
-    kit["private"][&copy] = data(home, &format!("private/{copy}.json"));
-    windlass_addons::merge(&mut kit["inventory"], inventory);
-    let id = kit["lock"]["id"].as_str().unwrap();
+    bundle["private"][&copy] = data(home, &format!("private/{copy}.json"));
+    windlass_addons::merge(&mut bundle["inventory"], inventory);
+    let id = bundle["lock"]["id"].as_str().unwrap();
     home.write(
         &format!("store/windlass/_backups/shaped/kits/{id}.json"),
-        windlass_state::encode(&kit),
+        windlass_state::encode(&bundle),
     );
 }
 
@@ -84,7 +86,7 @@ fn a_missing_manifest_is_never_replaced_by_the_default_cluster() {
 fn the_newest_revision_that_format_1_has_only_beside_the_backups_is_restored() {
     let home = cluster();
     let manifest = home.windlass("get all -o yaml").ok();
-    write_kit(&home, json!({}));
+    write_bundle(&home, json!({}));
     remove(&home, "manifest.json");
     let refusal = home
         .windlass("up --name shaped")
@@ -130,10 +132,10 @@ fn a_damaged_revision_hides_no_other() {
 }
 
 #[test]
-fn a_missing_lock_stops_every_command_before_it_writes_and_comes_back_from_the_kit() {
+fn a_missing_lock_stops_every_command_before_it_writes_and_comes_back_from_the_bundle() {
     let home = cluster();
     let lock = data(&home, "lock.json");
-    write_kit(&home, json!({}));
+    write_bundle(&home, json!({}));
     remove(&home, "lock.json");
     let before = home.files("store");
 
@@ -165,7 +167,7 @@ fn a_state_that_is_older_than_its_backups_changes_nothing_until_it_is_recovered(
     fs::copy(&manifest, &older).unwrap();
     home.windlass("edit instancegroup nodes --set spec.maxSize=9")
         .ok();
-    write_kit(
+    write_bundle(
         &home,
         json!({ "stamp": { "serial": 7, "digest": "0123456789abcdef", "documents": [] } }),
     );
@@ -189,7 +191,7 @@ fn a_state_that_is_older_than_its_backups_changes_nothing_until_it_is_recovered(
     assert!(
         home.windlass("state recover")
             .ok()
-            .contains("The state is whole")
+            .contains("The state is complete")
     );
 }
 
@@ -211,14 +213,14 @@ fn a_copy_of_a_key_that_a_killed_command_left_in_a_key_store_is_removed() {
     assert!(
         home.windlass("update cluster")
             .ok()
-            .contains("old copies are left")
+            .contains("unused copies of keys are still stored")
     );
     home.windlass("delete secret dockerconfig --yes").ok();
     assert_eq!(home.files("keys"), "");
 }
 
 #[test]
-fn a_state_of_format_1_is_older_than_a_kit_with_a_manifest_that_it_has_never_had() {
+fn a_state_of_format_1_is_older_than_a_bundle_with_a_manifest_that_it_has_never_had() {
     let home = cluster();
     let (manifest, older) = (
         home.path(&format!("{STATE}/manifest.json")),
@@ -227,13 +229,13 @@ fn a_state_of_format_1_is_older_than_a_kit_with_a_manifest_that_it_has_never_had
     fs::copy(&manifest, &older).unwrap();
     home.windlass("edit instancegroup nodes --set spec.maxSize=9")
         .ok();
-    write_kit(&home, json!({}));
+    write_bundle(&home, json!({}));
     fs::copy(&older, &manifest).unwrap();
     remove(&home, "history/000005.json");
 
     let refusal = home
         .windlass("up --name shaped")
-        .fails_with(&["is older than the cluster", "not in its history"]);
+        .fails_with(&["is older than the cluster", "not in the state's history"]);
     home.windlass(&suggested_command(&refusal.stderr)).ok();
     assert!(home.windlass("get all -o yaml").ok().contains("maxSize: 9"));
     home.windlass("update cluster").ok();

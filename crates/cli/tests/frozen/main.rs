@@ -1,6 +1,7 @@
-//! What earlier versions stored must open in this one. Each folder here was written by a real `up`, and never changes.
+//! What earlier versions stored must open in this one. Each directory here was written by a real
+//! `up`, and never changes.
 //!
-//! Its keys belong to a cluster that is gone. The agent's program is left out.
+//! Its keys belong to a cluster that is gone. The agent's binary is left out.
 
 mod damaged;
 
@@ -30,7 +31,7 @@ fn format_1() -> Home {
 }
 
 #[test]
-fn format_1_opens_whole() {
+fn every_document_of_format_1_can_be_read() {
     let home = format_1();
     let store = home.path("store").display().to_string();
     assert_eq!(
@@ -57,7 +58,7 @@ fn format_1_opens_whole() {
             .contains("It was held by frozen@sample")
     );
 
-    // Its machines are gone, so the plan makes them. No key and no node config may differ.
+    // Its machines are gone, so the plan creates them. No key and no node config may differ.
     let plan = home.windlass("update cluster -o json").json();
     for step in plan["steps"].as_array().unwrap() {
         let is_addons =
@@ -78,7 +79,7 @@ fn format_1_opens_whole() {
             let state = Store::open(&store, Access::default())
                 .unwrap()
                 .cluster(&"shaped".parse().unwrap());
-            assert_eq!(documents::admissions(&state).await.unwrap().len(), 2);
+            assert_eq!(documents::node_records(&state).await.unwrap().len(), 2);
             assert_eq!(
                 state
                     .require(&documents::etcd("events"))
@@ -97,7 +98,7 @@ fn format_1_opens_whole() {
                 1
             );
             for revision in state
-                .require(&documents::publication())
+                .require(&documents::active_revisions())
                 .await
                 .unwrap()
                 .groups

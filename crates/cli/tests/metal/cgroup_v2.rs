@@ -1,10 +1,13 @@
+//! A worker in a virtual machine, which has cgroup v2 and containerd 2.
+
 use serde_json::json;
 use windlass_testkit::metal::Metal;
 use windlass_testkit::{eventually, run};
 
 use crate::{metal, up};
 
-/// The worker has a kernel of its own, so this is also where the settings of the kernel can be seen.
+/// The worker has a kernel of its own, so this is also where the settings of the kernel can be
+/// seen.
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn a_worker_on_cgroup_v2_with_containerd_2_runs_pods_within_their_limits() {
@@ -43,7 +46,8 @@ fn a_worker_on_cgroup_v2_with_containerd_2_runs_pods_within_their_limits() {
     let spec = json!({ "nodeName": "vm", "restartPolicy": "Never", "containers": [container] });
     let pod = json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": "greedy" }, "spec": spec });
     run(&mut rig.kubectl_command("create -f -"), &pod.to_string()).ok();
-    // containerd can miss the kernel's notice when a container ends this quickly, so the test asks for the signal.
+    // containerd can miss the kernel's notice when a container ends this quickly, so the test asks
+    // for the signal.
     let exit_code = eventually(|| {
         let code =
             rig.kubectl("get pod greedy -o jsonpath={.status.containerStatuses[0].state.terminated.exitCode}").ok();

@@ -1,3 +1,5 @@
+//! The preflight checks of a host's firewall and of the agent's binary.
+
 use serde_json::json;
 use windlass_testkit::run;
 

@@ -1,3 +1,5 @@
+//! Hosts that fail their preflight checks, become unreachable, or break during an update.
+
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -18,7 +20,7 @@ fn assert_in_service(metal: &Metal) {
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn the_faults_of_all_hosts_are_told_together_and_nothing_is_changed() {
+fn the_problems_of_all_hosts_are_reported_together_and_nothing_is_changed() {
     let metal = metal("unfit", &["a", "b", "c", "d"]);
     metal.on("a", "mkdir /etc/kubernetes; touch /etc/kubernetes/admin.conf; systemd-run busybox httpd -f -p 2379").ok();
     metal
@@ -30,20 +32,20 @@ fn the_faults_of_all_hosts_are_told_together_and_nothing_is_changed() {
     metal.on("b", "nft 'table ip own { chain in { type filter hook input priority 0; tcp dport 10250 drop; }; }'").ok();
     metal.on("c", "rm /etc/sudoers.d/*").ok();
     metal.on("d", CUT_SSH).ok();
-    let before = metal.picture("a");
+    let before = metal.host_snapshot("a");
     metal.write_manifest(json!({}), &["a"], &["b", "c", "d"]);
     let blocked = format!("can't reach {}:10250", metal.address("b"));
     let causes = [
-        "Kubernetes already",
+        "Kubernetes is already installed",
         "port 2379",
-        "host name \"a\" too",
+        "the same hostname, \"a\"",
         "use Debian",
         &blocked,
         "sudo:",
         "Connection refused",
     ];
     up(&metal)
-        .fails_with(&["4 of 4 hosts are not fit"])
+        .fails_with(&["4 of 4 hosts failed the preflight checks"])
         .fails_with(&causes);
     metal.assert_as_before("a", &before);
     assert!(!metal.rig.state().join("manifest.json").exists());
@@ -51,10 +53,10 @@ fn the_faults_of_all_hosts_are_told_together_and_nothing_is_changed() {
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn each_mishap_ends_with_its_cause_named_and_the_cluster_serving() {
+fn each_failure_ends_with_its_cause_named_and_the_cluster_serving() {
     let metal = metal("mishaps", &["a", "v", "w"]);
     let rig = &metal.rig;
-    let before = metal.picture("v");
+    let before = metal.host_snapshot("v");
     let write = |version: &str, kubelet: Value, workers: &[&str]| {
         metal.write_manifest(json!({ "kubernetesVersion": version }), &["a"], workers);
         let text = fs::read_to_string(rig.path("cluster.yaml")).unwrap();
@@ -68,7 +70,7 @@ fn each_mishap_ends_with_its_cause_named_and_the_cluster_serving() {
     up(&metal).ok();
     serve(&metal);
 
-    // A failed check, a key that the host does not take, and a host key that has changed.
+    // A failed preflight check, a rejected SSH key and a changed host key each stop `up`.
     metal
         .on("v", "systemd-run --unit=squatter busybox httpd -f -p 10250")
         .ok();
@@ -117,7 +119,7 @@ fn each_mishap_ends_with_its_cause_named_and_the_cluster_serving() {
         "--delete-node-volumes",
     ]);
 
-    // Only what has changed restarts, and a config that breaks kubelet is taken back.
+    // Only what has changed restarts, and a config that breaks kubelet is rolled back.
     let processes = || {
         metal
             .on(
@@ -149,9 +151,13 @@ fn each_mishap_ends_with_its_cause_named_and_the_cluster_serving() {
     up(&metal).fails_with(&[
         "w failed",
         "unknown flag: --no-such-flag",
-        "went back to its last config",
+        "rolled back to its previous config",
     ]);
-    assert!(rig.windlass("status").ok().contains("w went back"));
+    assert!(
+        rig.windlass("status")
+            .ok()
+            .contains("w rolled back its last in-place update")
+    );
     assert_in_service(&metal);
 
     // The connection drops once the worker is drained, and stays down.
@@ -169,10 +175,10 @@ fn each_mishap_ends_with_its_cause_named_and_the_cluster_serving() {
     metal.on("w", CUT_SSH).ok();
     events.for_each(drop);
     let outcome = upgrade.wait_with_output().unwrap();
-    let said = String::from_utf8_lossy(&outcome.stderr);
+    let output = String::from_utf8_lossy(&outcome.stderr);
     assert!(
-        !outcome.status.success() && said.contains("can't reach operator1@w over SSH"),
-        "{said}"
+        !outcome.status.success() && output.contains("can't reach operator1@w over SSH"),
+        "{output}"
     );
     assert_in_service(&metal);
     metal.on("w", "systemctl start ssh").ok();
@@ -185,14 +191,14 @@ fn each_mishap_ends_with_its_cause_named_and_the_cluster_serving() {
 
     rig.kubectl("delete pv data").ok();
 
-    // A host that is out of reach leaves only when it is given up, and can be cleaned later.
+    // A host that is unreachable leaves only when it is given up, and can be cleaned later.
     rig.windlass("metal give-up v --yes")
         .fails_with(&["answers over SSH"]);
     rig.windlass("metal discard root@v --yes")
         .fails_with(&["is host v of cluster mishaps"]);
     metal.cut_power("v");
     write("1.34.3", json!({}), &["w"]);
-    up(&metal).fails_with(&["out of reach", "metal give-up"]);
+    up(&metal).fails_with(&["must be cleaned are unreachable", "metal give-up"]);
     rig.windlass("metal give-up v --yes").ok();
     up(&metal).ok();
     assert_eq!(of_nodes(&metal, "metadata.name"), "a w");
@@ -205,21 +211,24 @@ fn each_mishap_ends_with_its_cause_named_and_the_cluster_serving() {
 #[ignore = "needs root: see scripts/test"]
 fn a_worker_is_cleaned_without_the_api_only_with_cloudonly() {
     let metal = metal("undrained", &["a", "w"]);
-    let before = metal.picture("w");
+    let before = metal.host_snapshot("w");
     metal.write_manifest(json!({}), &["a"], &["w"]);
     up(&metal).ok();
 
     metal.cut_power("a");
     metal.write_manifest(json!({}), &["a"], &[]);
     let advice = "update cluster --name undrained --cloudonly --yes";
-    up(&metal).fails_with(&["w was kept", advice]);
+    up(&metal).fails_with(&["w was not removed", advice]);
     metal.on("w", "pidof kubelet").ok();
-    let said = run(&mut metal.rig.bare(advice), "");
-    assert!(said.stderr.contains("w goes without a drain"), "{said:?}");
-    said.ok();
+    let output = run(&mut metal.rig.bare(advice), "");
+    assert!(
+        output.stderr.contains("w is terminated without a drain"),
+        "{output:?}"
+    );
+    output.ok();
     metal.assert_as_before("w", &before);
 
-    // Its Node goes once the control plane is back.
+    // The worker's Node is deleted once the control plane is back.
     metal.power_on("a");
     up(&metal).ok();
     assert_eq!(of_nodes(&metal, "metadata.name"), "a");

@@ -1,3 +1,5 @@
+//! The whole life of a cluster on SSH hosts: creation, upgrade, backup, restore and deletion.
+
 use serde_json::json;
 use windlass_testkit::eventually;
 use windlass_testkit::metal::ADDRESS;
@@ -6,12 +8,12 @@ use crate::{assert_serves, finished, metal, of_nodes, serve, up};
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn bare_hosts_become_a_cluster_that_upgrades_in_place_and_are_given_back_as_they_were() {
+fn bare_hosts_become_a_cluster_that_upgrades_in_place_and_are_restored_when_it_is_deleted() {
     let hosts = ["a", "b", "c", "w"];
     let metal = metal("hosts", &hosts);
     let rig = &metal.rig;
     metal.on("w", "! type -P kubelet containerd etcd runc; mkdir -p /opt/cni/bin; echo mine >/opt/cni/bin/ptp").ok();
-    let before = hosts.map(|host| metal.picture(host));
+    let before = hosts.map(|host| metal.host_snapshot(host));
     let write = |version: &str, control_planes| {
         metal.write_manifest(
             json!({ "kubernetesVersion": version }),
@@ -36,7 +38,8 @@ fn bare_hosts_become_a_cluster_that_upgrades_in_place_and_are_given_back_as_they
     // From here on the worker is behind a jump host.
     metal.configure_ssh("Host w\nProxyJump root@c");
     write("1.34.3", &hosts[..3]);
-    let (machines, load) = (of_nodes(&metal, "metadata.uid"), metal.load("web"));
+    let node_uids = of_nodes(&metal, "metadata.uid");
+    let load = metal.load("web");
     let upgrade = rig.windlass("up -f cluster.yaml --yes -o json");
     let tally = load.stop();
     upgrade.clone().ok();
@@ -51,9 +54,13 @@ fn bare_hosts_become_a_cluster_that_upgrades_in_place_and_are_given_back_as_they
         "{:?}",
         tally.skews
     );
-    let kept = rig.kubectl("get configmaps -o name").ok();
+    let config_maps = rig.kubectl("get configmaps -o name").ok();
     assert!(
-        !tally.acknowledged.is_empty() && tally.acknowledged.iter().all(|name| kept.contains(name))
+        !tally.acknowledged.is_empty()
+            && tally
+                .acknowledged
+                .iter()
+                .all(|name| config_maps.contains(name))
     );
     assert_eq!(finished(&upgrade, "swap"), ["a", "b", "c", "a", "b", "w"]);
     assert_eq!(finished(&upgrade, "drain"), ["c", "a", "b", "w"]);
@@ -61,7 +68,7 @@ fn bare_hosts_become_a_cluster_that_upgrades_in_place_and_are_given_back_as_they
         of_nodes(&metal, "status.nodeInfo.kubeletVersion"),
         ["v1.34.3"; 4].join(" ")
     );
-    assert_eq!(of_nodes(&metal, "metadata.uid"), machines);
+    assert_eq!(of_nodes(&metal, "metadata.uid"), node_uids);
     for host in &hosts[..3] {
         eventually(|| {
             metal
@@ -70,13 +77,15 @@ fn bare_hosts_become_a_cluster_that_upgrades_in_place_and_are_given_back_as_they
         });
     }
 
-    // Without its first control plane, and with no balancer.
-    ["a", "w"].iter().for_each(|host| metal.cut_power(host));
+    // The API stays reachable without the first control plane, although there is no load balancer.
+    metal.cut_power("a");
+    metal.cut_power("w");
     rig.windlass("status")
         .fails_with(&["can't reach root@a over SSH"]);
     rig.windlass("export kubeconfig --admin").ok();
     eventually(|| rig.kubectl("create configmap meanwhile").result());
-    ["a", "w"].iter().for_each(|host| metal.power_on(host));
+    metal.power_on("a");
+    metal.power_on("w");
     rig.windlass("validate cluster --wait 3m").ok();
     assert_serves(&metal);
 
@@ -125,13 +134,18 @@ containerd.runtimes.runc = { runtime_type = "io.containerd.runc.v2", options.Sys
 "#;
     let unit =
         "[Service]\nType=notify\nDelegate=yes\nKillMode=process\nExecStart=/usr/bin/containerd";
-    let own = "mkdir /etc/containerd; printf %s 'CONFIG' >/etc/containerd/config.toml
+    let install_containerd = "mkdir /etc/containerd; printf %s 'CONFIG' >/etc/containerd/config.toml
         echo 'UNIT' >/etc/systemd/system/containerd.service; systemctl start containerd; ctr namespaces create mine";
     metal
-        .on("a", &own.replace("CONFIG", config).replace("UNIT", unit))
+        .on(
+            "a",
+            &install_containerd
+                .replace("CONFIG", config)
+                .replace("UNIT", unit),
+        )
         .ok();
     metal.write_manifest(json!({}), &["a"], &[]);
-    up(&metal).fails_with(&["it has a containerd already", "skipInstall"]);
+    up(&metal).fails_with(&["containerd is already installed", "skipInstall"]);
 
     let fields = json!({
         "containerd": { "skipInstall": true, "version": null, "runc": null },

@@ -20,7 +20,8 @@ fn up(metal: &Metal) -> Outcome {
     metal.rig.windlass("up -f cluster.yaml --yes --wait 3m")
 }
 
-/// Two replicas that may run anywhere, and serve on while their endpoints are withdrawn.
+/// Deploys two replicas that may run on any node, and that keep serving while their endpoints are
+/// removed.
 fn serve(metal: &Metal) {
     let anywhere =
         json!([{ "key": "node-role.kubernetes.io/control-plane", "operator": "Exists" }]);
@@ -44,6 +45,7 @@ fn assert_serves(metal: &Metal) {
     );
 }
 
+/// Returns one field of every Node, separated by spaces.
 fn of_nodes(metal: &Metal, path: &str) -> String {
     metal
         .rig

@@ -1,3 +1,5 @@
+//! Updating the hosts' agents, and recovering a state that was restored from an old copy.
+
 use std::process::Command;
 
 use serde_json::json;
@@ -7,7 +9,7 @@ use crate::{metal, of_nodes, up};
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn hosts_take_a_new_agent_in_place_and_give_an_older_state_its_keys_and_hosts_back() {
+fn hosts_update_their_agents_and_an_older_state_is_recovered_from_them() {
     let mut metal = metal("older", &["a", "w"]);
     let state = metal.rig.state().display().to_string();
     let shell = |script: String| run(Command::new("sh").args(["-euc", &script]), "").ok();

@@ -1,3 +1,5 @@
+//! Clusters on EKS, against moto.
+
 use std::process::Stdio;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -14,8 +16,8 @@ fn account(name: &str) -> Aws {
     Aws::start(PROGRAM, name)
 }
 
-/// OpenTofu, and its providers.
-fn engines(aws: &Aws) -> usize {
+/// Counts the running processes of OpenTofu and its providers.
+fn opentofu_processes(aws: &Aws) -> usize {
     let mark = format!("HOME={}\0", aws.rig.home.path().display());
     let is_one = |process: &std::path::PathBuf| {
         let read = |name| {
@@ -36,14 +38,15 @@ fn engines(aws: &Aws) -> usize {
 #[ignore = "needs root: see scripts/test"]
 fn an_apply_that_is_killed_or_loses_its_lease_stops_opentofu_and_the_next_goes_on() {
     let aws = account("killed");
-    let (rig, before) = (&aws.rig, aws.account());
+    let rig = &aws.rig;
+    let before = aws.account();
 
     // The VPC exists by then, and OpenTofu has not stored it.
     let mut killed = aws.run_until(&format!("{CREATE} --yes"), "ec2:CreateSubnet");
-    assert!(engines(&aws) > 1);
+    assert!(opentofu_processes(&aws) > 1);
     host::kill(&mut killed, false);
     eventually(|| {
-        (engines(&aws) == 0)
+        (opentofu_processes(&aws) == 0)
             .then_some(())
             .ok_or("OpenTofu still runs")
     });
@@ -57,12 +60,12 @@ fn an_apply_that_is_killed_or_loses_its_lease_stops_opentofu_and_the_next_goes_o
         "{said}"
     );
     eventually(|| {
-        (engines(&aws) == 0)
+        (opentofu_processes(&aws) == 0)
             .then_some(())
             .ok_or("OpenTofu still runs")
     });
 
-    *aws.front() = Default::default();
+    *aws.proxy() = Default::default();
     let plan = rig.windlass("update cluster --yes -o json").json();
     let makes_cluster =
         |step: &Value| step["kind"] == "aws_eks_cluster" && step["action"] == "create";
@@ -94,15 +97,14 @@ fn an_apply_that_is_killed_or_loses_its_lease_stops_opentofu_and_the_next_goes_o
     assert_eq!(windlass_plan::diff("", &before, &aws.account()), []);
 }
 
-/// A real local cluster stands in for the one that EKS would run, and a script for the AWS CLI. Returns the search path.
-fn put_behind(aws: &Aws, real: &Rig) -> String {
+/// A real local cluster stands in for the one that EKS would run, and a script for the AWS CLI.
+/// Returns the search path.
+fn back_with_real_cluster(aws: &Aws, real: &Rig) -> String {
     real.windlass("up --node-count 1 --isolated --yes").ok();
     real.kubectl("label node nodes-1 windlass/group=nodes").ok();
     let config = real.kubectl("config view --raw -o json").json();
-    let (cluster, user) = (
-        &config["clusters"][0]["cluster"],
-        &config["users"][0]["user"],
-    );
+    let cluster = &config["clusters"][0]["cluster"];
+    let user = &config["users"][0]["user"];
     let api =
         json!({ "server": cluster["server"], "authority": cluster["certificate-authority-data"] });
     aws.request("eks", "POST", "/rig/eks", &[], &api.to_string())
@@ -127,8 +129,9 @@ fn put_behind(aws: &Aws, real: &Rig) -> String {
 #[ignore = "needs root: see scripts/test"]
 fn a_managed_cluster_is_reached_through_its_plugin_and_upgrades_control_plane_first() {
     let aws = account("used");
-    let (rig, real) = (&aws.rig, Rig::new(PROGRAM, "real"));
-    let path = put_behind(&aws, &real);
+    let rig = &aws.rig;
+    let real = Rig::new(PROGRAM, "real");
+    let path = back_with_real_cluster(&aws, &real);
     let windlass = |words: &str| {
         run(
             rig.bare(&format!("--name used {words}")).env("PATH", &path),
@@ -151,7 +154,7 @@ fn a_managed_cluster_is_reached_through_its_plugin_and_upgrades_control_plane_fi
     .fails_with(&["install the AWS CLI"]);
     windlass("backup create").fails_with(&["eks runs this cluster's machines"]);
 
-    // A budget that allows no eviction stops the upgrade, as it does anywhere.
+    // A PodDisruptionBudget that allows no eviction stops the upgrade, as it does anywhere.
     real.load_busybox();
     real.deploy("web", 1, json!({}));
     real.kubectl("create pdb web --selector app=web --min-available 1")
@@ -169,7 +172,7 @@ fn a_managed_cluster_is_reached_through_its_plugin_and_upgrades_control_plane_fi
                 .as_object()
                 .unwrap()
                 .values()
-                .all(|own| own["version"] == "1.34"),
+                .all(|pool| pool["version"] == "1.34"),
         "{cluster}"
     );
     let addons = cluster["addons"].as_object().unwrap();
@@ -181,7 +184,7 @@ fn a_managed_cluster_is_reached_through_its_plugin_and_upgrades_control_plane_fi
         "{cluster}"
     );
 
-    // The lock is as if an earlier catalog had resolved `portable` to the minor that runs.
+    // The lockfile is as if an earlier catalog had resolved `portable` to the minor that runs.
     const LOCK: &str = "/state/windlass/used/lock.json";
     let mut lock: Value =
         serde_json::from_str(&aws.request("s3", "GET", LOCK, &[], "").unwrap()).unwrap();
@@ -203,7 +206,7 @@ fn a_managed_cluster_is_reached_through_its_plugin_and_upgrades_control_plane_fi
             .contains("kubernetesVersion: portable")
     );
     // The cluster that stands in does not follow.
-    windlass("up --yes --wait 1s").fails_with(&["nodes-1: the node still runs 1.34"]);
+    windlass("up --yes --wait 1s").fails_with(&["nodes-1: the node still runs Kubernetes 1.34"]);
     assert_eq!(aws.account()["eks"]["used"]["version"], "1.35");
 
     windlass("delete cluster --yes").ok();
@@ -219,7 +222,7 @@ fn a_managed_cluster_is_reached_through_its_plugin_and_upgrades_control_plane_fi
 fn eks_keeps_other_peoples_tags_and_its_volumes_and_takes_its_load_balancers_along() {
     let aws = account("shop");
     let real = Rig::new(PROGRAM, "real");
-    let path = put_behind(&aws, &real);
+    let path = back_with_real_cluster(&aws, &real);
     let command = |words: &str| {
         let mut command = aws.rig.bare(&format!("--name shop {words}"));
         command.env("PATH", &path);
@@ -247,10 +250,11 @@ fn eks_keeps_other_peoples_tags_and_its_volumes_and_takes_its_load_balancers_alo
     let tags = &aws.account()["ec2"][&vpc];
     assert!(tags["billing"] == "42" && tags["team"].is_null(), "{tags}");
 
-    // This load balancer's Service has gone already, so only its place in the cluster's VPC says whose it is.
-    aws.make_classic_balancer("shop", "orphan", &subnet);
-    let provisioned = aws.make_volume(&[]);
-    let imported = aws.make_volume(&[]);
+    // This load balancer's Service has gone already, so only its place in the cluster's VPC says
+    // whose it is.
+    aws.create_classic_load_balancer("shop", "orphan", &subnet);
+    let provisioned = aws.create_volume(&[]);
+    let imported = aws.create_volume(&[]);
     let volume = |name: &str, handle: &str, annotations: Value| {
         json!({
             "apiVersion": "v1", "kind": "PersistentVolume", "metadata": { "name": name, "annotations": annotations },
@@ -280,7 +284,8 @@ fn eks_keeps_other_peoples_tags_and_its_volumes_and_takes_its_load_balancers_alo
     )
     .ok();
 
-    // The test plays the controllers, which need the control plane until they have deleted their load balancers.
+    // The test plays the controllers, which need the control plane until they have deleted their
+    // load balancers.
     let mut deletion = command("delete cluster --yes")
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
@@ -335,10 +340,10 @@ fn pools(aws: &Aws) -> Vec<String> {
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
-fn a_pool_is_deleted_only_once_its_successor_exists_and_its_budgets_have_let_it_drain() {
+fn a_pool_is_deleted_only_once_its_successor_exists_and_its_disruption_budgets_have_let_it_drain() {
     let aws = account("pools");
     let real = Rig::new(PROGRAM, "real");
-    let path = put_behind(&aws, &real);
+    let path = back_with_real_cluster(&aws, &real);
     let windlass = |words: &str| {
         run(
             aws.rig
@@ -365,7 +370,7 @@ fn a_pool_is_deleted_only_once_its_successor_exists_and_its_budgets_have_let_it_
     windlass("update cluster --yes --drain-timeout 5s").fails_with(&[
         "default/web",
         "disruption budget",
-        "pool was kept",
+        "was not deleted",
     ]);
     assert_eq!(pools(&aws).len(), 2);
     assert!(real.kubectl("get node nodes-1 -o json").json()["spec"]["unschedulable"] != true);

@@ -1,3 +1,5 @@
+//! The Terraform files for GCE, GKE, EKS and AKS, as the real providers plan them.
+
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::json;
 use windlass_testkit::aws::Aws;

@@ -1,3 +1,5 @@
+//! A cluster on the mocked GCE, whose instances are real machines.
+
 use serde_json::json;
 use windlass_testkit::cloud::stand_in;
 use windlass_testkit::gce::{ADDRESS, API, Flaw, Gce, METADATA, PROJECT};
@@ -37,7 +39,9 @@ fn machines_boot_from_their_scripts_join_by_sound_tokens_only_and_roll() {
     drop(Rig::new(PROGRAM, "warm").with_version(OLD));
     let mut gce = Gce::start(PROGRAM, "real");
     gce.run_machines();
-    let (_logs, rig, mirror) = (Logs(&gce), &gce.rig, Mirror::start_at(ADDRESS));
+    let _logs = Logs(&gce);
+    let rig = &gce.rig;
+    let mirror = Mirror::start_at(ADDRESS);
     let windlass = |words: &str| {
         run(
             rig.bare(&format!("--name real {words}"))
@@ -90,7 +94,8 @@ fn machines_boot_from_their_scripts_join_by_sound_tokens_only_and_roll() {
     from_pod(METADATA).fails_with(&["timed out"]);
     gce.on(worker, &format!("curl -sS -m 2 {METADATA}")).ok();
 
-    // Google's guest agent gives a node its load balancers' addresses, and the health checks go to those.
+    // Google's guest agent gives a node its load balancers' addresses, and the health checks go to
+    // those.
     rig.kubectl("create service loadbalancer local --tcp=80")
         .ok();
     rig.kubectl(r#"patch service local -p {"spec":{"externalTrafficPolicy":"Local","healthCheckNodePort":30001}}"#)
@@ -112,7 +117,10 @@ fn machines_boot_from_their_scripts_join_by_sound_tokens_only_and_roll() {
     let flaws = [
         (Flaw::Forged, "not signed by Google"),
         (Flaw::Expired, "has expired"),
-        (Flaw::OfAnotherProject, "no instance of the cluster"),
+        (
+            Flaw::OfAnotherProject,
+            "does not belong to an instance in the cluster",
+        ),
         (Flaw::OfAnotherMachine, "another machine"),
         (Flaw::ForAnotherAudience, "another audience"),
         (Flaw::OfNoGroup, "in no group"),
@@ -141,7 +149,7 @@ fn machines_boot_from_their_scripts_join_by_sound_tokens_only_and_roll() {
     windlass("validate cluster --wait 3m").ok();
     rig.assert_exec_works(&gce.instances("cp")[0]);
 
-    // Groups make a worker and the control plane anew, under their names.
+    // The groups recreate a worker and the control plane under their old names.
     let first = gce.instances("");
     [late, &gce.instances("cp")[0]]
         .iter()
@@ -212,6 +220,6 @@ fn machines_boot_from_their_scripts_join_by_sound_tokens_only_and_roll() {
             "storage.objects.create"
         ]
         .iter()
-        .all(|own| project.used.contains(*own))
+        .all(|permission| project.used.contains(*permission))
     );
 }

@@ -1,4 +1,4 @@
-//! A project on which a cluster can't come up is refused before anything is made in it.
+//! A project on which a cluster can't come up is refused before anything is created in it.
 
 use serde_json::json;
 use windlass_testkit::gce::{API, Gce, PROJECT};

@@ -1,4 +1,5 @@
-//! What a cluster on GCE may overwrite, delete and believe. These run no machines of GCE.
+//! What a cluster on GCE may overwrite and delete, and which reports it trusts. These scenarios
+//! boot no instances.
 
 use serde_json::{Value, json};
 use windlass_testkit::gce::{ADDRESS, API, Gce, PROJECT};
@@ -10,7 +11,8 @@ const NAME: &str = "one.example.test";
 const API_NAME: &str = "api.one.example.test";
 const THEIR_RECORD: &str = "public api.one.example.test. A 192.0.2.9";
 
-/// A project with a public and a private zone for the cluster's domain, and a stored manifest that was not applied.
+/// A project with a public and a private zone for the cluster's domain, and a stored manifest that
+/// was not applied.
 fn project() -> Gce {
     let gce = Gce::start(PROGRAM, NAME);
     gce.project()
@@ -40,7 +42,7 @@ fn project() -> Gce {
 }
 
 /// The names of all that the project has in Compute Engine and IAM.
-fn remains(gce: &Gce) -> Vec<String> {
+fn remaining_resources(gce: &Gce) -> Vec<String> {
     let project = gce.project();
     assert_eq!(project.faults, [""; 0]);
     let paths = project
@@ -85,13 +87,14 @@ fn the_dns_record_is_claimed_never_taken_and_goes_with_the_grants_after_a_kill()
     rig.windlass("update cluster --yes")
         .fails_with(&[API_NAME, "does not belong to this cluster"]);
     assert_eq!(gce.project().dns.records(), [THEIR_RECORD]);
-    assert_eq!(remains(&gce), [""; 0]);
+    assert_eq!(remaining_resources(&gce), [""; 0]);
 
     gce.project().dns.remove_all("A");
     rig.windlass("update cluster --yes").ok();
     assert_eq!(gce.project().dns.records(), our_records(&gce));
 
-    // A cluster from before claims has the record in its state, and no TXT record. Its workers may read reports.
+    // A cluster from before claims has the record in its state, and no TXT record. Its workers may
+    // read reports.
     let with_old_role = |value: &mut Value| {
         *value = value
             .to_string()
@@ -126,7 +129,7 @@ fn the_dns_record_is_claimed_never_taken_and_goes_with_the_grants_after_a_kill()
     assert_eq!(gce.project().dns.records(), our_records(&gce));
     assert!(may("create") && may("delete") && !may("get"));
 
-    // A kill leaves what was made last out of the state. One grant was never made.
+    // A kill leaves the last resources out of the state. One grant was never created.
     edit_opentofu_record(&gce, |record| {
         let is_late = |kind: &Value| {
             ["_iam_member", "_record_set"]
@@ -149,7 +152,7 @@ fn the_dns_record_is_claimed_never_taken_and_goes_with_the_grants_after_a_kill()
         .retain(|resource, _| !resource.contains("serviceAccounts/node-"));
     rig.windlass("delete cluster --yes").ok();
     assert_eq!(gce.project().dns.records(), [""; 0]);
-    assert_eq!(remains(&gce), [""; 0]);
+    assert_eq!(remaining_resources(&gce), [""; 0]);
 }
 
 #[test]
@@ -174,10 +177,11 @@ fn the_terraform_file_takes_no_dns_record_either() {
     tofu(apply).fails_with(&["exactly one public"]);
     rig.windlass("delete cluster --yes").ok();
     assert_eq!(gce.project().dns.records(), [""; 0]);
-    assert_eq!(remains(&gce), [""; 0]);
+    assert_eq!(remaining_resources(&gce), [""; 0]);
 }
 
-/// Makes what the controllers with the id `uid` make for an external Service, an internal one and an Ingress.
+/// Creates the resources that controllers with the id `uid` create for an external Service, an
+/// internal one and an Ingress.
 fn add_load_balancers(gce: &Gce, uid: &str, network: &str, node: &str) {
     let compute = &mut gce.project().compute;
     let description = json!({ "kubernetes.io/service-name": "default/web" }).to_string();
@@ -270,7 +274,8 @@ fn add_volume(gce: &Gce, location: &str, claim: &str, owner: Option<&str>) {
         .add(&format!("{location}/disks"), disk);
 }
 
-/// No worker may touch another's dump or read its report, and a report that its node has not signed does not count.
+/// No worker may touch another's dump or read its report, and a report that its node has not signed
+/// does not count.
 fn assert_no_worker_speaks_for_another(gce: &Gce, worker: &str) {
     let may = |verb: &str, path: &str| {
         gce.project()
@@ -340,7 +345,7 @@ fn a_deletion_takes_its_own_load_balancers_and_leaves_volumes_and_what_is_others
         assert_eq!(addon["values"], release["spec"]["values"]);
     }
 
-    let ours = remains(&gce);
+    let ours = remaining_resources(&gce);
     let root = format!("https://www.googleapis.com/compute/v1/projects/{PROJECT}");
     let namesake = json!({ "name": "theirs", "labels": { "k8s-io-cluster-name": "one-example-test", "windlass-cluster-id": "bbbbbbbbbbbbbbbb" } });
     let their_node = gce
@@ -356,7 +361,7 @@ fn a_deletion_takes_its_own_load_balancers_and_leaves_volumes_and_what_is_others
     add_volume(&gce, "zones/us-east1-b", "theirs", Some("bbbbbbbbbbbbbbbb"));
     add_volume(&gce, "zones/us-east1-b", "unlabelled", None);
     gce.project().dns.point("public", API_NAME, "192.0.2.9");
-    let mut others = remains(&gce);
+    let mut others = remaining_resources(&gce);
     others.retain(|name| !ours.contains(name));
 
     let our_node = format!("{root}/zones/us-east1-b/instances/{worker}");
@@ -388,13 +393,14 @@ fn a_deletion_takes_its_own_load_balancers_and_leaves_volumes_and_what_is_others
     ]
     .concat();
     with_volumes.sort();
-    assert_eq!(remains(&gce), with_volumes);
+    assert_eq!(remaining_resources(&gce), with_volumes);
 
     rig.windlass("delete cluster --delete-volumes --yes").ok();
-    assert_eq!(remains(&gce), others);
+    assert_eq!(remaining_resources(&gce), others);
 }
 
-/// The controllers' images can't be had, so this shows what their charts give them, on a real API server.
+/// The controllers' images can't be had, so this shows what their charts give them, on a real API
+/// server.
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn the_controllers_get_the_clusters_id_unless_they_have_drawn_one() {
@@ -412,7 +418,7 @@ fn the_controllers_get_the_clusters_id_unless_they_have_drawn_one() {
         .into_iter()
         .map(|addon| addon.release)
     {
-        let windlass_addons::Chart::Own { files } = release.chart else {
+        let windlass_addons::Chart::Inline { files } = release.chart else {
             continue;
         };
         let chart = json!({ "apiVersion": "v2", "name": release.name, "version": "1.0.0" });

@@ -1,4 +1,5 @@
-//! Promises about the clouds that OpenTofu writes to, shown with the real providers. `scripts/test --all` runs these as root.
+//! Scenarios for the clouds that Windlass changes through OpenTofu. They use the real Terraform
+//! providers against mocked clouds. `scripts/test --all` runs them as root.
 
 #![cfg(target_os = "linux")]
 
@@ -12,12 +13,13 @@ use windlass_testkit::Rig;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_windlass");
 
+/// Asserts that the cluster's plan has no changes.
 #[track_caller]
 fn assert_settled(rig: &Rig) {
     assert_eq!(rig.windlass("update cluster").ok(), "No changes.\n");
 }
 
-/// Puts a script among the programs that commands find.
+/// Installs a script as the command `name`, and returns a `PATH` that finds it.
 fn with_program(rig: &Rig, name: &str, script: &str) -> String {
     use std::os::unix::fs::PermissionsExt;
     std::fs::create_dir_all(rig.path("bin")).unwrap();

@@ -30,13 +30,15 @@ const WEBHOOK_START_TIMEOUT: Duration = Duration::from_secs(300);
 /// second.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(2);
 
-pub const REFUSAL_HINT: &str = "hint: repair or remove what refuses the pods";
+/// The next move for an operator who gets a [`PodsRefused`].
+pub const REFUSAL_HINT: &str =
+    "fix or remove the admission webhook, policy or quota that refuses the pods";
 
 /// The error for pods that can't be created, or could not be after an eviction.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum PodsRefused {
     /// The dry run of a running pod's replacement was refused.
-    #[error("pod {pod} could not be created again: {refusal}")]
+    #[error("pod {pod} could not be recreated: {refusal}")]
     DryRunFailed { pod: String, refusal: Refusal },
     #[error("{workload} can't replace its evicted pod: {refusal}")]
     NotReplaced { workload: String, refusal: Refusal },
@@ -110,11 +112,12 @@ impl<'a> EvictionGuard<'a> {
         Ok(())
     }
 
-    /// Chooses which of a node's pods go now, or fails with [`PodsRefused`] if any of them could not come back.
-    /// The `daemons` are not evicted, but must be created again on the node's new machine.
+    /// Chooses which of a node's pods go now, or fails with [`PodsRefused`] if any of them could
+    /// not come back. The `daemons` are not evicted, but must be created again on the node's new
+    /// machine.
     ///
-    /// The pods of webhooks go last, because the others' replacements need them. One that is not ready goes first,
-    /// because its replacement may be what repairs the webhook.
+    /// The pods of webhooks go last, because the others' replacements need them. One that is not
+    /// ready goes first, because its replacement may be what repairs the webhook.
     pub async fn choose<'p>(
         &mut self,
         pods: &[&'p Pod],
@@ -204,7 +207,8 @@ impl<'a> EvictionGuard<'a> {
         Ok(None)
     }
 
-    /// Fails with [`PodsRefused`] if a workload lacks a pod that was evicted, because the API refuses the new one.
+    /// Fails with [`PodsRefused`] if a workload lacks a pod that was evicted, because the API
+    /// refuses the new one.
     pub async fn require_replacements(&self) -> Result<()> {
         for Evicted { pod, count_before } in self.evicted.values() {
             if let Some(workload) = Workload::of(self.client, pod).await?
@@ -216,7 +220,8 @@ impl<'a> EvictionGuard<'a> {
         Ok(())
     }
 
-    /// Takes the outcome of each round, and says whether pods have been refused for too long to go on waiting.
+    /// Takes the outcome of each round, and says whether pods have been refused for too long to go
+    /// on waiting.
     pub async fn has_waited_enough<T>(&mut self, outcome: &Result<T>) -> bool {
         let error = outcome.as_ref().err();
         let Some(refused) = error.and_then(|error| error.downcast_ref::<PodsRefused>()) else {

@@ -8,7 +8,8 @@ use crate::fake_api::{Reply, Request, failure, list, serve};
 const WEBHOOK_IS_DOWN: &str =
     r#"Internal error occurred: failed calling webhook "policy.example.com": no endpoints"#;
 
-/// A namespace `n` with one ReplicaSet of two replicas for each `app` label, and a webhook that the app `hook` serves.
+/// A namespace `n` with one ReplicaSet of two replicas for each `app` label, and a webhook that the
+/// app `hook` serves.
 #[derive(Default)]
 struct Cluster {
     pods: Vec<Value>,
@@ -235,7 +236,7 @@ async fn no_pod_goes_while_a_webhook_is_down() {
     };
     assert_eq!(
         chosen(cluster, &[pod("web", 1, true)]).await,
-        format!("pod n/web-1 could not be created again: {WEBHOOK_IS_DOWN}")
+        format!("pod n/web-1 could not be recreated: {WEBHOOK_IS_DOWN}")
     );
 }
 

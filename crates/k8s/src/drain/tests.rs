@@ -147,7 +147,10 @@ async fn the_last_ready_replica_is_kept_for_a_minute_and_no_longer() {
 #[tokio::test(start_paused = true)]
 async fn a_drain_that_times_out_says_what_it_waited_for() {
     let cases = [
-        (true, "pod shop/web-1: it would violate the budget"),
+        (
+            true,
+            "pod shop/web-1 can't be evicted: it would violate the budget",
+        ),
         (false, "pod shop/web-1 is terminating"),
     ];
     for (has_strict_budget, expected) in cases {

@@ -1,6 +1,7 @@
 //! Checking that a cloud account can hold a cluster, without changing anything in it.
 
 use anyhow::{Result, ensure};
+use windlass_hint::hinted;
 use windlass_protocol::Explanation;
 use windlass_provider::{AccountCheck, Outcome, Subject};
 use windlass_spec::{ClusterId, Lockfile, Manifest};
@@ -11,7 +12,8 @@ use crate::manifest::channels::channel_of_new;
 use crate::manifest::edit::{Storing, edit, overlay};
 use crate::session::Session;
 
-/// Checks the account of the stored cluster or, with `given` documents, of the cluster that they would make of it.
+/// Checks the account of the stored cluster or, with `given` documents, of the cluster that they
+/// would make of it.
 pub async fn check_account(
     session: &Session,
     given: Option<&Manifest>,
@@ -28,7 +30,7 @@ pub async fn check_account(
             overlay(session, &mut edit, given, Storing::Either)?;
             (edit.manifest, lock)
         }
-        // A bucket that does not exist yet must not hide the account's other faults.
+        // A bucket that does not exist yet must not hide the account's other problems.
         (Some(given), Err(error)) => {
             checks.push(unreadable_state(&error));
             (given.clone(), None)
@@ -65,22 +67,23 @@ pub async fn check_account(
 
 fn unreadable_state(error: &anyhow::Error) -> AccountCheck {
     let explanation = Explanation::of(error);
-    let mut chain = vec![explanation.message];
-    chain.extend(explanation.causes);
+
     let fix = if explanation.hints.is_empty() {
-        "create the bucket and give your credentials access to it, or name another one with --state"
+        "create the bucket and give your credentials access to it, or name another one with \
+         --state"
             .into()
     } else {
         explanation.hints.join("; ")
     };
     AccountCheck::failed(
         Subject::Bucket,
-        format!("the state can't be read: {}", chain.join(": ")),
+        format!("the state can't be read: {}", explanation.summary()),
         fix,
     )
 }
 
-/// Stops a cluster's first apply if the account can't hold the cluster, so that it is never left half made.
+/// Stops a cluster's first apply if the account can't hold the cluster, so that it is never left
+/// half made.
 pub(super) async fn require_usable_account(session: &Session, preview: &Preview) -> Result<()> {
     if preview.stored_lock.is_some() {
         return Ok(());
@@ -100,9 +103,13 @@ pub(super) async fn require_usable_account(session: &Session, preview: &Preview)
     }
     ensure!(
         failures.is_empty(),
-        "the cloud account can't hold this cluster yet, so nothing was created\n{}\n\
-         hint: apply each fix; if a check is wrong, add --ignore-findings account",
-        failures.join("\n")
+        hinted(
+            format!(
+                "the cloud account is not ready for this cluster, so nothing was created\n{}",
+                failures.join("\n")
+            ),
+            "apply each fix; if a check is wrong, add --ignore-findings account"
+        )
     );
     Ok(())
 }

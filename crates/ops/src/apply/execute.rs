@@ -13,9 +13,9 @@ use windlass_state::documents::{self, checkpoint, discovery};
 use super::preview::{NodeChanges, Preview};
 use crate::backup::store_backups;
 use crate::checkpoint::require_current_keys;
-use crate::executor::{carry_out, settle_finished};
-use crate::keys::keep_handed_over;
-use crate::keys::settle_keys;
+use crate::executor::{carry_out, clear_finished_intents};
+use crate::keys::reconcile_keys;
+use crate::keys::sync_keys;
 use crate::keystore::{inventory, keyring, passphrase};
 use crate::managed::drain_pool;
 use crate::manifest::edit::{Edit, write_manifest};
@@ -43,7 +43,7 @@ pub(crate) async fn apply(
     // From here on, a restore must start over to undo what the cluster has done since.
     if let Some(restore) = session.state().read(&documents::restore()).await? {
         session.ui.warn(&format!(
-            "warning: the unfinished restore of backup {} is given up",
+            "warning: this apply abandons the unfinished restore of backup {}",
             restore.backup
         ));
         session.state().remove(&documents::restore()).await?;
@@ -51,7 +51,7 @@ pub(crate) async fn apply(
     apply_plan(session, preview, edit, drain, lease).await
 }
 
-/// The same without the checks, for a restore, which has made its own.
+/// Works like [`apply`] without its checks. A restore calls this, because it has made its own.
 pub(crate) async fn apply_plan(
     session: &Session,
     preview: &Preview,
@@ -66,12 +66,14 @@ pub(crate) async fn apply_plan(
     }
     backend.check_plan(plan).await?;
     write_manifest(session, edit, lease).await?;
-    // The downloads come before the lockfile, so that a version which can't be had is not locked in.
+    // The downloads come before the lockfile, so that a version which can't be had is not locked
+    // in.
     backend.download_for(&preview.lock, plan).await?;
-    // The lockfile comes before any step, because its id is what marks a resource as this cluster's.
+    // The lockfile comes before any step, because its id is what marks a resource as this
+    // cluster's.
     store_lock(session, preview, lease).await?;
     if !preview.is_narrowed {
-        settle_finished(plan, lease).await?;
+        clear_finished_intents(plan, lease).await?;
     }
 
     tracing::info!(steps = plan.steps.len(), "applying the plan");
@@ -92,11 +94,12 @@ pub(crate) async fn apply_plan(
     // This is done after a failure too, since the cluster may be running all the same.
     let backups = store_backups(session)
         .await
-        .context("the backups can't be kept");
+        .context("can't update the backup store");
     outcome.and(backups)
 }
 
-/// A wrong passphrase, or a KMS that refuses, should stop the command before it has changed anything.
+/// A wrong passphrase, or a KMS that refuses, should stop the command before it has changed
+/// anything.
 async fn unlock_keys(session: &Session, preview: &Preview) -> Result<()> {
     if inventory(session).await?.keyring.is_some() {
         keyring(session).await?;
@@ -127,8 +130,8 @@ async fn store_lock(session: &Session, preview: &Preview, lease: &Lease) -> Resu
 
 async fn record_applied_manifest(session: &Session, preview: &Preview) -> Result<()> {
     let state = session.state();
-    // Writing Terraform files applies nothing of a managed cluster. Were it recorded as applied, the next command
-    // would take OpenTofu's state for lost.
+    // Writing Terraform files applies nothing of a managed cluster. Were it recorded as applied,
+    // the next command would take OpenTofu's state for lost.
     if preview.lock.platform.is_managed() && state.bytes(checkpoint::OPENTOFU).await?.is_none() {
         return Ok(());
     }
@@ -164,11 +167,9 @@ impl StepRunner<'_> {
         let session = self.session;
         let lock = &self.preview.lock;
         match step.resource.kind {
-            ResourceKind::Keys => settle_keys(session, &self.preview.resolved.keys, lock).await,
+            ResourceKind::Keys => reconcile_keys(session, &self.preview.resolved.keys, lock).await,
             ResourceKind::Config => self.publish_config().await,
-            ResourceKind::KeySync => {
-                keep_handed_over(session, &session.node_storage(lock)?, lock).await
-            }
+            ResourceKind::KeySync => sync_keys(session, &session.node_storage(lock)?, lock).await,
             ResourceKind::Agent => self.upload_agent().await,
             ResourceKind::Agents => self.update_agents().await,
             ResourceKind::Instance if step.action == Action::Delete => {
@@ -241,9 +242,13 @@ impl StepRunner<'_> {
 
     async fn remove_instance(&self, step: &Step) -> Result<()> {
         let mut has_failed = self.has_removal_failed.lock().await;
-        ensure!(!*has_failed, "the removal of another instance has failed");
+        ensure!(
+            !*has_failed,
+            "skipped because the removal of another instance failed"
+        );
         let mut names = HashSet::from([step.resource.name.clone()]);
-        // All control planes go in one roll, which removes the broken ones first and so keeps etcd's quorum.
+        // All control planes go in one roll, which removes the broken ones first and so keeps
+        // etcd's quorum.
         if deletes_control_plane(step) {
             let peers = self
                 .preview
@@ -260,7 +265,10 @@ impl StepRunner<'_> {
 
     async fn drain_pool(&self, step: &Step) -> Result<()> {
         let mut has_failed = self.has_removal_failed.lock().await;
-        ensure!(!*has_failed, "the drain of another pool has failed");
+        ensure!(
+            !*has_failed,
+            "skipped because the drain of another node pool failed"
+        );
         let Preview {
             plan,
             resolved,

@@ -1,8 +1,9 @@
-//! Checking that each group's image can run its agent. Otherwise a machine would fail before anything could report it.
+//! Checking that each group's image can run its agent. Otherwise a machine would fail before
+//! anything could report it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use windlass_provider::{AgentBinaries, SelfHosted};
 use windlass_spec::{Cluster, Lockfile, catalog};
 
@@ -28,11 +29,11 @@ pub(super) async fn check_images(
             None => glibc_of(image, lock, backend, asks_cloud).await?,
         };
         glibc_by_image.insert(image, glibc);
-        if let Some(fault) = agents.fault(lock, group, glibc) {
-            bail!(
-                "the machines of group {} would not start on the image {image}: {fault}",
+        if let Some(problem) = agents.fault(lock, group, glibc) {
+            return Err(anyhow::Error::from(problem).context(format!(
+                "the machines of group {} would not start on the image {image}",
                 group.name
-            );
+            )));
         }
         if glibc.is_none() {
             warnings.extend(agents.risk(lock.architecture_of(group), image));

@@ -11,22 +11,28 @@ pub(super) async fn locate_issuer(session: &Session, cluster: &mut Cluster) -> R
     let Some(issuer) = cluster.unlocated_issuer() else {
         return Ok(());
     };
-    // A cluster whose state is not in S3 can't be applied yet, and planning it must need no network.
-    if !session.store.to_string().starts_with("s3://") {
+    // A cluster whose state is not in S3 can't be applied yet, and planning it must need no
+    // network.
+    if !session.store.is_s3() {
         return Ok(());
     }
     let mut region = issuer.region.clone();
-    // Another URL would make every token invalid, so one that is in use stays, even if it names the wrong region.
+    // Another URL would make every token invalid, so one that is in use stays, even if it names the
+    // wrong region.
     if !is_in_use(session, &issuer.url).await? {
         let bucket = issuer.bucket();
         let found = s3_bucket_region(bucket, &region, session.store.access())
             .await
-            .context("spec.serviceAccountIssuerDiscovery.discoveryStore can't be located")?;
+            .context(
+                "can't find the region of the bucket in \
+                 spec.serviceAccountIssuerDiscovery.discoveryStore",
+            )?;
         match found {
             Some(found) => region = found,
             None => session.ui.warn(&format!(
-                "warning: the bucket {bucket} of discoveryStore does not exist, so the issuer's URL expects it in {region}\n\
-                 hint: make it with `aws s3 mb s3://{bucket} --region {region}`"
+                "warning: the bucket {bucket} of discoveryStore does not exist, so the issuer's \
+                 URL expects it in {region}\nhint: create it with `aws s3 mb s3://{bucket} \
+                 --region {region}`"
             )),
         }
     }
@@ -37,7 +43,7 @@ pub(super) async fn locate_issuer(session: &Session, cluster: &mut Cluster) -> R
 /// Whether the API server of any control plane is configured with this issuer.
 async fn is_in_use(session: &Session, url: &str) -> Result<bool> {
     let state = session.state();
-    let Some(active) = documents::published(&state).await? else {
+    let Some(active) = documents::read_active_revisions(&state).await? else {
         return Ok(false);
     };
     let configs = Configs::new(state).of_pins(&active).await?;

@@ -1,7 +1,8 @@
 //! Bringing a cluster in line with its manifest.
 //!
-//! [`run`] is the whole of `windlass up --yes`, and the place to start reading. It collects a snapshot, has
-//! [`windlass_plan::cluster`] make a plan from that, shows the plan, and carries it out.
+//! [`run`] is the whole of `windlass up --yes`, and the place to start reading. It collects a
+//! snapshot, has [`windlass_plan::cluster`] make a plan from that, shows the plan, and carries it
+//! out.
 
 mod account_checks;
 mod execute;

@@ -1,6 +1,8 @@
-//! From a manifest to a [`Preview`]: resolve it, collect a snapshot, and call the planner. Nothing is written.
+//! From a manifest to a [`Preview`]: resolve it, collect a snapshot, and call the planner. Nothing
+//! is written.
 
 use anyhow::{Result, ensure};
+use windlass_hint::hinted;
 use windlass_plan::cluster::{self, NodePlan, Snapshot};
 use windlass_provider::Backend;
 use windlass_spec::{Cluster, Lockfile, Revision, SecretName, catalog};
@@ -25,8 +27,8 @@ pub(crate) async fn preview(session: &Session, edit: &Edit) -> Result<Preview> {
     preview_for(session, edit, None, Target::Direct).await
 }
 
-/// A cluster that has no lockfile yet takes its id, port and checksums from `reviewed_lock`, so that a saved plan
-/// gives the same steps again.
+/// A cluster that has no lockfile yet takes its id, port and checksums from `reviewed_lock`, so
+/// that a saved plan gives the same steps again.
 pub(super) async fn preview_for(
     session: &Session,
     edit: &Edit,
@@ -42,16 +44,17 @@ pub(super) async fn preview_for(
         check_state().await.ok()?;
         Some(plan().await)
     };
-    if let Some(preview) = session.store.remembering(first_try).await {
+    if let Some(preview) = session.store.with_read_cache(first_try).await {
         return preview;
     }
-    // Another command may have saved a checkpoint since the inventory was read, so only fresh reads can refuse.
+    // Another command may have saved a checkpoint since the inventory was read, so only fresh reads
+    // can refuse.
     check_state().await?;
-    session.store.remembering(plan()).await
+    session.store.with_read_cache(plan()).await
 }
 
-/// Reads what every plan needs in one round trip. The store remembers the documents, and whoever needs one that could
-/// not be read gets that error by reading it again.
+/// Reads what every plan needs in one round trip. The store remembers the documents, and whoever
+/// needs one that could not be read gets that error by reading it again.
 async fn prefetch(session: &Session) {
     let state = session.state();
     let discovery = state.discovery();
@@ -60,7 +63,7 @@ async fn prefetch(session: &Session) {
     let _ = tokio::join!(
         session.stored_lock(),
         inventory(session),
-        documents::published(&state),
+        documents::read_active_revisions(&state),
         state.read(&etcd_key),
         discovery.read(&trust_key)
     );
@@ -167,7 +170,7 @@ async fn resolve(
     );
     for warning in end_of_life {
         session.ui.warn(&format!(
-            "warning: {warning}; `windlass get versions` lists the others"
+            "warning: {warning}; `windlass get versions` lists the supported versions"
         ));
     }
     for warning in &warnings.0 {
@@ -181,9 +184,15 @@ async fn resolve(
     let secrets = inventory(session).await?.current_secrets();
     ensure!(
         !cluster.has_encryption_config || secrets.contains_key(&SecretName::EncryptionConfig),
-        "spec.encryptionConfig is set, and there is no such secret\n\
-         hint: store the manifest with `create -f`, and then the secret: `windlass create secret encryptionconfig --name {} -f -` reads it from standard input",
-        session.name
+        hinted(
+            "spec.encryptionConfig is set, but the secret encryptionconfig is not stored",
+            format!(
+                "store the manifest with `windlass create -f FILE`, and then the secret with \
+                 `windlass create secret encryptionconfig --name {} -f -`, which reads standard \
+                 input",
+                session.name
+            )
+        )
     );
     Ok(cluster)
 }
@@ -200,7 +209,8 @@ fn node_changes(session: &Session, planned: NodePlan, mut node_set: NodeSet) -> 
     }
 }
 
-/// The planner knows a missing document only by its revision, and the operator needs its place in the store.
+/// The planner knows a missing document only by its revision, and the operator needs its place in
+/// the store.
 fn explain_planner_error(session: &Session, error: cluster::Error) -> anyhow::Error {
     let state = session.state();
     match error {
@@ -208,11 +218,17 @@ fn explain_planner_error(session: &Session, error: cluster::Error) -> anyhow::Er
         cluster::Error::MissingAddons(revision) => {
             windlass_state::Error::Missing(state.place(&documents::addons(&revision))).into()
         }
+        cluster::Error::RivalEtcdMember { .. } => hinted(
+            error.to_string(),
+            "use a new name for the group or its etcd member",
+        )
+        .into(),
         other => other.into(),
     }
 }
 
-/// Adds the volumes that the plan would destroy, and the pods that stand in the way of its removals.
+/// Adds the volumes that the plan would destroy, and the pods that stand in the way of its
+/// removals.
 pub(super) async fn add_forecast(session: &Session, preview: &mut Preview) -> Result<()> {
     let node_set = preview.nodes.as_ref().map(|nodes| &nodes.node_set);
     preview.volumes = rollout::check_volumes_of_plan(
@@ -227,7 +243,8 @@ pub(super) async fn add_forecast(session: &Session, preview: &mut Preview) -> Re
     Ok(())
 }
 
-/// Adds the roll that follows the plan. A managed cluster gets none, because its cloud rolls the nodes.
+/// Adds the roll that follows the plan. A managed cluster gets none, because its cloud rolls the
+/// nodes.
 pub(crate) async fn add_roll(
     session: &Session,
     preview: &mut Preview,

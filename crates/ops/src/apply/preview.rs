@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use serde_json::Value;
+use windlass_hint::hinted;
 use windlass_plan::cluster::{self, EtcdWouldShrink};
 use windlass_plan::nodes::StaleNode;
 use windlass_plan::revisions::{ActiveRevisions, AgentBuild};
@@ -85,7 +86,7 @@ impl Preview {
     pub(super) fn nodes(&self) -> Result<&NodeChanges> {
         self.nodes
             .as_ref()
-            .context("the cloud runs this cluster's machines")
+            .context("this is a managed cluster, whose machines the cloud runs")
     }
 
     /// The cluster as it will be once the plan is applied.
@@ -123,24 +124,32 @@ impl Preview {
             return Ok(());
         }
         if checks.iter().any(|check| !check.can_be_ignored()) {
-            bail!(
-                "the pre-flight requires action first, so nothing was changed\nhint: apply each fix"
-            );
+            bail!(hinted(
+                "the pre-flight checks failed, so nothing was changed",
+                "apply the fix of each REQUIRED finding"
+            ));
         }
         let names: Vec<String> = checks.iter().map(Check::to_string).collect();
-        bail!(
-            "the pre-flight requires action first, so nothing was changed\nhint: apply each fix; if you know better, add --ignore-findings {}",
-            names.join(",")
-        )
+        bail!(hinted(
+            "the pre-flight checks failed, so nothing was changed",
+            format!(
+                "apply the fix of each REQUIRED finding; to continue anyway, add --ignore-findings {}",
+                names.join(",")
+            )
+        ))
     }
 
     /// Leaves out whatever else is pending, so that removing groups changes no other machine.
     pub(super) fn narrow_to_removal_of(&mut self, groups: &[String]) -> Result<()> {
         match cluster::narrow_to_removal_of(&self.plan, groups) {
-            Err(EtcdWouldShrink) => bail!(
-                "control planes of the manifest do not exist yet, and etcd would shrink without them\nhint: run `windlass update cluster --name {} --yes` first",
-                self.cluster
-            ),
+            Err(EtcdWouldShrink) => bail!(hinted(
+                "some control planes in the manifest do not exist yet, so removing this group \
+                 now could cost etcd its quorum",
+                format!(
+                    "run `windlass update cluster --name {} --yes` first",
+                    self.cluster
+                )
+            )),
             Ok(None) => {}
             Ok(Some(narrowed)) => {
                 self.plan = narrowed;

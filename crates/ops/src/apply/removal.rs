@@ -1,9 +1,10 @@
 //! Removing documents from the manifest, and with an instance group also its machines.
 
 use anyhow::{Result, bail};
+use windlass_hint::hinted;
 use windlass_plan::Change;
 use windlass_spec::{Kind, Manifest};
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 use super::execute::apply;
 use super::planning::{add_forecast, preview};
@@ -16,7 +17,8 @@ use crate::session::Session;
 /// What a removal changes.
 #[derive(Clone, Copy)]
 pub enum Removal<'a> {
-    /// Only the stored manifest changes, because no group is removed or the cluster was never applied.
+    /// Only the stored manifest changes, because no group is removed or the cluster was never
+    /// applied.
     Manifest(&'a [Change]),
     Machines(&'a Preview),
 }
@@ -30,14 +32,15 @@ pub async fn dry_run_removal(
     remove(session, choose, DrainOptions::default(), show, None).await
 }
 
-/// `choose` gets the stored manifest, and returns documents with the kinds and names of those to remove.
+/// `choose` gets the stored manifest, and returns documents with the kinds and names of those to
+/// remove.
 pub async fn remove_documents(
     session: &Session,
     choose: impl FnOnce(&Manifest) -> Result<Manifest>,
     drain: DrainOptions,
     show: impl FnOnce(Removal<'_>) -> Result<()>,
 ) -> Result<()> {
-    leased(session, Term::LONG, async |lease| {
+    leased(session, LeaseTerm::LONG, async |lease| {
         remove(session, choose, drain, show, Some(lease)).await
     })
     .await
@@ -53,12 +56,15 @@ async fn remove(
     let mut edit = edit_existing(session).await?;
     let removed = choose(&edit.manifest)?;
     if let Some(missing) = removed.without(&edit.manifest).documents().first() {
-        bail!(
-            "cluster {} has no {} {}\nhint: if its deletion was interrupted, `windlass update cluster --yes` finishes it",
-            session.name,
-            missing.kind(),
-            missing.name()
-        );
+        bail!(hinted(
+            format!(
+                "cluster {} has no {} {}",
+                session.name,
+                missing.kind(),
+                missing.name()
+            ),
+            "if its deletion was interrupted, `windlass update cluster --yes` finishes it"
+        ));
     }
     edit.manifest = edit.manifest.without(&removed);
     let groups: Vec<String> = removed

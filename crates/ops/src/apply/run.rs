@@ -1,18 +1,20 @@
-//! The order of an apply, as `up`, `update cluster`, `reconcile cluster` and `create cluster` run it.
+//! The order of an apply, as `up`, `update cluster`, `reconcile cluster` and `create cluster` run
+//! it.
 
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use windlass_hint::hinted;
 use windlass_pki::kubeconfig::Exported;
 use windlass_plan::upgrade::Check;
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 use super::account_checks::require_usable_account;
 use super::execute::apply;
 use super::planning::{add_forecast, add_roll, preview};
 use super::preview::Preview;
 use super::saved_plan::SavedPlan;
-use crate::diagnose::{Patience, validate};
+use crate::diagnose::{WaitLimits, validate};
 use crate::etcd;
 use crate::health::Failure;
 use crate::kubeconfig::{self, Credentials};
@@ -26,10 +28,11 @@ use crate::session::Session;
 pub enum Source<'a> {
     /// The stored manifest, which must exist.
     Stored,
-    /// What this function makes of the stored manifest, which is empty for a new cluster. It is called under the
-    /// lease, so two commands that race each see the other's change.
+    /// What this function makes of the stored manifest, which is empty for a new cluster. It is
+    /// called under the lease, so two commands that race each see the other's change.
     Edited(&'a dyn Fn(&mut Edit) -> Result<()>),
-    /// The manifest of a saved plan. The apply fails unless that still gives the plan that was reviewed.
+    /// The manifest of a saved plan. The apply fails unless that still gives the plan that was
+    /// reviewed.
     Saved(&'a SavedPlan),
 }
 
@@ -41,11 +44,13 @@ pub struct ApplyOptions {
     pub drain: DrainOptions,
     /// With credentials, the cluster's context is exported into the operator's kubeconfig.
     pub kubeconfig: Option<Credentials>,
-    /// With these options, corrupt etcd members are repaired and stale nodes are rolled after the plan.
+    /// With these options, corrupt etcd members are repaired and stale nodes are rolled after the
+    /// plan.
     pub roll: Option<RollOptions>,
 }
 
-/// Shows the operator what an apply produces. Its progress goes to the session's [`Ui`](crate::session::Ui).
+/// Shows the operator what an apply produces. Its progress goes to the session's
+/// [`Ui`](crate::session::Ui).
 pub trait Observer {
     /// Nothing has been changed yet when this is called, and an error stops the apply.
     fn planned(&self, _preview: &Preview) -> Result<()> {
@@ -71,7 +76,8 @@ pub async fn dry_run(
     Ok(preview)
 }
 
-/// Makes the plan, shows it and carries it out, all under one lease, so that what was shown is what runs.
+/// Makes the plan, shows it and carries it out, all under one lease, so that what was shown is what
+/// runs.
 pub async fn run(
     session: &Session,
     source: Source<'_>,
@@ -89,7 +95,8 @@ pub async fn run(
 
         apply(session, &preview, &edit, options.drain, lease).await?;
 
-        // This comes before any wait, so that kubectl can look into a cluster that does not come up.
+        // This comes before any wait, so that kubectl can look into a cluster that does not come
+        // up.
         if let Some(credentials) = &options.kubeconfig {
             observer.exported(&kubeconfig::export(session, credentials).await?)?;
         }
@@ -109,7 +116,7 @@ pub async fn run(
         }
         Ok(preview)
     };
-    Box::pin(leased(session, Term::LONG, work)).await
+    Box::pin(leased(session, LeaseTerm::LONG, work)).await
 }
 
 /// Waits until the cluster validates, and fails early if a machine has failed for good.
@@ -117,7 +124,7 @@ pub async fn wait_until_ready(session: &Session, limit: Duration) -> Result<()> 
     tracing::info!("waiting for the cluster to be ready");
     let validation = validate(
         session,
-        Patience {
+        WaitLimits {
             limit,
             fail_fast: true,
         },
@@ -126,10 +133,13 @@ pub async fn wait_until_ready(session: &Session, limit: Duration) -> Result<()> 
     if !validation.valid {
         let name = &session.name;
         let failures: String = validation.failures.iter().map(Failure::in_full).collect();
-        bail!(
-            "cluster {name} is not ready\n{failures}\
-             hint: `windlass status --name {name}` names each cause and its fix; `up` goes on where it stopped"
-        );
+        bail!(hinted(
+            format!("cluster {name} is not ready\n{}", failures.trim_end()),
+            format!(
+                "`windlass status --name {name}` shows each cause and its fix; then run this \
+                 command again to resume"
+            )
+        ));
     }
     Ok(())
 }
@@ -183,8 +193,8 @@ fn may_roll(source: Source<'_>) -> bool {
     }
 }
 
-/// A saved plan repairs nothing, because nobody has reviewed a repair with it. A new cluster has no etcd yet, and that
-/// of a managed one is its cloud's.
+/// A saved plan repairs nothing, because nobody has reviewed a repair with it. A new cluster has no
+/// etcd yet, and that of a managed one is its cloud's.
 fn repairs_etcd(source: Source<'_>, preview: &Preview) -> bool {
     !matches!(source, Source::Saved(_)) && preview.stored_lock.is_some() && preview.nodes.is_some()
 }

@@ -1,12 +1,16 @@
 //! A plan in a file, to be reviewed and then carried out exactly.
 //!
-//! The file's steps are never run. The plan is made again, and is refused unless it is the one that was reviewed.
+//! The file's steps are never run. The plan is made again, and is refused unless it is the one that
+//! was reviewed. Explanatory text is left out of that comparison, so that a plan saved by an
+//! earlier version of Windlass still applies after a message is reworded.
 
 use std::fmt::Display;
 
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use windlass_hint::hinted;
+use windlass_plan::ResourceKind;
 use windlass_spec::{ClusterName, Lockfile, Manifest, Revision};
 
 use super::planning::preview_for;
@@ -15,7 +19,8 @@ use super::snapshot::Target;
 use crate::manifest::edit::{Edit, edit};
 use crate::session::Session;
 
-/// Nothing here is secret: keys and tokens are made when a step runs, and secrets appear by their random versions.
+/// Nothing here is secret: keys and tokens are made when a step runs, and secrets appear by their
+/// random versions.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SavedPlan {
@@ -73,7 +78,9 @@ impl SavedPlan {
             }));
         }
         if Revision::of(&session.stored_lock().await?) != self.stored_lock {
-            return Err(stale("the cluster was applied since"));
+            return Err(stale(
+                "the cluster has been applied since the plan was saved",
+            ));
         }
         edit.manifest = Manifest::from_values("the saved plan's manifest", &self.manifest)?;
         let preview = preview_for(session, &edit, Some(&self.lock), Target::Direct).await?;
@@ -83,31 +90,70 @@ impl SavedPlan {
         }
     }
 
-    /// Fails if the preview, once its forecast and its roll are added, destroys a volume that this plan did not show.
+    /// Fails if the preview, once its forecast and its roll are added, destroys a volume that this
+    /// plan did not show.
     pub(super) fn require_reviewed_volumes(&self, preview: &Preview) -> Result<()> {
         match preview
             .node_volumes()
             .find(|found| !self.node_volumes.contains(&found.volume))
         {
-            Some(new) => Err(stale(format!("now {new}"))),
+            Some(new) => Err(stale(format!("it did not show this loss of data: {new}"))),
             None => Ok(()),
         }
     }
 
     fn difference_from(&self, now: &Self) -> Option<String> {
-        let added = first_step_missing_from(&self.steps, &now.steps);
-        let dropped = first_step_missing_from(&now.steps, &self.steps);
+        let saved_steps: Vec<Value> = self.steps.iter().map(step_without_wording).collect();
+        let current_steps: Vec<Value> = now.steps.iter().map(step_without_wording).collect();
+        let added = first_step_missing_from(&saved_steps, &current_steps);
+        let dropped = first_step_missing_from(&current_steps, &saved_steps);
+        let has_same_nodes =
+            nodes_without_wording(&now.stale_nodes) == nodes_without_wording(&self.stale_nodes);
         Some(match (added, dropped) {
             (Some(new), Some(old)) if new == old => {
                 format!("the step \"{new}\" would now do something else")
             }
             (Some(new), _) => format!("the cluster now needs the step \"{new}\""),
             (None, Some(old)) => format!("the step \"{old}\" is no longer needed"),
-            (None, None) if now.lock == self.lock && now.stale_nodes == self.stale_nodes => {
+            (None, None) if now.lock == self.lock && has_same_nodes => {
                 return None;
             }
-            (None, None) => "other nodes or files are affected now".into(),
+            (None, None) => "the nodes to update or the release files have changed".into(),
         })
+    }
+}
+
+/// Reduces a step to what it does. The notes of the step `config` only describe its properties,
+/// which are still compared.
+fn step_without_wording(step: &Value) -> Value {
+    let mut step = step.clone();
+    if let Some(fields) = step.as_object_mut() {
+        fields.remove("reason");
+    }
+    if step["kind"] == json!(ResourceKind::Config) {
+        blank_notes(step.get_mut("changes"));
+    }
+    step
+}
+
+fn nodes_without_wording(stale_nodes: &Value) -> Value {
+    let mut nodes = stale_nodes.clone();
+    for node in nodes.as_array_mut().into_iter().flatten() {
+        blank_notes(node.get_mut("reasons"));
+    }
+    nodes
+}
+
+/// A note is a change that has no values, and a sentence as its path. See
+/// [`windlass_plan::Change::note`].
+fn blank_notes(changes: Option<&mut Value>) {
+    let Some(Value::Array(changes)) = changes else {
+        return;
+    };
+    for change in changes {
+        if change["from"].is_null() && change["to"].is_null() {
+            *change = Value::Null;
+        }
     }
 }
 
@@ -119,5 +165,43 @@ fn first_step_missing_from(others: &[Value], steps: &[Value]) -> Option<String> 
 }
 
 fn stale(cause: impl Display) -> anyhow::Error {
-    anyhow!("the saved plan is stale: {cause}\nhint: nothing was changed; make the plan again")
+    anyhow!(hinted(
+        format!("the saved plan is stale: {cause}"),
+        "nothing was changed; save and review a new plan"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config_step(text: &str, max_pods: u32) -> Value {
+        json!({
+            "action": "update",
+            "kind": "config",
+            "name": "dev",
+            "reason": text,
+            "changes": [
+                { "path": text, "from": null, "to": null },
+                { "path": "spec.kubelet.maxPods", "from": null, "to": max_pods },
+            ],
+        })
+    }
+
+    #[test]
+    fn steps_are_compared_by_effect_and_not_by_wording() {
+        let saved = step_without_wording(&config_step("old words", 50));
+        assert_eq!(saved, step_without_wording(&config_step("new words", 50)));
+        assert_ne!(saved, step_without_wording(&config_step("old words", 60)));
+    }
+
+    #[test]
+    fn nodes_are_compared_by_name_and_not_by_wording() {
+        let nodes = |name: &str, text: &str| {
+            let reasons = [windlass_plan::Change::note(text)];
+            nodes_without_wording(&json!([{ "name": name, "reasons": reasons }]))
+        };
+        assert_eq!(nodes("a", "old words"), nodes("a", "new words"));
+        assert_ne!(nodes("a", "old words"), nodes("b", "old words"));
+    }
 }

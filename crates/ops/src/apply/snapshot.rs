@@ -1,4 +1,5 @@
-//! Collecting the planner's input from the store and the provider. Nothing is decided here, and nothing is written.
+//! Collecting the planner's input from the store and the provider. Nothing is decided here, and
+//! nothing is written.
 
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
@@ -10,7 +11,7 @@ use windlass_plan::cluster::{
 };
 use windlass_plan::configs::ConfigSet;
 use windlass_plan::{Desired, ResourceId, diff};
-use windlass_provider::{Backend, Machine, SelfHosted, Survey, SurveyRequest};
+use windlass_provider::{Backend, InventoryRequest, Machine, ResourceInventory, SelfHosted};
 use windlass_spec::{Cluster, Lockfile};
 use windlass_state::Prefix;
 use windlass_state::documents::{self, ETCD_CLUSTERS, NodeRecord, discovery};
@@ -42,7 +43,7 @@ pub(super) struct Collector<'a> {
 
 impl Collector<'_> {
     pub async fn managed(&self) -> Result<ManagedSnapshot> {
-        let survey = self.survey().await?;
+        let provider_inventory = self.inventory().await?;
         let locked_version = self.stored_lock.map(|lock| lock.kubernetes_version.clone());
         let is_upgrade = locked_version
             .as_ref()
@@ -54,8 +55,8 @@ impl Collector<'_> {
         };
         Ok(ManagedSnapshot {
             resources: Resources {
-                desired: survey.desired,
-                observed: survey.observation.resources,
+                desired: provider_inventory.desired,
+                observed: provider_inventory.observation.resources,
             },
             locked_version,
             control_plane_version: control_plane.map(|control_plane| control_plane.version),
@@ -69,11 +70,11 @@ impl Collector<'_> {
         let storage = backend.storage.node_storage(self.lock);
         let machines_state = storage.copy.as_ref().unwrap_or(&state);
         let inventory = inventory(self.session).await?;
-        let active_revisions = documents::published(&state).await?;
+        let active_revisions = documents::read_active_revisions(&state).await?;
 
-        let receipt_key = documents::handover::receipt();
-        let (survey, is_agent_available, key_sync_receipt) = tokio::try_join!(
-            self.survey(),
+        let receipt_key = documents::key_sync::receipt();
+        let (provider_inventory, is_agent_available, key_sync_receipt) = tokio::try_join!(
+            self.inventory(),
             self.is_agent_available(backend, machines_state),
             async { anyhow::Ok(storage.keys.read(&receipt_key).await?) },
         )?;
@@ -87,11 +88,11 @@ impl Collector<'_> {
             )
             .await?;
         }
-        let node_records = read_node_records(backend, machines_state, &survey).await?;
-        let Survey {
+        let node_records = read_node_records(backend, machines_state, &provider_inventory).await?;
+        let ResourceInventory {
             desired,
             mut observation,
-        } = survey;
+        } = provider_inventory;
         set_next_templates(backend, &desired, &mut observation.machines);
         let node_set = NodeSet::new(
             node_records,
@@ -139,19 +140,20 @@ impl Collector<'_> {
         Ok((snapshot, node_set))
     }
 
-    async fn survey(&self) -> Result<Survey> {
+    async fn inventory(&self) -> Result<ResourceInventory> {
         if self.target == Target::Terraform {
-            return Ok(Survey::default());
+            return Ok(ResourceInventory::default());
         }
-        let request = SurveyRequest {
+        let request = InventoryRequest {
             cluster: self.cluster,
             lock: self.lock,
             agent: self.agent,
         };
-        self.backend.infrastructure().survey(request).await
+        self.backend.infrastructure().inventory(request).await
     }
 
-    /// Hosts are sent the agent with their other binaries, and an agent that no group runs is not uploaded.
+    /// Hosts are sent the agent with their other binaries, and an agent that no group runs is not
+    /// uploaded.
     async fn is_agent_available(
         &self,
         backend: &SelfHosted,
@@ -187,7 +189,9 @@ impl Collector<'_> {
         let mut states = Vec::new();
         for bastion in bastions.list_bastions(self.lock).await? {
             let template_changes = match groups.template(desired, &bastion.group) {
-                Some(template) if !template.is_null() => diff("", &bastion.made_with, &template),
+                Some(template) if !template.is_null() => {
+                    diff("", &bastion.launched_with, &template)
+                }
                 _ => Vec::new(),
             };
             states.push(BastionState {
@@ -200,15 +204,19 @@ impl Collector<'_> {
     }
 }
 
-/// Scaling groups may have thousands of machines, and their records matter only to a plan that deletes something.
+/// Scaling groups may have thousands of machines, and their records matter only to a plan that
+/// deletes something.
 async fn read_node_records(
     backend: &SelfHosted,
     machines_state: &Prefix,
-    survey: &Survey,
+    provider_inventory: &ResourceInventory,
 ) -> Result<BTreeMap<String, NodeRecord>> {
-    let desired: HashSet<&ResourceId> =
-        survey.desired.iter().map(|resource| &resource.id).collect();
-    let deletes = survey
+    let desired: HashSet<&ResourceId> = provider_inventory
+        .desired
+        .iter()
+        .map(|resource| &resource.id)
+        .collect();
+    let deletes = provider_inventory
         .observation
         .resources
         .iter()
@@ -216,10 +224,11 @@ async fn read_node_records(
     if backend.machines.scaling_groups().is_some() && !deletes {
         return Ok(BTreeMap::new());
     }
-    Ok(documents::admissions(machines_state).await?)
+    Ok(documents::node_records(machines_state).await?)
 }
 
-/// A machine is stale if it differs from the template that its group has after the plan, not from the present one.
+/// A machine is stale if it differs from the template that its group has after the plan, not from
+/// the present one.
 fn set_next_templates(backend: &SelfHosted, desired: &[Desired], machines: &mut [Machine]) {
     let Some(groups) = backend.machines.scaling_groups() else {
         return;

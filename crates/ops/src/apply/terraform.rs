@@ -1,14 +1,15 @@
 //! Writing a cluster as Terraform files.
 //!
-//! The keys, configs and agent go into the store at once, but have no effect until Terraform writes the proposal, which
-//! is the document that names the next active revisions.
+//! The keys, configs and agent go into the store at once, but have no effect until Terraform writes
+//! the proposal, which is the document that names the next active revisions.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_plan::revisions::ActiveRevisions;
 use windlass_plan::upgrade::Check;
 use windlass_plan::{Plan, ResourceKind};
 use windlass_provider::TerraformRequest;
-use windlass_state::{Lease, Term, documents};
+use windlass_state::{Lease, LeaseTerm, documents};
 use windlass_terraform::Addresses;
 
 use super::execute::{apply, store_addon_lists};
@@ -34,22 +35,27 @@ pub async fn terraform(
         show(&preview);
         export(session, preview, lease).await
     };
-    leased(session, Term::LONG, work).await
+    leased(session, LeaseTerm::LONG, work).await
 }
 
 async fn export(session: &Session, mut preview: Preview, lease: &Lease) -> Result<String> {
     let state = session.state();
     let addresses_key = documents::terraform::<Addresses>();
-    let (active, known_addresses) =
-        tokio::try_join!(documents::published(&state), state.read(&addresses_key))?;
+    let (active, known_addresses) = tokio::try_join!(
+        documents::read_active_revisions(&state),
+        state.read(&addresses_key)
+    )?;
     let proposal = proposal(&preview, active.as_ref())?;
 
     tracing::info!("rendering the Terraform module");
     let backend = session.backend(preview.lock.platform)?;
-    let exporter = backend.terraform().with_context(|| {
-        format!(
-            "{} clusters have no Terraform target\nhint: review changes with --save-plan FILE and -o json",
-            preview.lock.platform
+    let exporter = backend.terraform().context_with_hint(|| {
+        hinted(
+            format!(
+                "{} clusters have no Terraform target",
+                preview.lock.platform
+            ),
+            "review changes with --save-plan FILE and -o json",
         )
     })?;
     let request = TerraformRequest {
@@ -95,8 +101,14 @@ fn proposal(preview: &Preview, active: Option<&ActiveRevisions>) -> Result<Strin
     for member in active.into_iter().flat_map(|active| active.pins.keys()) {
         ensure!(
             next.pins.contains_key(member),
-            "the etcd member {member} must leave etcd before its machine ends, which Terraform can't see to\n\
-             hint: put its group back, and remove it with `delete instancegroup`"
+            hinted(
+                format!(
+                    "the etcd member {member} must be removed from etcd before its machine is \
+                     terminated, which Terraform can't do"
+                ),
+                "put its group back in the manifest, and then run `windlass delete instancegroup \
+                 GROUP --yes`"
+            )
         );
     }
     let proposal = ActiveRevisions {
@@ -106,7 +118,8 @@ fn proposal(preview: &Preview, active: Option<&ActiveRevisions>) -> Result<Strin
     Ok(String::from_utf8(windlass_state::encode(&proposal))?)
 }
 
-/// Removes the step that would put the new revisions into effect, and returns whether there was one.
+/// Removes the step that would put the new revisions into effect, and returns whether there was
+/// one.
 fn take_config_step(plan: &mut Plan) -> bool {
     let count = plan.steps.len();
     plan.steps

@@ -1,12 +1,12 @@
-//! Moving the stored manifest to a newer version of Kubernetes, once the pre-flight checks pass. No machine changes
-//! until the next apply.
+//! Moving the stored manifest to a newer version of Kubernetes, once the pre-flight checks pass. No
+//! machine changes until the next apply.
 
 use anyhow::Result;
 use serde_json::json;
 use windlass_plan::Change;
 use windlass_plan::upgrade::{Check, Finding};
 use windlass_spec::{Kind, Settings};
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 use super::planning::preview;
 use crate::lease::leased;
@@ -53,7 +53,7 @@ pub async fn upgrade(
         }
         Ok(preview)
     };
-    leased(session, Term::LONG, work).await
+    leased(session, LeaseTerm::LONG, work).await
 }
 
 async fn plan_and_show(
@@ -74,7 +74,8 @@ async fn plan_and_show(
     planned.ignore(&request.ignored_checks);
 
     let mut manifest_changes = planned.manifest_changes.clone();
-    // A manifest that says `portable` stays as it is, and only the version that this stands for moves.
+    // A manifest that says `portable` stays as it is, and only the version that this stands for
+    // moves.
     if let Some(version) = &edit.portable {
         manifest_changes.push(Change {
             path: "spec.kubernetesVersion portable".into(),

@@ -1,10 +1,12 @@
-//! Reading the control planes' stored audit logs, and fetching those that are only with the machines.
+//! The control planes' audit logs: reading the stored ones, and storing those that are still only
+//! on the machines.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use windlass_hint::hinted;
 use windlass_protocol::{Report, paths, read_audit_segment, store_audit_log};
 use windlass_spec::{Instance, Lockfile};
 use windlass_state::documents::{audit, backups};
@@ -13,30 +15,27 @@ use crate::api_client::api;
 use crate::backup_location::backups_in;
 use crate::session::Session;
 
-/// For a file of 100 MiB.
+/// This is long enough for one log file of 100 MiB.
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// Passes the lines to `write`, one control plane after the other and oldest first. They are those of the living
-/// cluster or, without one, of the deleted clusters of this name.
+/// Passes the stored lines to `write`, one control plane after the other and oldest first. If the
+/// cluster does not exist, the logs of deleted clusters with its name are read instead.
 pub async fn read_audit_logs(
     session: &Session,
     member: Option<&str>,
     write: impl Fn(&[u8]) -> Result<()>,
 ) -> Result<()> {
-    let shelves = super::stores::shelves(session).await?;
-    shelves
-        .gaps
-        .iter()
-        .for_each(|gap| session.ui.warn(&format!("warning: {gap}")));
-    let living = session.stored_lock().await?.map(|lock| lock.id);
+    let backup_stores = super::stores::backup_stores(session).await?;
+    backup_stores.warn_about_unreadable(session);
+    let current_id = session.stored_lock().await?.map(|lock| lock.id);
     let mut folders = BTreeMap::new();
-    for shelf in shelves.all() {
-        let clusters = match &living {
+    for store in backup_stores.all() {
+        let clusters = match &current_id {
             Some(cluster) => vec![cluster.clone()],
-            None => backups::kits(shelf).await?,
+            None => backups::clusters_with_bundle(store).await?,
         };
         for cluster in clusters {
-            let folder = audit::folder(shelf, &cluster);
+            let folder = audit::folder(store, &cluster);
             for segment in audit::list(&folder).await? {
                 folders.entry(segment).or_insert(folder.clone());
             }
@@ -56,16 +55,20 @@ pub async fn read_audit_logs(
             session.store
         );
     } else if segments.is_empty() {
-        bail!(
-            "no audit log of that member is stored\nhint: there are logs of {}",
-            members.join(", ")
-        );
+        bail!(hinted(
+            format!(
+                "no audit log of etcd member {} is stored",
+                member.unwrap_or_default()
+            ),
+            format!("there are logs of {}", members.join(", "))
+        ));
     }
     for segment in segments {
         let folder = &folders[&segment];
         let lines = match read_audit_segment(folder, &segment).await {
             Ok(lines) => lines,
-            // A running control plane may have replaced its last segment with a longer one since the listing.
+            // A running control plane may have replaced its last segment with a longer one since
+            // the listing.
             Err(error) => {
                 let listed = audit::list(folder).await?;
                 let is_longer = |other: &&audit::Segment| {
@@ -81,10 +84,11 @@ pub async fn read_audit_logs(
     Ok(())
 }
 
-/// An agent of Windlass 0.1.0 does not store its audit log, and on a cloud it stays until its machine is replaced. So
-/// the roll fetches the log, while the API server that is about to be withdrawn still runs.
+/// Saves the audit log of a control plane that is about to be replaced. An agent of Windlass 0.1.0
+/// does not store its log, and on a cloud that agent stays until its machine is replaced. So the
+/// rolling update downloads the log while the API server still runs.
 ///
-/// A failure does not stop the roll, which may be what repairs this control plane's kubelet.
+/// A failed download does not stop the update, which may be what repairs this node's kubelet.
 pub(crate) async fn rescue_audit_log(
     session: &Session,
     lock: &Lockfile,
@@ -123,28 +127,28 @@ pub(crate) async fn rescue_audit_log(
             .await?
         }
         Err(error) => session.ui.warn(&format!(
-            "warning: the audit log of {} can't be fetched: {error:#}",
+"warning: the audit log of {} can't be fetched, and will be lost with its machine: {error:#}",
             instance.name
         )),
     }
     Ok(())
 }
 
-/// Copies the segments to the backups' store, where control planes can't reach that themselves.
+/// Copies the log segments to the backup store, for control planes that can't reach it themselves.
 pub(crate) async fn store_audit_logs(session: &Session) -> Result<()> {
     let Some(lock) = session.stored_lock().await? else {
         return Ok(());
     };
-    let home = audit::folder(&backups_in(session, lock.backup_store.as_ref())?, &lock.id);
+    let backup_store = audit::folder(&backups_in(session, lock.backup_store.as_ref())?, &lock.id);
     let outbox = audit::folder(&session.node_storage(&lock)?.outbox, &lock.id);
-    if !home.takes_files() || home.to_string() == outbox.to_string() {
+    if !backup_store.takes_files() || backup_store.to_string() == outbox.to_string() {
         return Ok(());
     }
     let waiting = audit::list(&outbox).await?;
     if waiting.is_empty() {
         return Ok(());
     }
-    let mut stored = audit::list(&home).await?;
+    let mut stored = audit::list(&backup_store).await?;
     let file = tempfile::NamedTempFile::new()?.into_temp_path();
     for segment in audit::current([waiting, stored.clone()].concat()) {
         if stored.contains(&segment) {
@@ -154,24 +158,26 @@ pub(crate) async fn store_audit_logs(session: &Session) -> Result<()> {
             .ui
             .doing(&format!("storing the audit log of {}", segment.member));
         match outbox.get_file(&segment.file(), &file).await {
-            // Its control plane has just replaced it with a longer one, which the next command stores.
+            // Its control plane has just replaced it with a longer one, which the next command
+            // stores.
             Err(windlass_state::Error::Missing(_)) => continue,
             fetched => fetched?,
         }
-        home.put_file(&segment.file(), &file).await?;
+        backup_store.put_file(&segment.file(), &file).await?;
         stored.push(segment);
     }
-    audit::prune(&home, stored).await?;
+    audit::prune(&backup_store, stored).await?;
     Ok(())
 }
 
-/// Copies the log and its rotated files into `folder` from the node's kubelet, which serves `/var/log`. Returns the log's path.
+/// Copies the log and its rotated files into `folder` from the node's kubelet, which serves
+/// `/var/log`. Returns the log's path.
 async fn download_audit_log(client: &kube::Client, node: &str, folder: &Path) -> Result<PathBuf> {
     let get = async |name: &str| {
         let request = http::Request::get(format!("/api/v1/nodes/{node}/proxy/logs/{name}"))
             .body(Vec::new())?;
         let text = tokio::time::timeout(DOWNLOAD_TIMEOUT, client.request_text(request)).await;
-        anyhow::Ok(text.context("its kubelet does not answer")??)
+        anyhow::Ok(text.with_context(|| format!("the kubelet of node {node} does not answer"))??)
     };
     let log_name = paths::AUDIT_LOG.trim_start_matches("/var/log/");
     // The listing is a page with one link for each file.

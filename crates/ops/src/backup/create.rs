@@ -1,8 +1,9 @@
-//! Having a control plane take a backup.
+//! Asking a control plane to take a backup of etcd, and storing the result.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_plan::roll::MemberState;
 use windlass_protocol::Task;
 use windlass_spec::Instance;
@@ -15,10 +16,11 @@ use crate::backup_location::backups_in;
 use crate::nodes::agent_requests::AgentClient;
 use crate::session::Session;
 
-/// A restore must go on without its backup of the present, and a member that has no quorum may never answer.
+/// A member without quorum may never answer. A restore must then go on without backing up the
+/// current data.
 const BEFORE_RESTORE_STALL_LIMIT: Duration = Duration::from_secs(120);
 
-/// From a healthy member or, without one, from any that runs. Returns its id.
+/// Takes a backup on a healthy etcd member, or else on any member that runs. Returns its ID.
 pub async fn take_backup(session: &Session, reason: Reason, lease: &Lease) -> Result<String> {
     let lock = crate::manifest::stored::lock(session).await?;
     let mut agent_client = AgentClient::new(session, &lock, lease)?;
@@ -32,15 +34,16 @@ pub async fn take_backup(session: &Session, reason: Reason, lease: &Lease) -> Re
         instances.find(|instance| answers.main_member_state(&instance.name) == Some(state))
     };
     let source = first_in(MemberState::Healthy).or(first_in(MemberState::Lagging));
-    let source = source.with_context(|| {
-        format!(
-            "no etcd member runs\nhint: `windlass status --name {}` says why",
-            session.name
+    let source = source.context_with_hint(|| {
+        hinted(
+            "can't take a backup, because no etcd member is running",
+            format!("`windlass status --name {}` shows why", session.name),
         )
     })?;
     backup_on(session, &agent_client, source, reason).await
 }
 
+/// Takes a backup on `source`, stores it, and checks the stored file. Returns the backup's ID.
 pub(crate) async fn backup_on(
     session: &Session,
     agent_client: &AgentClient<'_>,
@@ -51,37 +54,41 @@ pub(crate) async fn backup_on(
         .run_task(source, Task::Backup { reason })
         .await?;
     store_backups(session).await?;
-    fetch_backup(session, &find_backup(session, &id).await?)
-        .await
-        .map(|_| id)
+    fetch_backup(session, &find_backup(session, &id).await?).await?;
+    Ok(id)
 }
 
-/// Stores the backups that are only with the machines, or a new one if the cluster has none. Returns their ids.
+/// Stores the backups that are still only on the control planes, or takes one if the cluster has
+/// none. Returns the IDs of the newly stored backups.
 pub async fn fetch_backups(session: &Session, lease: &Lease) -> Result<Vec<String>> {
-    let (lock, before) = (
-        crate::manifest::stored::lock(session).await?,
-        backups(session).await?,
-    );
+    let lock = crate::manifest::stored::lock(session).await?;
+    let before = backups(session).await?;
     ensure!(
         backups_in(session, lock.backup_store.as_ref())?.takes_files(),
-        "Vault holds no files\nhint: set a backupStore, and apply it"
+        hinted(
+            "backups can't be stored in Vault, which holds no files",
+            "set backupStore to a directory or a bucket, and apply the change"
+        )
     );
-    if !before.iter().any(|own| own.backup.cluster_id == lock.id) {
+    if !before
+        .iter()
+        .any(|listed| listed.backup.cluster_id == lock.id)
+    {
         return take_backup(session, Reason::Manual, lease)
             .await
             .map(|id| vec![id]);
     }
     store_backups(session).await?;
-    let is_new = |own: &ListedBackup| {
-        own.is_stored
+    let is_new = |listed: &ListedBackup| {
+        listed.is_stored
             && !before
                 .iter()
-                .any(|old| old.is_stored && old.backup.id == own.backup.id)
+                .any(|old| old.is_stored && old.backup.id == listed.backup.id)
     };
     Ok(backups(session)
         .await?
         .into_iter()
         .filter(is_new)
-        .map(|own| own.backup.id)
+        .map(|listed| listed.backup.id)
         .collect())
 }

@@ -13,60 +13,61 @@ use super::stores::backups;
 use crate::keystore::remove_item;
 use crate::session::Session;
 
-/// For a cluster that is being deleted. Returns whether it may have backups, which need its keys.
-pub(crate) async fn leave_kit(session: &Session, deletes_backups: bool) -> Result<bool> {
+/// Marks the recovery bundle of a cluster that is being deleted, or removes it if no backup needs
+/// it. Returns whether the cluster may still have backups, which need its keys.
+pub(crate) async fn retire_recovery_bundle(
+    session: &Session,
+    deletes_backups: bool,
+) -> Result<bool> {
     let Some(lock) = session.stored_lock().await? else {
         return Ok(false);
     };
-    let (shelves, key) = (
-        super::stores::shelves(session).await?,
-        backups::kit(&lock.id),
-    );
+    let backup_stores = super::stores::backup_stores(session).await?;
+    let key = backups::bundle(&lock.id);
     let is_needed = !deletes_backups
-        && (!shelves.gaps.is_empty()
+        && (!backup_stores.unreadable.is_empty()
             || backups(session)
                 .await?
                 .iter()
-                .any(|own| own.backup.cluster_id == lock.id));
-    let has_namesakes = !namesakes(session).await?.is_empty();
-    for shelf in shelves.stores {
+                .any(|listed| listed.backup.cluster_id == lock.id));
+    let is_store_shared = !other_clusters_with_name(session).await?.is_empty();
+    for store in backup_stores.stores {
         // A control plane may have been terminated in the middle of an upload.
-        if !has_namesakes {
-            shelf.abort_uploads().await?;
+        if !is_store_shared {
+            store.abort_uploads().await?;
         }
         if is_needed {
-            shelf
-                .update(&key, |kit| {
+            store
+                .update(&key, |bundle| {
                     Some(RecoveryBundle {
                         is_deleted: true,
-                        ..kit?
+                        ..bundle?
                     })
                 })
                 .await?;
         } else {
-            documents::audit::erase(&shelf, &lock.id).await?;
-            shelf.remove(&key).await?;
-            shelf.tidy();
+            documents::audit::erase(&store, &lock.id).await?;
+            store.remove(&key).await?;
+            store.tidy();
         }
     }
     Ok(is_needed)
 }
 
-/// The other clusters of this name that share a backup store, and are not known to be deleted.
-pub(crate) async fn namesakes(session: &Session) -> Result<HashSet<ClusterId>> {
-    let (living, mut is_deleted) = (
-        session.stored_lock().await?.map(|lock| lock.id),
-        HashMap::<ClusterId, bool>::new(),
-    );
-    for shelf in super::stores::shelves(session).await?.stores {
-        for cluster in backups::kits(&shelf)
+/// Returns the other clusters with this name that share a backup store and are not known to be
+/// deleted.
+pub(crate) async fn other_clusters_with_name(session: &Session) -> Result<HashSet<ClusterId>> {
+    let current_id = session.stored_lock().await?.map(|lock| lock.id);
+    let mut is_deleted = HashMap::<ClusterId, bool>::new();
+    for store in super::stores::backup_stores(session).await?.stores {
+        for cluster in backups::clusters_with_bundle(&store)
             .await?
             .into_iter()
-            .filter(|cluster| Some(cluster) != living.as_ref())
+            .filter(|cluster| Some(cluster) != current_id.as_ref())
         {
-            let kit = shelf.read(&backups::kit(&cluster)).await;
+            let bundle = store.read(&backups::bundle(&cluster)).await;
             *is_deleted.entry(cluster).or_default() |=
-                kit.is_ok_and(|kit| kit.is_some_and(|kit| kit.is_deleted));
+                bundle.is_ok_and(|bundle| bundle.is_some_and(|bundle| bundle.is_deleted));
         }
     }
     Ok(is_deleted
@@ -76,42 +77,53 @@ pub(crate) async fn namesakes(session: &Session) -> Result<HashSet<ClusterId>> {
         .collect())
 }
 
-/// The kits go last, and the state store's after the others, since they say where the rest is.
+/// Deletes the backups of this cluster, and those of deleted clusters with its name.
+///
+/// The recovery bundles say where everything else is. So they are deleted last, and the one in the
+/// state store is the very last.
 pub(crate) async fn erase_backups(session: &Session) -> Result<()> {
-    let (spared, living) = (
-        namesakes(session).await?,
-        session.stored_lock().await?.map(|lock| lock.id),
-    );
-    for shelf in super::stores::shelves(session).await?.stores.iter().rev() {
-        if spared.is_empty() {
-            shelf.abort_uploads().await?;
+    let other_clusters = other_clusters_with_name(session).await?;
+    let current_id = session.stored_lock().await?.map(|lock| lock.id);
+    for store in super::stores::backup_stores(session)
+        .await?
+        .stores
+        .iter()
+        .rev()
+    {
+        if other_clusters.is_empty() {
+            store.abort_uploads().await?;
         }
-        for id in backups::ids(shelf).await? {
-            let owner = shelf
+        for id in backups::ids(store).await? {
+            let owner = store
                 .read(&backups::record(&id))
                 .await
                 .ok()
                 .flatten()
                 .map(|backup| backup.cluster_id);
-            if owner.map_or(spared.is_empty(), |owner| !spared.contains(&owner)) {
-                // The file first, so that a deletion which is killed still finds it.
-                shelf.remove(&backups::file(&id)).await?;
-                shelf.remove(&backups::record(&id)).await?;
+            if owner.map_or(other_clusters.is_empty(), |owner| {
+                !other_clusters.contains(&owner)
+            }) {
+                // The file is deleted before its record, so that an interrupted deletion finds it
+                // again.
+                store.remove(&backups::file(&id)).await?;
+                store.remove(&backups::record(&id)).await?;
             }
         }
-        for cluster in backups::kits(shelf)
+        for cluster in backups::clusters_with_bundle(store)
             .await?
             .iter()
-            .filter(|cluster| Some(*cluster) != living.as_ref() && !spared.contains(cluster))
+            .filter(|cluster| {
+                Some(*cluster) != current_id.as_ref() && !other_clusters.contains(cluster)
+            })
         {
-            let kit = shelf.require(&backups::kit(cluster)).await?;
-            for item in kit.inventory.items().filter(|item| item.store.is_some()) {
+            let bundle = store.require(&backups::bundle(cluster)).await?;
+            for item in bundle.inventory.items().filter(|item| item.store.is_some()) {
                 remove_item(session, item).await?;
             }
-            documents::audit::erase(shelf, cluster).await?;
-            shelf.remove(&backups::kit(cluster)).await?;
+            documents::audit::erase(store, cluster).await?;
+            store.remove(&backups::bundle(cluster)).await?;
         }
-        shelf.tidy();
+        store.tidy();
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Whether the newest backup is as recent as the schedule promises.
+//! Checking that the newest backup is as recent as the schedule promises.
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -9,6 +9,9 @@ use windlass_state::documents::backups::Backup;
 use crate::keystore::inventory;
 use crate::nodes::revisions::active_revisions;
 use crate::session::Session;
+
+/// Without a schedule, a backup counts as old after a day.
+const UNSCHEDULED_MAX_AGE_SECONDS: i64 = 86_400;
 
 fn wrong_dates_warning(misdated: &[&Backup]) -> Option<String> {
     const NAMED: usize = 5;
@@ -22,16 +25,20 @@ fn wrong_dates_warning(misdated: &[&Backup]) -> Option<String> {
         ids += &format!(" and {} more", misdated.len() - NAMED);
     }
     let cause = "are dated in the future or out of order, so the clock of a control plane or of this host is or was wrong";
-    (!misdated.is_empty()).then(|| format!("these backups {cause}: {ids}"))
+    if misdated.is_empty() {
+        return None;
+    }
+    Some(format!("these backups {cause}: {ids}"))
 }
 
-/// The cluster's newest, with warnings if that is older than its schedule allows, or if a clock was wrong.
+/// Returns the cluster's newest backup, with warnings if it is older than the schedule allows or a
+/// clock was wrong.
 pub(crate) async fn last_backup(
     session: &Session,
     lock: &Lockfile,
 ) -> Result<(Option<Backup>, Vec<String>)> {
-    let shelves = super::stores::shelves(session).await?;
-    let mut listed = shelves.list().await?.0;
+    let backup_stores = super::stores::backup_stores(session).await?;
+    let mut listed = backup_stores.list().await?.0;
     listed.retain(|listed| listed.backup.cluster_id == lock.id);
     let records: Vec<Backup> = listed.iter().map(|listed| listed.backup.clone()).collect();
     let misdated = backups::misdated(&records, &lock.id);
@@ -44,50 +51,47 @@ pub(crate) async fn last_backup(
     let interval = i64::from(
         active_revisions(session)
             .await?
-            .upkeep
+            .maintenance
             .backup_interval_seconds,
     );
-    let authority =
-        windlass_pki::Facts::from_pem(&inventory(session).await?.authority.unwrap_or_default())?
-            .validity;
+    // One missed backup is tolerated.
+    let max_age = if interval == 0 {
+        UNSCHEDULED_MAX_AGE_SECONDS
+    } else {
+        2 * interval + 10
+    };
+    // A cluster without backups is judged by its own age, which is that of its CA.
+    let ca_bundle = inventory(session).await?.ca_bundle.unwrap_or_default();
+    let ca = windlass_pki::CertificateInfo::from_pem(&ca_bundle)?.validity;
+    let created = ca.not_after - ca.lifetime();
     let is_old = |backup: &Option<Backup>| {
-        // Its age is not known, and it has a warning of its own.
+        // The age of a misdated backup is unknown, and it gets a separate warning.
         if backup
             .as_ref()
             .is_some_and(|backup| misdated.contains(&backup))
         {
             return false;
         }
-        let since = backup
-            .as_ref()
-            .map_or(authority.not_after - authority.lifetime(), |backup| {
-                backup.when
-            });
-        // Without a schedule, a day is as long as one should go.
-        Timestamp::now().duration_since(since).as_secs()
-            > if interval == 0 {
-                86_400
-            } else {
-                2 * interval + 10
-            }
+        let since = backup.as_ref().map_or(created, |backup| backup.when);
+        Timestamp::now().duration_since(since).as_secs() > max_age
     };
     let age = |backup: &Option<Backup>| {
-        backup.as_ref().map_or("there is none".into(), |own| {
-            format!("the newest is from {:.0}", own.when)
+        backup.as_ref().map_or("there is none".into(), |backup| {
+            format!("the newest is from {:.0}", backup.when)
         })
     };
     let warning = match (is_old(&last), is_old(&stored)) {
         (false, _) if stored.is_none() && session.self_hosted(lock)?.machines.hosts().is_some() => {
             Some(format!(
-                "no backup has left the control planes yet; `windlass backup fetch --name {name}` stores them"
+                "the backups are only on the control planes so far; `windlass backup fetch --name {name}` copies them to the backup store"
             ))
         }
         (true, _) => Some(format!(
-            "the backups are old: {}; `windlass backup create --name {name}` takes one",
+            "the cluster has no recent backup: {}; `windlass backup create --name {name}` takes one",
             age(&last)
         )),
         (false, true) => Some(format!(
-            "the newer backups are only with the machines, and in the store {}; `windlass backup fetch --name {name}` stores them",
+            "the newer backups are only on the control planes, and in the backup store {}; `windlass backup fetch --name {name}` copies them there",
             age(&stored)
         )),
         (false, false) => None,
@@ -97,7 +101,7 @@ pub(crate) async fn last_backup(
         warning
             .into_iter()
             .chain(wrong_dates_warning(&misdated))
-            .chain(shelves.gaps)
+            .chain(backup_stores.unreadable)
             .collect(),
     ))
 }

@@ -1,4 +1,8 @@
 //! Finding, taking, storing and checking backups of etcd.
+//!
+//! Backups are in the *backup store*, which is the state store unless `backupStore` names another.
+//! Control planes that can't reach it put their backups in an *outbox*, from which the next command
+//! copies them.
 
 mod audit_logs;
 mod create;
@@ -13,11 +17,11 @@ pub use self::audit_logs::read_audit_logs;
 pub(crate) use self::audit_logs::{rescue_audit_log, store_audit_logs};
 pub(crate) use self::create::backup_on;
 pub use self::create::{fetch_backups, take_backup};
-pub(crate) use self::deletion::{erase_backups, leave_kit, namesakes};
+pub(crate) use self::deletion::{erase_backups, other_clusters_with_name, retire_recovery_bundle};
 pub(crate) use self::freshness::last_backup;
 pub(crate) use self::recovery_bundle::{
-    encryption_config_for, keep_kit, keyring_of, keys_for, open_kept, require_kit,
-    require_kit_replaceable,
+    encryption_config_for, keyring_in_bundle, keys_for, open_from_bundle, require_bundle,
+    require_bundle_replaceable, save_recovery_bundle,
 };
 pub(crate) use self::stores::hold_for_restore;
 pub use self::stores::{ListedBackup, backups, find_backup};

@@ -1,4 +1,6 @@
-//! The recovery bundle: the manifest, the lockfile and the keys that are kept beside the backups.
+//! The recovery bundle, which holds a cluster's manifest, lockfile and keys.
+//!
+//! It is stored beside the backups, so that they can be restored after the state is gone.
 
 use anyhow::{Context, Result};
 use windlass_pki::{EncryptionKey, Keyring};
@@ -9,30 +11,29 @@ use windlass_state::documents::{Inventory, Item, backups, checkpoint};
 
 use crate::backup_location::backups_in;
 use crate::keystore::{
-    home_of, older_state, open, require_all_keys_of, require_not_behind, unless_lost,
+    older_state, open, require_all_keys_of, require_not_behind, store_of, unless_lost,
 };
 use crate::manifest::missing::{known_revisions, read_manifest_or_loss};
 use crate::session::Session;
 
-/// In the backups' store and in the state's, where it says which that is.
-pub(crate) async fn keep_kit(session: &Session) -> Result<()> {
-    let (state, inventory) = (
-        session.state(),
-        Inventory {
-            retired: Vec::new(),
-            pending: Vec::new(),
-            ..crate::keystore::inventory(session).await?
-        },
-    );
+/// Writes the recovery bundle to the backup store, and to the state store, where it records which
+/// backup store is in use.
+pub(crate) async fn save_recovery_bundle(session: &Session) -> Result<()> {
+    let state = session.state();
+    let inventory = Inventory {
+        retired: Vec::new(),
+        pending: Vec::new(),
+        ..crate::keystore::inventory(session).await?
+    };
     let (Some(lock), Some(_)) = (session.stored_lock().await?, &inventory.keyring) else {
         return Ok(());
     };
-    // The deletion wrote the kit before it began to remove the state.
+    // The deletion wrote the bundle before it began to remove the state.
     if inventory.is_being_erased {
         return Ok(());
     }
     let earlier = backups_in(session, None)?
-        .read(&backups::kit(&lock.id))
+        .read(&backups::bundle(&lock.id))
         .await?;
     // A cluster that has lost its manifest can still be deleted, and its backups must stay usable.
     let manifest = match read_manifest_or_loss(session).await? {
@@ -43,14 +44,17 @@ pub(crate) async fn keep_kit(session: &Session) -> Result<()> {
             .map(|last| last.documents)
             .unwrap_or_default(),
     };
-    let stores = earlier
-        .into_iter()
-        .flat_map(|kit| kit.former_stores.into_iter().chain(kit.lock.backup_store));
+    let stores = earlier.into_iter().flat_map(|bundle| {
+        bundle
+            .former_stores
+            .into_iter()
+            .chain(bundle.lock.backup_store)
+    });
     let former_stores = stores
         .filter(|store| Some(store) != lock.backup_store.as_ref())
         .collect();
     let hosts = state.read(&checkpoint::document(checkpoint::HOSTS)).await?;
-    let mut kit = RecoveryBundle {
+    let mut bundle = RecoveryBundle {
         manifest,
         lock,
         inventory,
@@ -59,36 +63,35 @@ pub(crate) async fn keep_kit(session: &Session) -> Result<()> {
         former_stores,
         is_deleted: false,
     };
-    for item in kit.inventory.items().filter(|item| item.store.is_none()) {
-        // A deletion that was killed has removed some, and wrote the kit before that.
-        let Some(guarded) = state.read(&documents::private(item)).await? else {
+    for item in bundle.inventory.items().filter(|item| item.store.is_none()) {
+        // An interrupted deletion has removed some keys, and it wrote the bundle before that.
+        let Some(document) = state.read(&documents::private(item)).await? else {
             return Ok(());
         };
-        kit.private.insert(item.copy.clone(), guarded);
+        bundle.private.insert(item.copy.clone(), document);
     }
     let write = async |location| {
-        let (store, key) = (backups_in(session, location)?, backups::kit(&kit.lock.id));
+        let store = backups_in(session, location)?;
+        let key = backups::bundle(&bundle.lock.id);
         let found = store.read_versioned(&key).await?;
         match &found {
-            Some(found) if found.value == kit => return Ok(()),
-            Some(found) => require_kit_replaceable(session, &found.value).await?,
+            Some(found) if found.value == bundle => return Ok(()),
+            Some(found) => require_bundle_replaceable(session, &found.value).await?,
             None => {}
         }
         store
-            .write(&key, &kit, found.as_ref().map(|found| &found.version))
+            .write(&key, &bundle, found.as_ref().map(|found| &found.version))
             .await?;
         anyhow::Ok(())
     };
-    for location in [None]
-        .into_iter()
-        .chain(kit.lock.backup_store.as_ref().map(Some))
-    {
-        write(location).await?;
+    write(None).await?;
+    if let Some(location) = &bundle.lock.backup_store {
+        write(Some(location)).await?;
     }
-    for location in &kit.former_stores {
-        // One that is gone or emptied is left alone.
-        if let Ok(shelf) = backups_in(session, Some(location))
-            && let Ok(Some(_)) = shelf.read(&backups::kit(&kit.lock.id)).await
+    for location in &bundle.former_stores {
+        // A former store that was deleted or emptied is left alone.
+        if let Ok(store) = backups_in(session, Some(location))
+            && let Ok(Some(_)) = store.read(&backups::bundle(&bundle.lock.id)).await
         {
             write(Some(location)).await?;
         }
@@ -96,30 +99,35 @@ pub(crate) async fn keep_kit(session: &Session) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn kit_of(session: &Session, backup: &Backup) -> Result<Option<RecoveryBundle>> {
-    for shelf in super::stores::shelves(session).await?.stores {
-        if let Some(kit) = shelf.read(&backups::kit(&backup.cluster_id)).await? {
-            return Ok(Some(kit));
+/// Finds the recovery bundle of the cluster that took `backup`.
+pub(crate) async fn bundle_of(
+    session: &Session,
+    backup: &Backup,
+) -> Result<Option<RecoveryBundle>> {
+    for store in super::stores::backup_stores(session).await?.stores {
+        if let Some(bundle) = store.read(&backups::bundle(&backup.cluster_id)).await? {
+            return Ok(Some(bundle));
         }
     }
     Ok(None)
 }
 
-pub(crate) async fn require_kit(session: &Session, backup: &Backup) -> Result<RecoveryBundle> {
-    kit_of(session, backup)
+pub(crate) async fn require_bundle(session: &Session, backup: &Backup) -> Result<RecoveryBundle> {
+    bundle_of(session, backup)
         .await?
-        .with_context(|| format!("the keys of backup {} are not kept beside it", backup.id))
+.with_context(|| format!("the keys of backup {} are lost, because no backup store has the recovery bundle of its cluster", backup.id))
 }
 
-pub(crate) async fn open_kept(
+/// Decrypts one of the bundle's private documents, and asks for the passphrase if it needs one.
+pub(crate) async fn open_from_bundle(
     session: &Session,
-    kit: &RecoveryBundle,
+    bundle: &RecoveryBundle,
     item: &Item,
 ) -> Result<Secret> {
-    let guarded = match kit.private.get(&item.copy) {
-        Some(guarded) => guarded.clone(),
+    let document = match bundle.private.get(&item.copy) {
+        Some(document) => document.clone(),
         None => {
-            home_of(session, item)?
+            store_of(session, item)?
                 .require(&documents::private(item))
                 .await?
         }
@@ -130,15 +138,15 @@ pub(crate) async fn open_kept(
     } else {
         None
     };
-    let text = guarded
-        .open_by(
+    let text = document
+        .open_with_kms(
             session.store.kms(),
             item.version.as_str(),
             passphrase.as_ref(),
         )
         .await
         .context("can't open the backup's keys")?;
-    // A cluster that is made again keeps it.
+    // A cluster that is recreated from this backup goes on using the same passphrase.
     if let Some(passphrase) = passphrase
         && crate::keystore::inventory(session)
             .await
@@ -149,14 +157,18 @@ pub(crate) async fn open_kept(
     Ok(text)
 }
 
-pub(crate) async fn keyring_of(session: &Session, kit: &RecoveryBundle) -> Result<Keyring> {
-    let text = open_kept(
+pub(crate) async fn keyring_in_bundle(
+    session: &Session,
+    bundle: &RecoveryBundle,
+) -> Result<Keyring> {
+    let text = open_from_bundle(
         session,
-        kit,
-        kit.inventory
+        bundle,
+        bundle
+            .inventory
             .keyring
             .as_ref()
-            .context("the backup's kit has no keys")?,
+            .context("the backup's recovery bundle has no keys")?,
     )
     .await?;
     Ok(windlass_state::decode(
@@ -165,7 +177,8 @@ pub(crate) async fn keyring_of(session: &Session, kit: &RecoveryBundle) -> Resul
     )?)
 }
 
-/// The keys that a backup's Secrets may be under: from the cluster's keyring, or from that of the cluster which took it.
+/// Returns the keys that a backup's Secrets may be encrypted with. They come from this cluster's
+/// keyring, or else from the keyring of the cluster that took the backup.
 pub(crate) async fn keys_for(session: &Session, backup: &Backup) -> Result<Vec<EncryptionKey>> {
     let from = |keyring: Keyring| {
         backup
@@ -179,11 +192,12 @@ pub(crate) async fn keys_for(session: &Session, backup: &Backup) -> Result<Vec<E
     {
         return Ok(keys);
     }
-    from(keyring_of(session, &require_kit(session, backup).await?).await?)
-        .with_context(|| format!("a key of backup {} is lost", backup.id))
+    from(keyring_in_bundle(session, &require_bundle(session, backup).await?).await?)
+.with_context(|| format!("an encryption key of backup {} is in neither the cluster's keyring nor the recovery bundle", backup.id))
 }
 
-/// One version of the secret `encryptionconfig`, likewise.
+/// Returns one version of the secret `encryptionconfig`, from the state or else from the backup's
+/// recovery bundle.
 pub(crate) async fn encryption_config_for(
     session: &Session,
     backup: &Backup,
@@ -196,45 +210,53 @@ pub(crate) async fn encryption_config_for(
     {
         return open(session, item).await;
     }
-    let kit = require_kit(session, backup).await?;
-    let item = kit.inventory.items().find(|item| item.version == *version);
-    open_kept(
+    let bundle = require_bundle(session, backup).await?;
+    let item = bundle
+        .inventory
+        .items()
+        .find(|item| item.version == *version);
+    open_from_bundle(
         session,
-        &kit,
+        &bundle,
         item.with_context(|| format!("the encryptionconfig of backup {} is lost", backup.id))?,
     )
     .await
 }
 
-/// Opens keys only if the kit has another version of the keyring than the state.
-pub(crate) async fn require_kit_replaceable(session: &Session, kit: &RecoveryBundle) -> Result<()> {
+/// Fails if overwriting this bundle would lose something that the state lacks.
+///
+/// The keys are decrypted only if the bundle has another version of the keyring than the state.
+pub(crate) async fn require_bundle_replaceable(
+    session: &Session,
+    bundle: &RecoveryBundle,
+) -> Result<()> {
     let inventory = crate::keystore::inventory(session).await?;
     require_not_behind(
         session,
-        kit.inventory.stamp.as_ref(),
+        bundle.inventory.stamp.as_ref(),
         &inventory,
         "the backups",
     )?;
-    let mut configs = kit
+    let mut configs = bundle
         .inventory
         .secrets
         .get(&SecretName::EncryptionConfig)
         .into_iter()
         .flatten();
-    if kit.lock.has_encryption_config
+    if bundle.lock.has_encryption_config
         && configs.any(|kept| !inventory.items().any(|item| item.version == kept.version))
     {
         return Err(older_state(
             session,
-            "the backups have a version of the secret encryptionconfig that it lacks",
+            "the backups have a version of the secret encryptionconfig that the state lacks",
         ));
     }
     let version =
         |inventory: &Inventory| inventory.keyring.as_ref().map(|item| item.version.clone());
-    if version(&kit.inventory) == version(&inventory) {
+    if version(&bundle.inventory) == version(&inventory) {
         return Ok(());
     }
-    match unless_lost(keyring_of(session, kit).await)? {
+    match unless_lost(keyring_in_bundle(session, bundle).await)? {
         Some(kept) => require_all_keys_of(session, &kept, "the backups").await,
         None => Ok(()),
     }

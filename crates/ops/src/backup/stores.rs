@@ -1,10 +1,11 @@
-//! The places where a cluster's backups are kept, and the list of backups in them.
+//! Finding the stores that hold a cluster's backups, and listing the backups in them.
 
 use std::collections::{BTreeSet, HashMap};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::Timestamp;
 use serde::Serialize;
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_state::documents::backups;
 use windlass_state::documents::backups::{Backup, Reason};
 use windlass_state::{Prefix, documents};
@@ -12,25 +13,30 @@ use windlass_state::{Prefix, documents};
 use crate::backup_location::backups_in;
 use crate::session::Session;
 
+/// A backup's record, with where it was found.
 #[derive(Debug, Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ListedBackup {
     #[serde(flatten)]
     pub backup: Backup,
+    /// The path or URL of the snapshot file.
     pub place: String,
-    /// Otherwise it is only with the machines, until the next command that changes the cluster.
+    /// This is false while the backup is only on the control planes. The next command that changes
+    /// the cluster stores it.
     pub is_stored: bool,
     #[serde(skip)]
-    pub(crate) shelf: Prefix,
+    pub(crate) store: Prefix,
 }
 
-/// The places where backups are.
+/// Every location that may hold backups of a cluster.
 pub(crate) struct BackupStores {
+    /// The state store comes first, and then the current and former backup stores.
     pub(crate) stores: Vec<Prefix>,
-    /// Where the control planes put them if they can't reach that.
+    /// Control planes that can't reach the backup store put their backups here.
     pub(crate) outbox: Option<Prefix>,
-    /// Why each other store can't be read. None of them may hide the rest.
-    pub(crate) gaps: Vec<String>,
+    /// The error of each store that can't be read. Such a store must not hide the backups in the
+    /// others.
+    pub(crate) unreadable: Vec<String>,
 }
 
 impl BackupStores {
@@ -38,28 +44,34 @@ impl BackupStores {
         self.stores.iter().chain(&self.outbox)
     }
 
-    /// Each backup once, oldest first. The second part has the errors of the records that are damaged.
+    pub(crate) fn warn_about_unreadable(&self, session: &Session) {
+        for problem in &self.unreadable {
+            session.ui.warn(&format!("warning: {problem}"));
+        }
+    }
+
+    /// Returns each backup once, oldest first, and the errors of the records that are damaged.
     pub(crate) async fn list(&self) -> Result<(Vec<ListedBackup>, Vec<windlass_state::Error>)> {
         let mut by_id = HashMap::new();
         let mut records = Vec::new();
         let mut all_damaged = Vec::new();
         let mut read_places = BTreeSet::new();
-        for (index, shelf) in self
+        for (index, store) in self
             .all()
             .enumerate()
-            .filter(|(_, shelf)| read_places.insert(shelf.to_string()))
+            .filter(|(_, store)| read_places.insert(store.to_string()))
         {
-            let (found, damaged) = backups::all(shelf).await?;
+            let (found, damaged) = backups::all(store).await?;
             all_damaged.extend(damaged);
             for backup in found {
                 by_id.entry(backup.id.clone()).or_insert_with(|| {
                     records.push(backup.clone());
-                    let place = shelf.place(&backups::file(&backup.id));
+                    let place = store.place(&backups::file(&backup.id));
                     ListedBackup {
                         backup,
                         place,
                         is_stored: index < self.stores.len(),
-                        shelf: shelf.clone(),
+                        store: store.clone(),
                     }
                 });
             }
@@ -75,43 +87,42 @@ impl BackupStores {
     }
 }
 
-pub(crate) async fn shelves(session: &Session) -> Result<BackupStores> {
-    let (lock, default, mut gaps) = (
-        session.stored_lock().await?,
-        backups_in(session, None)?,
-        Vec::new(),
-    );
+pub(crate) async fn backup_stores(session: &Session) -> Result<BackupStores> {
+    let lock = session.stored_lock().await?;
+    let default = backups_in(session, None)?;
+    let mut unreadable = Vec::new();
     let mut locations = BTreeSet::from_iter(
         lock.iter()
             .flat_map(|lock| &lock.backup_store)
             .chain(&session.backup_store)
             .cloned(),
     );
-    for cluster in backups::kits(&default).await? {
-        match default.read(&backups::kit(&cluster)).await {
-            Ok(kit) => locations.extend(
-                kit.into_iter()
-                    .flat_map(|kit| kit.former_stores.into_iter().chain(kit.lock.backup_store)),
-            ),
-            Err(error) => gaps.push(crate::first_line(&error.into())),
+    for cluster in backups::clusters_with_bundle(&default).await? {
+        match default.read(&backups::bundle(&cluster)).await {
+            Ok(bundle) => locations.extend(bundle.into_iter().flat_map(|bundle| {
+                bundle
+                    .former_stores
+                    .into_iter()
+                    .chain(bundle.lock.backup_store)
+            })),
+            Err(error) => unreadable.push(format!("{:#}", anyhow::Error::from(error))),
         }
     }
     let mut stores = vec![default];
     for location in &locations {
         let open = async {
-            let shelf = backups_in(session, Some(location))?;
-            backups::kits(&shelf).await?;
-            anyhow::Ok(shelf)
+            let store = backups_in(session, Some(location))?;
+            backups::clusters_with_bundle(&store).await?;
+            anyhow::Ok(store)
         };
         match open.await {
-            Ok(shelf)
+            Ok(store)
                 if stores
                     .iter()
-                    .any(|other| other.to_string() == shelf.to_string()) => {}
-            Ok(shelf) => stores.push(shelf),
-            Err(error) => gaps.push(format!(
-                "the backups in {location} can't be read: {}",
-                crate::first_line(&error)
+                    .any(|other| other.to_string() == store.to_string()) => {}
+            Ok(store) => stores.push(store),
+            Err(error) => unreadable.push(format!(
+                "the backups in {location} can't be read: {error:#}"
             )),
         }
     }
@@ -121,27 +132,28 @@ pub(crate) async fn shelves(session: &Session) -> Result<BackupStores> {
     Ok(BackupStores {
         stores,
         outbox,
-        gaps,
+        unreadable,
     })
 }
 
-/// Oldest first, with those of earlier clusters of this name.
+/// Lists the backups oldest first, including those of earlier clusters with this name.
 pub async fn backups(session: &Session) -> Result<Vec<ListedBackup>> {
-    let shelves = self::shelves(session).await?;
-    shelves
-        .gaps
-        .iter()
-        .for_each(|gap| session.ui.warn(&format!("warning: {gap}")));
-    let (listed, damaged) = shelves.list().await?;
+    let backup_stores = self::backup_stores(session).await?;
+    backup_stores.warn_about_unreadable(session);
+    let (listed, damaged) = backup_stores.list().await?;
     for error in damaged {
         session
             .ui
-            .warn(&format!("warning: {}", crate::first_line(&error.into())));
+            .warn(&format!("warning: {:#}", anyhow::Error::from(error)));
     }
     Ok(listed)
 }
 
-/// `latest` is the newest that no restore took, and the cluster's own if it has any.
+/// Finds a backup by its ID, or by the word `latest`.
+///
+/// `latest` is the backup of an unfinished restore, if there is one. Otherwise it is the newest
+/// backup that was not taken just before a restore, and this cluster's backups win over those of
+/// earlier clusters.
 pub async fn find_backup(session: &Session, id: &str) -> Result<ListedBackup> {
     let resumed = session
         .state()
@@ -150,26 +162,29 @@ pub async fn find_backup(session: &Session, id: &str) -> Result<ListedBackup> {
         .filter(|_| id == "latest")
         .map(|restore| restore.backup);
     let id = resumed.as_deref().unwrap_or(id);
-    let is_meant = |own: &ListedBackup| {
-        own.backup.id == id || (id == "latest" && own.backup.reason != Reason::BeforeRestore)
+    let is_wanted = |listed: &ListedBackup| {
+        listed.backup.id == id || (id == "latest" && listed.backup.reason != Reason::BeforeRestore)
     };
-    let living = session.stored_lock().await?.map(|lock| lock.id);
+    let current_id = session.stored_lock().await?.map(|lock| lock.id);
     let found = backups(session)
         .await?
         .into_iter()
-        .filter(is_meant)
-        .max_by_key(|own| Some(&own.backup.cluster_id) == living.as_ref());
-    found.with_context(|| {
-        format!(
-            "cluster {0} has no backup {id:?}\nhint: `windlass backup list --name {0}` lists them",
-            session.name
+        .filter(is_wanted)
+        .max_by_key(|listed| Some(&listed.backup.cluster_id) == current_id.as_ref());
+    found.context_with_hint(|| {
+        hinted(
+            format!("cluster {} has no backup {id:?}", session.name),
+            format!(
+                "`windlass backup list --name {}` lists the backups",
+                session.name
+            ),
         )
     })
 }
 
-/// Starts a backup's retention again, so that it can't expire while it is being restored.
+/// Restarts a backup's retention period, so that it can't expire while it is being restored.
 pub(crate) async fn hold_for_restore(session: &Session, listed: &ListedBackup) -> Result<()> {
-    let records: Vec<Backup> = self::shelves(session)
+    let records: Vec<Backup> = self::backup_stores(session)
         .await?
         .list()
         .await?
@@ -189,7 +204,7 @@ pub(crate) async fn hold_for_restore(session: &Session, listed: &ListedBackup) -
         })
     };
     Ok(listed
-        .shelf
+        .store
         .update(&backups::record(&listed.backup.id), held)
         .await?)
 }

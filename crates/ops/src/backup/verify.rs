@@ -4,37 +4,39 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use windlass_protocol::Contents;
 
-use super::recovery_bundle::{keys_for, kit_of};
+use super::recovery_bundle::{bundle_of, keys_for};
 use super::stores::ListedBackup;
 use super::transfer::fetch_backup;
 use crate::session::Session;
 
+/// What a backup was found to contain.
 #[derive(Debug, Clone, Serialize)]
 pub struct Verified {
     pub id: String,
     #[serde(flatten)]
     pub contents: Contents,
+    /// The PersistentVolumes in the backup.
     #[serde(skip)]
     pub(crate) volumes: Vec<serde_json::Value>,
 }
 
-/// Checks its checksum and its keys, restores it into a scratch etcd, and reads from that.
+/// Checks a backup's checksum and its keys, restores it into a temporary etcd, and reads its
+/// objects.
 pub async fn verify_backup(session: &Session, listed: &ListedBackup) -> Result<Verified> {
-    let (backup, id) = (&listed.backup, &listed.backup.id);
+    let backup = &listed.backup;
+    let id = &backup.id;
     session.ui.doing(&format!("verifying backup {id}"));
-    let (file, keys) = (
-        fetch_backup(session, listed).await?,
-        keys_for(session, backup).await?,
-    );
-    let lock = match kit_of(session, backup).await? {
-        Some(kit) => kit.lock,
+    let file = fetch_backup(session, listed).await?;
+    let keys = keys_for(session, backup).await?;
+    let lock = match bundle_of(session, backup).await? {
+        Some(bundle) => bundle.lock,
         None => crate::manifest::stored::lock(session).await?,
     };
     let etcd = lock
         .assets
         .iter()
         .find(|asset| asset.name == "etcd")
-        .context("the lock has no etcd")?;
+        .context("the cluster's lockfile names no etcd binary to read the backup with")?;
     let examined = session
         .self_hosted(&lock)?
         .examine_snapshot(etcd, &file)
@@ -45,7 +47,7 @@ pub async fn verify_backup(session: &Session, listed: &ListedBackup) -> Result<V
         .iter()
         .find(|name| !keys.iter().any(|key| key.name == **name))
     {
-        bail!("backup {id} has Secrets under the key {name}, which is not kept");
+        bail!("backup {id} has Secrets that are encrypted with the key {name}, which is lost");
     }
     Ok(Verified {
         id: id.clone(),

@@ -1,21 +1,23 @@
 //! Noticing that the state is older than the cluster, or incomplete, before anything is changed.
 
 use anyhow::{Result, bail};
+use windlass_hint::hinted;
 use windlass_pki::Keyring;
 use windlass_provider::NodeStorage;
 use windlass_spec::Lockfile;
 use windlass_state::documents;
 use windlass_state::documents::backups::RecoveryBundle;
 use windlass_state::documents::checkpoint::Checkpoint;
-use windlass_state::documents::{Inventory, checkpoint, handover};
+use windlass_state::documents::{Inventory, checkpoint, key_sync};
 
-use crate::backup::require_kit_replaceable;
-use crate::backup_location::kits_of;
+use crate::backup::require_bundle_replaceable;
+use crate::backup_location::bundles_of;
 use crate::keystore::{older_state, require_all_keys_of, require_not_behind, unless_lost};
 use crate::manifest::missing::read_manifest_or_loss;
 use crate::session::Session;
 
-/// Fails if the control planes or the backups have seen a newer state. It needs no key, and only reads.
+/// Fails if the control planes or the backups have seen a newer state. This check only reads, and
+/// needs no key.
 pub(crate) async fn require_current_state(session: &Session) -> Result<()> {
     let Some(lock) = session
         .stored_lock()
@@ -24,46 +26,49 @@ pub(crate) async fn require_current_state(session: &Session) -> Result<()> {
     else {
         return Ok(());
     };
-    let site = session.node_storage(&lock)?;
-    let handed = async { anyhow::Ok(site.keys.read(&checkpoint::stamp()).await?) };
-    // The inventory comes last, because a command that runs meanwhile raises its serial before the others.
-    let (handed, returned, kits) = tokio::try_join!(
-        handed,
+    let storage = session.node_storage(&lock)?;
+    let synced = async { anyhow::Ok(storage.keys.read(&checkpoint::stamp()).await?) };
+    // The inventory is read last, because a concurrent command raises its serial before it writes
+    // the copies.
+    let (synced, returned, bundles) = tokio::try_join!(
+        synced,
         returned_checkpoint(session, &lock),
-        kits_of(session, &lock)
+        bundles_of(session, &lock)
     )?;
     let inventory = crate::keystore::inventory(session).await?;
     if inventory.is_being_erased {
         return Ok(());
     }
     for stamp in [
-        handed.as_ref(),
+        synced.as_ref(),
         returned.as_ref().and_then(Checkpoint::stamp),
     ] {
         require_not_behind(session, stamp, &inventory, "the control planes")?;
     }
-    // A deletion that was killed has removed a part of the state.
-    for kit in kits.iter().filter(|kit| !kit.is_deleted) {
+    // The bundle of a deleted cluster is skipped, because an interrupted deletion has removed a
+    // part of the state.
+    for bundle in bundles.iter().filter(|bundle| !bundle.is_deleted) {
         require_not_behind(
             session,
-            kit.inventory.stamp.as_ref(),
+            bundle.inventory.stamp.as_ref(),
             &inventory,
             "the backups",
         )?;
-        if has_unknown_manifest(session, kit, &inventory).await? {
+        if has_unknown_manifest(session, bundle, &inventory).await? {
             return Err(older_state(
                 session,
-                "the backups have a manifest that is not in its history",
+                "the backups have a manifest that is not in the state's history",
             ));
         }
     }
     Ok(())
 }
 
-/// For a state without a serial. A kit's manifest was once the stored one, so only an older state has never had it.
+/// Detects an older state that has no serial yet. A bundle's manifest was once the stored one, so
+/// only an older state has never had it.
 pub(crate) async fn has_unknown_manifest(
     session: &Session,
-    kit: &RecoveryBundle,
+    bundle: &RecoveryBundle,
     inventory: &Inventory,
 ) -> Result<bool> {
     if inventory.stamp.is_some() {
@@ -72,7 +77,7 @@ pub(crate) async fn has_unknown_manifest(
     let Ok(Some(stored)) = read_manifest_or_loss(session).await? else {
         return Ok(false);
     };
-    if stored.value.documents == kit.manifest {
+    if stored.value.documents == bundle.manifest {
         return Ok(false);
     }
     let revisions = session.state().history().await?.revisions;
@@ -80,31 +85,33 @@ pub(crate) async fn has_unknown_manifest(
     Ok(is_complete
         && !revisions
             .iter()
-            .any(|revision| revision.documents == kit.manifest))
+            .any(|revision| revision.documents == bundle.manifest))
 }
 
-/// Fails if a document is gone whose absence a plan or a deletion would take for "nothing was made yet".
+/// Fails if the state has lost a document. A plan or a deletion would take its absence to mean that
+/// nothing was created yet.
 pub(crate) async fn require_whole_state(session: &Session) -> Result<()> {
     let Some(lock) = session.stored_lock().await? else {
         return Ok(());
     };
-    match lost_documents(
-        session,
-        &lock,
-        Some(&crate::keystore::inventory(session).await?),
-    )
-    .await?
-    .first()
+    let inventory = crate::keystore::inventory(session).await?;
+    if let Some(path) = lost_documents(session, &lock, Some(&inventory))
+        .await?
+        .first()
     {
-        None => Ok(()),
-        Some(path) => bail!(
-            "{} is missing, so nothing was changed\nhint: `windlass state recover --name {} --yes` recovers it",
-            session.state().place(&checkpoint::document(path)),
-            session.name
-        ),
+        let place = session.state().place(&checkpoint::document(path));
+        bail!(hinted(
+            format!("{place} is missing, so nothing was changed"),
+            format!(
+                "`windlass state recover --name {} --yes` recovers it",
+                session.name
+            )
+        ));
     }
+    Ok(())
 }
 
+/// Returns the paths of the documents that the state is known to have had, and now lacks.
 pub(crate) async fn lost_documents(
     session: &Session,
     lock: &Lockfile,
@@ -135,15 +142,17 @@ pub(crate) async fn lost_documents(
     Ok(lost)
 }
 
-/// Fails if any copy of the keyring has a key that the state lacks. The serials miss that when only the keys were
-/// put back, or when no checkpoint was ever made.
+/// Fails if any copy of the keyring has a key that the state lacks. Comparing serials misses that
+/// when only the keys were rolled back, or when no checkpoint was ever saved.
 pub(crate) async fn require_current_keys(session: &Session) -> Result<()> {
     if crate::keystore::inventory(session).await?.is_being_erased {
-        bail!(
-            "a deletion of cluster {0} was interrupted, and has removed a part of its state\n\
-                 hint: run that `delete cluster` command again to finish it",
-            session.name
-        );
+        let name = &session.name;
+        bail!(hinted(
+            format!(
+                "a deletion of cluster {name} was interrupted, and has removed a part of its state"
+            ),
+            "to finish it, run `windlass delete cluster` again with the same flags"
+        ));
     }
     let Some(lock) = session
         .stored_lock()
@@ -155,31 +164,33 @@ pub(crate) async fn require_current_keys(session: &Session) -> Result<()> {
     if crate::keystore::inventory(session).await?.keyring.is_none() {
         return Ok(());
     }
-    for kit in kits_of(session, &lock).await? {
-        require_kit_replaceable(session, &kit).await?;
+    for bundle in bundles_of(session, &lock).await? {
+        require_bundle_replaceable(session, &bundle).await?;
     }
-    require_handed_keys_replaceable(session, &session.node_storage(&lock)?).await
+    require_synced_keys_replaceable(session, &session.node_storage(&lock)?).await
 }
 
-pub(crate) async fn require_handed_keys_replaceable(
+/// Fails if a key sync would overwrite a key that only the control planes have.
+pub(crate) async fn require_synced_keys_replaceable(
     session: &Session,
-    site: &NodeStorage,
+    storage: &NodeStorage,
 ) -> Result<()> {
-    match handed_keyring(session, site).await? {
-        Some(handed) => require_all_keys_of(session, &handed, "the control planes").await,
+    match synced_keyring(session, storage).await? {
+        Some(synced) => require_all_keys_of(session, &synced, "the control planes").await,
         None => Ok(()),
     }
 }
 
-pub(crate) async fn handed_keyring(
+/// Reads the control planes' copy of the keyring, unless it is missing or damaged.
+pub(crate) async fn synced_keyring(
     session: &Session,
-    site: &NodeStorage,
+    storage: &NodeStorage,
 ) -> Result<Option<Keyring>> {
-    let Some(guarded) = unless_lost(site.keys.require(&handover::keyring()).await)? else {
+    let Some(document) = unless_lost(storage.keys.require(&key_sync::keyring()).await)? else {
         return Ok(None);
     };
-    let text = guarded
-        .open_by(session.store.kms(), handover::LABEL, None)
+    let text = document
+        .open_with_kms(session.store.kms(), key_sync::LABEL, None)
         .await?;
     Ok(Some(windlass_state::decode(
         "the control planes' keyring",
@@ -187,7 +198,8 @@ pub(crate) async fn handed_keyring(
     )?))
 }
 
-/// Only control planes in a cloud put one back.
+/// Reads the checkpoint that the control planes wrote into the state when they noticed a rollback.
+/// Only control planes in a cloud do that.
 pub(crate) async fn returned_checkpoint(
     session: &Session,
     lock: &Lockfile,

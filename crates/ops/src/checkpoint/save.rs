@@ -9,17 +9,19 @@ use windlass_provider::NodeStorage;
 use windlass_spec::{Lockfile, Revision};
 use windlass_state::documents;
 use windlass_state::documents::checkpoint::{Checkpoint, Stamp};
-use windlass_state::documents::{ETCD_CLUSTERS, Inventory, checkpoint, handover};
+use windlass_state::documents::{ETCD_CLUSTERS, Inventory, checkpoint, key_sync};
 
 use super::checks::require_whole_state;
-use crate::backup::keep_kit;
+use crate::backup::save_recovery_bundle;
 use crate::keystore::{change_inventory, require_not_behind};
 use crate::session::Session;
 
-/// Nodes that were not rolled run on the configs of earlier publications, so a checkpoint keeps those of this many.
-const KEPT_PUBLICATIONS: usize = 8;
+/// Nodes that have not been updated still run on earlier node configs. So a checkpoint has room for
+/// the configs of this many applies.
+const KEPT_APPLIES: usize = 8;
 
-/// For the end of a changing command. It does nothing for a cluster whose machines have no keys yet, or any longer.
+/// Saves a checkpoint at the end of a command that changed the cluster. It does nothing while the
+/// machines have no keys, as before the first apply or after a deletion.
 pub(crate) async fn finish_with_checkpoint(session: &Session) -> Result<()> {
     let Some(lock) = session
         .stored_lock()
@@ -28,24 +30,25 @@ pub(crate) async fn finish_with_checkpoint(session: &Session) -> Result<()> {
     else {
         return Ok(());
     };
-    let site = session.node_storage(&lock)?;
-    if site.keys.read(&handover::receipt()).await?.is_some()
-        && save_checkpoint(session, &site, &lock).await?
+    let storage = session.node_storage(&lock)?;
+    if storage.keys.read(&key_sync::receipt()).await?.is_some()
+        && save_checkpoint(session, &storage, &lock).await?
     {
-        keep_kit(session).await?;
+        save_recovery_bundle(session).await?;
     }
     Ok(())
 }
 
-/// Returns whether the state has changed since the last checkpoint.
+/// Saves a checkpoint unless the control planes' is current. Returns whether the state has changed
+/// since the last one.
 pub(crate) async fn save_checkpoint(
     session: &Session,
-    site: &NodeStorage,
+    storage: &NodeStorage,
     lock: &Lockfile,
 ) -> Result<bool> {
     let stored = crate::keystore::inventory(session).await?;
-    let handed = site.keys.read(&checkpoint::stamp()).await?;
-    require_not_behind(session, handed.as_ref(), &stored, "the control planes")?;
+    let synced = storage.keys.read(&checkpoint::stamp()).await?;
+    require_not_behind(session, synced.as_ref(), &stored, "the control planes")?;
     // The last checkpoint may be the only copy of a lost document.
     require_whole_state(session).await?;
 
@@ -65,7 +68,7 @@ pub(crate) async fn save_checkpoint(
         .map_or(1, |record| record.epoch);
     let digest = Revision::of(&(&inventory, &documents, epoch));
     let unchanged = stored.stamp.clone().filter(|stamp| stamp.digest == digest);
-    if unchanged.is_some() && unchanged == handed {
+    if unchanged.is_some() && unchanged == synced {
         return Ok(false);
     }
     let serial = stored.stamp.as_ref().map_or(0, |stamp| stamp.serial) + 1;
@@ -85,9 +88,9 @@ pub(crate) async fn save_checkpoint(
         )
         .await?,
     );
-    let published = recent_published(session, site).await?;
+    let published = recent_configs(session, storage).await?;
     inventory.stamp = Some(stamp.clone());
-    // The state goes first, so that a command which is killed here never leaves the machines ahead of it.
+    // The state is stamped first, so that an interruption never leaves the machines ahead of it.
     if unchanged.is_none() {
         change_inventory(session, |inventory| inventory.stamp = Some(stamp.clone())).await?;
     }
@@ -98,14 +101,18 @@ pub(crate) async fn save_checkpoint(
         documents,
         published,
     };
-    site.keys.overwrite(&checkpoint::key(), &checkpoint).await?;
-    site.keys.overwrite(&checkpoint::stamp(), &stamp).await?;
+    storage
+        .keys
+        .overwrite(&checkpoint::key(), &checkpoint)
+        .await?;
+    storage.keys.overwrite(&checkpoint::stamp(), &stamp).await?;
     Ok(unchanged.is_none())
 }
 
-/// The configs and addon lists that are published now, followed by those that the last checkpoint has.
-async fn recent_published(session: &Session, site: &NodeStorage) -> Result<Vec<(String, Value)>> {
-    let Some(active_revisions) = documents::published(&session.state()).await? else {
+/// Returns the active node configs and addon lists, followed by the older configs in the last
+/// checkpoint.
+async fn recent_configs(session: &Session, storage: &NodeStorage) -> Result<Vec<(String, Value)>> {
+    let Some(active_revisions) = documents::read_active_revisions(&session.state()).await? else {
         return Ok(Vec::new());
     };
     let addon_lists = [&active_revisions.addons].into_iter().chain(
@@ -122,8 +129,8 @@ async fn recent_published(session: &Session, site: &NodeStorage) -> Result<Vec<(
     paths.sort();
     paths.dedup();
 
-    // A damaged checkpoint is only replaced.
-    let last = site
+    // A damaged checkpoint is no error here, because it is about to be replaced.
+    let last = storage
         .keys
         .read(&checkpoint::key())
         .await
@@ -134,7 +141,7 @@ async fn recent_published(session: &Session, site: &NodeStorage) -> Result<Vec<(
         .unwrap_or_default()
         .into_iter()
         .partition(|(path, _)| paths.contains(path));
-    let limit = paths.len() * KEPT_PUBLICATIONS;
+    let limit = paths.len() * KEPT_APPLIES;
     paths.retain(|path| !recent.iter().any(|(known, _)| known == path));
     recent.extend(read_documents(session, paths).await?);
     recent.extend(
@@ -146,7 +153,7 @@ async fn recent_published(session: &Session, site: &NodeStorage) -> Result<Vec<(
     Ok(recent)
 }
 
-/// The data of those that exist, by path.
+/// Returns the data of those documents that exist, by path.
 async fn read_documents(session: &Session, paths: Vec<String>) -> Result<BTreeMap<String, Value>> {
     let state = session.state();
     let read = async |path: String| {
@@ -164,7 +171,7 @@ async fn read_documents(session: &Session, paths: Vec<String>) -> Result<BTreeMa
         .collect())
 }
 
-/// Puts a recovered state ahead of every copy that was seen.
+/// Raises a recovered state's serial above that of every copy, so that it counts as the newest.
 pub(crate) async fn raise_serial(session: &Session, highest_seen: u64) -> Result<()> {
     change_inventory(session, |inventory| {
         let stamp = inventory.stamp.take();

@@ -1,6 +1,7 @@
 //! Carrying out the plan of a deletion.
 
 use anyhow::{Context, Result, ensure};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_plan::{ResourceKind, Step};
 use windlass_provider::Backend;
 use windlass_spec::Lockfile;
@@ -9,7 +10,7 @@ use windlass_state::Lease;
 use super::preview::{DeletionPreview, Extent};
 use super::volumes::record_remaining_volumes;
 use crate::backup::{backups, store_backups, stranded_backups};
-use crate::backup::{erase_backups, leave_kit};
+use crate::backup::{erase_backups, retire_recovery_bundle};
 use crate::executor::carry_out;
 use crate::keystore::{change_inventory, inventory, remove_item};
 use crate::session::Session;
@@ -26,9 +27,11 @@ pub(super) async fn delete(
         rescue_backups(session, extent).await?;
     }
     let lock = session.stored_lock().await?;
+    // Saving the backups may have taken minutes, in which a DNS record can pass to another cluster.
+    // A backend that has cached nothing proves ownership again, and still runs only these steps.
     let backend = lock
         .as_ref()
-        .map(|lock| session.backend(lock.platform))
+        .map(|lock| session.separate_backend(lock.platform))
         .transpose()?;
     let applied = lock.as_ref().zip(backend.as_deref());
     let mut managed_ca = None;
@@ -71,23 +74,33 @@ pub(super) async fn delete(
     Ok(backups(session).await?.len())
 }
 
-/// Moves the backups that are only on the machines into the backup store, since they would go with the machines.
+/// Moves the backups that are only on the machines into the backup store, since they would go with
+/// the machines.
 async fn rescue_backups(session: &Session, extent: Extent) -> Result<()> {
     match store_backups(session).await {
         Err(error) if extent.unregister => {
             session.ui.warn(&format!(
-                "warning: the backups stay as they are: {}",
-                crate::first_line(&error)
+                "warning: can't update the backup store, so the backups stay where they are: \
+                 {error:#}"
             ));
         }
-        stored => {
-            stored.context("the backups can't be kept\nhint: fix that, or add --delete-backups")?
-        }
+        stored => stored.context_with_hint(|| {
+            hinted(
+                "can't save the cluster's backups to the backup store",
+                "fix the cause, or add --delete-backups to delete the backups too",
+            )
+        })?,
     }
     let stranded = stranded_backups(session).await?;
     ensure!(
         stranded == 0 || extent.unregister,
-        "{stranded} backups are only with the machines, because Vault holds no files\nhint: set a backupStore and apply it, or add --delete-backups"
+        hinted(
+            format!(
+                "the deletion would lose backups that exist only on the machines ({stranded} in \
+                 all), because Vault can't store files"
+            ),
+            "set a backupStore and apply it, or add --delete-backups"
+        )
     );
     Ok(())
 }
@@ -100,7 +113,8 @@ struct StepRunner<'a> {
     lease: &'a Lease,
     /// A cluster that was never applied, or is already deleted, has no lockfile and so no platform.
     applied: Option<(&'a Lockfile, &'a Backend)>,
-    /// The CA of a managed cluster identifies its kubeconfig entries, and can be read only while the cluster exists.
+    /// The CA of a managed cluster identifies its kubeconfig entries, and can be read only while
+    /// the cluster exists.
     managed_ca: Option<String>,
 }
 
@@ -113,7 +127,7 @@ impl StepRunner<'_> {
             _ => {
                 let (lock, backend) = self
                     .applied
-                    .context("the cluster's lockfile has gone since the plan was made")?;
+                    .context("the cluster's lockfile was deleted after the plan was made")?;
                 backend.execute(lock, step, None).await
             }
         }
@@ -137,28 +151,31 @@ impl StepRunner<'_> {
             record_remaining_volumes(session, self.applied.map(|(lock, _)| lock)).await?;
         }
         let inventory = inventory(session).await?;
-        let backups_need_keys = leave_kit(session, self.extent.backups).await?;
-        // A cluster that keeps running also keeps its kubeconfig entries, which are the last way into it.
-        if !keeps_running && let Some(ca) = inventory.all_authorities().or(self.managed_ca.clone())
+        let backups_need_keys = retire_recovery_bundle(session, self.extent.backups).await?;
+        // A cluster that keeps running also keeps its kubeconfig entries, which are the last way
+        // into it.
+        if !keeps_running
+            && let Some(ca) = inventory.all_ca_certificates().or(self.managed_ca.clone())
         {
             for error in session.kubeconfigs.remove(&session.name, &ca) {
                 let error = anyhow::Error::new(error);
                 session.ui.warn(&format!(
-                    "warning: a kubeconfig may keep the cluster's entries: {error:#}"
+                    "warning: can't remove the cluster's entries from a kubeconfig: {error:#}"
                 ));
             }
         }
 
-        // This tells the next command that documents are missing on purpose, should this one be killed.
+        // This tells the next command that documents are missing on purpose, should this one be
+        // killed.
         change_inventory(session, |inventory| inventory.is_being_erased = true).await?;
         let in_use = inventory.items().filter(|_| !backups_need_keys);
         let removed = in_use.chain(&inventory.retired).chain(&inventory.pending);
-        // The others are part of the state, and go with it.
+        // Items without a store of their own are part of the state, and are deleted with it.
         for item in removed.filter(|item| item.store.is_some()) {
             match remove_item(session, item).await {
                 Err(error) if keeps_running => session
                     .ui
-                    .warn(&format!("warning: a key or secret stays: {error:#}")),
+                    .warn(&format!("warning: can't delete a key or secret: {error:#}")),
                 outcome => outcome?,
             }
         }

@@ -5,7 +5,7 @@ mod preview;
 mod volumes;
 
 use anyhow::Result;
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 pub use self::preview::{DeletionPreview, Extent, preview};
 use crate::lease::{leased, leased_as_it_is};
@@ -22,10 +22,11 @@ pub async fn run(
         show(&preview)?;
         Box::pin(execute::delete(session, &preview, extent, lease)).await
     };
-    // Unregistering is the way out for a state that can't be recovered, or whose machines are unreachable.
+    // Unregistering is the way out for a state that can't be recovered, or whose machines are
+    // unreachable.
     if extent.unregister {
-        leased_as_it_is(session, Term::LONG, work).await
+        leased_as_it_is(session, LeaseTerm::LONG, work).await
     } else {
-        leased(session, Term::LONG, work).await
+        leased(session, LeaseTerm::LONG, work).await
     }
 }

@@ -1,24 +1,28 @@
 //! Finding out what a deletion would remove, and what it would leave. Nothing is written.
 
 use anyhow::Result;
+use windlass_hint::hinted;
 use windlass_plan::{Plan, deletion};
 use windlass_provider::{Observation, Unproven, Volume};
 use windlass_spec::Lockfile;
 
 use super::volumes::{ClusterVolume, find_volumes};
 use crate::backup::backups;
-use crate::backup::namesakes;
+use crate::backup::other_clusters_with_name;
 use crate::checkpoint::require_whole_state;
 use crate::session::Session;
 
-/// How much of a cluster is deleted. By default its machines and its state go, and its users' data stays.
+/// How much of a cluster is deleted. By default its machines and its state are deleted, and its
+/// backups and volumes are kept.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Extent {
-    /// Only the state goes, and the cluster keeps running.
+    /// Only the state is deleted, and the cluster keeps running.
     pub unregister: bool,
-    /// The backups go too, with their keys, and also those of deleted clusters of this name.
+    /// The backups are deleted too, with their keys, and also those of deleted clusters of this
+    /// name.
     pub backups: bool,
-    /// The disks of PersistentVolumes go too, and also those of deleted clusters of this name.
+    /// The disks of PersistentVolumes are deleted too, and also those of deleted clusters of this
+    /// name.
     pub volumes: bool,
 }
 
@@ -33,7 +37,8 @@ pub struct DeletionPreview {
     pub(super) proven_volumes: Vec<Volume>,
 }
 
-/// This needs only the lockfile, so a cluster whose manifest no longer passes the checks can still be deleted.
+/// This needs only the lockfile, so a cluster whose manifest no longer passes the checks can still
+/// be deleted.
 pub async fn preview(session: &Session, extent: Extent) -> Result<DeletionPreview> {
     tracing::info!("collecting what the deletion would remove");
     let lock = session.stored_lock().await?;
@@ -65,6 +70,18 @@ pub async fn preview(session: &Session, extent: Extent) -> Result<DeletionPrevie
     };
     let plan = match deletion::plan(&snapshot, extent.volumes) {
         Err(deletion::Error::NothingToDelete) => return Err(session.not_found()),
+        Err(error @ deletion::Error::AmbiguousDisks(_)) => {
+            let only_old_disks = format!(
+                "to delete only the old disks, use the cloud's own tools; `windlass delete \
+                 cluster {}` lists them",
+                session.name
+            );
+            let everything = "to delete the cluster and the disks of both, delete it without \
+                              --delete-volumes, and then again with it";
+            return Err(hinted(error.to_string(), only_old_disks)
+                .and_hint(everything)
+                .into());
+        }
         planned => planned?,
     };
     tracing::info!(steps = plan.steps.len(), "made the plan");
@@ -89,7 +106,8 @@ pub async fn preview(session: &Session, extent: Extent) -> Result<DeletionPrevie
 async fn observe(session: &Session, lock: &Lockfile, extent: Extent) -> Result<Observation> {
     if extent.unregister {
         session.ui.warn(&format!(
-            "warning: the machines of cluster id {} stay, and Windlass can no longer manage them",
+            "warning: the machines of cluster id {} keep running, and Windlass can no longer \
+             manage them",
             lock.id
         ));
         return Ok(Observation::default());
@@ -101,17 +119,19 @@ async fn observe(session: &Session, lock: &Lockfile, extent: Extent) -> Result<O
     backend.infrastructure().observe(lock).await
 }
 
-/// A backup store may be shared with a cluster of the same name in another state store, whose backups must stay.
+/// A backup store may be shared with a cluster of the same name in another state store, whose
+/// backups must stay.
 async fn count_backups_to_delete(session: &Session) -> Result<usize> {
     let listed = backups(session).await?;
-    let other_clusters = namesakes(session).await?;
+    let other_clusters = other_clusters_with_name(session).await?;
     let kept = listed
         .iter()
         .filter(|listed| other_clusters.contains(&listed.backup.cluster_id))
         .count();
     if kept > 0 {
         session.ui.warn(&format!(
-            "warning: {kept} backups stay: they are of another cluster {}, which may still exist",
+            "warning: the backups of another cluster named {}, which may still exist, are not \
+             deleted ({kept} in all)",
             session.name
         ));
     }

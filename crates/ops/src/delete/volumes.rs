@@ -1,4 +1,5 @@
-//! The cloud disks of PersistentVolumes, which outlive their cluster unless `--delete-volumes` is given.
+//! The cloud disks of PersistentVolumes, which outlive their cluster unless `--delete-volumes` is
+//! given.
 
 use std::rc::Rc;
 
@@ -11,7 +12,7 @@ use windlass_state::documents::volumes;
 
 use crate::session::Session;
 
-/// A disk, with the lockfile and the backend of the cluster that it was made for.
+/// A disk, with the lockfile and the backend of the cluster that it was created for.
 pub(super) struct ClusterVolume {
     pub volume: Volume,
     pub lock: Lockfile,
@@ -32,7 +33,8 @@ impl ClusterVolume {
     }
 }
 
-/// The disks of the cluster that `current` belongs to, and those that deleted clusters of this name have left.
+/// The disks of the cluster that `current` belongs to, and those that deleted clusters of this name
+/// have left.
 pub(super) async fn find_volumes(
     session: &Session,
     current: Option<&Lockfile>,
@@ -44,16 +46,17 @@ pub(super) async fn find_volumes(
     for lock in locks {
         let is_current = current.is_some_and(|current| current.id == lock.id);
         match list_disks(session, &lock, is_current).await {
-            // The deleted cluster may have been in a cloud for which this command has no credentials.
+            // The deleted cluster may have been in a cloud for which this command has no
+            // credentials.
             Err(error) if current.is_some() && !is_current => session.ui.warn(&format!(
-                "warning: the disks of the deleted cluster {} can't be listed: {}",
-                lock.id,
-                crate::first_line(&error)
+                "warning: the disks of the deleted cluster {} can't be listed: {error:#}",
+                lock.id
             )),
             listed => found.extend(listed?),
         }
     }
-    // A disk is listed for every cluster of this name, and the entry that proves its owner is the one to keep.
+    // A disk is listed for every cluster of this name, and the entry that proves its owner is the
+    // one to keep.
     found.sort_by_key(|found| (found.volume.id.clone(), !found.volume.is_proven));
     found.dedup_by(|later, earlier| later.volume.id == earlier.volume.id);
     Ok(found)
@@ -78,8 +81,8 @@ async fn list_disks(
     Ok(disks.into_iter().map(with_cluster).collect())
 }
 
-/// Keeps the lockfile of a cluster that is being deleted for as long as it has disks, because only its id proves whose
-/// they are. The lockfile of an earlier cluster goes once its last disk has.
+/// Keeps the lockfile of a cluster that is being deleted for as long as it has disks, because only
+/// its id proves whose they are. The lockfile of an earlier cluster goes once its last disk has.
 pub(super) async fn record_remaining_volumes(
     session: &Session,
     deleted: Option<&Lockfile>,
@@ -97,7 +100,8 @@ pub(super) async fn record_remaining_volumes(
         records.create_once(&volumes::lock(&lock.id), lock).await?;
     }
     for lock in volumes::locks(&records).await? {
-        // While a cluster is being deleted, an earlier one's disks may only seem gone because they can't be listed.
+        // While a cluster is being deleted, an earlier one's disks may only seem gone because they
+        // can't be listed.
         let was_listed = deleted.is_none_or(|deleted| deleted.id == lock.id);
         if was_listed && !has_volumes(&lock) {
             records.remove(&volumes::lock(&lock.id)).await?;

@@ -15,7 +15,8 @@ pub async fn certificates(session: &Session) -> Result<Vec<ListedCertificate>> {
     let bundles = keyring(session).await?.bundles();
     for machine in machines.iter().filter(|machine| machine.report.is_none()) {
         session.ui.warn(&format!(
-            "warning: {} does not report, so its certificates are not known",
+            "warning: the agent of {} has not reported, so that node's certificates are not \
+             listed",
             machine.instance.name
         ));
     }

@@ -56,11 +56,11 @@ pub async fn instances(session: &Session) -> Result<Vec<ListedInstance>> {
     let machines = backend.self_hosted()?.machines.list(&lock).await?;
     // The list must also work while the API is down.
     let nodes = read_nodes(session, &lock).await.ok();
-    let records = documents::admissions(&session.machines_state(&lock)?).await?;
+    let records = documents::node_records(&session.machines_state(&lock)?).await?;
     let mut node_set = NodeSet::new(records, machines.clone(), Some(&lock), &backend);
     node_set.request_annotated(nodes.as_deref().unwrap_or_default());
     let mut reasons = HashMap::new();
-    if let Some(active) = documents::published(&session.state()).await? {
+    if let Some(active) = documents::read_active_revisions(&session.state()).await? {
         let configs = Configs::new(session.state());
         for stale in node_set.stale_nodes(&active, &configs).await? {
             reasons.insert(stale.name, stale.reasons);

@@ -13,5 +13,5 @@ pub use self::dump::{Dumped, collect_bundles, dump};
 pub use self::instances::{ListedInstance, instances};
 pub use self::smoke_test::smoke_test;
 pub use self::status::{Problem, Status, status};
-pub use self::validate::{Patience, Validation, validate};
+pub use self::validate::{Validation, WaitLimits, validate};
 pub use crate::health::certificates::ListedCertificate;

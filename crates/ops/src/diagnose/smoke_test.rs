@@ -41,10 +41,10 @@ enum SmokeWait {
 impl fmt::Display for SmokeWait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::PodMissing { pod } => write!(f, "pods {pod:?} not found"),
-            Self::PodNotReady { reason } => write!(f, "its pod does not run: {reason}"),
+            Self::PodMissing { pod } => write!(f, "the test pod {pod} was not found"),
+            Self::PodNotReady { reason } => write!(f, "the test pod is not running: {reason}"),
             Self::NamespaceTerminating { namespace } => {
-                write!(f, "namespace {namespace} is ending")
+                write!(f, "namespace {namespace} is still terminating")
             }
         }
     }
@@ -211,7 +211,7 @@ impl SmokeTest<'_> {
             .and_then(|spec| spec.cluster_ip.clone());
         [
             Target {
-                description: format!("the pod on {}", peer.node()),
+                description: format!("the test pod on {}", peer.node()),
                 host: pod_ip.unwrap_or_default(),
             },
             Target {
@@ -247,7 +247,7 @@ impl SmokeTest<'_> {
         let error = self.retry(connect).await.err()?;
         let node = source.node();
         let message = format!(
-            "the pod on {node} can't reach {}: {error}",
+            "the test pod on {node} can't reach {}: {error}",
             target.description
         );
         Some(failure(source.group, message))

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::Mutex;
+use windlass_hint::hinted;
 use windlass_k8s::{DrainRules, NodeDrain, PodsRefused, REFUSAL_HINT, set_unschedulable};
 use windlass_retry::retry_until;
 use windlass_state::{Prefix, documents};
 
 use crate::nodes::records;
 
-/// It is told why something is not done yet.
+/// A callback that is told why something is not done yet.
 pub(crate) type Waiting<'a> = &'a dyn Fn(&str);
 
 pub(crate) struct Drain<'a> {
@@ -34,21 +35,28 @@ impl Drain<'_> {
         // the operator's.
         let outcome = drain.run(async || self.mark(true).await, waiting).await;
         outcome.map_err(|error| {
+            let node = self.node;
             let summary = if error.is::<PodsRefused>() {
-                format!("the drain stopped, because evicted pods would not come back\n{REFUSAL_HINT}")
+                hinted(
+                    format!(
+                        "the drain of {node} stopped, because evicted pods could not be recreated"
+                    ),
+                    REFUSAL_HINT,
+                )
             } else {
-                format!(
-                    "the drain did not finish in {}s\nhint: free the pods, or raise --drain-timeout",
-                    rules.timeout.as_secs()
+                let seconds = rules.timeout.as_secs();
+                hinted(
+                    format!("the drain of {node} did not finish in {seconds}s"),
+                    "fix what blocks the eviction of these pods, or raise --drain-timeout",
                 )
             };
-            error.context(summary)
+            summary.caused_by(error)
         })
     }
 
     /// Undoes our own cordon, and never the operator's.
     pub async fn undo_cordon(&self, timeout: Duration, waiting: Waiting<'_>) -> Result<()> {
-        let record = self.state.read(&documents::admission(self.node)).await?;
+        let record = self.state.read(&documents::node_record(self.node)).await?;
         if record.is_some_and(|record| record.cordoned) {
             let on_wait = |error: &windlass_k8s::Error| waiting(&error.to_string());
             let uncordon = async || set_unschedulable(self.client, self.node, false).await;

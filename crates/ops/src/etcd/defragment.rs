@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_plan::etcd_maintenance::{DatabaseSize, Maintenance};
 use windlass_protocol::Task;
 use windlass_provider::Machine;
@@ -20,7 +21,8 @@ use crate::session::Session;
 #[serde(rename_all = "camelCase")]
 pub struct DefragmentPreview {
     pub cluster: ClusterName,
-    /// The members go in this order. Each etcd cluster's leader goes last, so that its leadership moves only once.
+    /// The members go in this order. Each etcd cluster's leader goes last, so that its leadership
+    /// moves only once.
     pub members: Vec<DefragmentedMember>,
     pub warnings: Vec<String>,
 }
@@ -55,7 +57,8 @@ pub async fn defragment(
         .members
         .chunk_by(|a, b| a.etcd_cluster == b.etcd_cluster)
     {
-        // Compacting and clearing the alarm act on the whole etcd cluster, so any one member can do them.
+        // Compacting and clearing the alarm act on the whole etcd cluster, so any one member can do
+        // them.
         let first = &members[0];
         session
             .ui
@@ -75,10 +78,17 @@ pub async fn defragment(
     }
     ensure!(
         over_quota.is_empty(),
-        "etcd {} is still over its quota, so the alarm NOSPACE stays\n\
-         hint: delete objects with kubectl, and run `windlass etcd defragment --name {} --yes` again",
-        over_quota.join(" and "),
-        session.name
+        hinted(
+            format!(
+                "etcd {} is still over its quota, so the alarm NOSPACE stays",
+                over_quota.join(" and ")
+            ),
+            format!(
+                "delete objects with kubectl, and run `windlass etcd defragment --name {} \
+                 --yes` again",
+                session.name
+            )
+        )
     );
     Ok(())
 }
@@ -94,11 +104,19 @@ async fn defragment_member(
     session
         .ui
         .doing(&format!("defragmenting etcd {etcd_cluster} on {node}"));
-    let answer = maintain(agent_client, member, Maintenance::Defragment).await.with_context(|| {
-        format!("can't defragment etcd {etcd_cluster}\nhint: `windlass status --name {}` shows each member", session.name)
-    })?;
-    let size: DatabaseSize =
-        serde_json::from_str(&answer).context("the agent's answer is garbled")?;
+    let answer = maintain(agent_client, member, Maintenance::Defragment)
+        .await
+        .context_with_hint(|| {
+            hinted(
+                format!("can't defragment etcd {etcd_cluster}"),
+                format!(
+                    "run `windlass status --name {}` to see the state of each member",
+                    session.name
+                ),
+            )
+        })?;
+    let size: DatabaseSize = serde_json::from_str(&answer)
+        .context("can't parse the database size that the agent reported")?;
     let before = member.bytes as f64 / 1e6;
     let after = size.bytes as f64 / 1e6;
     session.ui.warn(&format!(
@@ -128,14 +146,16 @@ fn how_to_get_new_agents(name: &ClusterName, machine: &Machine) -> String {
         .as_ref()
         .is_some_and(|report| report.etcd.values().any(|etcd| !etcd.alarms.is_empty()));
     match machine.in_group {
-        None => format!("{apply} updates the agents in place"),
+        None => format!("run {apply} to update the agents in place"),
         // No control plane may be rolled while etcd has an alarm.
         Some(_) if has_alarm => format!(
-            "run `windlass backup create --name {name}` and then `windlass backup restore latest --name {name} --yes`, \
-             which replaces the control planes and clears the alarm"
+            "run `windlass backup create --name {name}` and then `windlass backup restore \
+             latest --name {name} --yes`, which replaces the control planes and clears the \
+             alarm"
         ),
         Some(_) => format!(
-            "run {apply} and then `windlass rolling-update cluster --name {name} --instance-group-roles control-plane --force --yes`"
+            "run {apply} and then `windlass rolling-update cluster --name {name} \
+             --instance-group-roles control-plane --force --yes`"
         ),
     }
 }
@@ -156,8 +176,10 @@ fn plan_defragment(name: &ClusterName, machines: &[Machine]) -> Result<Defragmen
             .unwrap_or_default();
         ensure!(
             !report.predates_etcd_maintenance(),
-            "{node} runs an agent that is too old to defragment etcd\nhint: {}",
-            how_to_get_new_agents(name, machine)
+            hinted(
+                format!("{node} runs an agent that is too old to defragment etcd"),
+                how_to_get_new_agents(name, machine)
+            )
         );
         for etcd_cluster in ETCD_CLUSTERS {
             let status = report.etcd.get(etcd_cluster);
@@ -166,7 +188,12 @@ fn plan_defragment(name: &ClusterName, machines: &[Machine]) -> Result<Defragmen
             {
                 ensure!(
                     !status.alarms.iter().any(|alarm| alarm == "CORRUPT"),
-                    "etcd {etcd_cluster} has the alarm CORRUPT\nhint: `windlass up --name {name} --yes` replaces the corrupt member"
+                    hinted(
+                        format!("etcd {etcd_cluster} has the alarm CORRUPT"),
+                        format!(
+                            "run `windlass up --name {name} --yes` to replace the corrupt member"
+                        )
+                    )
                 );
                 let alarms = BTreeSet::from_iter(status.alarms.clone())
                     .into_iter()
@@ -185,7 +212,8 @@ fn plan_defragment(name: &ClusterName, machines: &[Machine]) -> Result<Defragmen
                 });
             } else if status.is_some() || etcd_cluster == ETCD_CLUSTERS[0] {
                 warnings.push(format!(
-                    "the member of etcd {etcd_cluster} on {node} does not answer, and is left out"
+                    "the member of etcd {etcd_cluster} on {node} does not answer, and will \
+                     not be defragmented"
                 ));
             }
         }
@@ -195,7 +223,10 @@ fn plan_defragment(name: &ClusterName, machines: &[Machine]) -> Result<Defragmen
     members.sort_by_key(|member| member.etcd_cluster != ETCD_CLUSTERS[0]);
     ensure!(
         !members.is_empty(),
-        "no etcd member answers\nhint: `windlass status --name {name}` says why"
+        hinted(
+            "no etcd member answers",
+            format!("run `windlass status --name {name}` to see why")
+        )
     );
     if members.iter().all(|member| member.node == members[0].node) {
         warnings.push(

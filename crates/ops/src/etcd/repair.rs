@@ -1,4 +1,5 @@
-//! Replacing corrupt etcd members from the healthy majority. `up` does this between its plan and its roll.
+//! Replacing corrupt etcd members from the healthy majority. `up` does this between its plan and
+//! its roll.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -6,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_plan::etcd_maintenance::{Integrity, Maintenance, Repair, plan_repair};
 use windlass_plan::roll::MemberState;
 use windlass_plan::{Plan, ResourceKind};
@@ -24,11 +26,13 @@ use crate::nodes::revisions::active_revisions;
 use crate::session::Session;
 use crate::wait::{Wait, pace_of_reports, wait_until};
 
-/// How long members that are starting may take to show whether they are corrupt, or to form a majority.
+/// How long members that are starting may take to show whether they are corrupt, or to form a
+/// majority.
 const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(90);
 /// A new member may have to receive a large database.
 const REJOIN_TIMEOUT: Duration = Duration::from_secs(600);
-/// By the time that etcd has exited this often, its agent has read its log, and would have reported a corruption.
+/// By the time that etcd has exited this often, its agent has read its log, and would have reported
+/// a corruption.
 const EXITS_UNTIL_DIAGNOSED: u32 = 8;
 
 /// What is done about the corruption in one etcd cluster.
@@ -57,7 +61,8 @@ impl fmt::Display for EtcdRepair {
         }
         let replace = |member| {
             format!(
-                "set the files of the corrupt member {member} aside, and fill it from the others"
+                "move the files of the corrupt member {member} aside, and copy the data from \
+                 the healthy members"
             )
         };
         let mut steps: Vec<String> = self.replaced_members.iter().map(replace).collect();
@@ -83,8 +88,9 @@ pub(crate) async fn find_repairs(
     Ok(plan_repairs(revisions, &machines))
 }
 
-/// Repairs etcd after `plan` has run. It looks again, since a control plane that the plan has started shows only now
-/// that its files are corrupt. `shown` are the repairs that the operator has seen in the preview.
+/// Repairs etcd after `plan` has run. It looks again, since a control plane that the plan has
+/// started shows only now that its files are corrupt. `shown` are the repairs that the operator has
+/// seen in the preview.
 pub(crate) async fn repair_etcd(
     session: &Session,
     lock: &Lockfile,
@@ -95,15 +101,20 @@ pub(crate) async fn repair_etcd(
     let repairs = await_diagnosis(session, lock, plan).await?;
     let name = &session.name;
     if let Some(repair) = repairs.iter().find(|repair| !repair.has_majority) {
-        // A restore also starts `events` anew, and must not take a healthy `main` back in time for that.
+        // A restore also starts `events` anew, and must not take a healthy `main` back in time for
+        // that.
         let first = if repair.etcd_cluster == ETCD_CLUSTERS[0] {
             String::new()
         } else {
-            format!("`windlass backup create --name {name}` saves the present, and then ")
+            format!("`windlass backup create --name {name}` to save the current data, and then ")
         };
-        bail!(
-            "{repair}\nhint: no member was touched; {first}`windlass backup restore latest --name {name}` previews a restore"
-        );
+        bail!(hinted(
+            format!("{repair}"),
+            format!(
+                "no member was touched; run {first}`windlass backup restore latest --name \
+                 {name}` to preview a restore"
+            )
+        ));
     }
     let agent_client = AgentClient::new(session, lock, lease)?;
     for repair in &repairs {
@@ -117,10 +128,10 @@ pub(crate) async fn repair_etcd(
             agent_client: &agent_client,
             repair,
         };
-        repairer.run().await.with_context(|| {
-            format!(
-                "can't repair etcd {}\nhint: `windlass status --name {name}` shows each member",
-                repair.etcd_cluster
+        repairer.run().await.context_with_hint(|| {
+            hinted(
+                format!("can't repair etcd {}", repair.etcd_cluster),
+                format!("run `windlass status --name {name}` to see the state of each member"),
             )
         })?;
     }
@@ -177,7 +188,8 @@ impl Repairer<'_> {
         let ui = &self.session.ui;
         let on_wait = |wait: &Wait| ui.waiting(wait);
         tracing::info!(cluster, members = ?self.repair.replaced_members, "repairing etcd");
-        // All members are replaced before any is waited for, since etcd adds no learner while a voter is down.
+        // All members are replaced before any is waited for, since etcd adds no learner while a
+        // voter is down.
         for member in &self.repair.replaced_members {
             self.replace_member(member).await?;
         }
@@ -192,15 +204,18 @@ impl Repairer<'_> {
                 self.require_rejoined(member).await
             })
             .await?;
-            ui.warn(&format!("replaced member {member} of etcd {cluster}; its old files are set aside on its disk"));
+            ui.warn(&format!(
+                "replaced member {member} of etcd {cluster}; its old files are set aside on \
+                 its disk"
+            ));
         }
         Ok(())
     }
 
     async fn replace_member(&self, member: &str) -> Result<()> {
         let machines = list_machines(self.session, self.lock).await?;
-        let machine =
-            running_machine_of(member, &machines).context("the member's machine has stopped")?;
+        let machine = running_machine_of(member, &machines)
+            .with_context(|| format!("the machine of etcd member {member} has stopped"))?;
         self.session.ui.doing(&format!(
             "replacing the member of etcd {} on {}",
             self.repair.etcd_cluster, machine.instance.name
@@ -232,7 +247,8 @@ impl Repairer<'_> {
         let cluster = self.repair.etcd_cluster;
         let machines = list_machines(self.session, self.lock).await?;
         let found = integrity(member, cluster, &machines);
-        // The agent does nothing if it can't confirm the damage at that moment, as between two starts of etcd.
+        // The agent does nothing if it can't confirm the damage at that moment, as between two
+        // starts of etcd.
         if found == Integrity::Unreadable
             && let Some(machine) = running_machine_of(member, &machines)
         {
@@ -273,8 +289,8 @@ fn integrity(member: &str, cluster: &str, machines: &[Machine]) -> Integrity {
     if let Some(integrity) = report.etcd_integrity.get(cluster) {
         return integrity.clone();
     }
-    // An agent of 0.1.0 reports only its member's health. That is enough here, since the agent that repairs a member
-    // asks all the others itself first.
+    // An agent of 0.1.0 reports only its member's health. That is enough here, since the agent that
+    // repairs a member asks all the others itself first.
     let is_healthy = report
         .etcd
         .get(cluster)

@@ -1,4 +1,5 @@
-//! Gathering OpenTofu's steps into as few runs as the other steps allow, because each run takes many seconds.
+//! Gathering OpenTofu's steps into as few runs as the other steps allow, because each run takes
+//! many seconds.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -53,8 +54,8 @@ pub(super) fn gather(plan: &Plan, is_batched: impl Fn(&ResourceId) -> bool) -> B
     }
 }
 
-/// Gives each step the number of the last run that it is in, or waits for. A new run begins only after another kind of
-/// step, such as a drain, that lies between two of OpenTofu's.
+/// Gives each step the number of the last run that it is in, or waits for. A new run begins only
+/// after another kind of step, such as a drain, that lies between two of OpenTofu's.
 fn number_runs<'a>(
     plan: &'a Plan,
     is_batched: &impl Fn(&ResourceId) -> bool,

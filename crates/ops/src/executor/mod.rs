@@ -19,8 +19,9 @@ const MAX_CONCURRENT_STEPS: usize = 8;
 
 /// Gives OpenTofu's steps to `opentofu`, and each of the others to `run`.
 ///
-/// A destructive step starts only once its intent is written into the lease. So a command that was suspended while
-/// another took the lease over does no harm, and the one that takes over knows what was under way.
+/// A destructive step starts only once its intent is written into the lease. So a command that was
+/// suspended while another took the lease over does no harm, and the one that takes over knows what
+/// was under way.
 pub(crate) async fn carry_out(
     session: &Session,
     plan: &Plan,
@@ -34,7 +35,8 @@ pub(crate) async fn carry_out(
     let is_inherited = |step: &Step| lease.inherited().contains(&step.resource.to_string());
     for step in plan.steps.iter().filter(|step| is_inherited(step)) {
         session.ui.warn(&format!(
-            "An earlier command left {} unfinished. This one will {} it first.",
+            "An earlier command was interrupted while changing {}. This command will {} it \
+             first.",
             step.resource, step.action
         ));
     }
@@ -58,7 +60,7 @@ pub(crate) async fn carry_out(
         tracing::info!(action = %step.action, resource, succeeded = outcome.is_ok(), duration = ?start.elapsed(), "ended a step");
         outcome?;
         if step.destructive || is_inherited(step) {
-            lease.settle(&resource).await?;
+            lease.finish_intent(&resource).await?;
         }
         // OpenTofu reports each step of a batch itself.
         if batch.is_none() {
@@ -69,15 +71,16 @@ pub(crate) async fn carry_out(
     execute(&plan, run_under_lease).await
 }
 
-/// Drops the intents of an earlier command that a complete plan has no step for, since those steps did finish.
-pub(crate) async fn settle_finished(plan: &Plan, lease: &Lease) -> Result<()> {
+/// Drops the intents of an earlier command that a complete plan has no step for, since those steps
+/// did finish.
+pub(crate) async fn clear_finished_intents(plan: &Plan, lease: &Lease) -> Result<()> {
     for resource in lease.inherited() {
         if !plan
             .steps
             .iter()
             .any(|step| step.resource.to_string() == *resource)
         {
-            lease.settle(resource).await?;
+            lease.finish_intent(resource).await?;
         }
     }
     Ok(())
@@ -113,7 +116,8 @@ fn put_first(plan: &Plan, is_urgent: impl Fn(&Step) -> bool) -> Plan {
     ordered
 }
 
-/// Starts each step as soon as those before it are done. After a failure, running steps finish and no other starts.
+/// Starts each step as soon as those before it are done. After a failure, running steps finish and
+/// no other starts.
 async fn execute(plan: &Plan, run: impl AsyncFn(&Step) -> Result<()>) -> Result<()> {
     let mut pending: Vec<&Step> = plan.steps.iter().collect();
     let mut done = HashSet::new();

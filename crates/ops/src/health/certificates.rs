@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use serde::Serialize;
-use windlass_pki::{Facts, Validity};
+use windlass_pki::{CertificateInfo, Validity};
 use windlass_provider::Machine;
 use windlass_state::documents::Inventory;
 
@@ -14,7 +14,7 @@ pub struct ListedCertificate {
     pub node: Option<String>,
     #[serde(flatten)]
     pub validity: Validity,
-    /// It should have been renewed, or rotated, by now.
+    /// Whether the certificate should have been renewed or rotated by now.
     pub is_ending: bool,
 }
 
@@ -38,7 +38,7 @@ pub(crate) struct ExpiryWarning {
 pub(crate) fn of_bundle(bundle: &str, now: Timestamp) -> Vec<ListedCertificate> {
     bundle
         .split_inclusive("-----END CERTIFICATE-----")
-        .filter_map(|pem| Facts::from_pem(pem.trim_start()).ok())
+        .filter_map(|pem| CertificateInfo::from_pem(pem.trim_start()).ok())
         .map(|facts| ListedCertificate::new(&facts.common_name, None, facts.validity, now))
         .collect()
 }
@@ -68,13 +68,13 @@ pub(crate) fn known<'a>(
     machines: impl IntoIterator<Item = &'a Machine>,
     now: Timestamp,
 ) -> Vec<ListedCertificate> {
-    let mut certificates = of_bundle(inventory.authority.as_deref().unwrap_or_default(), now);
+    let mut certificates = of_bundle(inventory.ca_bundle.as_deref().unwrap_or_default(), now);
     certificates.extend(of_nodes(machines, now));
     certificates
 }
 
-/// Warns at most once about the CA, and once about each node.
-pub(crate) fn ending<'a>(
+/// Warns of certificates that expire soon: at most once about the CA, and once about each node.
+pub(crate) fn expiry_warnings<'a>(
     inventory: &Inventory,
     machines: impl IntoIterator<Item = &'a Machine>,
 ) -> Vec<ExpiryWarning> {
@@ -99,12 +99,13 @@ fn warning(certificate: &ListedCertificate, now: Timestamp) -> ExpiryWarning {
     let verb = if end < now { "expired" } else { "expires" };
     match &certificate.node {
         None => ExpiryWarning {
-            message: format!("the authority {name} {verb} at {end:.0}"),
+            message: format!("the CA {name} {verb} at {end:.0}"),
             fix: "run `windlass rotate ca`",
         },
         Some(node) => ExpiryWarning {
             message: format!("the certificate {name} of {node} {verb} at {end:.0}"),
-            fix: "its agent should have renewed it, and `windlass status` says why not",
+            fix: "the node's agent should have renewed it; run `windlass status` to see why \
+                  it has not",
         },
     }
 }
@@ -147,7 +148,7 @@ mod tests {
             warnings_on(435),
             "the certificate x of a expires at 1971-04-01T00:00:00Z"
         );
-        assert!(warnings_on(3500).starts_with("the authority ca expires"));
+        assert!(warnings_on(3500).starts_with("the CA ca expires"));
         assert!(warnings_on(3500).contains("of a expired at"));
     }
 }

@@ -13,7 +13,8 @@ use super::reports::of_report;
 /// Certificates start five minutes early, so not much more skew than this makes new ones invalid.
 const MAX_CLOCK_SKEW_SECONDS: i64 = 120;
 
-/// Causes come before their effects. `silent` names the nodes whose reports no longer change.
+/// Lists the failures, with causes before their effects. `silent` names the nodes whose reports no
+/// longer change.
 pub(crate) fn check(
     cluster: &Cluster,
     active: Option<&ActiveRevisions>,
@@ -54,7 +55,7 @@ fn of_machine(
         failure.add_log(&machine.console);
         vec![failure]
     };
-    if let Some(error) = &machine.out_of_reach {
+    if let Some(error) = &machine.read_failure {
         let summary = error.message.lines().next().unwrap_or_default();
         let cause = if error.is_login_failure {
             Cause::UnreachableHost
@@ -67,10 +68,13 @@ fn of_machine(
         return with_console(Cause::StoppedMachine, "the machine is stopped");
     }
     let Some(report) = &machine.report else {
-        return with_console(Cause::SilentAgent, "the agent has not reported yet");
+        return with_console(
+            Cause::SilentAgent,
+            "the Windlass agent has not reported yet",
+        );
     };
     if is_silent {
-        let message = "the agent has stopped reporting";
+        let message = "the Windlass agent has stopped reporting";
         return vec![Failure::of_service(
             name,
             "windlass-agent",
@@ -90,10 +94,12 @@ fn of_machine(
 fn of_release(name: &str, release: &ReleaseReport) -> Option<Failure> {
     let mut message = match release.state {
         ReleaseState::Deployed => return None,
-        ReleaseState::RolledBack => "the upgrade failed, and was rolled back".to_owned(),
-        ReleaseState::Failed => "the release has failed".into(),
-        ReleaseState::Foreign => "the release is not ours".into(),
-        state => format!("the release is {state}"),
+        ReleaseState::RolledBack => "the Helm upgrade failed, and was rolled back".to_owned(),
+        ReleaseState::Failed => "the Helm release has failed".into(),
+        ReleaseState::Foreign => {
+            "a Helm release of this name exists, which Windlass did not install".into()
+        }
+        state => format!("the Helm release is {state}"),
     };
     if let Some(detail) = &release.message {
         message = format!("{message}: {detail}");
@@ -147,7 +153,10 @@ fn of_groups(cluster: &Cluster, machines: &[Machine]) -> Vec<Failure> {
             .filter(|instance| instance.group == group.name)
             .count();
         if count < group.size as usize {
-            let message = format!("it has {count} of its {} machines", group.size);
+            let message = format!(
+                "the instance group has only {count} of {} machines",
+                group.size
+            );
             failures.push(unapplied(&group.name, message));
         }
     }
@@ -177,7 +186,10 @@ pub(crate) fn check_clocks(
             return None;
         }
         let direction = if skew > 0 { "ahead of" } else { "behind" };
-        let message = format!("its clock is {}s {direction} this host's", skew.abs());
+        let message = format!(
+            "its clock is {}s {direction} the clock on this computer",
+            skew.abs()
+        );
         Some(Failure::new(
             FailureKind::Machine,
             name,
@@ -190,11 +202,11 @@ pub(crate) fn check_clocks(
 
 /// Warns of a host that has undone an in-place update. It is healthy, but has an old config.
 pub(crate) fn rollback_warning(machine: &Machine) -> Option<String> {
-    let setback = machine.report.as_ref()?.setback.as_ref()?;
-    setback.has_gone_back.then(|| {
+    let assignment_failure = machine.report.as_ref()?.assignment_failure.as_ref()?;
+    assignment_failure.has_rolled_back.then(|| {
         format!(
-            "{} went back from the last config that it was given: {}",
-            machine.instance.name, setback.cause
+            "{} rolled back its last in-place update, and runs its previous config: {}",
+            machine.instance.name, assignment_failure.cause
         )
     })
 }

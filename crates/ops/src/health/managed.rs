@@ -25,7 +25,10 @@ pub(crate) fn check(
             .filter(|node| node.group == group.name)
             .count();
         if count < group.size as usize {
-            let message = format!("it has {count} of its {} nodes", group.size);
+            let message = format!(
+                "the instance group has only {count} of {} nodes",
+                group.size
+            );
             let kind = FailureKind::InstanceGroup;
             failures.push(Failure::new(kind, &group.name, Cause::Unapplied, message));
         }
@@ -36,8 +39,9 @@ pub(crate) fn check(
     for node in nodes.iter().filter(|node| has_our_cordon(node)) {
         let name = node.name_any();
         let message = format!(
-            "an interrupted drain left the node cordoned; `windlass update cluster --name {cluster} --yes` finishes the drain, \
-             and `kubectl uncordon {name} --context {cluster}` gives the node back if its pool stays",
+            "an interrupted drain left the node cordoned; run `windlass update cluster --name \
+             {cluster} --yes` to finish the drain, or `kubectl uncordon {name} --context \
+             {cluster}` if you are keeping its node pool",
             cluster = cluster.name,
         );
         failures.push(Failure::new(
@@ -54,7 +58,7 @@ pub(crate) fn check(
 fn of_version(node: &InstanceSummary, wanted: &KubernetesVersion) -> Option<Failure> {
     let running = node.version.as_ref()?;
     (running.minor() < wanted.minor()).then(|| {
-        let message = format!("the node still runs {running}");
+        let message = format!("the node still runs Kubernetes {running}");
         Failure::new(FailureKind::Node, &node.name, Cause::Other, message)
     })
 }
@@ -69,9 +73,10 @@ pub(crate) fn of_api(cluster: &Cluster, url: &str, error: &windlass_k8s::Error) 
     };
     if !ranges.is_empty() && error.status_code().is_none() {
         failure.message = format!(
-            "{error}; only {} may connect. If this machine's public address is not among them, add it to \
-             spec.kubernetesApiAccess with `windlass edit cluster --name {name}`, and run \
-             `windlass update cluster --name {name} --yes`, which works without the API",
+            "{error}; only {} may connect. If this computer's public address is not among \
+             them, add it to spec.kubernetesApiAccess with `windlass edit cluster --name \
+             {name}`, and run `windlass update cluster --name {name} --yes`, which works \
+             without the API",
             ranges.join(", "),
             name = cluster.name
         );

@@ -25,9 +25,9 @@ fn of_machine(machine: &Machine, nodes: &[Node]) -> Option<Failure> {
     }
     let name = &machine.instance.name;
     let message = match nodes.iter().find(|node| node.name_any() == *name) {
-        None => "the machine is not a node of the cluster",
+        None => format!("Node {name} is missing from the API"),
         Some(node) if node_address(node) != machine.address => {
-            "the node has not reported its address"
+            "the Node does not show this machine's IP address yet".to_owned()
         }
         Some(node) => return of_node(node),
     };

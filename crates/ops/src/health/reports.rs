@@ -5,39 +5,45 @@ use windlass_protocol::{FailureCause, Report, ServiceReport, Stage};
 use super::cause::{Cause, older_agents, program_output};
 use super::failure::{Failure, FailureKind};
 
-/// Causes come before their effects.
+/// Lists the failures in a report, with causes before their effects.
 pub(crate) fn of_report(node: &str, report: &Report) -> Vec<Failure> {
-    let of_machine =
+    let machine_failure =
         |cause, message: String| Failure::new(FailureKind::Machine, node, cause, message);
     let mut failures = Vec::new();
     if let Some(folder) = report.full_disks.first() {
-        failures.push(of_machine(
+        failures.push(machine_failure(
             Cause::FullDisk,
-            format!("the disk of {folder} is full"),
+            format!("the disk that holds {folder} is full"),
         ));
     }
     let mut members = report.etcd.iter();
     let alarm = members.find_map(|(cluster, member)| Some((cluster, member.alarms.first()?)));
     if let Some((cluster, alarm)) = alarm {
         let message = format!("etcd {cluster} has the alarm {alarm}");
-        failures.push(of_machine(program_output::of_etcd_alarm(alarm), message));
+        failures.push(machine_failure(
+            program_output::of_etcd_alarm(alarm),
+            message,
+        ));
     }
     for service in &report.services {
         failures.extend(of_service(node, service, report.stage));
     }
     if let Some(failure) = of_boot(node, report) {
         failures.push(failure);
-    } else if report.is_on_trial && failures.is_empty() {
-        failures.push(of_machine(Cause::Other, "its config is on trial".into()));
+    } else if report.is_validating && failures.is_empty() {
+        failures.push(machine_failure(
+            Cause::Other,
+            "the agent is still validating the node's new config".into(),
+        ));
     }
     for (task, problem) in &report.problems {
         let reported = report.problem_causes.get(task).copied();
         let cause = cause_of(reported, problem, report.stage);
-        failures.push(of_machine(cause, format!("{task}: {problem}")));
+        failures.push(machine_failure(cause, format!("{task}: {problem}")));
     }
     for error in report.image_failures.values() {
-        let message = format!("{error}; the next `load image` drops it");
-        failures.push(of_machine(program_output::in_error(error), message));
+        let message = format!("{error}; the next `windlass load image` removes this image");
+        failures.push(machine_failure(program_output::in_error(error), message));
     }
     if let Some(problem) = &report.dns_problem {
         failures.push(Failure::new(FailureKind::Dns, node, Cause::Other, problem));
@@ -75,7 +81,7 @@ fn of_service(node: &str, service: &ServiceReport, stage: Stage) -> Option<Failu
 /// Says how far the boot is, unless it is over.
 fn of_boot(node: &str, report: &Report) -> Option<Failure> {
     let stage = report.stage;
-    let of_machine =
+    let machine_failure =
         |cause, message: String| Failure::new(FailureKind::Machine, node, cause, message);
     if let Some(failure) = &report.failure {
         let mut cause = cause_of(failure.cause, &failure.message, stage);
@@ -83,14 +89,18 @@ fn of_boot(node: &str, report: &Report) -> Option<Failure> {
         if stage == Stage::Assets {
             cause = cause.min(Cause::FailedDownload);
         }
-        return Some(of_machine(
+        return Some(machine_failure(
             cause,
-            format!("stage {stage} failed: {}", failure.message),
+            format!("boot stage {stage} failed: {}", failure.message),
         ));
     }
     if let Some(reason) = &report.waiting {
         let cause = cause_of(report.waiting_cause, reason, stage);
-        return Some(of_machine(cause, format!("in stage {stage}: {reason}")));
+        return Some(machine_failure(
+            cause,
+            format!("still booting, in stage {stage}: {reason}"),
+        ));
     }
-    (stage != Stage::Running).then(|| of_machine(Cause::Other, format!("in stage {stage}")))
+    (stage != Stage::Running)
+        .then(|| machine_failure(Cause::Other, format!("still booting, in stage {stage}")))
 }

@@ -40,7 +40,7 @@ impl InstanceStatus {
         if machine.is_terminating() {
             return Self::Terminating;
         }
-        if machine.out_of_reach.is_some() {
+        if machine.read_failure.is_some() {
             return Self::Unknown;
         }
         match &machine.report {

@@ -1,7 +1,7 @@
 use jiff::Timestamp;
 use serde_json::json;
 use windlass_protocol::{FailureCause, Report, ServiceReport, Stage};
-use windlass_provider::{Machine, OutOfReach};
+use windlass_provider::{Machine, ReadFailure};
 use windlass_spec::{Cluster, Revision, Shape};
 use windlass_state::documents::ActiveRevisions;
 
@@ -47,7 +47,7 @@ fn check_machines(machines: &[Machine], silent: &[String]) -> Vec<Failure> {
         held_addons: None,
         proposal: None,
         agents: [].into(),
-        upkeep: Default::default(),
+        maintenance: Default::default(),
     };
     machines::check(&cluster(), Some(&active), machines, silent)
 }
@@ -108,7 +108,7 @@ fn a_machine_that_says_nothing_gets_its_cause_from_the_platform_or_its_console()
         ]
     );
     machines[1].console = vec!["tar: No space left on device".into()];
-    machines[2].out_of_reach = Some(OutOfReach {
+    machines[2].read_failure = Some(ReadFailure {
         message: "no route to host".into(),
         is_login_failure: true,
     });
@@ -186,9 +186,9 @@ fn the_ready_node_of_an_earlier_boot_does_not_count_and_only_critical_pods_do() 
     assert_eq!(
         lines(&objects::check(&healthy_machines(), &nodes, &pods)),
         [
-            "nodes-1: the node has not reported its address",
+            "nodes-1: the Node does not show this machine's IP address yet",
             "nodes-2: the node is not Ready: no network",
-            "n/p: the critical pod on nodes-1 is not ready: it is pending",
+            "n/p: the critical pod on nodes-1 is not ready: the pod is Pending",
         ]
     );
 }
@@ -204,7 +204,7 @@ fn a_clock_that_is_far_off_is_named_unless_its_report_is_merely_old() {
     let failures = machines::check_clocks(&machines, &["nodes-2".into()], now);
     assert_eq!(
         lines(&failures),
-        ["nodes-1: its clock is 400s ahead of this host's"]
+        ["nodes-1: its clock is 400s ahead of the clock on this computer"]
     );
     assert_eq!(failures[0].cause.to_string(), "clock-skew");
 }

@@ -5,7 +5,7 @@ mod secrets;
 mod settings;
 mod sync;
 
-pub(crate) use self::retirement::replace_keyring;
+pub(crate) use self::retirement::{remove_retired, replace_keyring};
 pub use self::secrets::{check_secret_removal, put_secret, remove_secret, secret, secret_names};
-pub(crate) use self::settings::{observe_keys, settle_keys};
-pub(crate) use self::sync::{keep_handed_over, synced_keys};
+pub(crate) use self::settings::{observe_keys, reconcile_keys};
+pub(crate) use self::sync::{sync_keys, synced_keys};

@@ -5,11 +5,11 @@ use windlass_pki::Keyring;
 use windlass_state::Lease;
 use windlass_state::documents::Inventory;
 
-use crate::backup::keep_kit;
+use crate::backup::save_recovery_bundle;
 use crate::keystore::{change_inventory, remove_item, switch_keyring};
 use crate::session::Session;
 
-/// Makes `keyring` the cluster's, in one write with whatever else `change` does to the inventory.
+/// Replaces the cluster's keyring. `change` is applied to the inventory in the same write.
 pub(crate) async fn replace_keyring(
     session: &Session,
     keyring: &Keyring,
@@ -26,6 +26,7 @@ pub(crate) async fn replace_keyring(
     remove_retired(session).await
 }
 
+/// Deletes the retired copies, and the pending ones that an interrupted command left behind.
 pub(crate) async fn remove_retired(session: &Session) -> Result<()> {
     let mut inventory = crate::keystore::inventory(session).await?;
     if !inventory.pending.is_empty() {
@@ -36,9 +37,9 @@ pub(crate) async fn remove_retired(session: &Session) -> Result<()> {
         inventory = crate::keystore::inventory(session).await?;
     }
     let retired = inventory.retired;
-    // The backups must name the new copies before the old ones go.
+    // The recovery bundle must name the new copies before the old ones are deleted.
     if !retired.is_empty() {
-        keep_kit(session).await?;
+        save_recovery_bundle(session).await?;
     }
     for item in retired {
         remove_item(session, &item).await?;

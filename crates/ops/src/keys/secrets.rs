@@ -1,15 +1,18 @@
-//! The secrets that nodes use. A change reaches them with the next apply.
+//! The secrets that nodes use, such as `dockerconfig`. A change reaches the nodes with the next
+//! apply.
 
 use anyhow::{Context, Result, bail, ensure};
+use windlass_hint::hinted;
 use windlass_spec::{Secret, SecretName};
 use windlass_state::Lease;
 
 use super::retirement::remove_retired;
-use crate::keystore::{change_inventory, open, put_away, read, reads_all_of};
+use crate::keystore::{change_inventory, open, parse_secret, reads_all_of, store_private};
 use crate::manifest::stored::manifest;
 use crate::session::Session;
 
 pub async fn secret_names(session: &Session) -> Result<Vec<SecretName>> {
+    // This fails if the cluster does not exist.
     manifest(session).await?;
     Ok(crate::keystore::inventory(session)
         .await?
@@ -18,23 +21,21 @@ pub async fn secret_names(session: &Session) -> Result<Vec<SecretName>> {
         .collect())
 }
 
+/// Returns the newest version of a secret.
 pub async fn secret(session: &Session, name: SecretName) -> Result<Secret> {
     let inventory = crate::keystore::inventory(session).await?;
-    open(
-        session,
-        inventory
-            .secrets
-            .get(&name)
-            .and_then(|versions| versions.last())
-            .with_context(|| no_secret(session, name))?,
-    )
-    .await
+    let newest = inventory
+        .secrets
+        .get(&name)
+        .and_then(|versions| versions.last());
+    open(session, newest.with_context(|| no_secret(session, name))?).await
 }
 
 fn no_secret(session: &Session, name: SecretName) -> String {
     format!("cluster {} has no secret {name}", session.name)
 }
 
+/// Stores a new version of a secret. A secret that exists is changed only with `replace`.
 pub async fn put_secret(
     session: &Session,
     name: SecretName,
@@ -43,7 +44,7 @@ pub async fn put_secret(
     lease: &Lease,
 ) -> Result<()> {
     let settings = manifest(session).await?.key_settings()?;
-    read(name, &text)?;
+    parse_secret(name, &text)?;
     if crate::keystore::inventory(session)
         .await?
         .secrets
@@ -51,17 +52,20 @@ pub async fn put_secret(
     {
         ensure!(
             replace,
-            "the secret {name} exists already\nhint: add --force to replace it"
+            hinted(
+                format!("the secret {name} exists already"),
+                "add --force to replace it"
+            )
         );
         let old = secret(session, name).await?;
         if old == text {
             return Ok(());
         }
         if name == SecretName::EncryptionConfig && !reads_all_of(&text, &old)? {
-            session.ui.warn("warning: this drops a key, and whatever etcd still holds under it will be unreadable");
+            session.ui.warn("warning: the new encryptionconfig drops a key, so any object in etcd that is still encrypted with that key will be unreadable");
         }
     }
-    let item = put_away(
+    let item = store_private(
         session,
         text,
         None,
@@ -80,7 +84,7 @@ pub async fn put_secret(
     .await
 }
 
-/// Fails if the secret is not there, or must stay.
+/// Fails if the secret does not exist, or if the cluster can't do without it.
 pub async fn check_secret_removal(session: &Session, name: SecretName) -> Result<()> {
     ensure!(
         secret_names(session).await?.contains(&name),
@@ -91,9 +95,12 @@ pub async fn check_secret_removal(session: &Session, name: SecretName) -> Result
         .await?
         .is_some_and(|lock| lock.has_encryption_config);
     if name == SecretName::EncryptionConfig && is_in_use {
-        bail!(
-            "etcd's contents are encrypted with the keys in {name}\nhint: store its successor with `create secret {name} --force -f`"
-        );
+        bail!(hinted(
+            format!(
+                "the secret {name} can't be deleted, because etcd's contents are encrypted with its keys"
+            ),
+            format!("to replace it, run `windlass create secret {name} --force -f FILE`")
+        ));
     }
     Ok(())
 }

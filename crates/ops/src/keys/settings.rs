@@ -1,7 +1,9 @@
-//! Creating the keys, and keeping them where and how the manifest says.
+//! Creating the cluster's keys, and storing them where `keyStore` and `secretStore` say, encrypted
+//! as `keyEncryption` says.
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use windlass_hint::hinted;
 use windlass_pki::Keyring;
 use windlass_plan::cluster::key_properties;
 use windlass_plan::etcd::{Phase, Record};
@@ -11,19 +13,22 @@ use windlass_state::documents;
 use windlass_state::documents::{ETCD_CLUSTERS, Inventory, Item, discovery};
 
 use super::retirement::remove_retired;
-use crate::keystore::{Guard, change_inventory, open, put_away_checked, text_of};
+use crate::keystore::{Encryption, change_inventory, open, store_private_verified, text_of};
 use crate::session::Session;
 
-fn is_kept_as(item: &Item, store: &Option<String>, settings: &KeySettings) -> bool {
-    item.store == *store && Guard::from(item) == settings.into()
+fn is_stored_as(item: &Item, store: &Option<String>, settings: &KeySettings) -> bool {
+    item.store == *store && Encryption::from(item) == settings.into()
 }
 
-/// Keys are made once. New ones for a cluster that has run would lock it out of its own Secrets and disks.
+/// Describes the stored keys for the planner, or returns `None` if they have yet to be created.
+///
+/// Keys are created only once. New keys would lock a cluster that has run out of its own Secrets
+/// and disks, so missing ones are an error then.
 pub(crate) async fn observe_keys(
     session: &Session,
     inventory: &Inventory,
     settings: &KeySettings,
-    is_published: bool,
+    has_run: bool,
 ) -> Result<Option<Observed>> {
     let state = session.state();
     let has_all = inventory.keyring.is_some()
@@ -32,8 +37,13 @@ pub(crate) async fn observe_keys(
             .await?
             .is_some();
     ensure!(
-        has_all || !is_published,
-        "the keys or the etcd record of a cluster that has run are missing from {state}\nhint: `windlass state recover --yes` puts them back"
+        has_all || !has_run,
+        hinted(
+            format!(
+                "the keys or the etcd record of a cluster that has run are missing from {state}"
+            ),
+            "`windlass state recover --yes` restores them"
+        )
     );
     let has_trust = state.discovery().read(&discovery::trust()).await?.is_some();
     let Some(keyring) = inventory.keyring.as_ref().filter(|_| has_all && has_trust) else {
@@ -47,60 +57,28 @@ pub(crate) async fn observe_keys(
             keyring.has_passphrase,
         ),
     );
-    Ok(Some(
-        if !inventory
-            .secrets
-            .values()
-            .flatten()
-            .all(|item| is_kept_as(item, &settings.secret_store, settings))
-        {
-            keys.condition(Condition::NeedsRepair(
-                "the secrets are not kept as secretStore and keyEncryption say".into(),
-            ))
-        } else if !inventory.retired.is_empty() || !inventory.pending.is_empty() {
-            keys.condition(Condition::NeedsRepair("old copies are left".into()))
-        } else {
-            keys
-        },
-    ))
+    let mut secrets = inventory.secrets.values().flatten();
+    let problem = if !secrets.all(|item| is_stored_as(item, &settings.secret_store, settings)) {
+        "the secrets are not stored as secretStore and keyEncryption specify"
+    } else if !inventory.retired.is_empty() || !inventory.pending.is_empty() {
+        "unused copies of keys are still stored"
+    } else {
+        return Ok(Some(keys));
+    };
+    Ok(Some(keys.condition(Condition::NeedsRepair(problem.into()))))
 }
 
-/// Makes the keys if there are none, and keeps them and the secrets as `settings` says.
-pub(crate) async fn settle_keys(
+/// Creates the keys if there are none, and moves or re-encrypts them and the secrets to match
+/// `settings`.
+pub(crate) async fn reconcile_keys(
     session: &Session,
     settings: &KeySettings,
     lock: &Lockfile,
 ) -> Result<()> {
-    let (state, inventory) = (session.state(), crate::keystore::inventory(session).await?);
+    let state = session.state();
+    let inventory = crate::keystore::inventory(session).await?;
     if inventory.keyring.is_none() {
-        for cluster in ETCD_CLUSTERS {
-            state
-                .create_once(
-                    &documents::etcd(cluster),
-                    &Record {
-                        epoch: 1,
-                        phase: Phase::Unclaimed,
-                        backup: None,
-                    },
-                )
-                .await?;
-        }
-        let keyring = Keyring::generate(Timestamp::now())?;
-        let item = put_away_checked(
-            session,
-            text_of(&keyring)?,
-            None,
-            &settings.key_store,
-            settings.into(),
-        )
-        .await?;
-        change_inventory(session, |inventory| {
-            if inventory.keyring.is_none() {
-                inventory.keyring = Some(item.clone());
-                inventory.authority = Some(keyring.cluster.certificate.clone());
-            }
-        })
-        .await?;
+        create_keys(session, settings).await?;
     }
     let secrets = inventory
         .secrets
@@ -113,14 +91,14 @@ pub(crate) async fn settle_keys(
         .map(|item| (item, &settings.key_store))
         .chain(secrets)
     {
-        if !is_kept_as(old, store, settings) {
+        if !is_stored_as(old, store, settings) {
             move_item(session, old, store, settings.into()).await?;
         }
     }
     let bundle = crate::keystore::inventory(session)
         .await?
-        .authority
-        .context("the inventory has no authority")?;
+        .ca_bundle
+        .context("the cluster's inventory.json has no CA certificate")?;
     state
         .discovery()
         .create_once(
@@ -134,18 +112,50 @@ pub(crate) async fn settle_keys(
     remove_retired(session).await
 }
 
+async fn create_keys(session: &Session, settings: &KeySettings) -> Result<()> {
+    // etcd's records are written first, so that a state with keys always has them.
+    for cluster in ETCD_CLUSTERS {
+        let record = Record {
+            epoch: 1,
+            phase: Phase::Unclaimed,
+            backup: None,
+        };
+        session
+            .state()
+            .create_once(&documents::etcd(cluster), &record)
+            .await?;
+    }
+    let keyring = Keyring::generate(Timestamp::now())?;
+    let item = store_private_verified(
+        session,
+        text_of(&keyring)?,
+        None,
+        &settings.key_store,
+        settings.into(),
+    )
+    .await?;
+    change_inventory(session, |inventory| {
+        if inventory.keyring.is_none() {
+            inventory.keyring = Some(item.clone());
+            inventory.ca_bundle = Some(keyring.cluster.certificate.clone());
+        }
+    })
+    .await
+}
+
+/// Stores a new copy of a private document, puts it to use, and retires the old copy.
 async fn move_item(
     session: &Session,
     old: &Item,
     store: &Option<String>,
-    guard: Guard<'_>,
+    encryption: Encryption<'_>,
 ) -> Result<()> {
-    let new = put_away_checked(
+    let new = store_private_verified(
         session,
         open(session, old).await?,
         Some(&old.version),
         store,
-        guard,
+        encryption,
     )
     .await?;
     change_inventory(session, |inventory| {

@@ -1,5 +1,5 @@
-//! Giving the machines what they can't fetch: the keys, and the state if the store is out of their
-//! reach.
+//! The key sync, which gives the machines what they can't fetch themselves: the control planes'
+//! copy of the keys, and a copy of the state if they can't reach the state store.
 
 use anyhow::Result;
 use serde::Serialize;
@@ -8,15 +8,15 @@ use windlass_plan::cluster::SyncedKeys;
 use windlass_plan::etcd::{Phase, Record};
 use windlass_provider::NodeStorage;
 use windlass_spec::Lockfile;
-use windlass_state::documents::{ETCD_CLUSTERS, discovery, handover};
+use windlass_state::documents::{ETCD_CLUSTERS, discovery, key_sync};
 use windlass_state::{Key, Prefix, documents};
 
 use crate::backup::copy_backup;
-use crate::checkpoint::{require_handed_keys_replaceable, save_checkpoint};
+use crate::checkpoint::{require_synced_keys_replaceable, save_checkpoint};
 use crate::keystore::{open, seal_unattended};
 use crate::session::Session;
 
-/// What a key sync would copy to the control planes now.
+/// Describes what a key sync would copy to the control planes now.
 pub(crate) async fn synced_keys(session: &Session, storage: &NodeStorage) -> Result<SyncedKeys> {
     let inventory = crate::keystore::inventory(session).await?;
     let etcd_record = session
@@ -33,24 +33,27 @@ pub(crate) async fn synced_keys(session: &Session, storage: &NodeStorage) -> Res
     })
 }
 
-/// Does the step `handover`, unless it is done.
-pub(crate) async fn keep_handed_over(
+/// Runs the key sync, unless its receipt shows that it is up to date. The plan calls this step
+/// `handover`.
+pub(crate) async fn sync_keys(
     session: &Session,
-    site: &NodeStorage,
+    storage: &NodeStorage,
     lock: &Lockfile,
 ) -> Result<()> {
-    let active = documents::published(&session.state()).await?;
-    let wanted = synced_keys(session, site)
+    let active = documents::read_active_revisions(&session.state()).await?;
+    let wanted = synced_keys(session, storage)
         .await?
         .receipt(lock, active.as_ref());
-    if site.keys.read(&handover::receipt()).await?.as_ref() == Some(&wanted) {
+    if storage.keys.read(&key_sync::receipt()).await?.as_ref() == Some(&wanted) {
         session.has_changed_machines.set(true);
-        return save_checkpoint(session, site, lock).await.map(drop);
+        save_checkpoint(session, storage, lock).await?;
+        return Ok(());
     }
-    require_handed_keys_replaceable(session, site).await?;
+    require_synced_keys_replaceable(session, storage).await?;
     session.has_changed_machines.set(true);
-    // Before the keys, so that no machine ever runs with a key that its checkpoint lacks.
-    save_checkpoint(session, site, lock).await?;
+    // The checkpoint is saved before the keys, so that no machine ever runs with a key that its
+    // checkpoint lacks.
+    save_checkpoint(session, storage, lock).await?;
     let keyring = crate::keystore::keyring(session).await?;
     let trust = discovery::Trust {
         cluster_id: lock.id.clone(),
@@ -68,60 +71,74 @@ pub(crate) async fn keep_handed_over(
         .keyring
         .as_ref()
         .and_then(|item| item.kms_key.as_deref());
-    let guarded = seal_unattended(
+    let document = seal_unattended(
         session,
         crate::keystore::text_of(&keyring)?,
-        handover::LABEL,
+        key_sync::LABEL,
         kms_key,
     )
     .await?;
-    site.keys.overwrite(&handover::keyring(), &guarded).await?;
+    storage
+        .keys
+        .overwrite(&key_sync::keyring(), &document)
+        .await?;
     let record = session
         .state()
         .require(&documents::etcd(ETCD_CLUSTERS[0]))
         .await?;
+    // The control planes need the backup of an unfinished restore to start from.
     if let Some(id) = record.backup.filter(|_| record.phase != Phase::Initialized) {
-        copy_backup(session, &id, &site.backups).await?;
+        copy_backup(session, &id, &storage.backups).await?;
     }
-    let present = handover::secret_versions(&site.keys).await?;
-    let secrets = || inventory.secrets.values().flatten();
-    for item in secrets() {
-        let guarded = seal_unattended(
-            session,
-            open(session, item).await?,
-            handover::LABEL,
-            kms_key,
-        )
-        .await?;
-        site.keys
-            .overwrite(&handover::secret(&item.version), &guarded)
-            .await?;
-    }
-    for deleted in present
-        .iter()
-        .filter(|version| !secrets().any(|item| item.version == **version))
-    {
-        site.keys.remove(&handover::secret(deleted)).await?;
-    }
-    if let Some(copy) = &site.copy {
+    sync_secrets(session, storage, &inventory, kms_key).await?;
+    if let Some(copy) = &storage.copy {
         copy_state(&session.state(), copy).await?;
     }
-    Ok(site
+    // The receipt is written last, so that an interrupted sync is repeated.
+    Ok(storage
         .keys
-        .update(&handover::receipt(), |_| Some(wanted.clone()))
+        .update(&key_sync::receipt(), |_| Some(wanted.clone()))
         .await?)
 }
 
+/// Copies every version of every secret to the control planes, and removes the deleted versions.
+async fn sync_secrets(
+    session: &Session,
+    storage: &NodeStorage,
+    inventory: &documents::Inventory,
+    kms_key: Option<&str>,
+) -> Result<()> {
+    let present = key_sync::secret_versions(&storage.keys).await?;
+    let secrets = || inventory.secrets.values().flatten();
+    for item in secrets() {
+        let text = open(session, item).await?;
+        let document = seal_unattended(session, text, key_sync::LABEL, kms_key).await?;
+        storage
+            .keys
+            .overwrite(&key_sync::secret(&item.version), &document)
+            .await?;
+    }
+    for version in &present {
+        if !secrets().any(|item| item.version == *version) {
+            storage.keys.remove(&key_sync::secret(version)).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Updates the machines' copy of the state. The active revisions are written last, because they
+/// name the other documents.
 async fn copy_state(state: &Prefix, copy: &Prefix) -> Result<()> {
     for key in ETCD_CLUSTERS.map(documents::etcd) {
         let record = state.require(&key).await?;
         copy.update(&key, |found: Option<Record>| {
             found
-                .is_none_or(|own| own.epoch < record.epoch)
+                .is_none_or(|copied| copied.epoch < record.epoch)
                 .then(|| record.clone())
         })
         .await?;
-        // From here on the machines keep the record. If their copy is ever lost, the next must not start an empty etcd.
+        // From here on the machines maintain the record. If their copy is ever lost, the next copy
+        // must not let them start an empty etcd.
         if record.phase != Phase::Initialized {
             state
                 .update(&key, |_| {
@@ -135,7 +152,7 @@ async fn copy_state(state: &Prefix, copy: &Prefix) -> Result<()> {
     }
     copy_document(&state.discovery(), &copy.discovery(), &discovery::trust()).await?;
     copy_document(state, copy, &documents::lock()).await?;
-    let active_revisions = documents::require_published(state).await?;
+    let active_revisions = documents::require_active_revisions(state).await?;
     for key in active_revisions.revisions().map(documents::node_config) {
         if copy.read(&key).await?.is_none() {
             copy_document(state, copy, &key).await?;
@@ -143,7 +160,7 @@ async fn copy_state(state: &Prefix, copy: &Prefix) -> Result<()> {
     }
     copy_document(state, copy, &documents::addons(&active_revisions.addons)).await?;
     Ok(copy
-        .update(&documents::publication(), |_| {
+        .update(&documents::active_revisions(), |_| {
             Some(active_revisions.clone())
         })
         .await?)

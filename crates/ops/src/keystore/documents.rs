@@ -1,10 +1,10 @@
-//! Storing, opening and removing the cluster's private documents.
+//! Storing, decrypting and deleting the cluster's private documents: its keyring and its secrets.
 //!
-//! Each is written once under a new name, and counts from when the inventory names it. So a move or
-//! a change of encryption that is killed leaves the old copy in use.
+//! Each copy is written once under a new name, and is in use only when the inventory names it. So
+//! an interrupted move or change of encryption leaves the old copy in use.
 
 use anyhow::{Context, Result, ensure};
-use windlass_pki::{Guarded, random};
+use windlass_pki::{PrivateDocument, random};
 use windlass_spec::{KeySettings, Revision, Secret};
 use windlass_state::documents::Item;
 use windlass_state::{Prefix, documents};
@@ -12,14 +12,14 @@ use windlass_state::{Prefix, documents};
 use super::inventory::change_inventory;
 use crate::session::Session;
 
-/// What guards a private document.
+/// How a private document is encrypted. With neither field set, it is stored as plain text.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Guard<'a> {
+pub(crate) struct Encryption<'a> {
     has_passphrase: bool,
     kms_key: Option<&'a str>,
 }
 
-impl<'a> From<&'a KeySettings> for Guard<'a> {
+impl<'a> From<&'a KeySettings> for Encryption<'a> {
     fn from(settings: &'a KeySettings) -> Self {
         Self {
             has_passphrase: settings.has_passphrase,
@@ -28,7 +28,7 @@ impl<'a> From<&'a KeySettings> for Guard<'a> {
     }
 }
 
-impl<'a> From<&'a Item> for Guard<'a> {
+impl<'a> From<&'a Item> for Encryption<'a> {
     fn from(item: &'a Item) -> Self {
         Self {
             has_passphrase: item.has_passphrase,
@@ -37,14 +37,16 @@ impl<'a> From<&'a Item> for Guard<'a> {
     }
 }
 
-pub(crate) fn home_of(session: &Session, item: &Item) -> Result<Prefix> {
+/// Returns the store that holds `item`.
+pub(crate) fn store_of(session: &Session, item: &Item) -> Result<Prefix> {
     Ok(match &item.store {
         Some(location) => session.store.open_other(location)?.keys_of(&session.name),
         None => session.state(),
     })
 }
 
-/// Asked for once, and checked against what it has encrypted before, so that a cluster never has two.
+/// Asks the operator for the passphrase, once for each command. It is checked against a document
+/// that is already encrypted, so that a cluster never has two passphrases.
 pub(crate) async fn passphrase(session: &Session) -> Result<&Secret> {
     if let Some(passphrase) = session.passphrase.get() {
         return Ok(passphrase);
@@ -59,43 +61,41 @@ pub(crate) async fn passphrase(session: &Session) -> Result<&Secret> {
 }
 
 async fn open_with(session: &Session, item: &Item, passphrase: Option<&Secret>) -> Result<Secret> {
-    let guarded = home_of(session, item)?
+    let document = store_of(session, item)?
         .require(&documents::private(item))
         .await?;
-    guarded
-        .open_by(session.store.kms(), item.version.as_str(), passphrase)
+    document
+        .open_with_kms(session.store.kms(), item.version.as_str(), passphrase)
         .await
         .with_context(|| format!("can't open the keys of cluster {}", session.name))
 }
 
+/// Reads and decrypts a private document.
 pub(crate) async fn open(session: &Session, item: &Item) -> Result<Secret> {
-    open_with(
-        session,
-        item,
-        if item.has_passphrase {
-            Some(self::passphrase(session).await?)
-        } else {
-            None
-        },
-    )
-    .await
+    let passphrase = if item.has_passphrase {
+        Some(self::passphrase(session).await?)
+    } else {
+        None
+    };
+    open_with(session, item, passphrase).await
 }
 
-/// So that a machine can open it.
+/// Prepares a document for a machine, which can't ask for a passphrase. It is encrypted with the
+/// KMS key if there is one, and is plain text otherwise.
 pub(crate) async fn seal_unattended(
     session: &Session,
     text: Secret,
     label: &str,
     kms_key: Option<&str>,
-) -> Result<Guarded> {
+) -> Result<PrivateDocument> {
     let Some(key) = kms_key else {
-        return Ok(Guarded::None { text });
+        return Ok(PrivateDocument::None { text });
     };
-    Ok(Guarded::seal_by(
+    Ok(PrivateDocument::seal_with_kms(
         session
             .store
             .kms()
-            .context("this Windlass was built without KMS")?,
+            .context("this build of Windlass has no KMS support")?,
         key,
         text,
         label,
@@ -103,70 +103,74 @@ pub(crate) async fn seal_unattended(
     .await?)
 }
 
-/// Writes a copy that is only pending yet. Without a `version`, it is a new document.
-pub(crate) async fn put_away(
+/// Writes a copy of a private document, and lists it as pending in the inventory. Without a
+/// `version`, it is a new document.
+pub(crate) async fn store_private(
     session: &Session,
     text: Secret,
     version: Option<&Revision>,
     store: &Option<String>,
-    guard: Guard<'_>,
+    encryption: Encryption<'_>,
 ) -> Result<Item> {
     let fresh = || Revision::from_random(random());
     let item = Item {
         version: version.cloned().unwrap_or_else(fresh),
         copy: fresh(),
         store: store.clone(),
-        has_passphrase: guard.has_passphrase,
-        kms_key: guard.kms_key.map(str::to_owned),
+        has_passphrase: encryption.has_passphrase,
+        kms_key: encryption.kms_key.map(str::to_owned),
     };
-    let guarded = match guard.has_passphrase {
-        true => Guarded::seal(
-            text,
-            item.version.as_str(),
-            Some(self::passphrase(session).await?),
-        )?,
-        false => seal_unattended(session, text, item.version.as_str(), guard.kms_key).await?,
+    let label = item.version.as_str();
+    let document = if encryption.has_passphrase {
+        PrivateDocument::seal(text, label, Some(self::passphrase(session).await?))?
+    } else {
+        seal_unattended(session, text, label, encryption.kms_key).await?
     };
-    let home = home_of(session, &item)?;
+    let target = store_of(session, &item)?;
     change_inventory(session, |inventory| inventory.pending.push(item.clone())).await?;
-    if let Err(error) = home.write(&documents::private(&item), &guarded, None).await {
-        // A store that refuses the write would refuse the removal too, and every later apply would fail on it.
-        let _ = remove_item(session, &item).await;
-        change_inventory(session, |inventory| {
-            inventory.pending.retain(|pending| *pending != item)
-        })
-        .await?;
+    if let Err(error) = target
+        .write(&documents::private(&item), &document, None)
+        .await
+    {
+        discard_pending(session, &item).await?;
         return Err(error.into());
     }
     Ok(item)
 }
 
-pub(crate) async fn put_away_checked(
+/// Does what [`store_private`] does, and reads the copy back before it can replace another.
+pub(crate) async fn store_private_verified(
     session: &Session,
     text: Secret,
     version: Option<&Revision>,
     store: &Option<String>,
-    guard: Guard<'_>,
+    encryption: Encryption<'_>,
 ) -> Result<Item> {
-    let new = put_away(session, text.clone(), version, store, guard).await?;
-    // A token that may write and not read would otherwise cost the only copy that can be read.
+    let new = store_private(session, text.clone(), version, store, encryption).await?;
+    // Credentials that may write but not read would otherwise cost the only readable copy.
     let read = open(session, &new).await;
     if !read.as_ref().is_ok_and(|read| *read == text) {
-        let _ = remove_item(session, &new).await;
-        change_inventory(session, |inventory| {
-            inventory.pending.retain(|pending| *pending != new)
-        })
-        .await?;
+        discard_pending(session, &new).await?;
     }
     ensure!(
         read? == text,
-        "the new copy of a key reads back differently"
+        "the new copy of a key differs from what was written, so it is not used"
     );
     Ok(new)
 }
 
+async fn discard_pending(session: &Session, item: &Item) -> Result<()> {
+    // A store that refused the write may refuse the deletion too. The item is forgotten anyway, or
+    // every later apply would fail on it.
+    let _ = remove_item(session, item).await;
+    change_inventory(session, |inventory| {
+        inventory.pending.retain(|pending| pending != item)
+    })
+    .await
+}
+
 pub(crate) async fn remove_item(session: &Session, item: &Item) -> Result<()> {
-    Ok(home_of(session, item)?
+    Ok(store_of(session, item)?
         .remove(&documents::private(item))
         .await?)
 }

@@ -2,21 +2,25 @@
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_spec::{Secret, SecretName};
 
-/// No message quotes the text.
-pub(crate) fn read(name: SecretName, text: &Secret) -> Result<Value> {
+/// Parses a secret and checks its shape. No error quotes the text, because it holds credentials.
+pub(crate) fn parse_secret(name: SecretName, text: &Secret) -> Result<Value> {
     if name == SecretName::DockerConfig {
         let config = serde_json::from_str::<Value>(text.expose())
             .ok()
             .filter(Value::is_object);
-        return config.context(
-            "this is not a Docker config\nhint: give a JSON file like ~/.docker/config.json",
-        );
+        return config.context_with_hint(|| {
+            hinted(
+                "the secret is not a Docker config",
+                "give a JSON file like ~/.docker/config.json",
+            )
+        });
     }
     let config: Value = windlass_spec::yaml::from_str(text.expose())
         .ok()
-        .context("this is not YAML")?;
+        .context("the secret is not YAML")?;
     let is_rule = |rule: &Value| {
         ["resources", "providers"]
             .iter()
@@ -27,23 +31,25 @@ pub(crate) fn read(name: SecretName, text: &Secret) -> Result<Value> {
             && config["resources"]
                 .as_array()
                 .is_some_and(|rules| rules.iter().all(is_rule)),
-        "this is not an EncryptionConfiguration whose rules each have resources and providers"
+        "the secret is not an EncryptionConfiguration whose rules each have resources and providers"
     );
     Ok(config)
 }
 
-/// Whether one `EncryptionConfiguration` reads all that another does.
+/// Whether an API server with the EncryptionConfiguration `one` can decrypt everything that it can
+/// with `other`.
 pub(crate) fn reads_all_of(one: &Secret, other: &Secret) -> Result<bool> {
     Ok(covers(
-        &read(SecretName::EncryptionConfig, one)?,
-        &read(SecretName::EncryptionConfig, other)?,
+        &parse_secret(SecretName::EncryptionConfig, one)?,
+        &parse_secret(SecretName::EncryptionConfig, other)?,
     ))
 }
 
-/// Whether it reads what a cluster without one has written.
+/// Whether an API server with this config can read what a cluster without an `encryptionconfig` has
+/// written.
 pub(crate) fn reads_plain(config: &Secret) -> Result<bool> {
     Ok(covers(
-        &read(SecretName::EncryptionConfig, config)?,
+        &parse_secret(SecretName::EncryptionConfig, config)?,
         &Value::Null,
     ))
 }
@@ -66,16 +72,17 @@ fn covers(one: &Value, other: &Value) -> bool {
     })
 }
 
-/// The keys and key services of a resource's rule, and null for `identity`. The cluster's own key is not among them.
+/// Returns the keys and KMS providers that decrypt a resource, with null for the `identity`
+/// provider. The key that Windlass itself manages for Secrets is not included.
 fn readers<'a>(config: &'a Value, resource: &str) -> Vec<&'a Value> {
     let wildcard = format!(
         "*.{}",
         resource.split_once('.').map_or("", |(_, group)| group)
     );
-    let is_its = |rule: &&Value| {
+    let matches_resource = |rule: &&Value| {
         items(&rule["resources"]).any(|name| name == resource || *name == wildcard || name == "*.*")
     };
-    let Some(rule) = items(&config["resources"]).find(is_its) else {
+    let Some(rule) = items(&config["resources"]).find(matches_resource) else {
         return if resource == "secrets" {
             Vec::new()
         } else {
@@ -103,14 +110,10 @@ mod tests {
     #[test]
     fn a_config_reads_less_without_a_key_a_resource_or_identity() {
         let config = |resource: &str, providers: &[&Value]| json!({ "resources": [{ "resources": [resource], "providers": providers }] });
-        let (key, plain) = (
-            &json!({ "aescbc": { "keys": [{ "name": "a" }] } }),
-            &json!({ "identity": {} }),
-        );
-        let (both, only_key) = (
-            config("configmaps", &[key, plain]),
-            config("configmaps", &[key]),
-        );
+        let key = &json!({ "aescbc": { "keys": [{ "name": "a" }] } });
+        let plain = &json!({ "identity": {} });
+        let both = config("configmaps", &[key, plain]);
+        let only_key = config("configmaps", &[key]);
         assert!(
             covers(&both, &only_key)
                 && covers(&both, &Value::Null)

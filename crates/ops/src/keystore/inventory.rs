@@ -1,6 +1,7 @@
 //! The inventory, which names the copy of each private document that is in use.
 
 use anyhow::{Result, ensure};
+use windlass_hint::hinted;
 use windlass_state::documents;
 use windlass_state::documents::{Inventory, Item};
 
@@ -14,33 +15,39 @@ pub(crate) async fn inventory(session: &Session) -> Result<Inventory> {
         .unwrap_or_default())
 }
 
-/// A copy that `change` puts to use must still be pending. Otherwise another command has begun to remove it.
+/// Applies `change` to the stored inventory.
+///
+/// A copy that `change` puts to use must still be pending. If it is not, another command has begun
+/// to delete it, and this fails.
 pub(crate) async fn change_inventory(
     session: &Session,
     change: impl Fn(&mut Inventory),
 ) -> Result<()> {
-    let mut is_overtaken = false;
+    let mut has_conflict = false;
     let changed = |stored: Option<Inventory>| {
         let before = stored.unwrap_or_default();
         let mut inventory = before.clone();
         change(&mut inventory);
         let in_use: Vec<Item> = inventory.items().cloned().collect();
-        is_overtaken = in_use.iter().any(|new| {
+        has_conflict = in_use.iter().any(|new| {
             !before
                 .items()
                 .chain(&before.pending)
                 .any(|item| item == new)
         });
         inventory.pending.retain(|item| !in_use.contains(item));
-        (!is_overtaken).then_some(inventory)
+        if has_conflict { None } else { Some(inventory) }
     };
     session
         .state()
         .update(&documents::inventory(), changed)
         .await?;
     ensure!(
-        !is_overtaken,
-        "another command has changed the cluster's keys meanwhile\nhint: run the command again"
+        !has_conflict,
+        hinted(
+            "another command changed the cluster's keys while this one was running",
+            "run the command again"
+        )
     );
     Ok(())
 }

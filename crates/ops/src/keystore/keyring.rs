@@ -6,17 +6,19 @@ use windlass_spec::Secret;
 use windlass_state::Lease;
 use windlass_state::documents::Inventory;
 
-use super::documents::{open, put_away_checked};
+use super::documents::{open, store_private_verified};
 use super::inventory::change_inventory;
 use crate::manifest::stored::{manifest, not_applied};
 use crate::session::Session;
 
+/// Serializes a keyring as it is stored.
 pub(crate) fn text_of(keyring: &Keyring) -> Result<Secret> {
     Ok(Secret::new(String::from_utf8(windlass_state::encode(
         keyring,
     ))?))
 }
 
+/// Returns the cluster's keyring, which is decrypted once for each session.
 pub(crate) async fn keyring(session: &Session) -> Result<Keyring> {
     if let Some(keyring) = session.keyring.borrow().clone() {
         return Ok(keyring);
@@ -31,7 +33,8 @@ pub(crate) async fn keyring(session: &Session) -> Result<Keyring> {
     Ok(session.keyring.borrow_mut().insert(keyring).clone())
 }
 
-/// The write of [`Session::replace_keyring`] alone. It needs no old keyring that can be opened.
+/// Stores `keyring` and puts it to use, without deleting the old copy. It works even if the old
+/// keyring can't be decrypted.
 pub(crate) async fn switch_keyring(
     session: &Session,
     keyring: &Keyring,
@@ -40,11 +43,12 @@ pub(crate) async fn switch_keyring(
 ) -> Result<()> {
     let new = match super::inventory::inventory(session).await?.keyring {
         Some(old) => {
-            put_away_checked(session, text_of(keyring)?, None, &old.store, (&old).into()).await?
+            store_private_verified(session, text_of(keyring)?, None, &old.store, (&old).into())
+                .await?
         }
         None => {
             let settings = manifest(session).await?.key_settings()?;
-            put_away_checked(
+            store_private_verified(
                 session,
                 text_of(keyring)?,
                 None,
@@ -56,7 +60,7 @@ pub(crate) async fn switch_keyring(
     };
     lease.confirm().await?;
     change_inventory(session, |inventory| {
-        inventory.authority = Some(keyring.bundle());
+        inventory.ca_bundle = Some(keyring.bundle());
         inventory
             .retired
             .extend(inventory.keyring.replace(new.clone()));

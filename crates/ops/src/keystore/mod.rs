@@ -7,9 +7,10 @@ mod keyring;
 mod older_state;
 
 pub(crate) use self::documents::{
-    Guard, home_of, open, passphrase, put_away, put_away_checked, remove_item, seal_unattended,
+    Encryption, open, passphrase, remove_item, seal_unattended, store_of, store_private,
+    store_private_verified,
 };
-pub(crate) use self::encryption_config::{read, reads_all_of, reads_plain};
+pub(crate) use self::encryption_config::{parse_secret, reads_all_of, reads_plain};
 pub(crate) use self::inventory::{change_inventory, inventory};
 pub(crate) use self::keyring::{keyring, switch_keyring, text_of};
 pub(crate) use self::older_state::{

@@ -1,21 +1,29 @@
-//! Comparing the state with a copy of it, to notice that the state was put back in time.
+//! Comparing the state with a copy of it, to notice that the state was rolled back, as when a
+//! bucket is restored.
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
+use windlass_hint::hinted;
 use windlass_pki::{Keyring, Rotated};
 use windlass_state::documents::checkpoint::Stamp;
 use windlass_state::documents::{Inventory, Rotation, RotationStage};
 
 use crate::session::Session;
 
+/// Builds the error for a state that is older than the cluster. `evidence` says how that is known.
 pub(crate) fn older_state(session: &Session, evidence: &str) -> anyhow::Error {
-    anyhow!(
-        "the state in {} is older than the cluster, so nothing was changed: {evidence}\n\
-             hint: `windlass state recover --name {} --yes` recovers the newer state",
-        session.state(),
-        session.name
+    let state = session.state();
+    let name = &session.name;
+    hinted(
+        format!(
+            "the state in {state} is older than the cluster, so nothing was changed: {evidence}"
+        ),
+        format!("`windlass state recover --name {name} --yes` recovers the newer state"),
     )
+    .into()
 }
 
+/// Fails if the stamp of a copy is ahead of the state's. `holder` is a plural, such as "the
+/// backups".
 pub(crate) fn require_not_behind(
     session: &Session,
     theirs: Option<&Stamp>,
@@ -26,7 +34,7 @@ pub(crate) fn require_not_behind(
         Some(theirs) => Err(older_state(
             session,
             &format!(
-                "it is at serial {}, and {holder} have seen serial {} with other contents",
+                "the state is at serial {}, and {holder} have seen serial {} with other contents",
                 ours.stamp.as_ref().map_or(0, |stamp| stamp.serial),
                 theirs.serial
             ),
@@ -35,6 +43,7 @@ pub(crate) fn require_not_behind(
     }
 }
 
+/// Fails if `copy` has a key that the state has never had.
 pub(crate) async fn require_all_keys_of(
     session: &Session,
     copy: &Keyring,
@@ -43,7 +52,7 @@ pub(crate) async fn require_all_keys_of(
     let Some(keyring) = unless_lost(super::keyring::keyring(session).await)? else {
         return Err(older_state(
             session,
-            &format!("the keyring that it names is lost, and {holder} have one"),
+            &format!("the keyring that the state names is lost, and {holder} have one"),
         ));
     };
     match lacking_keys(&keyring, &super::inventory::inventory(session).await?, copy).first() {
@@ -55,15 +64,16 @@ pub(crate) async fn require_all_keys_of(
     }
 }
 
-/// The kinds of key that `copy` has, and that a state with this keyring and inventory has never had.
+/// Returns the kinds of key that `copy` has, and that a state with this keyring and inventory has
+/// never had.
 pub(crate) fn lacking_keys(
     keyring: &Keyring,
     inventory: &Inventory,
     copy: &Keyring,
 ) -> Vec<Rotated> {
     let mut dropped = inventory.dropped_keys();
-    // Format 1 has no list of dropped service-account keys. In a rotation's last stage, a copy that is one stage behind
-    // shows which key that is.
+    // Format 1 has no list of dropped service-account keys. In a rotation's last stage, a copy that
+    // is one stage behind shows which key that is.
     if let Some(Rotation {
         of,
         stage: RotationStage::DropOld,
@@ -79,7 +89,8 @@ pub(crate) fn lacking_keys(
     keyring.would_lose(copy, &dropped)
 }
 
-/// `None` if the document is missing or damaged. A store that fails, or a wrong passphrase, is still an error.
+/// Turns a missing or damaged document into `None`. A store that fails, or a wrong passphrase, is
+/// still an error.
 pub(crate) fn unless_lost<T>(result: Result<T, impl Into<anyhow::Error>>) -> Result<Option<T>> {
     use windlass_state::Error::{Damaged, Missing};
     match result.map_err(Into::into) {

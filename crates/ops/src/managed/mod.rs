@@ -7,6 +7,7 @@
 mod old_pools;
 
 use anyhow::{Context, Result, bail};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_plan::{Plan, ResourceKind, Step};
 use windlass_spec::{Cluster, Lockfile};
 use windlass_state::Lease;
@@ -29,9 +30,9 @@ pub(crate) async fn drain_pool(
 ) -> Result<()> {
     let pool = &step.resource.name;
     if options.is_cloud_only {
-        session
-            .ui
-            .warn(&format!("warning: pool {pool} is deleted without a drain"));
+        session.ui.warn(&format!(
+            "warning: deleting node pool {pool} without a drain, because of --cloudonly"
+        ));
         return Ok(());
     }
     tracing::info!(%pool, "draining a node pool");
@@ -59,7 +60,7 @@ pub(crate) async fn drain_pool(
             .facts
             .node_label
             .as_deref()
-            .context("the step names no label")?,
+            .context("the plan does not say which label identifies the pool's nodes")?,
         names: drains
             .iter()
             .map(|step| step.resource.name.as_str())
@@ -85,10 +86,13 @@ pub(crate) async fn drain_pool(
             "warning: nodes of pool {pool} may still be cordoned: {error:#}"
         ));
     }
-    outcome.with_context(|| {
-        format!(
-            "the pool was kept\nhint: `windlass update cluster --name {} --yes` goes on from here",
-            session.name
+    outcome.context_with_hint(|| {
+        hinted(
+            format!("node pool {pool} was not deleted"),
+            format!(
+                "run `windlass update cluster --name {} --yes` to continue from here",
+                session.name
+            ),
         )
     })
 }
@@ -97,10 +101,13 @@ pub(crate) async fn drain_pool(
 async fn require_no_node_volumes(session: &Session, lock: &Lockfile, node: &str) -> Result<()> {
     let check = check_volumes(session, lock, &[node.to_owned()]).await;
     if let Some(cause) = &check.node_volumes_error {
-        bail!("the volumes on {node} can't be checked: {cause}");
+        bail!("can't check for PersistentVolumes on {node}: {cause}");
     }
     if let Some(volume) = check.node_volumes.first() {
-        bail!("{volume}\nhint: move the data, or add --delete-node-volumes to give it up");
+        bail!(hinted(
+            volume.to_string(),
+            "move the data, or add --delete-node-volumes to delete it with the node"
+        ));
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_spec::catalog::{self, Channel, ChannelName};
 use windlass_spec::{
     Cluster, InvalidValue, KubernetesVersion, Lockfile, Manifest, Platform, Shape,
@@ -49,9 +50,14 @@ impl Target {
     pub fn version(&self, manifest: &Manifest) -> Result<KubernetesVersion> {
         match self {
             Self::Exact(version) => Ok(version.clone()),
-            Self::Minor(minor) => read_channel(&manifest.channel(), manifest.platform())?.patch(*minor).with_context(|| {
-                format!("the channel recommends no patch of 1.{minor}\nhint: `windlass get versions` lists them; or give all three numbers")
-            }),
+            Self::Minor(minor) => read_channel(&manifest.channel(), manifest.platform())?
+                .patch(*minor)
+                .context_with_hint(|| {
+                    hinted(
+                        format!("the channel recommends no patch release of Kubernetes 1.{minor}"),
+                        "give a full version; `windlass get versions` lists the recommended ones",
+                    )
+                }),
         }
     }
 }
@@ -69,9 +75,12 @@ fn check_image(channel: &Channel, cloud: Platform, version: &KubernetesVersion) 
         windlass_protocol::architecture(),
     ) {
         Some(name) if !is_known(name) && cloud.traits().is_local => {
-            bail!(
-                "the channel recommends the image {name}, which {cloud} machines can't run\nhint: `windlass get versions` lists the images"
-            )
+            bail!(hinted(
+                format!(
+                    "the channel recommends the image {name}, which {cloud} machines can't run"
+                ),
+                "`windlass get versions` lists the images"
+            ))
         }
         _ => Ok(()),
     }
@@ -87,9 +96,10 @@ pub(crate) fn channel_of_new(manifest: &Manifest, is_new: bool) -> Result<Option
     if let Ok((cluster, _)) = manifest.resolve_in(None, Some(&channel)) {
         check_image(&channel, cluster.platform, &cluster.kubernetes_version)?;
         if let Some(least) = channel.required_above(&cluster.kubernetes_version) {
-            bail!(
-                "the channel requires Kubernetes {least} or newer\nhint: change spec.kubernetesVersion"
-            );
+            bail!(hinted(
+                format!("the channel requires Kubernetes {least} or newer"),
+                "change spec.kubernetesVersion"
+            ));
         }
     }
     Ok(Some(channel))
@@ -110,7 +120,8 @@ pub(crate) async fn raise_version(
         }
         Some(target) => target.version(&edit.manifest)?,
         None => {
-            // The next version follows from the one that runs, so repeating the command before an apply skips none.
+            // The next version follows from the one that runs, so repeating the command before an
+            // apply skips none.
             let running = lock
                 .as_ref()
                 .map_or(&cluster.kubernetes_version, |lock| &lock.kubernetes_version);
@@ -122,7 +133,10 @@ pub(crate) async fn raise_version(
     };
     check_image(&channel, cluster.platform, &version)?;
     if let Some(least) = channel.required_above(&version) {
-        bail!("the channel requires Kubernetes {least} or newer\nhint: choose that version");
+        bail!(hinted(
+            format!("the channel requires Kubernetes {least} or newer"),
+            format!("add --kubernetes-version {least}")
+        ));
     }
     if version == cluster.kubernetes_version {
         return Ok(());
@@ -139,8 +153,8 @@ pub(crate) async fn raise_version(
     Ok(())
 }
 
-/// A managed cluster can have only the minor versions that its cloud offers, and a portable one only those that all
-/// clouds offer.
+/// A managed cluster can have only the minor versions that its cloud offers, and a portable one
+/// only those that all clouds offer.
 fn next_version(
     cluster: &Cluster,
     channel: &Channel,
@@ -150,7 +164,10 @@ fn next_version(
     if !cluster.is_portable && !cluster.platform.is_managed() {
         ensure!(
             *channel_name != ChannelName::None,
-            "channel none recommends nothing\nhint: add --kubernetes-version"
+            hinted(
+                "spec.channel is none, so no version is recommended",
+                "add --kubernetes-version"
+            )
         );
         return Ok(channel.upgrade_from(running));
     }
@@ -167,7 +184,8 @@ fn next_version(
     Ok(channel.patch(minor))
 }
 
-/// Stores what an upgrade has made of `portable`. Nothing else in the lock changes until the next apply.
+/// Stores what an upgrade has made of `portable`. Nothing else in the lockfile changes until the
+/// next apply.
 pub(crate) async fn move_portable(session: &Session, edit: &Edit, lease: &Lease) -> Result<()> {
     lease.confirm().await?;
     let moved = |lock: Option<Lockfile>| {

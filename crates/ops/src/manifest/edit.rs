@@ -2,10 +2,11 @@
 
 use std::cell::Cell;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_plan::{Change, by_name, diff_documents};
 use windlass_spec::{Kind, KubernetesVersion, Manifest};
 use windlass_state::{Author, Lease, StoredManifest, Versioned};
@@ -25,7 +26,8 @@ pub enum Storing {
 /// A manifest that is about to take the place of the stored one.
 pub struct Edit {
     pub manifest: Manifest,
-    /// The version that `kubernetesVersion: portable` stands for from now on, if an upgrade moves it.
+    /// The version that `kubernetesVersion: portable` stands for from now on, if an upgrade moves
+    /// it.
     pub portable: Option<KubernetesVersion>,
     base: Option<Versioned<StoredManifest>>,
     /// The stored manifest is missing or damaged, and this one replaces it.
@@ -60,7 +62,7 @@ impl Edit {
     }
 }
 
-/// A document that comes or goes is one change.
+/// Compares two manifests. A document that is added or removed counts as one change.
 pub(crate) fn changes(from: &[Value], to: &[Value]) -> Vec<Change> {
     let from = by_name(from);
     let to = by_name(to);
@@ -97,7 +99,8 @@ pub struct HistoryEntry {
     pub changes: Vec<Change>,
 }
 
-/// Returns the stored manifest, which is empty if there is none, to be changed and then given to [`store`].
+/// Returns the stored manifest, which is empty if there is none, to be changed and then given to
+/// [`store`].
 pub async fn edit(session: &Session) -> Result<Edit> {
     let base = read_manifest(session).await?;
     let manifest = base
@@ -113,7 +116,8 @@ pub async fn edit(session: &Session) -> Result<Edit> {
     })
 }
 
-/// This is like [`edit`], but if the stored manifest is lost, it starts from the newest revision in the history.
+/// This is like [`edit`], but if the stored manifest is lost, it starts from the newest revision in
+/// the history.
 pub async fn edit_or_repair(session: &Session) -> Result<Edit> {
     let Err(loss) = read_manifest_or_loss(session).await? else {
         return edit(session).await;
@@ -152,10 +156,10 @@ pub async fn edit_back_to(session: &Session, revision: u32) -> Result<Edit> {
         .await?
         .into_iter()
         .find(|stored| stored.revision == revision);
-    let earlier = earlier.with_context(|| {
-        format!(
-            "cluster {} has no revision {revision}\nhint: `windlass history` lists them",
-            session.name
+    let earlier = earlier.context_with_hint(|| {
+        hinted(
+            format!("cluster {} has no revision {revision}", session.name),
+            "`windlass history` lists them",
         )
     })?;
     Ok(Edit {
@@ -208,18 +212,16 @@ pub fn overlay(
         documents.without(&new).documents().first(),
     ) {
         (Storing::New, _, Some(old)) => {
-            bail!(
-                "{} {} exists already\nhint: change it with `replace -f` or `edit`",
-                old.kind(),
-                old.name()
-            )
+            bail!(hinted(
+                format!("{} {} exists already", old.kind(), old.name()),
+                "change it with `windlass replace -f FILE`"
+            ))
         }
         (Storing::Existing, Some(new), _) if !edit.is_repair => {
-            bail!(
-                "{} {} does not exist\nhint: add --force, or use `create -f`",
-                new.kind(),
-                new.name()
-            )
+            bail!(hinted(
+                format!("{} {} does not exist", new.kind(), new.name()),
+                "add --force, or use `windlass create -f FILE`"
+            ))
         }
         _ => {}
     }

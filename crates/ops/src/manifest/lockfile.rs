@@ -1,7 +1,9 @@
-//! The lockfile that an apply will store: the cluster's id, its API endpoint, and the exact files that its nodes run.
+//! The lockfile that an apply will store: the cluster's id, its API endpoint, and the exact files
+//! that its nodes run.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use futures::future::try_join_all;
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_provider::Backend;
 use windlass_spec::{
     Architecture, Asset, AssetSettings, Cluster, ClusterId, KubernetesVersion, Lockfile, Origin,
@@ -22,7 +24,8 @@ pub(crate) async fn next_lock(
     let is_new_version = stored.is_none_or(|lock| lock.kubernetes_version != *version);
     if is_new_version && !catalog::is_tested(version) && !cluster.platform.is_managed() {
         session.ui.warn(&format!(
-            "warning: Windlass is not tested with the minor of Kubernetes {version}; `windlass get versions` says what is"
+            "warning: Windlass is not tested with the minor version of Kubernetes {version}; \
+             `windlass get versions` lists the tested ones"
         ));
     }
     let architectures: Vec<Architecture> = cluster
@@ -79,7 +82,8 @@ pub(crate) async fn next_lock(
     Ok(lock)
 }
 
-/// The release files for one architecture, with their checksums. The nodes of a managed cluster run none of ours.
+/// The release files for one architecture, with their checksums. The nodes of a managed cluster run
+/// none of ours.
 async fn pin_assets(
     session: &Session,
     cluster: &Cluster,
@@ -95,25 +99,35 @@ async fn pin_assets(
         None => catalog::assets(version, &cluster.assets, architecture)?,
     };
     let pinned = try_join_all(assets.iter().map(|asset| session.cache.pin(asset))).await;
-    pinned.with_context(|| {
+    pinned.context_with_hint(|| {
         let hint = if cluster.platform.traits().is_local {
-            format!("source packages has {}", catalog::packaged_versions())
+            format!(
+                "the asset source `packages` has these versions: {}",
+                catalog::packaged_versions()
+            )
         } else {
-            "`windlass get versions` lists the versions; without internet access, set spec.assets.fileRepository".into()
+            "`windlass get versions` lists the versions; without internet access, set \
+             spec.assets.fileRepository"
+                .into()
         };
-        format!("can't find the release files for Kubernetes {version}\nhint: {hint}")
+        hinted(
+            format!("can't find the release files for Kubernetes {version}"),
+            hint,
+        )
     })
 }
 
-/// Such a cluster can be managed only from this host, because the machines' copy of the state is on its disk.
+/// Such a cluster can be managed only from this host, because the machines' copy of the state is on
+/// its disk.
 fn runs_on_this_host(backend: &Backend, lock: &Lockfile) -> bool {
     backend.as_self_hosted().is_some_and(|backend| {
         backend.machines.hosts().is_none() && backend.storage.node_storage(lock).copy.is_some()
     })
 }
 
-/// A locked file stays unless the manifest's change bears on it, so a newer catalog alone changes none. Another minor of
-/// Kubernetes brings all of that minor's components, or a cluster would keep its first containerd for ever.
+/// A locked file stays unless the manifest's change bears on it, so a newer catalog alone changes
+/// none. Another minor of Kubernetes brings all of that minor's components, or a cluster would keep
+/// its first containerd for ever.
 pub(crate) fn next_assets(
     lock: &Lockfile,
     architecture: Architecture,
@@ -141,7 +155,8 @@ pub(crate) fn next_assets(
         .collect())
 }
 
-/// The manifest's settings, with the version of each component that the lock keeps at another than the catalog's.
+/// The manifest's settings, with the version of each component that the lockfile keeps at another
+/// than the catalog's.
 pub(crate) fn locked_settings(
     lock: Option<&Lockfile>,
     architecture: Architecture,
@@ -168,7 +183,7 @@ pub(crate) fn locked_settings(
     Ok(settings)
 }
 
-/// The same files, with the same checksums, at a mirror's new address.
+/// Points the locked files to a mirror's new address, and keeps their checksums.
 fn follow_mirror(assets: &mut [Asset], settings: &mut AssetSettings, wanted: &AssetSettings) {
     let (Some(from), Some(to)) = (&mut settings.file_repository, &wanted.file_repository) else {
         return;

@@ -1,20 +1,22 @@
-//! A stored manifest that is missing or damaged. Nothing may take that for a cluster that does not exist yet.
+//! A stored manifest that is missing or damaged. Nothing may take that for a cluster that does not
+//! exist yet.
 
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
+use windlass_hint::hinted;
 use windlass_state::{Author, Error, StoredManifest, Versioned, documents};
 
-use crate::backup_location::kits_of;
+use crate::backup_location::bundles_of;
 use crate::session::Session;
 
 /// Returns `None` only if there is no such cluster.
 pub(crate) async fn read_manifest(session: &Session) -> Result<Option<Versioned<StoredManifest>>> {
     match read_manifest_or_loss(session).await? {
         Ok(stored) => Ok(stored),
-        Err(loss) => Err(anyhow!(
-            "{loss}, so nothing was changed\nhint: {}",
+        Err(loss) => Err(anyhow!(hinted(
+            format!("{loss}, so nothing was changed"),
             how_to_restore(session).await?
-        )),
+        ))),
     }
 }
 
@@ -37,12 +39,15 @@ pub(crate) async fn read_manifest_or_loss(
 
 async fn how_to_restore(session: &Session) -> Result<String> {
     Ok(match known_revisions(session).await?.last() {
-            Some(last) => format!(
-                "`windlass history restore {} --name {}` restores its newest revision from the history",
-                last.revision, session.name
-            ),
-            None => "the history has no revision of it; store your own copy of the manifest with `replace -f`".into(),
-        })
+        Some(last) => format!(
+            "`windlass history restore {} --name {}` restores its newest revision from the \
+             history",
+            last.revision, session.name
+        ),
+        None => "the history has no revision of it; store your own copy of the manifest with \
+                 `windlass replace -f FILE`"
+            .into(),
+    })
 }
 
 /// Every revision that can be read, oldest first. It warns of those that can't.
@@ -53,8 +58,8 @@ pub(crate) async fn known_revisions(session: &Session) -> Result<Vec<StoredManif
     for error in history.damaged {
         if !matches!(&error, Error::Damaged { place, .. } if *place == manifest_place) {
             session.ui.warn(&format!(
-                "warning: {}, and is left out",
-                crate::first_line(&error.into())
+                "warning: {:#}, and is left out",
+                anyhow::Error::from(error)
             ));
         }
     }
@@ -62,14 +67,15 @@ pub(crate) async fn known_revisions(session: &Session) -> Result<Vec<StoredManif
     if read_manifest_or_loss(session).await?.is_ok() {
         return Ok(revisions);
     }
-    // In format 1 the history lacks the newest revision. If that was applied, the kit beside the backups has it.
+    // In format 1 the history lacks the newest revision. If that was applied, the recovery bundle
+    // beside the backups has it.
     let Ok(Some(lock)) = state.read(&documents::lock()).await else {
         return Ok(revisions);
     };
-    if let Some(kit) = kits_of(session, &lock).await?.pop()
+    if let Some(bundle) = bundles_of(session, &lock).await?.pop()
         && !revisions
             .iter()
-            .any(|stored| stored.documents == kit.manifest)
+            .any(|stored| stored.documents == bundle.manifest)
     {
         revisions.push(StoredManifest {
             revision: state.last_revision_number().await? + 1,
@@ -78,7 +84,7 @@ pub(crate) async fn known_revisions(session: &Session) -> Result<Vec<StoredManif
                 command: "update cluster".into(),
             },
             when: Timestamp::now(),
-            documents: kit.manifest,
+            documents: bundle.manifest,
         });
     }
     Ok(revisions)

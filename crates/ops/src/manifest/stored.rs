@@ -1,6 +1,7 @@
 //! Reading the stored manifest and the lockfile.
 
 use anyhow::{Result, anyhow, ensure};
+use windlass_hint::hinted;
 use windlass_spec::{Lockfile, Manifest};
 use windlass_state::documents;
 
@@ -27,8 +28,8 @@ pub async fn manifest(session: &Session) -> Result<Manifest> {
         .ok_or_else(|| session.not_found())
 }
 
-/// The copy must be written after the lockfile. Otherwise a killed command could leave only the copy, which looks like
-/// a lost lockfile.
+/// The copy must be written after the lockfile. Otherwise a killed command could leave only the
+/// copy, which looks like a lost lockfile.
 pub(crate) async fn keep_lock_copy(session: &Session, lock: &Lockfile) -> Result<()> {
     let changed = |found: Option<Lockfile>| (found.as_ref() != Some(lock)).then(|| lock.clone());
     match session
@@ -51,14 +52,20 @@ pub(crate) async fn applied_lock(session: &Session) -> Result<Lockfile> {
     }
 }
 
-/// For a command that needs the machines' agents, which a managed cluster does not have.
+/// Returns the lockfile for a command that needs the machines' agents. It fails for a managed
+/// cluster, which has none.
 pub(crate) async fn lock(session: &Session) -> Result<Lockfile> {
     let lock = applied_lock(session).await?;
     ensure!(
         !lock.platform.is_managed(),
-        "{} runs this cluster's machines, so this command can't work on it\n\
-         hint: `up`, `upgrade cluster`, `validate cluster`, `get instances`, `export kubeconfig` and `delete` do",
-        lock.platform
+        hinted(
+            format!(
+                "{} runs this cluster's machines, so this command can't work on it",
+                lock.platform
+            ),
+            "managed clusters support the commands up, upgrade cluster, validate cluster, get \
+             instances, export kubeconfig and delete"
+        )
     );
     Ok(lock)
 }
@@ -66,9 +73,10 @@ pub(crate) async fn lock(session: &Session) -> Result<Lockfile> {
 pub(crate) async fn not_applied(session: &Session) -> anyhow::Error {
     let name = &session.name;
     let error = || {
-        anyhow!(
-            "cluster {name} is stored, but not applied\nhint: run `windlass up --name {name} --yes`"
-        )
+        anyhow!(hinted(
+            format!("cluster {name} is stored, but not applied"),
+            format!("run `windlass up --name {name} --yes`")
+        ))
     };
     manifest(session).await.err().unwrap_or_else(error)
 }

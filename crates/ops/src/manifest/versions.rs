@@ -13,15 +13,16 @@ use crate::session::Session;
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Versions {
-    /// The cluster that `recommendations` are for. Without one, they are for new clusters on clouds and SSH hosts.
+    /// The cluster that `recommendations` are for. Without one, they are for new clusters on clouds
+    /// and SSH hosts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster: Option<ClusterName>,
-    /// What that cluster's lock holds.
+    /// The versions that are pinned in that cluster's lockfile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub locked: Option<LockedVersions>,
     #[serde(flatten)]
     pub recommendations: Recommendations,
-    /// For new local clusters, unless the list is for one cluster.
+    /// The recommendations for new local clusters. There are none if the list is for one cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub local: Option<Recommendations>,
     /// The versions of Kubernetes that the tests boot.
@@ -39,12 +40,12 @@ pub struct LockedVersions {
 
 #[derive(Serialize)]
 pub struct Recommendations {
-    /// For a new cluster.
+    /// The version that a new cluster gets.
     pub default: Option<KubernetesVersion>,
     pub minors: Vec<ListedMinor>,
 }
 
-/// The minors of the clouds' managed clusters.
+/// The minor versions that EKS, GKE and AKS offer.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Offered {
@@ -66,12 +67,13 @@ pub struct ListedOffer {
 #[serde(rename_all = "camelCase")]
 pub struct ListedMinor {
     pub minor: String,
-    /// Whether the tests boot a patch of this minor. Otherwise it is only known from upstream's source and documents.
+    /// Whether the tests boot a patch of this minor. Otherwise it is only known from upstream's
+    /// source and documents.
     pub tested: bool,
     pub recommended: Option<KubernetesVersion>,
     pub end_of_life: Date,
     pub support: Support,
-    /// Those that come with the recommended patch, or else with the newest.
+    /// The components of the recommended patch release, or else of the newest one.
     pub components: Components,
 }
 
@@ -159,7 +161,8 @@ impl Versions {
     }
 }
 
-/// What this cluster would get with each minor, given its cloud, its manifest's settings and its lock.
+/// What this cluster would get with each minor, given its cloud, its manifest's settings and its
+/// lockfile.
 pub async fn versions(session: &Session) -> Result<Versions> {
     let manifest = crate::manifest::stored::manifest(session).await?;
     if manifest.platform().is_managed() {

@@ -1,7 +1,8 @@
 //! Requests to the control planes' agents.
 //!
-//! The command never reaches etcd itself. It writes a request with a new id into the state, and each agent answers that
-//! id in its report. So an answer always describes etcd as it was after the question was asked.
+//! The command never reaches etcd itself. It writes a request with a new id into the state, and
+//! each agent answers that id in its report. So an answer always describes etcd as it was after the
+//! question was asked.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
@@ -19,9 +20,11 @@ use windlass_state::{Lease, Prefix};
 
 use crate::session::Session;
 
-/// Every step on a control plane starts with a query, so a longer pause than this would make each roll slower.
+/// Every step on a control plane starts with a query, so a longer pause than this would make each
+/// roll slower.
 const ANSWER_POLL_INTERVAL: Duration = Duration::from_millis(25);
-/// An agent sees a new request within half a second, and gives a lagging etcd member two seconds to answer.
+/// An agent sees a new request within half a second, and gives a lagging etcd member two seconds to
+/// answer.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// An agent that has answered no request for this long counts as unresponsive.
 const UNRESPONSIVE_AFTER: Duration = Duration::from_secs(30);
@@ -34,7 +37,8 @@ pub(crate) struct AgentClient<'a> {
     state: Prefix,
     lease: &'a Lease,
     stall_timeout: Duration,
-    /// Every request names this etcd member, because its agent goes back into service once one does not.
+    /// Every request names this etcd member, because its agent goes back into service once one does
+    /// not.
     stepped_down_member: RefCell<Option<String>>,
     unanswered_since: RefCell<HashMap<String, Instant>>,
     /// When the store will accept the next write of the request.
@@ -79,7 +83,7 @@ fn running_control_planes(machines: &[Machine]) -> impl Iterator<Item = &Machine
 
 fn answer_to<'a>(request: &Revision, machine: &'a Machine) -> Option<&'a Answer> {
     let answer = machine.report.as_ref()?.answer.as_ref()?;
-    (answer.orders == *request).then_some(answer)
+    (answer.request_id == *request).then_some(answer)
 }
 
 /// Notices when a task stands still, however long it has run.
@@ -89,7 +93,8 @@ struct StallDetector {
 }
 
 impl StallDetector {
-    /// Returns for how long the progress has not changed. A missing answer does not count as progress.
+    /// Returns for how long the progress has not changed. A missing answer does not count as
+    /// progress.
     fn stalled_for(&mut self, progress: Option<u64>, now: Instant) -> Duration {
         if let Some(progress) = progress
             && progress != self.progress
@@ -138,7 +143,8 @@ impl<'a> AgentClient<'a> {
             .collect()
     }
 
-    /// Has a control plane give up its leaderships and leave the load balancers. It also succeeds if the machine stops.
+    /// Has a control plane give up its leaderships and leave the load balancers. It also succeeds
+    /// if the machine stops.
     pub async fn step_down(&self, instance: &Instance) -> Result<()> {
         self.stepped_down_member
             .replace(instance.etcd_member.clone());
@@ -172,19 +178,21 @@ impl<'a> AgentClient<'a> {
         let task = AssignedTask {
             id: new_id(),
             member: member.into(),
-            duty: task,
+            kind: task,
         };
         let outcome = |answer: &Answer| {
             let (id, outcome) = answer.task.as_ref()?;
             (*id == task.id).then(|| outcome.clone())
         };
         let outcome = self.repeat_until(node, Some(&task), outcome).await?;
-        let outcome = outcome.with_context(|| format!("{node} has stopped"))?;
+        let outcome = outcome
+            .with_context(|| format!("{node} stopped before its agent finished the task"))?;
         outcome.map_err(|cause| anyhow!("{node}: {cause}"))
     }
 
-    /// Repeats a request until `read` finds its result in the node's answer, or returns `None` if the machine stops.
-    /// The repetition also keeps the request alive, since an agent drops one that is not renewed for a minute.
+    /// Repeats a request until `read` finds its result in the node's answer, or returns `None` if
+    /// the machine stops. The repetition also keeps the request alive, since an agent drops one
+    /// that is not renewed for a minute.
     async fn repeat_until<T>(
         &self,
         node: &str,
@@ -210,7 +218,7 @@ impl<'a> AgentClient<'a> {
             let progress = answer.map(|answer| answer.task_progress);
             ensure!(
                 stall.stalled_for(progress, Instant::now()) < self.stall_timeout,
-                "the agent of {node} does not finish: it has made no progress for {} s",
+                "the agent of {node} has not finished its task, and has made no progress for {}s",
                 self.stall_timeout.as_secs()
             );
             poller
@@ -224,7 +232,7 @@ impl<'a> AgentClient<'a> {
         sleep_until(self.next_write.get()).await;
         let request = AgentRequest {
             id: new_id(),
-            withdrawn: self.stepped_down_member.borrow().clone(),
+            member_to_step_down: self.stepped_down_member.borrow().clone(),
             task: task.cloned(),
         };
         self.lease.check().await?;
@@ -265,8 +273,9 @@ impl<'a> AgentClient<'a> {
             sleep(self.state.pace(ANSWER_POLL_INTERVAL)).await;
             let machines = self.machines.list(self.lock).await?;
             let waited = sent_at.elapsed();
-            // An agent takes requests only once it has its config, and it ignores the one that it finds then. So one
-            // that has never answered may never answer this request, and is given less time.
+            // An agent takes requests only once it has its config, and it ignores the one that it
+            // finds then. So one that has never answered may never answer this request, and is
+            // given less time.
             let may_still_answer = |machine: &Machine| {
                 let Some(report) = &machine.report else {
                     return false;

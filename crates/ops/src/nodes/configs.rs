@@ -1,10 +1,12 @@
-//! Reading NodeConfigs from the store as they are needed. What follows from them is decided in `windlass_plan`.
+//! Reading NodeConfigs from the store as they are needed. What follows from them is decided in
+//! `windlass_plan`.
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
 use anyhow::{Result, anyhow};
 use futures::future::try_join_all;
+use windlass_hint::hinted;
 use windlass_plan::configs::ConfigSet;
 use windlass_plan::nodes::NodeState;
 use windlass_plan::revisions::ActiveRevisions;
@@ -17,12 +19,16 @@ pub(crate) struct Configs {
     known: RefCell<ConfigSet>,
 }
 
-/// Only an apply writes configs, and none is ever removed, so the state must have been put back in time.
+/// Only an apply writes configs, and none is ever removed, so the state must have been put back in
+/// time.
 pub(crate) fn missing_config(state: &Prefix, revision: &Revision) -> anyhow::Error {
-    anyhow!(
-        "{} is missing, so the state may be older than the cluster\nhint: `windlass state recover` shows what can be recovered",
-        state.place(&documents::node_config(revision))
-    )
+    anyhow!(hinted(
+        format!(
+            "{} is missing, so the state may be older than the cluster",
+            state.place(&documents::node_config(revision))
+        ),
+        "run `windlass state recover` to see what can be recovered"
+    ))
 }
 
 impl Configs {

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Result, bail, ensure};
 use tokio::fs::File;
+use windlass_hint::hinted;
 use windlass_protocol::{ExecClient, ExecStreams};
 use windlass_provider::SelfHosted;
 use windlass_spec::{Lockfile, Revision};
@@ -12,7 +13,8 @@ use windlass_spec::{Lockfile, Revision};
 use crate::manifest::stored;
 use crate::session::Session;
 
-/// A session through the agent has no terminal, so this shell leaves the editing of lines to the operator's terminal.
+/// A session through the agent has no terminal, so this shell leaves the editing of lines to the
+/// operator's terminal.
 const SHELL_WITHOUT_TERMINAL: [&str; 3] = ["bash", "--noediting", "-i"];
 
 /// Runs a command on a node, or a shell if the command is empty, and returns its exit code.
@@ -29,14 +31,17 @@ pub async fn exec(session: &Session, node: &str, command: &[String]) -> Result<u
             .iter()
             .map(|machine| machine.instance.name.as_str())
             .collect();
-        bail!(
-            "cluster {cluster} has no node {node:?}\nhint: its nodes are: {}",
-            names.join(", ")
-        );
+        bail!(hinted(
+            format!("cluster {cluster} has no node {node:?}"),
+            format!("its nodes are: {}", names.join(", "))
+        ));
     };
     ensure!(
         machine.address.is_some(),
-        "{node} is stopped\nhint: `windlass up --name {cluster} --yes` starts it"
+        hinted(
+            format!("{node} is stopped"),
+            format!("run `windlass up --name {cluster} --yes` to start it")
+        )
     );
 
     let command = match command {

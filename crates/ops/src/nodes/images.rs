@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use windlass_hint::hinted;
 use windlass_provider::Machine;
 use windlass_state::Lease;
 use windlass_state::documents::discovery::{self, Image};
@@ -57,7 +58,9 @@ pub async fn load_image(
     let check = async || load_outcome(machines.list(&lock).await?, sequence);
     let outcome = wait_until(limit, &|wait| session.ui.waiting(wait), check)
         .await
-        .context("the image is stored, and nodes load it once they work")?;
+        .context(
+            "the image is stored, and the remaining nodes will load it once they are healthy",
+        )?;
 
     // An archive that containerd refuses would fail every later node too.
     let kept = match outcome {
@@ -75,12 +78,16 @@ pub async fn load_image(
     match outcome {
         LoadOutcome::Loaded => Ok(image.names),
         LoadOutcome::Refused { node, cause } => {
-            bail!("{node}: {cause}\nhint: the archive was not kept")
+            bail!(hinted(
+                format!("{node}: {cause}"),
+                "the archive was not stored; fix it, and load it again"
+            ))
         }
     }
 }
 
-/// A load that was interrupted may have left an archive that no node takes. This returns the others.
+/// A load that was interrupted may have left an archive that no node takes. This returns the
+/// others.
 fn drop_refused_images(session: &Session, images: &[Image], machines: &[Machine]) -> Vec<Image> {
     let reports: Vec<_> = machines
         .iter()
@@ -95,7 +102,7 @@ fn drop_refused_images(session: &Session, images: &[Image], machines: &[Machine]
     let (refused, kept): (Vec<_>, Vec<_>) = images.iter().cloned().partition(is_refused);
     for image in refused {
         session.ui.warn(&format!(
-            "warning: {} is dropped, because no node can load it",
+            "warning: removing the stored image {}, because no node can load it",
             image.names.join(", ")
         ));
     }

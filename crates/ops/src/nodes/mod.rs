@@ -28,7 +28,7 @@ pub(crate) async fn list_machines(session: &Session, lock: &Lockfile) -> Result<
 /// Reads the machines, and the record of every node.
 pub(crate) async fn read_node_set(session: &Session, lock: &Lockfile) -> Result<NodeSet> {
     let machines = list_machines(session, lock).await?;
-    let records = documents::admissions(&session.machines_state(lock)?).await?;
+    let records = documents::node_records(&session.machines_state(lock)?).await?;
     let backend = session.backend(lock.platform)?;
     Ok(NodeSet::new(records, machines, Some(lock), &backend))
 }

@@ -244,7 +244,7 @@ fn machine_state(machine: &Machine, record: &NodeRecord) -> MachineState {
     let report = machine.report.as_ref();
     let template_changes = match &machine.in_group {
         Some(in_group) if !in_group.template.is_null() => {
-            diff("", &in_group.made_with, &in_group.template)
+            diff("", &in_group.launched_with, &in_group.template)
         }
         _ => Vec::new(),
     };
@@ -255,7 +255,7 @@ fn machine_state(machine: &Machine, record: &NodeRecord) -> MachineState {
         granted: record.granted.clone(),
         join_failure: report.and_then(join_failure),
         has_lost_etcd_disk: report.is_some_and(|report| report.has_lost_disk),
-        is_etcd_timed_for_one: report.is_some_and(|report| report.is_timed_alone),
+        is_etcd_timed_for_one: report.is_some_and(|report| report.has_single_member_timing),
         has_cgroup_v1: report.is_some_and(|report| report.cgroups == Some(CgroupVersion::V1)),
         agent: report.map_or(RunningAgent::Unknown, running_agent),
         template_changes,

@@ -51,7 +51,7 @@ pub(crate) async fn admit(
         })
     };
     state
-        .update(&documents::admission(&instance.name), next_record)
+        .update(&documents::node_record(&instance.name), next_record)
         .await?;
     Ok(token)
 }
@@ -68,7 +68,7 @@ pub(crate) async fn change(
         (Some(&after) != before.as_ref()).then_some(after)
     };
     Ok(state
-        .update(&documents::admission(instance), changed)
+        .update(&documents::node_record(instance), changed)
         .await?)
 }
 
@@ -86,7 +86,7 @@ pub(crate) async fn set_mark(
         })
     };
     Ok(state
-        .update(&documents::admission(instance), marked)
+        .update(&documents::node_record(instance), marked)
         .await?)
 }
 

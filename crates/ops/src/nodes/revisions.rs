@@ -12,13 +12,14 @@ use crate::manifest::stored::not_applied;
 use crate::session::Session;
 
 pub(crate) async fn active_revisions(session: &Session) -> Result<ActiveRevisions> {
-    match documents::published(&session.state()).await? {
+    match documents::read_active_revisions(&session.state()).await? {
         Some(active) => Ok(active),
         None => Err(not_applied(session).await),
     }
 }
 
-/// Stores the configs that `next` names and `before` does not. They have no effect until `next` is published.
+/// Stores the configs that `next` names and `before` does not. They have no effect until `next` is
+/// published.
 pub(crate) async fn store_configs(
     session: &Session,
     next: &ActiveRevisions,
@@ -45,7 +46,8 @@ pub(crate) async fn store_configs(
     Ok(())
 }
 
-/// The configs are stored first, so that a killed command never leaves a revision active that can't be read.
+/// The configs are stored first, so that a killed command never leaves a revision active that can't
+/// be read.
 pub(crate) async fn publish(
     session: &Session,
     next: &ActiveRevisions,
@@ -53,7 +55,7 @@ pub(crate) async fn publish(
     lease: &Lease,
 ) -> Result<()> {
     let state = session.state();
-    let key = documents::publication();
+    let key = documents::active_revisions();
     let stored = state.read_versioned(&key).await?;
     store_configs(
         session,
@@ -67,6 +69,6 @@ pub(crate) async fn publish(
     state
         .write(&key, next, version)
         .await
-        .context("can't publish")?;
+        .context("can't write the active revisions to the state store")?;
     Ok(())
 }

@@ -1,9 +1,10 @@
-//! Putting back the documents of the state that are missing, damaged or out of date.
+//! Restoring the documents of the state that are missing, damaged or out of date.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
+use windlass_hint::hinted;
 use windlass_plan::etcd::{Phase, Record};
 use windlass_protocol::requests;
 use windlass_spec::Lockfile;
@@ -12,24 +13,25 @@ use windlass_state::documents::checkpoint::{self, Checkpoint};
 use windlass_state::documents::{self, ETCD_CLUSTERS, Inventory, discovery};
 use windlass_state::{Lease, StoredManifest};
 
-use crate::backup::keyring_of;
-use crate::backup_location::{backups_in, kits_of};
+use crate::backup::keyring_in_bundle;
+use crate::backup_location::{backups_in, bundles_of};
 use crate::checkpoint::{has_unknown_manifest, lost_documents, returned_checkpoint};
 use crate::keystore::{lacking_keys, unless_lost};
 use crate::manifest::missing::known_revisions;
 use crate::manifest::stored::not_applied;
 use crate::session::Session;
 
+/// The documents that a recovery will write.
 pub(super) struct DocumentRepair {
-    /// The lock that the state has afterwards.
+    /// The lockfile that the state has afterwards.
     pub lock: Lockfile,
-    /// The cluster's kits, whose keys must all be kept.
-    pub kits: Vec<RecoveryBundle>,
-    /// Of the state and all of its copies.
+    /// The cluster's recovery bundles. None of their keys may be lost.
+    pub bundles: Vec<RecoveryBundle>,
+    /// The highest serial in the state or in any copy of it.
     pub highest_serial: u64,
-    /// Where the documents come from, as the operator is told.
+    /// Where the documents come from, in words for the operator.
     source: &'static str,
-    /// Whether the source is newer than the state. Otherwise only lost documents are put back.
+    /// Whether the source is newer than the state. If it is not, only lost documents are restored.
     is_newer: bool,
     /// The data to write, by path.
     documents: BTreeMap<String, Value>,
@@ -62,38 +64,41 @@ impl DocumentRepair {
         if self.inventory.is_some() {
             repairs.push(format!("use the keys and secrets from {}", self.source));
         }
-        repairs.extend(
-            self.epoch
-                .map(|epoch| format!("record that etcd is in epoch {epoch}")),
-        );
+        if let Some(epoch) = self.epoch {
+            repairs.push(format!(
+                "record that etcd is in epoch {epoch} (each restore starts a new epoch)"
+            ));
+        }
         repairs
     }
 }
 
-/// What a kit has of a checkpoint.
-fn checkpoint_from(kit: &RecoveryBundle) -> Checkpoint {
+/// A copy of the state, with a description of where it was found.
+struct StateCopy {
+    source: &'static str,
+    checkpoint: Checkpoint,
+}
+
+/// Builds a partial checkpoint from the documents in a recovery bundle.
+fn checkpoint_from(bundle: &RecoveryBundle) -> Checkpoint {
     let mut documents = BTreeMap::from([
         (
             documents::manifest().into_path(),
-            json!({ "documents": kit.manifest }),
+            json!({ "documents": bundle.manifest }),
         ),
-        (documents::lock().into_path(), json!(kit.lock)),
+        (documents::lock().into_path(), json!(bundle.lock)),
     ]);
-    documents.extend(
-        kit.hosts
-            .clone()
-            .map(|hosts| (checkpoint::HOSTS.to_owned(), hosts)),
-    );
-    for item in kit.inventory.items() {
-        documents.extend(
-            kit.private
-                .get(&item.copy)
-                .map(|data| (documents::private(item).into_path(), json!(data))),
-        );
+    if let Some(hosts) = &bundle.hosts {
+        documents.insert(checkpoint::HOSTS.to_owned(), hosts.clone());
+    }
+    for item in bundle.inventory.items() {
+        if let Some(data) = bundle.private.get(&item.copy) {
+            documents.insert(documents::private(item).into_path(), json!(data));
+        }
     }
     Checkpoint {
-        cluster_id: kit.lock.id.clone(),
-        inventory: kit.inventory.clone(),
+        cluster_id: bundle.lock.id.clone(),
+        inventory: bundle.inventory.clone(),
         epoch: 0,
         documents,
         published: Vec::new(),
@@ -104,25 +109,30 @@ fn serial(inventory: &Inventory) -> u64 {
     inventory.stamp.as_ref().map_or(0, |stamp| stamp.serial)
 }
 
+/// Compares the state with its newest copy, and works out what to write. It changes nothing.
 pub(super) async fn plan_document_repair(session: &Session) -> Result<DocumentRepair> {
     let state = session.state();
     let lock = any_lock(session).await?;
     let stored = unless_lost(state.require(&documents::inventory()).await)?;
-    let kits = kits_of(session, &lock).await?;
+    let bundles = bundles_of(session, &lock).await?;
 
-    let copies = copies_of_state(session, &lock, &kits).await?;
+    let copies = copies_of_state(session, &lock, &bundles).await?;
     let highest_serial = copies
         .iter()
-        .map(|(_, copy)| &copy.inventory)
+        .map(|copy| &copy.checkpoint.inventory)
         .chain(&stored)
         .map(serial)
         .max()
         .unwrap_or(0);
-    // Of equal ones this takes the last, and the control planes' is the more complete.
+    // Of copies with the same serial this takes the last, which is the control planes' and the more
+    // complete.
     let newest = copies
         .into_iter()
-        .max_by_key(|(_, copy)| serial(&copy.inventory));
-    let (source, copy) = newest.unwrap_or_else(|| {
+        .max_by_key(|copy| serial(&copy.checkpoint.inventory));
+    let StateCopy {
+        source,
+        checkpoint: copy,
+    } = newest.unwrap_or_else(|| {
         let documents = [(documents::lock().into_path(), json!(lock))].into();
         let inventory = stored.clone().unwrap_or_default();
         let copy = Checkpoint {
@@ -132,14 +142,17 @@ pub(super) async fn plan_document_repair(session: &Session) -> Result<DocumentRe
             documents,
             published: Vec::new(),
         };
-        ("its copy in the history", copy)
+        StateCopy {
+            source: "its copy in the history",
+            checkpoint: copy,
+        }
     });
     let is_newer = copy.is_ahead_of(stored.as_ref().and_then(|stored| stored.stamp.as_ref()))
-        || kit_is_newer(session, &copy, &kits, stored.as_ref()).await?;
+        || bundle_is_newer(session, &copy, &bundles, stored.as_ref()).await?;
 
     let mut repair = DocumentRepair {
         lock,
-        kits,
+        bundles,
         highest_serial,
         source,
         is_newer,
@@ -149,38 +162,22 @@ pub(super) async fn plan_document_repair(session: &Session) -> Result<DocumentRe
             .filter(|copy| copy.keyring.is_some() && (is_newer || stored.is_none())),
         epoch: None,
     };
-    for (path, data) in copy
-        .documents
-        .into_iter()
-        .chain(copy.published)
-        .filter(|(path, _)| checkpoint::is_recoverable(path))
-    {
-        let found = unless_lost(state.require(&checkpoint::document(&path)).await)?;
-        if found.is_some() && !is_newer {
-            continue;
-        }
-        if path == documents::manifest().into_path() {
-            let differs = found.is_none_or(|found| found["documents"] != data["documents"]);
-            repair.manifest = data["documents"].as_array().filter(|_| differs).cloned();
-        } else if found.as_ref() != Some(&data) {
-            if path == documents::lock().into_path() {
-                repair.lock = serde_json::from_value(data.clone())
-                    .context("the copy of the lock is damaged")?;
-            }
-            repair.documents.insert(path, data);
+    for (path, data) in copy.documents.into_iter().chain(copy.published) {
+        if checkpoint::is_recoverable(&path) {
+            plan_document(session, &mut repair, path, data).await?;
         }
     }
-    for path in lost_documents(
-        session,
-        &repair.lock,
-        Some(&stored.clone().unwrap_or_default()).filter(|_| !is_newer),
-    )
-    .await?
-    {
-        anyhow::ensure!(
-            repair.documents.contains_key(path),
-            without_copy(session, &state.place(&checkpoint::document(path)))
-        );
+    // A newer copy replaces the stamp that says which documents there were.
+    if !is_newer {
+        let inventory = stored.unwrap_or_default();
+        for path in lost_documents(session, &repair.lock, Some(&inventory)).await? {
+            if !repair.documents.contains_key(path) {
+                return Err(without_copy(
+                    session,
+                    &state.place(&checkpoint::document(path)),
+                ));
+            }
+        }
     }
     // The history may have an edit that came after the last checkpoint.
     if !is_newer && repair.manifest.is_some() {
@@ -201,73 +198,107 @@ pub(super) async fn plan_document_repair(session: &Session) -> Result<DocumentRe
     Ok(repair)
 }
 
-/// Each comes with the name of its place, as the operator is told.
+/// Adds one document of the copy to `repair`, if the state has lost it or has an older version.
+async fn plan_document(
+    session: &Session,
+    repair: &mut DocumentRepair,
+    path: String,
+    data: Value,
+) -> Result<()> {
+    let found = unless_lost(session.state().require(&checkpoint::document(&path)).await)?;
+    if found.is_some() && !repair.is_newer {
+        return Ok(());
+    }
+    if path == documents::manifest().into_path() {
+        let differs = found.is_none_or(|found| found["documents"] != data["documents"]);
+        repair.manifest = data["documents"].as_array().filter(|_| differs).cloned();
+    } else if found.as_ref() != Some(&data) {
+        if path == documents::lock().into_path() {
+            repair.lock = serde_json::from_value(data.clone())
+                .with_context(|| format!("the lockfile in {} is damaged", repair.source))?;
+        }
+        repair.documents.insert(path, data);
+    }
+    Ok(())
+}
+
+/// Returns every copy of the state that can be read, with the control planes' last.
 async fn copies_of_state(
     session: &Session,
     lock: &Lockfile,
-    kits: &[RecoveryBundle],
-) -> Result<Vec<(&'static str, Checkpoint)>> {
-    let mut copies: Vec<_> = kits
+    bundles: &[RecoveryBundle],
+) -> Result<Vec<StateCopy>> {
+    let mut copies: Vec<_> = bundles
         .iter()
-        .map(|kit| ("the kit beside the backups", checkpoint_from(kit)))
+        .map(|bundle| StateCopy {
+            source: "the recovery bundle beside the backups",
+            checkpoint: checkpoint_from(bundle),
+        })
         .collect();
     if !lock.platform.is_managed() {
-        let handed = unless_lost(
+        let synced = unless_lost(
             session
                 .node_storage(lock)?
                 .keys
                 .require(&checkpoint::key())
                 .await,
         )?;
-        let held = handed
+        let held = synced
             .into_iter()
             .chain(returned_checkpoint(session, lock).await?);
         copies.extend(
             held.filter(|held| held.cluster_id == lock.id)
-                .map(|held| ("the control planes' checkpoint", held)),
+                .map(|checkpoint| StateCopy {
+                    source: "the control planes' checkpoint",
+                    checkpoint,
+                }),
         );
     }
     Ok(copies)
 }
 
-/// A state from before the first checkpoint has no serial, so only the contents tell whether its kit is newer.
-async fn kit_is_newer(
+/// A state from before the first checkpoint has no serial, so only the contents tell whether its
+/// recovery bundle is newer.
+async fn bundle_is_newer(
     session: &Session,
     copy: &Checkpoint,
-    kits: &[RecoveryBundle],
+    bundles: &[RecoveryBundle],
     stored: Option<&Inventory>,
 ) -> Result<bool> {
-    let (Some(kit), Some(stored)) = (
-        kits.iter().find(|kit| kit.inventory == copy.inventory),
+    let (Some(bundle), Some(stored)) = (
+        bundles
+            .iter()
+            .find(|bundle| bundle.inventory == copy.inventory),
         stored,
     ) else {
         return Ok(false);
     };
-    if kit
+    if bundle
         .inventory
         .secrets
         .values()
         .flatten()
         .any(|kept| !stored.items().any(|item| item.version == kept.version))
-        && serial(&kit.inventory) == serial(stored)
-        && kit.lock.has_encryption_config
+        && serial(&bundle.inventory) == serial(stored)
+        && bundle.lock.has_encryption_config
     {
         return Ok(true);
     }
-    if has_unknown_manifest(session, kit, stored).await? {
+    if has_unknown_manifest(session, bundle, stored).await? {
         return Ok(true);
     }
-    if kit.inventory.keyring == stored.keyring {
+    if bundle.inventory.keyring == stored.keyring {
         return Ok(false);
     }
-    let Some(kept) = unless_lost(keyring_of(session, kit).await)? else {
+    let Some(kept) = unless_lost(keyring_in_bundle(session, bundle).await)? else {
         return Ok(false);
     };
     Ok(unless_lost(crate::keystore::keyring(session).await)?
         .is_none_or(|keyring| !lacking_keys(&keyring, stored, &kept).is_empty()))
 }
 
-/// The stored lock or a copy of it, whose id leads to the cluster's machines and its kit.
+/// Returns the stored lockfile or a copy of it. Its cluster ID leads to the machines and the
+/// recovery bundle.
 async fn any_lock(session: &Session) -> Result<Lockfile> {
     let state = session.state();
     for key in [documents::lock(), documents::lock_copy()] {
@@ -276,11 +307,11 @@ async fn any_lock(session: &Session) -> Result<Lockfile> {
         }
     }
     if let Some(trust) = state.discovery().read(&discovery::trust()).await?
-        && let Some(kit) = backups_in(session, None)?
-            .read(&backups::kit(&trust.cluster_id))
+        && let Some(bundle) = backups_in(session, None)?
+            .read(&backups::bundle(&trust.cluster_id))
             .await?
     {
-        return Ok(kit.lock);
+        return Ok(bundle.lock);
     }
     if matches!(documents::stored_lock(&state).await, Ok(None)) {
         return Err(not_applied(session).await);
@@ -289,15 +320,19 @@ async fn any_lock(session: &Session) -> Result<Lockfile> {
 }
 
 fn without_copy(session: &Session, place: &str) -> anyhow::Error {
-    anyhow::anyhow!(
-        "{place} is lost, and Windlass can reach no copy of it\n\
-             hint: put it back from a copy of the store, or from an earlier version in its bucket\n\
-             hint: to give the cluster up instead, delete its machines and then {} yourself",
-        session.state()
+    let state = session.state();
+    hinted(
+        format!("{place} is lost, and Windlass can reach no copy of it"),
+        "restore it from a copy of the state store, or from an earlier version in its bucket",
     )
+    .and_hint(format!(
+        "to give the cluster up instead, delete its machines and then {state} yourself"
+    ))
+    .into()
 }
 
-/// The inventory goes last, because its stamp says that the state is current.
+/// Writes the planned documents. The inventory is written last, because its stamp says that the
+/// state is current.
 pub(super) async fn repair_documents(
     session: &Session,
     repair: &DocumentRepair,
@@ -320,7 +355,8 @@ pub(super) async fn repair_documents(
     if let Some(epoch) = repair.epoch {
         for key in ETCD_CLUSTERS.map(documents::etcd) {
             let found = unless_lost(state.require(&key).await)?;
-            // A cluster that has never started, such as `events`, must still be able to.
+            // An etcd cluster that has never started, as `events` may not have, must still be able
+            // to.
             let phase = found.map_or(Phase::Initialized, |found| found.phase);
             state
                 .overwrite(
@@ -335,7 +371,8 @@ pub(super) async fn repair_documents(
         }
     }
     if repair.is_newer {
-        // What the older state had under way was finished or given up long ago.
+        // The operations that were under way in the older state were finished or abandoned long
+        // ago.
         let machines_state = session.machines_state(&repair.lock)?;
         state.remove(&documents::restore()).await?;
         state.remove(&documents::forced_roll()).await?;

@@ -6,28 +6,28 @@ use windlass_state::Lease;
 use windlass_state::documents::{self, Rotation, RotationStage};
 
 use super::documents::DocumentRepair;
-use crate::backup::keyring_of;
-use crate::checkpoint::handed_keyring;
+use crate::backup::keyring_in_bundle;
+use crate::checkpoint::synced_keyring;
 use crate::keystore::{change_inventory, switch_keyring};
 use crate::keystore::{lacking_keys, unless_lost};
 use crate::session::Session;
 
 /// Every keyring that could be opened before the recovery changed anything.
 pub(super) struct KeyCopies {
-    /// The control planes' own.
-    handed: Option<Keyring>,
-    /// The state's, and those beside the backups.
+    /// The control planes' copy.
+    synced: Option<Keyring>,
+    /// The keyrings in the state and in the recovery bundles.
     others: Vec<Keyring>,
 }
 
 pub(super) async fn key_copies(session: &Session, repair: &DocumentRepair) -> Result<KeyCopies> {
     let mut others = Vec::from_iter(keyring_unless_lost(session).await?);
-    for kit in &repair.kits {
-        others.extend(unless_lost(keyring_of(session, kit).await)?);
+    for bundle in &repair.bundles {
+        others.extend(unless_lost(keyring_in_bundle(session, bundle).await)?);
     }
-    let site = session.node_storage(&repair.lock)?;
+    let storage = session.node_storage(&repair.lock)?;
     Ok(KeyCopies {
-        handed: handed_keyring(session, &site).await?,
+        synced: synced_keyring(session, &storage).await?,
         others,
     })
 }
@@ -40,15 +40,17 @@ async fn keyring_unless_lost(session: &Session) -> Result<Option<Keyring>> {
     }
 }
 
+/// Describes the repair of the keyring for the preview, if one is needed.
 pub(super) async fn describe_key_repair(
     session: &Session,
     repair: &DocumentRepair,
 ) -> Result<Option<String>> {
+    // Restoring the inventory restores the keys too, and has its own line in the preview.
     if repair.inventory.is_some() {
         return Ok(None);
     }
     let copies = key_copies(session, repair).await?;
-    let mut all = copies.handed.iter().chain(&copies.others);
+    let mut all = copies.synced.iter().chain(&copies.others);
     let inventory = crate::keystore::inventory(session).await?;
     let lacks_keys = match keyring_unless_lost(session).await? {
         Some(keyring) => all.any(|copy| !lacking_keys(&keyring, &inventory, copy).is_empty()),
@@ -57,6 +59,7 @@ pub(super) async fn describe_key_repair(
     Ok(lacks_keys.then(|| "add the keys that only the control planes or the backups have".into()))
 }
 
+/// Stores a keyring that has every encryption key of every copy.
 pub(super) async fn repair_keys(
     session: &Session,
     copies: &KeyCopies,
@@ -64,32 +67,27 @@ pub(super) async fn repair_keys(
 ) -> Result<()> {
     let inventory = crate::keystore::inventory(session).await?;
     let stored = keyring_unless_lost(session).await?;
-    // The control planes' keyring is the one in use, so it wins if it has anything that the state lacks.
-    let newer = copies.handed.as_ref().filter(|handed| {
+    // The control planes' keyring is the one in use, so it wins if it has anything that the state
+    // lacks.
+    let newer = copies.synced.as_ref().filter(|synced| {
         stored
             .as_ref()
-            .is_none_or(|stored| !lacking_keys(stored, &inventory, handed).is_empty())
+            .is_none_or(|stored| !lacking_keys(stored, &inventory, synced).is_empty())
     });
     let mut merged = newer
         .or(stored.as_ref())
         .or(copies.others.last())
-        .context("no copy of the keys is left")?
+.context("the cluster's keys are lost: the state, the control planes and the recovery bundles have no copy of them")?
         .clone();
     let mut dropped = inventory.dropped_keys();
-    for copy in copies.handed.iter().chain(&copies.others).chain(&stored) {
+    for copy in copies.synced.iter().chain(&copies.others).chain(&stored) {
         merged.keep_encryption_keys_of(copy);
         dropped.record(copy, &merged);
     }
     let rotation = match newer {
-            // Which of its two keys is the new one is unknown, so the rotation may end on the old one.
-            Some(newer) => newer.rotating().map(|of| {
-                session.ui.warn(&format!(
-                    "warning: a rotation was under way. Run `windlass rotate {of} --yes` twice: to finish it, and to be sure of a new key"
-                ));
-                Rotation { of, stage: RotationStage::TrustBoth, reached_at: None }
-            }),
-            None => inventory.rotation,
-        };
+        Some(newer) => interrupted_rotation(session, newer),
+        None => inventory.rotation,
+    };
     let change = |inventory: &mut documents::Inventory| {
         inventory.set_dropped_keys(dropped.clone());
         inventory.rotation = rotation;
@@ -98,4 +96,18 @@ pub(super) async fn repair_keys(
         return change_inventory(session, change).await;
     }
     switch_keyring(session, &merged, lease, change).await
+}
+
+/// Restarts the rotation that was under way in the control planes' keyring, if there was one.
+///
+/// The keyring does not say which of its two keys is the new one, so the rotation may end on the
+/// old key.
+fn interrupted_rotation(session: &Session, keyring: &Keyring) -> Option<Rotation> {
+    let of = keyring.rotating()?;
+    session.ui.warn(&format!("warning: a rotation was under way. Run `windlass rotate {of} --yes` twice: once to finish it, and again to be sure that a new key is in use"));
+    Some(Rotation {
+        of,
+        stage: RotationStage::TrustBoth,
+        reached_at: None,
+    })
 }

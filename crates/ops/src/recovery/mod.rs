@@ -10,13 +10,13 @@ use anyhow::Result;
 use serde::Serialize;
 use windlass_spec::ClusterName;
 use windlass_state::Lease;
-use windlass_state::documents::handover;
+use windlass_state::documents::key_sync;
 
 use self::documents::DocumentRepair;
 use self::nodes::NodeRepair;
-use crate::backup::keep_kit;
+use crate::backup::save_recovery_bundle;
 use crate::checkpoint::raise_serial;
-use crate::keys::keep_handed_over;
+use crate::keys::sync_keys;
 use crate::recovery::documents::{plan_document_repair, repair_documents};
 use crate::recovery::keys::{describe_key_repair, repair_keys};
 use crate::recovery::nodes::{plan_node_repair, repair_nodes};
@@ -27,7 +27,7 @@ use crate::session::Session;
 #[serde(rename_all = "camelCase")]
 pub struct RecoveryPreview {
     pub cluster: ClusterName,
-    /// One sentence for each repair. It is empty if the state is whole and current.
+    /// One sentence for each repair. The list is empty if the state is complete and current.
     pub repairs: Vec<String>,
     #[serde(skip)]
     documents: DocumentRepair,
@@ -41,7 +41,8 @@ pub async fn preview_recovery(session: &Session) -> Result<RecoveryPreview> {
     let mut nodes = NodeRepair::default();
     if !documents.lock.platform.is_managed() {
         repairs.extend(describe_key_repair(session, &documents).await?);
-        // The state does not know every host until its documents are back, so this is planned again then.
+        // The state does not know every host until its documents are restored, so this is planned
+        // again then.
         nodes = plan_node_repair(session, &documents.lock).await?;
         repairs.extend(nodes.describe());
     }
@@ -53,20 +54,21 @@ pub async fn preview_recovery(session: &Session) -> Result<RecoveryPreview> {
     })
 }
 
-/// Touches no machine's services, and is safe to repeat.
+/// Carries out a previewed recovery. It touches no service on any machine, and is safe to repeat.
 pub async fn recover(session: &Session, preview: &RecoveryPreview, lease: &Lease) -> Result<()> {
     let lock = &preview.documents.lock;
     if lock.platform.is_managed() {
         return repair_documents(session, &preview.documents, lease).await;
     }
-    let site = session.node_storage(lock)?;
+    let storage = session.node_storage(lock)?;
     let key_copies = crate::recovery::keys::key_copies(session, &preview.documents).await?;
-    // Without the receipt the control planes' copy counts as behind, so that it is written anew even if this
-    // command is killed. Otherwise the older original of the hosts' copy would be sent to them.
-    let has_machines = site.keys.read(&handover::keyring()).await?.is_some();
+    // Without the receipt, the control planes' copy of the keys counts as outdated, so it is
+    // rewritten even if this command is interrupted. Otherwise SSH hosts would be sent the older
+    // copy from the state.
+    let has_machines = storage.keys.read(&key_sync::keyring()).await?.is_some();
     if has_machines {
         lease.confirm().await?;
-        site.keys.remove(&handover::receipt()).await?;
+        storage.keys.remove(&key_sync::receipt()).await?;
     }
     repair_documents(session, &preview.documents, lease).await?;
     repair_keys(session, &key_copies, lease).await?;
@@ -78,14 +80,14 @@ pub async fn recover(session: &Session, preview: &RecoveryPreview, lease: &Lease
     repair_nodes(session, nodes, lock, lease).await?;
     raise_serial(session, preview.documents.highest_serial).await?;
     if has_machines {
-        keep_handed_over(
+        sync_keys(
             session,
-            &site,
+            &storage,
             &crate::manifest::stored::lock(session).await?,
         )
         .await?;
     }
-    keep_kit(session).await?;
+    save_recovery_bundle(session).await?;
     Ok(session
         .state()
         .remove(&windlass_state::documents::checkpoint::returned())

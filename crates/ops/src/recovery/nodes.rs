@@ -1,4 +1,5 @@
-//! Admitting the running nodes that an older state does not know, from what their machines report.
+//! Recreating the records of running nodes that an older state does not know, from what their
+//! machines report.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -11,9 +12,10 @@ use windlass_state::documents::{self, ETCD_CLUSTERS, JoinState, NodeRecord, disc
 
 use crate::session::Session;
 
+/// What a recovery will record about the running machines.
 #[derive(Default)]
 pub(super) struct NodeRepair {
-    /// By instance.
+    /// The node records to write, by instance name.
     node_records: BTreeMap<String, NodeRecord>,
     /// The addresses that the state has wrong or lacks, by etcd member.
     addresses: BTreeMap<String, Ipv4Addr>,
@@ -23,10 +25,10 @@ pub(super) struct NodeRepair {
 
 impl NodeRepair {
     pub fn describe(&self) -> Vec<String> {
-        let admitted = self
+        let records = self
             .node_records
             .keys()
-            .map(|name| format!("admit the running node {name} again"));
+            .map(|name| format!("restore the record of the running node {name}"));
         let addresses = self
             .addresses
             .iter()
@@ -35,14 +37,14 @@ impl NodeRepair {
             .started
             .iter()
             .map(|cluster| format!("record that the etcd cluster {cluster} has started"));
-        admitted.chain(addresses).chain(started).collect()
+        records.chain(addresses).chain(started).collect()
     }
 }
 
 pub(super) async fn plan_node_repair(session: &Session, lock: &Lockfile) -> Result<NodeRepair> {
     let backend = session.self_hosted(lock)?;
     let state = session.machines_state(lock)?;
-    let known = documents::admissions(&state).await?;
+    let known = documents::node_records(&state).await?;
     let listed = state
         .discovery()
         .read(&discovery::control_planes())
@@ -60,11 +62,8 @@ pub(super) async fn plan_node_repair(session: &Session, lock: &Lockfile) -> Resu
         {
             repair.addresses.insert(member, address);
         }
-        let admission = known.get(&instance.name);
-        let join_state = match (
-            instance.role,
-            admission.map(|admission| &admission.join_state),
-        ) {
+        let record = known.get(&instance.name);
+        let join_state = match (instance.role, record.map(|record| &record.join_state)) {
             (Role::ControlPlane, Some(_)) => continue,
             (Role::ControlPlane, None) => JoinState::Closed,
             (Role::Node, Some(JoinState::Joined { keys, .. })) if *keys == report.public_keys => {
@@ -76,14 +75,14 @@ pub(super) async fn plan_node_repair(session: &Session, lock: &Lockfile) -> Resu
                 proof: Secret::new(report.life.clone()),
             },
         };
-        let admission = NodeRecord {
+        let record = NodeRecord {
             member: instance.etcd_member.clone(),
             granted: report
                 .revision
                 .clone()
                 .filter(|_| instance.role == Role::Node),
             registered: true,
-            generation: admission.map_or(0, |admission| admission.generation) + 1,
+            generation: record.map_or(0, |record| record.generation) + 1,
             is_surge: machine
                 .in_group
                 .as_ref()
@@ -93,13 +92,14 @@ pub(super) async fn plan_node_repair(session: &Session, lock: &Lockfile) -> Resu
                 .filter(|_| backend.machines.hosts().is_some()),
             ..NodeRecord::new(&instance.group, instance.role, join_state)
         };
-        repair.node_records.insert(instance.name.clone(), admission);
+        repair.node_records.insert(instance.name.clone(), record);
     }
     for cluster in ETCD_CLUSTERS {
         let mut reports = machines.iter().flat_map(|machine| &machine.report);
         let runs = reports.any(|report| report.was_healthy && report.etcd.contains_key(cluster));
         let record = state.read(&documents::etcd(cluster)).await.ok().flatten();
-        // A record with a backup is that of a restore, whose control planes have yet to start from it.
+        // A record with a backup is that of a restore, whose control planes have yet to start from
+        // it.
         if runs
             && record
                 .is_some_and(|record| record.phase != Phase::Initialized && record.backup.is_none())
@@ -117,10 +117,11 @@ pub(super) async fn repair_nodes(
     lease: &Lease,
 ) -> Result<()> {
     let state = session.machines_state(lock)?;
-    for (name, admission) in &repair.node_records {
+    for (name, record) in &repair.node_records {
         lease.check().await?;
-        // The join service reads the config that a node was granted from the machines' copy of the state.
-        if let Some(key) = admission
+        // The join service reads the config that a node was granted from the machines' copy of the
+        // state.
+        if let Some(key) = record
             .granted
             .as_ref()
             .map(documents::node_config_as_published)
@@ -129,13 +130,16 @@ pub(super) async fn repair_nodes(
             state.create_once(&key, &config).await?;
         }
         state
-            .update(&documents::admission(name), |_| Some(admission.clone()))
+            .update(&documents::node_record(name), |_| Some(record.clone()))
             .await?;
     }
     let with_addresses = |listed: Option<BTreeMap<String, Ipv4Addr>>| {
+        if repair.addresses.is_empty() {
+            return None;
+        }
         let mut listed = listed.unwrap_or_default();
         listed.extend(repair.addresses.clone());
-        (!repair.addresses.is_empty()).then_some(listed)
+        Some(listed)
     };
     state
         .discovery()

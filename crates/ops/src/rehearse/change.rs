@@ -1,4 +1,5 @@
-//! Building the twin, and changing it while its workloads get traffic. Everything here runs in the twin's session.
+//! Creating the rehearsal cluster, and changing it while its workloads get traffic. Every `session`
+//! here is that of the rehearsal cluster.
 
 use std::time::Duration;
 
@@ -13,20 +14,25 @@ use super::traffic::{Probed, Traffic};
 use super::workloads;
 use crate::api_client::api;
 use crate::apply::{add_roll, apply, preview};
-use crate::diagnose::{Patience, validate};
+use crate::diagnose::{WaitLimits, validate};
 use crate::manifest::edit::{edit, edit_existing};
 use crate::manifest::stored::lock;
 use crate::rollout::{self, DrainOptions, Selection};
 use crate::session::Session;
 
-/// Fails only if the twin can't be made as the cluster is. What the change breaks is in the result.
+/// Runs the rehearsal. It fails only if the cluster does not work before the change. What the
+/// change breaks is in the report.
 pub(super) async fn rehearse(
     session: &Session,
     script: &Script,
     lease: &Lease,
 ) -> Result<Rehearsal> {
-    let (before, mut left_out) = script.before.twin(&script.before, script.runs_hooks)?;
-    let (after, left_out_after) = script.after.twin(&script.before, script.runs_hooks)?;
+    let (before, mut left_out) = script
+        .before
+        .for_rehearsal(&script.before, script.runs_hooks)?;
+    let (after, left_out_after) = script
+        .after
+        .for_rehearsal(&script.before, script.runs_hooks)?;
     left_out.extend(left_out_after);
     left_out.sort();
     left_out.dedup();
@@ -39,7 +45,7 @@ pub(super) async fn rehearse(
     let built = report
         .time("build the twin", build(session, before, limit, lease))
         .await;
-    built.context("the twin does not come up, even before the change")?;
+    built.context("the rehearsal cluster does not come up, even before the change")?;
     let client = api(session, &lock(session).await?).await?;
     let started = report
         .time(
@@ -50,7 +56,7 @@ pub(super) async fn rehearse(
     started.context("the workloads do not run, even before the change")?;
 
     if let Err(error) = change(session, after, script, &client, &mut report, lease).await {
-        // The hints are left out, because they are about a twin that will be gone.
+        // The hints are left out, because they are about a cluster that is about to be deleted.
         let explanation = Explanation::of(&error);
         let mut lines = vec![explanation.message];
         lines.extend(explanation.causes);
@@ -60,6 +66,7 @@ pub(super) async fn rehearse(
     Ok(report)
 }
 
+/// Creates the rehearsal cluster and waits for it to validate.
 async fn build(
     session: &Session,
     manifest: Manifest,
@@ -80,7 +87,7 @@ async fn build(
 async fn require_valid(session: &Session, limit: Duration) -> Result<()> {
     validate(
         session,
-        Patience {
+        WaitLimits {
             limit,
             fail_fast: true,
         },
@@ -89,6 +96,7 @@ async fn require_valid(session: &Session, limit: Duration) -> Result<()> {
     .require()
 }
 
+/// Applies the manifest `after` and runs the rolling update, while traffic is being measured.
 async fn change(
     session: &Session,
     after: Manifest,
@@ -108,8 +116,12 @@ async fn change(
     preview.require_preflight()?;
 
     add_roll(session, &mut preview, &options).await?;
-    let mut roll = preview.roll.take().context("there is no roll")?;
-    // With nothing to change, a rehearsal still shows whether the workloads survive a roll.
+    let mut roll = preview
+        .roll
+        .take()
+        .context("the preview has no rolling update")?;
+    // With nothing to change, a rehearsal still shows whether the workloads survive a rolling
+    // update.
     if preview.plan.steps.is_empty() && !roll.has_changes {
         options.selection = Selection::Stale {
             groups: Vec::new(),
@@ -120,7 +132,8 @@ async fn change(
     }
     report.obstacles.clone_from(&roll.obstacles);
 
-    // With one control plane, before or after the change, writes to the API are bound to fail for a while.
+    // With one control plane, before or after the change, writes to the API are bound to fail for a
+    // while.
     let is_replicated =
         preview.resolved.etcd_members.len() > 1 && lock(session).await?.etcd_members.len() > 1;
     let traffic = Traffic::start(session, client).await?;
@@ -144,7 +157,7 @@ async fn change(
             )
             .await
     };
-    let outcome = traffic.beside(work).await;
+    let outcome = traffic.run_during(work).await;
     (report.services, report.writes) = traffic.finish(outcome.is_ok()).await?;
     report
         .failures

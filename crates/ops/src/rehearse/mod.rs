@@ -1,4 +1,7 @@
-//! Trying a change on a twin: a small local cluster that is made from the same manifest, and changed under traffic.
+//! `rehearse`, which tries a change on a *rehearsal cluster* before the real cluster gets it.
+//!
+//! The rehearsal cluster is a small local cluster that is created from the same manifest. It is
+//! changed while its workloads get traffic, and the report says what broke.
 
 mod change;
 mod recorder;
@@ -9,6 +12,6 @@ mod traffic;
 mod workloads;
 
 pub use self::report::{NodeStep, Rehearsal, Timed};
-pub use self::run::{Finished, Twin, run};
+pub use self::run::{Cleanup, Finished, run};
 pub use self::script::{Request, Script};
 pub use self::workloads::Workloads;

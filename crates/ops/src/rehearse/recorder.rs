@@ -1,4 +1,5 @@
-//! Keeping the finished steps of the twin's rolls for the report, while the operator still sees everything.
+//! A terminal wrapper that records the finished steps of the rolling update for the report, and
+//! passes everything on to the operator.
 
 use std::cell::RefCell;
 use std::rc::Rc;

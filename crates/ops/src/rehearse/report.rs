@@ -5,22 +5,24 @@ use tokio::time::Instant;
 use windlass_plan::Change;
 use windlass_plan::roll::StepKind;
 use windlass_plan::upgrade::Finding;
-use windlass_spec::LeftOut;
+use windlass_spec::OmittedField;
 
 use super::traffic::{Probed, Writes};
 use crate::events::Event;
 use crate::rollout::Obstacle;
 
+/// The report that `rehearse` prints.
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Rehearsal {
     pub passed: bool,
     /// What the change broke.
     pub failures: Vec<String>,
-    /// How the twin's manifest changed. If it did not, every node was replaced with the config that it had.
+    /// How the manifest changed. If it did not, every node was replaced with the config that it
+    /// had.
     pub changes: Vec<Change>,
-    /// The parts of the manifest that a local twin can't have.
-    pub left_out: Vec<LeftOut>,
+    /// The parts of the manifest that a local rehearsal cluster can't have.
+    pub left_out: Vec<OmittedField>,
     pub findings: Vec<Finding>,
     pub obstacles: Vec<Obstacle>,
     pub steps: Vec<Timed>,
@@ -58,7 +60,8 @@ impl Rehearsal {
     }
 }
 
-/// A machine boots between two steps, so its boot is the time from the step before until it is confirmed Ready.
+/// Turns the finished steps into timings. A machine boots between two steps, so its boot time runs
+/// from the previous step until the node is confirmed Ready.
 pub(super) fn node_steps(finished: &[Event]) -> Vec<NodeStep> {
     let timed = |(index, event): (usize, &Event)| {
         let node = event.node.clone()?;

@@ -1,10 +1,11 @@
-//! The life of a twin: an earlier one is deleted, a new one is made and changed, and that is deleted in turn.
+//! The life of a rehearsal cluster: a leftover one is deleted, and a new one is created, changed
+//! and then deleted too.
 
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 use super::change::rehearse;
 use super::recorder::Recorder;
@@ -19,59 +20,62 @@ use crate::session::{Session, Ui};
 const INTERRUPT_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Finished {
-    /// This is an error if the twin could not be made, or the rehearsal was interrupted. What the change has broken
-    /// is in the report.
+    /// This is an error if the rehearsal cluster could not be created, or the rehearsal was
+    /// interrupted. What the change broke is in the report.
     pub report: Result<Rehearsal>,
-    pub twin: Twin,
+    pub cleanup: Cleanup,
 }
 
-/// What became of the twin.
-pub enum Twin {
-    Gone,
+/// What became of the rehearsal cluster.
+pub enum Cleanup {
+    Deleted,
     Kept,
-    /// The next rehearsal tries again.
+    /// The deletion failed. The next rehearsal tries again.
     NotDeleted(anyhow::Error),
 }
 
-/// `twin` must have a store and a kubeconfig of its own, and no other rehearsal may be using them.
-pub async fn run(twin: &Session, script: &Script, keeps_twin: bool) -> Result<Finished> {
-    if stored_manifest(twin).await?.is_some() {
-        twin.ui.warn("Deleting the twin of an earlier rehearsal.");
-        discard(twin).await?;
+/// Runs a rehearsal and cleans up after it. `session` must have its own state store and kubeconfig,
+/// which no other rehearsal may be using.
+pub async fn run(session: &Session, script: &Script, keeps_cluster: bool) -> Result<Finished> {
+    if stored_manifest(session).await?.is_some() {
+        session
+            .ui
+            .warn("Deleting the cluster that an earlier rehearsal left behind.");
+        delete_cluster(session).await?;
     }
-    twin.ui.warn(&format!(
-        "Rehearsing on a twin of cluster {}, in store {}",
-        twin.name, twin.store
+    session.ui.warn(&format!(
+        "Rehearsing on a local copy of cluster {}, with its state in {}",
+        session.name, session.store
     ));
-    // This stays on, so that the first Ctrl-C never leaves a twin running.
-    twin.ui.catch_interrupt(true);
-    let report = rehearse_until_interrupted(twin, script).await;
+    // Ctrl-C stays caught until the end, so that the first one never leaves the cluster running.
+    session.ui.catch_interrupt(true);
+    let report = rehearse_until_interrupted(session, script).await;
 
-    let outcome = if stored_manifest(twin).await?.is_none() {
-        Twin::Gone
-    } else if keeps_twin {
-        Twin::Kept
+    let outcome = if stored_manifest(session).await?.is_none() {
+        Cleanup::Deleted
+    } else if keeps_cluster {
+        Cleanup::Kept
     } else {
-        discard(twin)
+        delete_cluster(session)
             .await
-            .map_or_else(Twin::NotDeleted, |()| Twin::Gone)
+            .map_or_else(Cleanup::NotDeleted, |()| Cleanup::Deleted)
     };
     Ok(Finished {
         report,
-        twin: outcome,
+        cleanup: outcome,
     })
 }
 
-async fn rehearse_until_interrupted(twin: &Session, script: &Script) -> Result<Rehearsal> {
-    let recorder = Rc::new(Recorder::new(twin.ui.clone()));
-    let session = twin.renewed(recorder.clone());
+async fn rehearse_until_interrupted(session: &Session, script: &Script) -> Result<Rehearsal> {
+    let recorder = Rc::new(Recorder::new(session.ui.clone()));
+    let recorded = session.renewed(recorder.clone());
     let work = async |lease: &Lease| {
         tokio::select! {
-            report = Box::pin(rehearse(&session, script, lease)) => report,
-            () = interrupted(&*session.ui) => bail!("interrupted"),
-        }
+        report = Box::pin(rehearse(&recorded, script, lease)) => report,
+        () = interrupted(&*recorded.ui) => bail!("the rehearsal was interrupted"),
+                }
     };
-    let mut report = leased(&session, Term::LONG, work).await?;
+    let mut report = leased(&recorded, LeaseTerm::LONG, work).await?;
     report.node_steps = node_steps(&recorder.take_finished());
     Ok(report)
 }
@@ -83,12 +87,13 @@ async fn interrupted(ui: &dyn Ui) {
     }
 }
 
-/// The deletion has its own session, because a session remembers its cluster's keys and the next twin has others.
-async fn discard(twin: &Session) -> Result<()> {
+/// Deletes the rehearsal cluster. This uses a new session, because a session caches its cluster's
+/// keys and the next rehearsal cluster has different ones.
+async fn delete_cluster(session: &Session) -> Result<()> {
     let extent = Extent {
         backups: true,
         ..Extent::default()
     };
-    delete::run(&twin.renewed(twin.ui.clone()), extent, |_| Ok(())).await?;
+    delete::run(&session.renewed(session.ui.clone()), extent, |_| Ok(())).await?;
     Ok(())
 }

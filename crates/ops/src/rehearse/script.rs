@@ -1,4 +1,5 @@
-//! Working out which manifest the twin starts from, and which it is changed to. The real cluster is only read.
+//! The script of a rehearsal: the manifest that it starts from, and the one that it changes to. The
+//! real cluster is only read.
 
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -20,7 +21,8 @@ use crate::session::Session;
 
 /// What the operator asks to rehearse.
 pub struct Request {
-    /// Without this manifest, the twin starts from what the cluster runs.
+    /// The manifest to start from. Without it, the rehearsal starts from what the real cluster
+    /// runs.
     pub from: Option<Manifest>,
     /// Documents that replace the stored ones of the same kind and name.
     pub changed: Manifest,
@@ -42,7 +44,8 @@ pub struct Script {
 }
 
 impl Script {
-    /// `original` is the session of the real cluster, which need not exist if the request has a whole manifest.
+    /// `original` is the session of the real cluster, which need not exist if the request has a
+    /// whole manifest.
     pub async fn new(original: &Session, request: Request) -> Result<Self> {
         let mut workloads = request.workloads;
         let follows_original = request.from.is_none();
@@ -62,7 +65,8 @@ impl Script {
             }
             (None, None) => manifest(original).await?,
         };
-        // The stored manifest may have changes that are not applied or rolled yet, and they are rehearsed too.
+        // The stored manifest may have changes that have not reached the nodes yet, and they are
+        // rehearsed too.
         let after = stored
             .as_ref()
             .unwrap_or(&before)
@@ -103,10 +107,11 @@ fn with_version(
     .apply(manifest)?)
 }
 
-/// The newest revision of the manifest that gives the nodes the configs that they run, with its version written out.
+/// Returns the newest revision of the manifest that matches the configs that the nodes run, with
+/// its Kubernetes version written out.
 async fn as_it_runs(session: &Session, stored: &Manifest) -> Result<Manifest> {
     let lock = session.stored_lock().await?;
-    let active = documents::published(&session.state()).await?;
+    let active = documents::read_active_revisions(&session.state()).await?;
     let (Some(lock), Some(active)) = (lock, active) else {
         return Ok(stored.clone());
     };
@@ -128,12 +133,13 @@ async fn as_it_runs(session: &Session, stored: &Manifest) -> Result<Manifest> {
         }
     }
     session.ui.warn(
-        "warning: no revision of the manifest is what the cluster runs, so the twin starts from the stored one",
+"warning: no revision of the manifest matches what the cluster runs, so the rehearsal starts from the stored manifest",
     );
     with_version(stored, version)
 }
 
-/// The config of the oldest control plane, followed by the one that a new worker of each group gets.
+/// Returns the config of the control plane with the oldest version, followed by the config that a
+/// new worker of each group gets.
 async fn running_configs(
     session: &Session,
     active: &ActiveRevisions,
@@ -151,7 +157,8 @@ async fn running_configs(
     Ok(running)
 }
 
-/// The revisions can't be compared, because the lockfile may have moved on to newer binaries than the config has.
+/// Whether `cluster` produces `config`. Their revisions can't be compared, because the lockfile may
+/// have moved on to newer binaries than the config has.
 fn gives_config(
     cluster: &Cluster,
     lock: &Lockfile,
@@ -171,14 +178,14 @@ fn gives_config(
             .get(name)
             .is_none_or(|asset| asset.version == *version)
     });
-    let made = NodeConfig::new(cluster, group, lock, traits, &config.secrets);
+    let produced = NodeConfig::new(cluster, group, lock, traits, &config.secrets);
     has_pinned_versions
-        && made.settings == config.settings
-        && made.taints == config.taints
-        && made.node_labels == config.node_labels
+        && produced.settings == config.settings
+        && produced.taints == config.taints
+        && produced.node_labels == config.node_labels
 }
 
-/// The archives of the images that were loaded onto this cluster, if they are on this host.
+/// Returns the archives of the images that were loaded onto this cluster, if they are on this host.
 async fn loaded_images(session: &Session) -> Result<Vec<PathBuf>> {
     let Some(lock) = session.stored_lock().await? else {
         return Ok(Vec::new());

@@ -1,4 +1,4 @@
-//! A rehearsal's probes: every node's requests to each Service, and this command's writes to the API.
+//! The traffic of a rehearsal: every node probes each Service, and this command writes to the API.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -18,28 +18,31 @@ use windlass_spec::Lockfile;
 use windlass_state::documents::discovery::{self, Probe};
 
 use crate::api_client::api;
-
 use crate::session::Session;
 
-const WRITE_EVERY: Duration = Duration::from_millis(200);
-const HEAR_EVERY: Duration = Duration::from_millis(500);
+const WRITE_INTERVAL: Duration = Duration::from_millis(200);
+const COLLECT_INTERVAL: Duration = Duration::from_millis(500);
 const NAMESPACE: &str = "kube-system";
-/// Each has a thousand of the writes, so that none grows too large.
-const LEDGER: &str = "windlass-rehearsal";
+/// Each write adds a key to a ConfigMap whose name starts with this.
+const CONFIG_MAP_PREFIX: &str = "windlass-rehearsal";
+/// The writes are spread over several ConfigMaps, so that none grows too large.
+const WRITES_PER_CONFIG_MAP: u64 = 1000;
 
+/// The result of probing one Service.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Probed {
-    /// `namespace/name:port`.
+    /// The Service, as `namespace/name:port`.
     pub name: String,
-    /// Its ready endpoints before the change.
+    /// How many ready endpoints the Service had before the change.
     pub replicas: usize,
     #[serde(flatten)]
     pub traffic: windlass_protocol::Traffic,
 }
 
 impl Probed {
-    /// A single replica is expected to be away for a while.
+    /// Describes the failed requests. A Service with one replica is expected to be down for a
+    /// while, so its failures don't count.
     pub(super) fn failure(&self) -> Option<String> {
         let windlass_protocol::Traffic {
             sent,
@@ -54,106 +57,113 @@ impl Probed {
     }
 }
 
+/// The result of the writes to the Kubernetes API.
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Writes {
     pub sent: u64,
-    /// Even when tried again.
+    /// How many writes failed on both of their two attempts.
     pub failed: u64,
     pub last_failure: Option<String>,
-    /// Acknowledged, and not there at the end. Absent if the API could not be asked then.
+    /// How many acknowledged writes were missing at the end. It is absent if the API did not answer
+    /// then.
     pub lost: Option<usize>,
 }
 
 impl Writes {
-    /// A single control plane is expected to be away for a while.
-    pub(super) fn failures(&self, is_replicated: bool) -> impl Iterator<Item = String> {
-        let failed = self.last_failure.as_ref().filter(|_| is_replicated);
-        let failed = failed.map(|cause| {
-            format!(
+    /// Describes the failed and lost writes. A single control plane is expected to be down for a
+    /// while, so failed writes count only if it `is_replicated`.
+    pub(super) fn failures(&self, is_replicated: bool) -> Vec<String> {
+        let mut failures = Vec::new();
+        if is_replicated && let Some(cause) = &self.last_failure {
+            failures.push(format!(
                 "{} of {} API writes failed twice: {cause}",
                 self.failed, self.sent
-            )
-        });
-        failed.into_iter().chain(
-            self.lost
-                .filter(|lost| *lost > 0)
-                .map(|lost| format!("{lost} acknowledged writes were lost")),
-        )
+            ));
+        }
+        match self.lost {
+            None | Some(0) => {}
+            Some(1) => failures.push("1 acknowledged write was lost".into()),
+            Some(lost) => failures.push(format!("{lost} acknowledged writes were lost")),
+        }
+        failures
     }
 }
 
-/// By probe.
+/// One node's request counts, by the name of the probe.
 type Counts = BTreeMap<String, windlass_protocol::Traffic>;
 
+/// The traffic while it runs, and what has been measured so far.
 pub(super) struct Traffic<'a> {
     session: &'a Session,
     lock: Lockfile,
-    /// The replicas behind each probe.
+    /// The number of ready endpoints behind each probe.
     probes: BTreeMap<String, usize>,
-    /// The last counts of each boot of each node.
-    heard: RefCell<HashMap<(String, Option<Ipv4Addr>), Counts>>,
+    /// The latest counts of each machine, by node name and address. The address keeps a replacement
+    /// from overwriting the counts of the machine before it.
+    counts: RefCell<HashMap<(String, Option<Ipv4Addr>), Counts>>,
     writes: RefCell<Writes>,
     acknowledged: RefCell<BTreeSet<u64>>,
 }
 
+fn ready_endpoints(service: &Service, slices: &[EndpointSlice]) -> usize {
+    let belongs_to_service = |slice: &&EndpointSlice| {
+        slice.namespace() == service.namespace()
+            && slice.labels().get("kubernetes.io/service-name") == Some(&service.name_any())
+    };
+    slices
+        .iter()
+        .filter(belongs_to_service)
+        .flat_map(|slice| &slice.endpoints)
+        .filter_map(|endpoint| endpoint.conditions.as_ref())
+        .filter(|conditions| conditions.ready == Some(true))
+        .count()
+}
+
+/// Returns a probe of the Service's first TCP port, if it has one and a cluster IP.
+fn probe_of(service: &Service) -> Result<Option<Probe>> {
+    // The API's own Service has no selector. The writes measure it instead.
+    let Some(spec) = service.spec.as_ref().filter(|spec| spec.selector.is_some()) else {
+        return Ok(None);
+    };
+    let port = spec
+        .ports
+        .iter()
+        .flatten()
+        .find(|port| port.protocol.as_deref() == Some("TCP"));
+    let address = spec
+        .cluster_ip
+        .as_ref()
+        .and_then(|address| address.parse().ok());
+    let Some((address, port)) = address.zip(port) else {
+        return Ok(None);
+    };
+    let namespace = service.namespace().unwrap_or_default();
+    Ok(Some(Probe {
+        name: format!("{namespace}/{}:{}", service.name_any(), port.port),
+        address: SocketAddr::new(address, port.port.try_into()?),
+        is_http: port.port == 80
+            || port.name.as_deref() == Some("http")
+            || port.app_protocol.as_deref() == Some("http"),
+    }))
+}
+
 impl<'a> Traffic<'a> {
+    /// Tells the nodes to start probing every Service that has ready endpoints.
     pub async fn start(session: &'a Session, client: &kube::Client) -> Result<Self> {
         let slices = list_all(&Api::<EndpointSlice>::all(client.clone())).await?;
-        let (mut probes, mut listed) = (BTreeMap::new(), Vec::new());
-        // The API's own Service has no selector, and the writes stand for it.
+        let mut probes = BTreeMap::new();
+        let mut listed = Vec::new();
         for service in list_all(&Api::<Service>::all(client.clone())).await? {
-            let Some(spec) = service.spec.as_ref().filter(|spec| spec.selector.is_some()) else {
-                continue;
-            };
-            let is_its = |slice: &&EndpointSlice| {
-                slice.namespace() == service.namespace()
-                    && slice.labels().get("kubernetes.io/service-name") == Some(&service.name_any())
-            };
-            let endpoints = slices
-                .iter()
-                .filter(is_its)
-                .flat_map(|slice| &slice.endpoints);
-            let replicas = endpoints
-                .filter(|own| {
-                    own.conditions
-                        .as_ref()
-                        .is_some_and(|own| own.ready == Some(true))
-                })
-                .count();
-            let port = spec
-                .ports
-                .iter()
-                .flatten()
-                .find(|port| port.protocol.as_deref() == Some("TCP"));
-            let address = spec
-                .cluster_ip
-                .as_ref()
-                .and_then(|address| address.parse().ok())
-                .filter(|_| replicas > 0);
-            if let Some((address, port)) = address.zip(port) {
-                let name = format!(
-                    "{}/{}:{}",
-                    service.namespace().unwrap_or_default(),
-                    service.name_any(),
-                    port.port
-                );
-                let is_http = port.port == 80
-                    || [&port.name, &port.app_protocol]
-                        .iter()
-                        .any(|own| own.as_deref() == Some("http"));
-                probes.insert(name.clone(), replicas);
-                listed.push(Probe {
-                    name,
-                    address: SocketAddr::new(address, port.port.try_into()?),
-                    is_http,
-                });
+            let replicas = ready_endpoints(&service, &slices);
+            if replicas > 0
+                && let Some(probe) = probe_of(&service)?
+            {
+                probes.insert(probe.name.clone(), replicas);
+                listed.push(probe);
             }
         }
-        let (lock, (heard, writes, acknowledged)) = (
-            crate::manifest::stored::lock(session).await?,
-            Default::default(),
-        );
+        let lock = crate::manifest::stored::lock(session).await?;
         session
             .machines_state(&lock)?
             .discovery()
@@ -163,104 +173,106 @@ impl<'a> Traffic<'a> {
             session,
             lock,
             probes,
-            heard,
-            writes,
-            acknowledged,
+            counts: RefCell::default(),
+            writes: RefCell::default(),
+            acknowledged: RefCell::default(),
         })
     }
 
-    pub async fn beside<T>(&self, work: impl Future<Output = T>) -> T {
-        let hear = async {
+    /// Writes to the API and collects the nodes' counts until `work` is done.
+    pub async fn run_during<T>(&self, work: impl Future<Output = T>) -> T {
+        let collect = async {
             loop {
-                let _ = self.hear().await;
-                sleep(HEAR_EVERY).await;
+                // The counts only grow, so the next round makes up for a failed one.
+                let _ = self.collect_counts().await;
+                sleep(COLLECT_INTERVAL).await;
             }
         };
         let write = async {
             for number in 0.. {
-                tokio::join!(self.write(number), sleep(WRITE_EVERY));
+                tokio::join!(self.write(number), sleep(WRITE_INTERVAL));
             }
             std::future::pending().await
         };
-        tokio::select! { outcome = work => outcome, never = hear => never, never = write => never }
+        tokio::select! {
+            outcome = work => outcome,
+            never = collect => never,
+            never = write => never,
+        }
     }
 
-    async fn hear(&self) -> Result<()> {
-        for machine in self
-            .session
-            .self_hosted(&self.lock)?
-            .machines
-            .list(&self.lock)
-            .await?
-        {
-            self.heard.borrow_mut().extend(
-                machine
-                    .report
-                    .map(|report| ((machine.instance.name, machine.address), report.traffic)),
-            );
+    async fn collect_counts(&self) -> Result<()> {
+        let backend = self.session.self_hosted(&self.lock)?;
+        for machine in backend.machines.list(&self.lock).await? {
+            if let Some(report) = machine.report {
+                self.counts
+                    .borrow_mut()
+                    .insert((machine.instance.name, machine.address), report.traffic);
+            }
         }
         Ok(())
     }
 
-    /// On a new connection each time.
-    async fn ledgers(&self) -> Result<Api<ConfigMap>> {
+    /// Opens a new connection each time, as a client that starts in the middle of the update would.
+    async fn config_maps(&self) -> Result<Api<ConfigMap>> {
         Ok(Api::namespaced(
             api(self.session, &self.lock).await?,
             NAMESPACE,
         ))
     }
 
+    /// Adds the key `number` to its ConfigMap, and creates the ConfigMap if it does not exist.
+    async fn try_write(&self, number: u64) -> Result<()> {
+        let name = format!("{CONFIG_MAP_PREFIX}-{}", number / WRITES_PER_CONFIG_MAP);
+        let config_maps = self.config_maps().await?;
+        let data = json!({ "metadata": { "name": name }, "data": { number.to_string(): "" } });
+        let patched = windlass_k8s::call_if_found(config_maps.patch(
+            &name,
+            &PatchParams::default(),
+            &Patch::Merge(&data),
+        ))
+        .await?;
+        if patched.is_none() {
+            call(config_maps.create(&Default::default(), &serde_json::from_value(data)?)).await?;
+        }
+        Ok(())
+    }
+
+    /// Makes one write, with one retry, and counts the outcome.
     async fn write(&self, number: u64) {
-        let (name, manager) = (
-            format!("{LEDGER}-{}", number / 1000),
-            PatchParams::default(),
-        );
-        let attempt = async || {
-            let (ledgers, data) = (
-                self.ledgers().await?,
-                json!({ "metadata": { "name": name }, "data": { number.to_string(): "" } }),
-            );
-            match windlass_k8s::call_if_found(ledgers.patch(&name, &manager, &Patch::Merge(&data)))
-                .await?
-            {
-                Some(_) => anyhow::Ok(()),
-                None => {
-                    call(ledgers.create(&Default::default(), &serde_json::from_value(data)?))
-                        .await?;
-                    Ok(())
-                }
-            }
-        };
-        let outcome = if attempt().await.is_ok() {
-            Ok(())
-        } else {
-            attempt().await
-        };
+        let mut outcome = self.try_write(number).await;
+        if outcome.is_err() {
+            outcome = self.try_write(number).await;
+        }
         let mut writes = self.writes.borrow_mut();
         writes.sent += 1;
         match outcome {
-            Ok(()) => _ = self.acknowledged.borrow_mut().insert(number),
+            Ok(()) => {
+                self.acknowledged.borrow_mut().insert(number);
+            }
             Err(error) => {
-                (writes.failed, writes.last_failure) = (writes.failed + 1, Some(error.to_string()))
+                writes.failed += 1;
+                writes.last_failure = Some(error.to_string());
             }
         }
     }
 
-    /// If the change has gone through, the API `must_answer`.
+    /// Stops the probes and returns the results. After a change that succeeded, the API
+    /// `must_answer`.
     pub async fn finish(self, must_answer: bool) -> Result<(Vec<Probed>, Writes)> {
-        self.hear().await?;
+        self.collect_counts().await?;
         self.session
             .machines_state(&self.lock)?
             .discovery()
             .remove(&discovery::probes())
             .await?;
         let mut writes = self.writes.take();
-        match list_all(&self.ledgers().await?).await {
-            Ok(ledgers) => {
-                let keys = ledgers
+        match list_all(&self.config_maps().await?).await {
+            Ok(config_maps) => {
+                let keys = config_maps
                     .iter()
-                    .filter(|own| own.name_any().starts_with(LEDGER))
-                    .flat_map(|own| &own.data)
+                    .filter(|config_map| config_map.name_any().starts_with(CONFIG_MAP_PREFIX))
+                    .flat_map(|config_map| &config_map.data)
                     .flatten();
                 let kept: BTreeSet<u64> = keys.filter_map(|(key, _)| key.parse().ok()).collect();
                 writes.lost = Some(self.acknowledged.borrow().difference(&kept).count());
@@ -268,13 +280,13 @@ impl<'a> Traffic<'a> {
             Err(error) if must_answer => return Err(error.into()),
             Err(_) => {}
         }
-        let heard = self.heard.take();
+        let counts = self.counts.take();
         let probed = |(name, replicas): (String, usize)| {
             let mut traffic = windlass_protocol::Traffic::default();
-            for own in heard.values().filter_map(|all| all.get(&name)) {
-                (traffic.sent, traffic.failed) =
-                    (traffic.sent + own.sent, traffic.failed + own.failed);
-                traffic.last_failure = own.last_failure.clone().or(traffic.last_failure);
+            for of_node in counts.values().filter_map(|by_probe| by_probe.get(&name)) {
+                traffic.sent += of_node.sent;
+                traffic.failed += of_node.failed;
+                traffic.last_failure = of_node.last_failure.clone().or(traffic.last_failure);
             }
             Probed {
                 name,

@@ -1,4 +1,5 @@
-//! The operator's own objects and images, on a twin.
+//! Starting the operator's own objects and images on the rehearsal cluster, and waiting for them to
+//! be ready.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams
 use kube::discovery::{Scope, pinned_kind};
 use kube::{Api, ResourceExt};
 use serde_json::Value;
+use windlass_hint::hinted;
 use windlass_k8s::{call, has_ended, is_pod_ready, list_all, why_pod_not_ready};
 use windlass_retry::retry_until;
 use windlass_state::Lease;
@@ -16,23 +18,39 @@ use windlass_state::Lease;
 use crate::nodes::load_image;
 use crate::session::Session;
 
-/// An object may have to wait for its namespace or its definition, which come in the same round.
-const SETTLING: Duration = Duration::from_secs(10);
-/// Each kind, with the fields of its wanted and its ready number of pods.
-const CONTROLLERS: [(&str, &str, &str); 3] = [
-    ("Deployment", "/spec/replicas", "/status/readyReplicas"),
-    ("StatefulSet", "/spec/replicas", "/status/readyReplicas"),
-    (
-        "DaemonSet",
-        "/status/desiredNumberScheduled",
-        "/status/numberReady",
-    ),
+/// An object may have to wait for its namespace or its CRD, which are applied in the same round.
+const APPLY_RETRY_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A kind of workload, with JSON pointers to its desired and its ready number of pods.
+struct Controller {
+    kind: &'static str,
+    wanted: &'static str,
+    ready: &'static str,
+}
+
+const CONTROLLERS: [Controller; 3] = [
+    Controller {
+        kind: "Deployment",
+        wanted: "/spec/replicas",
+        ready: "/status/readyReplicas",
+    },
+    Controller {
+        kind: "StatefulSet",
+        wanted: "/spec/replicas",
+        ready: "/status/readyReplicas",
+    },
+    Controller {
+        kind: "DaemonSet",
+        wanted: "/status/desiredNumberScheduled",
+        ready: "/status/numberReady",
+    },
 ];
 
 #[derive(Default)]
 pub struct Workloads {
-    /// Each with the name of its file.
+    /// Each object comes with the name of its file, for error messages.
     objects: Vec<(String, DynamicObject)>,
+    /// The image archives to load onto the nodes.
     pub images: Vec<PathBuf>,
 }
 
@@ -53,7 +71,7 @@ impl Workloads {
             for item in items.into_iter().filter(|item| !item.is_null()) {
                 let object = serde_json::from_value::<DynamicObject>(item)
                     .ok()
-                    .filter(|own| own.types.is_some() && own.metadata.name.is_some());
+                    .filter(|object| object.types.is_some() && object.metadata.name.is_some());
                 let object = object.with_context(|| {
                     format!("{file} holds a document without apiVersion, kind and metadata.name")
                 })?;
@@ -63,6 +81,7 @@ impl Workloads {
         Ok(())
     }
 
+    /// Loads the images, applies the objects, and waits until their pods are ready.
     pub(super) async fn start(
         &self,
         session: &Session,
@@ -80,23 +99,30 @@ impl Workloads {
                 let applied = apply(client, object)
                     .await
                     .with_context(|| format!("can't apply {} of {file}", object.name_any()));
-                pending.extend(applied.is_err().then_some(item));
+                if applied.is_err() {
+                    pending.push(item);
+                }
                 outcome = outcome.and(applied);
             }
             outcome
         };
         let show = |reason: &anyhow::Error| session.ui.doing(&format!("{reason:#}"));
-        retry_until(SETTLING, show, apply_rest).await?;
+        retry_until(APPLY_RETRY_TIMEOUT, show, apply_rest).await?;
         wait_until_ready(session, client, limit).await
     }
 }
 
 async fn apply(client: &kube::Client, object: &DynamicObject) -> Result<()> {
-    let kind = GroupVersionKind::try_from(object.types.as_ref().context("it has no kind")?)?;
-    let (resource, traits) = pinned_kind(client, &kind)
-        .await
-        .with_context(|| format!("there is no {} in {}", kind.kind, kind.api_version()))?;
-    let api: Api<DynamicObject> = match traits.scope {
+    let kind =
+        GroupVersionKind::try_from(object.types.as_ref().context("the object has no kind")?)?;
+    let (resource, capabilities) = pinned_kind(client, &kind).await.with_context(|| {
+        format!(
+            "the cluster serves no kind {} in {}",
+            kind.kind,
+            kind.api_version()
+        )
+    })?;
+    let api: Api<DynamicObject> = match capabilities.scope {
         Scope::Namespaced => Api::namespaced_with(
             client.clone(),
             &object.namespace().unwrap_or("default".into()),
@@ -134,12 +160,13 @@ fn lacks_image(pod: &Pod) -> bool {
         .any(|reason| matches!(reason, "ImagePullBackOff" | "ErrImageNeverPull"))
 }
 
+/// Waits until every Deployment, StatefulSet and DaemonSet has all of its pods ready.
 pub(super) async fn wait_until_ready(
     session: &Session,
     client: &kube::Client,
     limit: Duration,
 ) -> Result<()> {
-    // The outer error is one that time may cure.
+    // The outer error is retried. The inner one ends the wait, because time won't fix it.
     let check = async || {
         let mut pods = list_all(&Api::<Pod>::all(client.clone())).await?;
         pods.retain(|pod| {
@@ -150,13 +177,18 @@ pub(super) async fn wait_until_ready(
             .map(|pod| format!("; pod {}: {}", pod.name_any(), why_pod_not_ready(pod)))
             .unwrap_or_default();
         if let Some(pod) = pods.iter().find(|pod| lacks_image(pod)) {
-            return Ok(Err(anyhow::anyhow!(
-                "pod {}: {}\nhint: a twin can pull no image: put its archive into the workloads' folder, as a .tar file",
-                pod.name_any(),
-                why_pod_not_ready(pod)
-            )));
+            let error = hinted(
+                format!("pod {}: {}", pod.name_any(), why_pod_not_ready(pod)),
+                "a rehearsal cluster can't pull images; put the image's archive into the workloads directory, as a .tar file",
+            );
+            return Ok(Err(anyhow::Error::from(error)));
         }
-        for (kind, wanted, ready) in CONTROLLERS {
+        for Controller {
+            kind,
+            wanted,
+            ready,
+        } in CONTROLLERS
+        {
             let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("apps", "v1", kind));
             for object in
                 list_all(&Api::<DynamicObject>::all_with(client.clone(), &resource)).await?

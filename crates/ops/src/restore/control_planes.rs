@@ -15,8 +15,8 @@ use crate::manifest::edit::edit_existing;
 use crate::nodes::{list_machines, read_node_set, records};
 use crate::session::Session;
 
-/// Raises etcd's epoch, unless an earlier command has done that for this backup. No member starts from a disk of an
-/// earlier epoch, so from then on the old data can't come back.
+/// Raises etcd's epoch, unless an earlier command has done that for this backup. No member starts
+/// from a disk of an earlier epoch, so from then on the old data can't come back.
 pub(super) async fn start_new_epoch(
     session: &Session,
     lock: &Lockfile,
@@ -53,7 +53,8 @@ pub(super) async fn start_new_epoch(
         })
         .await?;
     terminate_control_planes(session, lock, lease).await?;
-    // `main` goes last, because its epoch tells the next command that this part is done. `events` starts empty.
+    // `main` goes last, because its epoch tells the next command that this part is done. `events`
+    // starts empty.
     for name in ETCD_CLUSTERS.into_iter().rev() {
         let record = Record {
             epoch,
@@ -71,7 +72,8 @@ pub(super) async fn start_new_epoch(
 /// Makes sure that the control planes can be launched again, before any is terminated.
 async fn prepare_launches(session: &Session) -> Result<()> {
     let preview = apply::preview(session, &edit_existing(session).await?).await?;
-    // The control planes still exist, so the plan launches none. One such step has the provider prepare for that too.
+    // The control planes still exist, so the plan launches none. One such step has the provider
+    // prepare for that too.
     let mut plan = preview.plan.clone();
     let instances = preview.resolved.instances();
     if let Some(control_plane) = instances
@@ -96,10 +98,10 @@ async fn back_up_present_data(session: &Session, lock: &Lockfile, lease: &Lease)
         .any(|machine| machine.instance.role == Role::ControlPlane && machine.address.is_some())
     {
         let message = match take_backup(session, Reason::BeforeRestore, lease).await {
-            Ok(id) => format!("kept what etcd holds now, as backup {id}"),
+            Ok(id) => format!("stored the current etcd data as backup {id}"),
             Err(error) => format!(
-                "warning: what etcd holds now stays only on its disks, set aside: {}",
-                crate::first_line(&error)
+                "warning: can't back up the current etcd data, so it is only set aside on the \
+                 etcd disks: {error}"
             ),
         };
         session.ui.warn(&message);
@@ -121,9 +123,10 @@ async fn terminate_control_planes(session: &Session, lock: &Lockfile, lease: &Le
                 .terminate(lock, TerminateRequest::by_name(name))
                 .await?;
             session.ui.finished(&Step::new(Action::Delete, resource));
-            lease.settle(&intent).await?;
+            lease.finish_intent(&intent).await?;
         }
-        // A roll's cordons, and what it has begun with etcd's members, belong to the data that is being replaced.
+        // A roll's cordons, and what it has begun with etcd's members, belong to the data that is
+        // being replaced.
         records::change(&state, name, |record| {
             record.cordoned = false;
             if record.role == Role::ControlPlane {

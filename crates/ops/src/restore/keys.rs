@@ -1,6 +1,7 @@
 //! Making sure that the next API servers can decrypt the backup's Secrets.
 
 use anyhow::{Result, ensure};
+use windlass_hint::hinted;
 use windlass_spec::SecretName;
 use windlass_state::Lease;
 use windlass_state::documents::backups::Backup;
@@ -34,7 +35,8 @@ async fn add_encryption_keys(session: &Session, backup: &Backup, lease: &Lease) 
     Ok(())
 }
 
-/// The operator's own encryptionconfig goes back to the backup's version only if the current one can't read the backup.
+/// The operator's own encryptionconfig goes back to the backup's version only if the current one
+/// can't read the backup.
 async fn restore_encryption_config(
     session: &Session,
     backup: &Backup,
@@ -45,13 +47,22 @@ async fn restore_encryption_config(
     if has_config && backup.encryption_configs.is_empty() {
         ensure!(
             reads_plain(&secret(session, name).await?)?,
-            "the backup is from before the secret {name}, which no longer reads plain objects\nhint: add the provider `identity` to each of its rules"
+            hinted(
+                format!(
+                    "the backup is from before the secret {name}, which can't read the \
+                     backup's unencrypted objects"
+                ),
+                "add the provider `identity` to each of its rules"
+            )
         );
     }
     for version in &backup.encryption_configs {
         let needed = encryption_config_for(session, backup, version).await?;
         if !has_config || !reads_all_of(&secret(session, name).await?, &needed)? {
-            session.ui.warn("warning: the secret encryptionconfig goes back to the version that the backup needs");
+            session.ui.warn(
+                "warning: reverting the secret encryptionconfig to the version that the \
+                 backup needs",
+            );
             put_secret(session, name, needed, true, lease).await?;
         }
     }

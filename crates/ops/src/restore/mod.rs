@@ -1,8 +1,9 @@
 //! Restoring a backup of etcd.
 //!
-//! The command terminates the control planes and raises etcd's epoch. It then applies the manifest, and the first new
-//! control plane to boot starts etcd from the backup. The document `restore.json` exists from the first destructive
-//! step until the cluster's contents are tidied up, so that a killed restore goes on where it stopped.
+//! The command terminates the control planes and raises etcd's epoch. It then applies the manifest,
+//! and the first new control plane to boot starts etcd from the backup. The document `restore.json`
+//! exists from the first destructive step until the cluster's contents are tidied up, so that a
+//! killed restore goes on where it stopped.
 
 mod control_planes;
 mod keys;
@@ -13,6 +14,7 @@ mod recreate;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_retry::{Pace, Poller};
 use windlass_spec::Role;
 use windlass_state::Lease;
@@ -22,7 +24,7 @@ pub use self::preview::{RestorePreview, preview_restore};
 use crate::apply;
 use crate::backup::{hold_for_restore, verify_backup};
 use crate::checkpoint::require_current_keys;
-use crate::diagnose::{Patience, validate};
+use crate::diagnose::{WaitLimits, validate};
 use crate::health::{InstanceStatus, InstanceSummary};
 use crate::manifest::edit::edit_existing;
 use crate::manifest::stored;
@@ -31,7 +33,8 @@ use crate::rotation::restart_pods_with_old_ca;
 use crate::session::Session;
 use crate::wait::{Wait, wait_until};
 
-/// Carries out a previewed restore, and returns once the cluster validates. `limit` holds for each wait.
+/// Carries out a previewed restore, and returns once the cluster validates. `limit` holds for each
+/// wait.
 pub async fn restore(
     session: &Session,
     preview: &RestorePreview,
@@ -70,15 +73,18 @@ pub async fn restore(
     tracing::info!("restore: validating the cluster");
     let validation = validate(
         session,
-        Patience {
+        WaitLimits {
             limit,
             fail_fast: true,
         },
     )
     .await?;
-    validation
-        .require()
-        .context("the backup is restored, but the cluster is not ready\nhint: `windlass status` has the next move")
+    validation.require().context_with_hint(|| {
+        hinted(
+            "the backup is restored, but the cluster is not ready",
+            "run `windlass status` to see what is wrong and what to do next",
+        )
+    })
 }
 
 /// Makes every check that can refuse the restore while the cluster is still untouched.
@@ -90,7 +96,8 @@ async fn check_backup(
     let backup = &preview.backup.backup;
     preview.volumes.require_consent(deletes_node_volumes)?;
     require_current_keys(session).await?;
-    // The hold comes first, so that the running cluster's retention can't delete the backup during the restore.
+    // The hold comes first, so that the running cluster's retention can't delete the backup during
+    // the restore.
     if session
         .stored_lock()
         .await?
@@ -125,7 +132,8 @@ async fn apply_manifest(session: &Session, drain: DrainOptions, lease: &Lease) -
     .await
 }
 
-/// Tidies up the Nodes as soon as the API answers. If the control planes fail instead, the next command starts over.
+/// Tidies up the Nodes as soon as the API answers. If the control planes fail instead, the next
+/// command starts over.
 async fn tidy_once_started(session: &Session, limit: Duration) -> Result<()> {
     let on_wait = |wait: &Wait| session.ui.waiting(wait);
     let outcome = tokio::select! {
@@ -134,7 +142,8 @@ async fn tidy_once_started(session: &Session, limit: Duration) -> Result<()> {
         failed = until_a_control_plane_fails(session, limit) => failed,
     };
     if outcome.is_err() {
-        // With an epoch that is not etcd's, the next command does not take this attempt for one to go on with.
+        // With an epoch that is not etcd's, the next command does not take this attempt for one to
+        // go on with.
         let with_other_epoch = |stored: Option<Restore>| {
             stored.map(|restore| Restore {
                 epoch: restore.epoch + 1,
@@ -146,9 +155,12 @@ async fn tidy_once_started(session: &Session, limit: Duration) -> Result<()> {
             .update(&documents::restore(), with_other_epoch)
             .await?;
     }
-    outcome.context(
-        "the control planes do not start\nhint: mend that, and the same command starts over",
-    )
+    outcome.context_with_hint(|| {
+        hinted(
+            "the control planes did not start",
+            "fix the cause, and run the same command to start the restore over",
+        )
+    })
 }
 
 async fn until_a_control_plane_fails(session: &Session, limit: Duration) -> Result<()> {
@@ -159,7 +171,7 @@ async fn until_a_control_plane_fails(session: &Session, limit: Duration) -> Resu
     loop {
         let validation = validate(
             session,
-            Patience {
+            WaitLimits {
                 limit,
                 fail_fast: true,
             },

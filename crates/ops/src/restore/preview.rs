@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
+use windlass_hint::hinted;
 use windlass_provider::Machine;
 use windlass_spec::{Cluster, ClusterName, KubernetesVersion, Lockfile, Role, catalog};
 use windlass_state::documents;
@@ -9,7 +10,7 @@ use windlass_state::documents::backups::Backup;
 
 use super::nodes::is_too_new;
 use super::recreate::manifest_for_backup;
-use crate::backup::require_kit;
+use crate::backup::require_bundle;
 use crate::backup::{ListedBackup, find_backup};
 use crate::manifest::lockfile::next_lock;
 use crate::manifest::stored::stored_manifest;
@@ -22,15 +23,18 @@ use crate::session::Session;
 pub struct RestorePreview {
     pub cluster: ClusterName,
     pub backup: ListedBackup,
-    /// Whether the cluster is created again, from the manifest and the keys that are kept with the backup.
+    /// Whether the cluster is created again, from the manifest and the keys that are kept with the
+    /// backup.
     pub recreates: bool,
     /// Whether an earlier command began this restore.
     pub resumes: bool,
     pub control_planes: Vec<String>,
     /// The manifest's version, which the new control planes run.
     pub kubernetes_version: KubernetesVersion,
-    /// The other machines that are terminated: those that the manifest no longer has, and workers that would be too new.
-    pub ended_nodes: Vec<String>,
+    /// The other machines that are terminated: those that the manifest no longer has, and workers
+    /// that would be too new.
+    #[serde(rename = "endedNodes")]
+    pub terminated_nodes: Vec<String>,
     #[serde(flatten)]
     pub volumes: VolumeCheck,
 }
@@ -44,7 +48,7 @@ pub async fn preview_restore(session: &Session, id: &str) -> Result<RestorePrevi
     let lock = match stored_lock {
         Some(lock) => lock,
         None => {
-            let bundle = require_kit(session, backup).await?;
+            let bundle = require_bundle(session, backup).await?;
             if manifest.is_none() {
                 manifest = Some(manifest_for_backup(&bundle, backup)?);
             }
@@ -80,7 +84,7 @@ pub async fn preview_restore(session: &Session, id: &str) -> Result<RestorePrevi
     let is_terminated = |machine: &Machine| {
         is_unwanted(machine) || is_too_new(machine, &cluster.kubernetes_version)
     };
-    let ended_nodes = names(&is_terminated);
+    let terminated_nodes = names(&is_terminated);
     let losing_files = if keeps_files_when_replaced(machine_set) {
         names(&is_unwanted)
     } else {
@@ -98,7 +102,7 @@ pub async fn preview_restore(session: &Session, id: &str) -> Result<RestorePrevi
         resumes,
         control_planes: cluster.etcd_members.into_keys().collect(),
         kubernetes_version: cluster.kubernetes_version,
-        ended_nodes,
+        terminated_nodes,
         volumes,
     })
 }
@@ -109,8 +113,13 @@ fn require_compatible(backup: &Backup, cluster: &Cluster, lock: &Lockfile) -> Re
     let wanted = &cluster.kubernetes_version;
     ensure!(
         (taken.minor()..=taken.minor() + 1).contains(&wanted.minor()),
-        "the backup is of Kubernetes {taken}, and the manifest says {wanted}\n\
-         hint: run `windlass edit cluster --set spec.kubernetesVersion={taken}` first; a restore may lower the version"
+        hinted(
+            format!("the backup is of Kubernetes {taken}, and the manifest says {wanted}"),
+            format!(
+                "run `windlass edit cluster --set spec.kubernetesVersion={taken}` first; a \
+                 restore may lower the version"
+            )
+        )
     );
     if let Some(taken) = &backup.etcd_version
         && let Some(wanted) = lock
@@ -123,16 +132,26 @@ fn require_compatible(backup: &Backup, cluster: &Cluster, lock: &Lockfile) -> Re
         ensure!(
             ((major, minor)..=(major, minor + 1)).contains(&wanted.line())
                 && wanted.line() >= (3, 5),
-            "the backup is of etcd {taken}, and can't be restored into {wanted}\nhint: give spec.etcdClusters that minor or the next, and at least 3.5"
+            hinted(
+                format!("the backup is of etcd {taken}, and can't be restored into {wanted}"),
+                "set the version in spec.etcdClusters to the backup's minor version or the \
+                 next, and to at least 3.5"
+            )
         );
     }
     ensure!(
         backup.network == cluster.network,
-        "the backup is of a cluster with other address ranges\nhint: delete this cluster, and the restore makes that one again"
+        hinted(
+            "the backup is of a cluster with other address ranges",
+            "delete this cluster first; the restore then recreates the cluster of the backup"
+        )
     );
     ensure!(
         backup.encryption_configs.is_empty() || cluster.has_encryption_config,
-        "the backup needs its encryptionconfig\nhint: set spec.encryptionConfig to true"
+        hinted(
+            "the backup is encrypted with an encryptionconfig, which this cluster does not use",
+            "set spec.encryptionConfig to true"
+        )
     );
     Ok(())
 }

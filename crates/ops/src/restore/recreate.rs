@@ -7,8 +7,8 @@ use windlass_state::Lease;
 use windlass_state::documents::backups::{Backup, RecoveryBundle};
 use windlass_state::documents::{self, ETCD_CLUSTERS, Inventory, Item};
 
-use crate::backup::{open_kept, require_kit};
-use crate::keystore::{change_inventory, put_away_checked};
+use crate::backup::{open_from_bundle, require_bundle};
+use crate::keystore::{change_inventory, store_private_verified};
 use crate::manifest::edit::{edit, write_manifest};
 use crate::session::Session;
 
@@ -18,7 +18,7 @@ pub(super) async fn recreate_state(
     backup: &Backup,
     lease: &Lease,
 ) -> Result<()> {
-    let bundle = require_kit(session, backup).await?;
+    let bundle = require_bundle(session, backup).await?;
     let mut edit = edit(session).await?;
     if edit.is_new() {
         edit.manifest = manifest_for_backup(&bundle, backup)?;
@@ -59,9 +59,9 @@ async fn copy_keys(
     settings: &KeySettings,
 ) -> Result<()> {
     let copy = async |item: &mut Item, store| {
-        let text = open_kept(session, bundle, item).await?;
-        *item =
-            put_away_checked(session, text, Some(&item.version), store, settings.into()).await?;
+        let text = open_from_bundle(session, bundle, item).await?;
+        *item = store_private_verified(session, text, Some(&item.version), store, settings.into())
+            .await?;
         anyhow::Ok(())
     };
     let mut inventory = Inventory {

@@ -58,6 +58,6 @@ fn may_serve_soon(machine: &Machine) -> bool {
     });
     machine.instance.role == Role::ControlPlane
         && machine.address.is_some()
-        && machine.out_of_reach.is_none()
+        && machine.read_failure.is_none()
         && !is_broken
 }

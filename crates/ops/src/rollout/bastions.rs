@@ -1,9 +1,11 @@
 //! Replacing bastions. They go first and one at a time, and have nothing to drain.
 //!
-//! Nothing is stored about them. The cloud replaces a terminated bastion by itself, so a roll can be killed anywhere.
+//! Nothing is stored about them. The cloud replaces a terminated bastion by itself, so a roll can
+//! be killed anywhere.
 
 use anyhow::{Context, Result, bail};
 use tokio::time::{Instant, sleep};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_plan::roll::{Phase, Step, StepKind};
 use windlass_provider::{Bastion, Bastions, ScalingGroups, TerminateRequest};
 
@@ -45,10 +47,13 @@ pub(super) async fn replace_bastions(
         progress: Progress::new(&*cluster.session.ui),
     };
     for update in &updates {
-        roll.replace(update).await.context(
-            "the roll has stopped at the bastions, before any node\n\
-             hint: correct or revert the manifest, and run `windlass up --yes`; --cloudonly does not wait for a bastion's health",
-        )?;
+        roll.replace(update).await.context_with_hint(|| {
+            hinted(
+                "the rolling update has stopped at the bastions, before any node was touched",
+                "correct or revert the manifest, and run `windlass up --yes`",
+            )
+            .and_hint("add --cloudonly to continue without waiting for the bastions to be healthy")
+        })?;
     }
     if !preview.changes_nodes {
         roll.progress.done(started_at.elapsed());
@@ -75,7 +80,8 @@ impl BastionRoll<'_> {
         };
 
         let terminate = async |on_wait: OnWait<'_>| {
-            // An earlier roll may have left a new bastion that does not work. Then those that do work must stay.
+            // An earlier roll may have left a new bastion that does not work. Then those that do
+            // work must stay.
             if old.problem.is_none() {
                 let stays = |bastion: &Bastion| {
                     self.updates
@@ -103,7 +109,8 @@ impl BastionRoll<'_> {
         Ok(())
     }
 
-    /// Waits until the group is full, and each of its bastions for which `must_serve` holds is healthy.
+    /// Waits until the group is full, and each of its bastions for which `must_serve` holds is
+    /// healthy.
     async fn await_group(
         &self,
         group: &str,

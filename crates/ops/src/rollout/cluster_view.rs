@@ -41,7 +41,8 @@ pub(super) enum ReadinessCheck {
     AgentAndApi,
     /// Its agent reports that it is healthy. `--cloudonly` and previews go by this.
     Agent,
-    /// Its agent has come as far as it can. With `--cloudonly` and the API down, no boot can finish.
+    /// Its agent has come as far as it can. With `--cloudonly` and the API down, no boot can
+    /// finish.
     BootProgress,
 }
 
@@ -77,9 +78,9 @@ impl<'a> ClusterView<'a> {
             return Some(NotReady::TerminatedByCloud);
         }
         let Some(report) = &machine.report else {
-            return Some(match machine.out_of_reach.clone() {
-                Some(fault) => NotReady::HostUnreachable {
-                    cause: fault.message,
+            return Some(match machine.read_failure.clone() {
+                Some(failure) => NotReady::HostUnreachable {
+                    cause: failure.message,
                 },
                 None => NotReady::NoAgentReport,
             });
@@ -94,7 +95,7 @@ impl<'a> ClusterView<'a> {
             .services
             .iter()
             .any(|service| service.problem.is_some());
-        if report.stage != Stage::Running || report.is_on_trial || has_failing_service {
+        if report.stage != Stage::Running || report.is_validating || has_failing_service {
             let failure = of_report(name, report).into_iter().next()?;
             return Some(NotReady::AgentProblem {
                 message: failure.message,
@@ -107,10 +108,12 @@ impl<'a> ClusterView<'a> {
         let record = self.node_set.node_records.get(name);
         let is_validating = record.is_some_and(|record| record.mark == Some(Mark::Validating));
         let Some(nodes) = &self.api.nodes else {
-            // A moment without the API must not make a control plane pass for broken, which would skip its checks.
+            // A moment without the API must not make a control plane pass for broken, which would
+            // skip its checks.
             return is_validating.then_some(NotReady::NoApi);
         };
-        // The Node of an earlier machine of this name may still say Ready, so the address must match too.
+        // The Node of an earlier machine of this name may still say Ready, so the address must
+        // match too.
         let Some(node) = nodes
             .get(name)
             .filter(|node| node_address(node) == machine.address)
@@ -120,7 +123,8 @@ impl<'a> ClusterView<'a> {
         if let Some(message) = why_node_not_ready(node) {
             return Some(NotReady::NodeCondition { message });
         }
-        // If DNS works on no node, that is not this node's fault, and the fix may need a node that has yet to roll.
+        // If DNS works on no node, that is not this node's fault, and the fix may need a node that
+        // has yet to roll.
         if let Some(message) = &report.dns_problem
             && is_validating
             && self.dns_works_somewhere()

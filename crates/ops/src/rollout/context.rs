@@ -14,7 +14,7 @@ use windlass_state::{Lease, Prefix};
 use super::options::RollOptions;
 use super::scope::Scope;
 use crate::drain::Drain;
-use crate::keys::keep_handed_over;
+use crate::keys::sync_keys;
 use crate::nodes::agent_requests::AgentClient;
 use crate::nodes::configs::Configs;
 use crate::nodes::node_set::NodeSet;
@@ -71,7 +71,7 @@ impl<'a> LeasedCluster<'a> {
 
     /// Brings the control planes' copy of the keys and the state up to date.
     pub async fn sync_keys(&self) -> Result<()> {
-        keep_handed_over(
+        sync_keys(
             self.session,
             &self.session.node_storage(self.lock)?,
             self.lock,

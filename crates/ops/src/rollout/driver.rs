@@ -28,14 +28,16 @@ use crate::nodes::configs::Configs;
 use crate::nodes::node_set::NodeSet;
 use crate::wait::Wait;
 
-/// How often the agents' reports are read. Each node's validation ends up to this much late, so a longer interval
-/// would make every roll slower.
+/// How often the agents' reports are read. Each node's validation ends up to this much late, so a
+/// longer interval would make every roll slower.
 const REPORT_POLL_INTERVAL: Duration = Duration::from_millis(150);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
-/// The roll gives up when this many observations in a row have failed, which takes at least 10 seconds.
+/// The roll gives up when this many observations in a row have failed, which takes at least 10
+/// seconds.
 const OBSERVATION_ATTEMPTS: u32 = 7;
 
-/// Rolls the nodes that `scope` selects. After a failure or a Ctrl-C, it returns once it has reached a safe point.
+/// Rolls the nodes that `scope` selects. After a failure or a Ctrl-C, it returns once it has
+/// reached a safe point.
 pub(super) async fn drive(
     cluster: LeasedCluster<'_>,
     node_set: NodeSet,
@@ -44,7 +46,8 @@ pub(super) async fn drive(
 ) -> Result<()> {
     let session = cluster.session;
     let client = api(session, cluster.lock).await?;
-    // All that a launch needs comes first, so that no machine is terminated which could not be replaced.
+    // All that a launch needs comes first, so that no machine is terminated which could not be
+    // replaced.
     let agent = cluster.backend.agent_checksum(&session.cache)?;
     machines::prepare_launches(&cluster, &agent).await?;
     cluster.sync_keys().await?;
@@ -101,8 +104,8 @@ impl Driver<'_> {
     async fn run(mut self) -> Result<()> {
         let mut backoff = Backoff::with_attempts(OBSERVATION_ATTEMPTS);
         loop {
-            // Steps that end later wait for the next round. The planner thus hears of a step only together with an
-            // observation that began after the step ended.
+            // Steps that end later wait for the next round. The planner thus hears of a step only
+            // together with an observation that began after the step ended.
             self.collect_ended_steps();
 
             let round_start = Instant::now();
@@ -112,7 +115,8 @@ impl Driver<'_> {
                     if !is_lease_lost(&error) && self.steps.run_during(backoff.wait(&error)).await {
                         continue;
                     }
-                    // Without an observation the planner can't find a safe point, so only the running steps finish.
+                    // Without an observation the planner can't find a safe point, so only the
+                    // running steps finish.
                     self.stop(error);
                     self.steps.run_to_the_end().await;
                     break;
@@ -134,7 +138,8 @@ impl Driver<'_> {
         self.finish().await
     }
 
-    /// Tells the planner of the steps that have ended, and stops the roll after a failure or a Ctrl-C.
+    /// Tells the planner of the steps that have ended, and stops the roll after a failure or a
+    /// Ctrl-C.
     fn collect_ended_steps(&mut self) {
         if self.roll.cluster.session.ui.is_interrupted() {
             self.stop(RollError::Interrupted.into());
@@ -153,8 +158,9 @@ impl Driver<'_> {
         }
     }
 
-    /// The watches are trusted only for the decision to go on waiting. For any other, the planner is asked again with
-    /// fresh lists, so that a watch which lags, or has not noticed that the API is down, can't pass a safety check.
+    /// The watches are trusted only for the decision to go on waiting. For any other, the planner
+    /// is asked again with fresh lists, so that a watch which lags, or has not noticed that the API
+    /// is down, can't pass a safety check.
     async fn observe_and_plan(&mut self) -> Result<Next> {
         loop {
             let may_ask_etcd = self.steps.is_idle();
@@ -254,17 +260,17 @@ impl Driver<'_> {
                 .run_during(taints::add(&self.roll.client, &names))
                 .await
         {
-            self.roll
-                .cluster
-                .session
-                .ui
-                .warn(&format!("warning: pods may move more than once: {error:#}"));
+            self.roll.cluster.session.ui.warn(&format!(
+                "warning: can't taint the outdated nodes, so pods may be evicted more than \
+                 once: {error:#}"
+            ));
         }
     }
 
     /// Waits until a step ends, a Node or a Pod changes, or the reports are due again.
     async fn pause(&mut self, round_duration: Duration) {
-        // A large cluster takes long to observe. It is left alone for as long again, however often its Nodes change.
+        // A large cluster takes long to observe. It is left alone for as long again, however often
+        // its Nodes change.
         let rest = round_duration.min(LONGEST_PAUSE);
         let until_reports_are_due = self
             .roll
@@ -319,18 +325,19 @@ impl Driver<'_> {
     }
 
     async fn finish(mut self) -> Result<()> {
-        // A roll that was killed may have left its taints too, so they are looked for whenever the API answers.
+        // A roll that was killed may have left its taints too, so they are looked for whenever the
+        // API answers.
         if (self.has_tainted || self.observer.input().has_api)
             && let Err(error) = taints::clear(&self.roll.client).await
         {
-            let warning =
-                format!("warning: some nodes keep a soft taint until the next roll: {error:#}");
+            let warning = format!(
+                "warning: some nodes keep a PreferNoSchedule taint until the next rolling \
+                 update: {error:#}"
+            );
             self.roll.cluster.session.ui.warn(&warning);
         }
         if let Some(failure) = self.failure.take() {
-            return Err(
-                failure.context("the roll has stopped\nhint: the same command goes on from here")
-            );
+            return Err(super::error::stopped_by(failure));
         }
         self.release_held_addons().await?;
         if self.has_started_steps {
@@ -339,7 +346,8 @@ impl Driver<'_> {
         Ok(())
     }
 
-    /// The pod network and node-local DNS stay as they are while any node relies on their old settings.
+    /// The pod network and node-local DNS stay as they are while any node relies on their old
+    /// settings.
     async fn release_held_addons(&self) -> Result<()> {
         let Observer {
             node_set,
@@ -367,7 +375,8 @@ fn is_lease_lost(error: &Error) -> bool {
     matches!(error.downcast_ref(), Some(windlass_state::Error::LeaseLost))
 }
 
-/// Confirming that a new node is Ready disrupts nothing, and the step after it is decided on fresh lists anyway.
+/// Confirming that a new node is Ready disrupts nothing, and the step after it is decided on fresh
+/// lists anyway.
 fn is_safe_on_watched_state(next: &Next) -> bool {
     match next {
         Next::Go { steps, .. } => steps.iter().all(|step| step.kind == StepKind::ConfirmReady),

@@ -45,7 +45,7 @@ pub(crate) async fn apply_instance(
     let cluster = LeasedCluster::new(session, planned.lock, lease)?;
     let record = cluster
         .state
-        .read(&documents::admission(&instance.name))
+        .read(&documents::node_record(&instance.name))
         .await?;
     if record.is_some_and(|record| record.mark == Some(Mark::Removing)) {
         remove().await?;
@@ -93,7 +93,7 @@ async fn undo_interrupted_drain(
     name: &str,
     drain: DrainOptions,
 ) -> Result<()> {
-    let record = cluster.state.read(&documents::admission(name)).await?;
+    let record = cluster.state.read(&documents::node_record(name)).await?;
     // A marked node is left to its roll, because the API may be down until that node is replaced.
     if !record.is_some_and(|record| record.cordoned && record.mark.is_none()) {
         return Ok(());

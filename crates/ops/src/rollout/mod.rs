@@ -27,7 +27,7 @@ mod target;
 pub(crate) mod volumes;
 
 use anyhow::Result;
-use windlass_state::{Lease, Term, documents};
+use windlass_state::{Lease, LeaseTerm, documents};
 
 use self::context::LeasedCluster;
 pub(crate) use self::context::PlannedCluster;
@@ -60,7 +60,7 @@ pub async fn run(
         show(&preview)?;
         Box::pin(roll(session, &preview, options, lease)).await
     };
-    leased(session, Term::LONG, work).await
+    leased(session, LeaseTerm::LONG, work).await
 }
 
 /// Carries out a previewed roll.
@@ -70,17 +70,18 @@ pub async fn roll(
     options: &RollOptions,
     lease: &Lease,
 ) -> Result<()> {
-    if !preview.has_changes {
-        return Ok(());
-    }
     preview
         .volumes
         .require_consent(options.deletes_node_volumes)?;
     let lock = stored::lock(session).await?;
     let cluster = LeasedCluster::new(session, &lock, lease)?;
+    // A roll that was killed after it had terminated its last machine leaves no stale node to show for it.
+    machines::resume_killed_roll(&cluster, options.validation_timeout).await?;
+    if !preview.has_changes {
+        return Ok(());
+    }
     tracing::info!(nodes = preview.order.len(), "starting a roll");
 
-    machines::resume_killed_roll(&cluster, options.validation_timeout).await?;
     let mut node_set = read_node_set(session, &lock).await?;
     node_set.requests.clone_from(&preview.requests);
     machines::stage_updates(&cluster, &preview.order).await?;

@@ -193,7 +193,7 @@ impl<'a> Observer<'a> {
         let cluster = &self.roll.cluster;
         let records = &mut self.node_set.node_records;
         for name in &self.outdated_records {
-            if let Some(stored) = cluster.state.read(&documents::admission(name)).await? {
+            if let Some(stored) = cluster.state.read(&documents::node_record(name)).await? {
                 // A stored record may lack the etcd member, which the lockfile or the machine has supplied.
                 let known_member = records.get(name).and_then(|known| known.member.clone());
                 let member = known_member.or(stored.member.clone());

@@ -252,7 +252,7 @@ impl InputBuilder<'_> {
     /// wait for it forever. An unreachable host does not, since it may be working well.
     fn fails_by_silence(&self, node: &Node) -> bool {
         let machine = self.view.node_set.machines.get(&node.name);
-        let is_reachable = machine.is_none_or(|machine| machine.out_of_reach.is_none());
+        let is_reachable = machine.is_none_or(|machine| machine.read_failure.is_none());
         is_reachable && (node.action != NodeAction::Keep || node.is_marked_for_termination())
     }
 

@@ -53,7 +53,10 @@ impl<'a> Progress<'a> {
     }
 
     pub fn stopping(&self, cause: &anyhow::Error) {
-        let message = format!("stopping at a safe point: {}", crate::first_line(cause));
+        // The other lines are a node's logs, which the final error shows.
+        let cause = cause.to_string();
+        let summary = cause.lines().next().unwrap_or_default();
+        let message = format!("stopping at a safe point: {summary}");
         tracing::info!("{message}");
         self.ui.event(&Event::new(EventKind::Stopping, message));
     }
@@ -62,7 +65,7 @@ impl<'a> Progress<'a> {
         tracing::info!(?duration, "the roll is done");
         self.ui.event(&Event {
             seconds: Some(duration.as_secs_f64()),
-            ..Event::new(EventKind::Done, "rolled")
+            ..Event::new(EventKind::Done, "rolling update finished")
         });
     }
 
@@ -139,19 +142,19 @@ fn step_event(kind: EventKind, step: &Step, message: impl Into<String>) -> Event
 /// The words for a step while it runs.
 pub(super) fn while_running(kind: StepKind) -> &'static str {
     match kind {
-        StepKind::Backup => "taking a backup",
+        StepKind::Backup => "taking an etcd backup",
         StepKind::Drain => "draining",
-        StepKind::StepDown => "giving up leadership and leaving the balancers",
-        StepKind::RemoveEtcdMember => "leaving etcd",
-        StepKind::Terminate | StepKind::Decommission => "ending its machine",
-        StepKind::CleanUp => "deleting what is left of it",
+        StepKind::StepDown => "giving up leadership and leaving the load balancers",
+        StepKind::RemoveEtcdMember => "removing its etcd member",
+        StepKind::Terminate | StepKind::Decommission => "terminating its machine",
+        StepKind::CleanUp => "deleting its Node and its remaining resources",
         StepKind::Launch => "launching a new machine",
         StepKind::Start => "starting its stopped machine",
         StepKind::Restart => "restarting its services",
-        StepKind::UpdateInPlace => "changing its config in place",
-        StepKind::ConfirmReady => "ending its trial",
+        StepKind::UpdateInPlace => "updating its config in place",
+        StepKind::ConfirmReady => "confirming that it is Ready",
         StepKind::ReturnToService => "going back into service",
-        StepKind::ReleaseWorkerConfigs => "releasing the workers' new configs",
+        StepKind::ReleaseWorkerConfigs => "making the new configs available to workers",
     }
 }
 
@@ -160,16 +163,16 @@ fn once_finished(kind: StepKind) -> &'static str {
     match kind {
         StepKind::Backup => "stored backup",
         StepKind::Drain => "drained",
-        StepKind::StepDown => "left the balancers",
-        StepKind::RemoveEtcdMember => "left etcd",
-        StepKind::Terminate | StepKind::Decommission => "ended its machine",
+        StepKind::StepDown => "left the load balancers",
+        StepKind::RemoveEtcdMember => "removed its etcd member",
+        StepKind::Terminate | StepKind::Decommission => "terminated its machine",
         StepKind::CleanUp => "removed",
         StepKind::Launch => "launched a new machine",
         StepKind::Start => "started",
-        StepKind::Restart => "began the restart",
+        StepKind::Restart => "began restarting its services",
         StepKind::UpdateInPlace => "runs its new config",
         StepKind::ConfirmReady => "Ready",
         StepKind::ReturnToService => "back in service",
-        StepKind::ReleaseWorkerConfigs => "released the workers' new configs",
+        StepKind::ReleaseWorkerConfigs => "made the new configs available to workers",
     }
 }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use windlass_hint::hinted;
 use windlass_plan::roll::Mark;
 use windlass_provider::TerminateRequest;
 use windlass_spec::Role;
@@ -19,10 +20,12 @@ use crate::nodes::node_set::NodeSet;
 use crate::nodes::{read_node_set, records};
 use crate::session::Session;
 
-/// A removal may have to wait for control planes that the same plan has just launched, however short `--drain-timeout` is.
+/// A removal may have to wait for control planes that the same plan has just launched, however
+/// short `--drain-timeout` is.
 const MIN_VALIDATION_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// Drains the instances, takes them out of etcd and terminates them. This is a roll in which no machine is replaced.
+/// Drains the instances, takes them out of etcd and terminates them. This is a roll in which no
+/// machine is replaced.
 pub(crate) async fn remove_instances(
     session: &Session,
     names: HashSet<String>,
@@ -41,7 +44,8 @@ pub(crate) async fn remove_instances(
         return Ok(());
     }
     let validation_timeout = drain.timeout.max(MIN_VALIDATION_TIMEOUT);
-    // A control plane does not wait for the API here, because it may be why the API is down. The planner decides.
+    // A control plane does not wait for the API here, because it may be why the API is down. The
+    // planner decides.
     if !roles.contains(&Role::ControlPlane) {
         // Even with --cloudonly, a short outage is no reason to skip the check of the volumes.
         let timeout = if drain.is_cloud_only {
@@ -65,7 +69,8 @@ pub(crate) async fn remove_instances(
     drive(cluster, node_set, &Scope::new(&options), &options).await
 }
 
-/// Terminates workers, and leaves their records marked, so that a later command deletes their Nodes.
+/// Terminates workers, and leaves their records marked, so that a later command deletes their
+/// Nodes.
 async fn remove_without_api(
     cluster: &LeasedCluster<'_>,
     node_set: &NodeSet,
@@ -81,19 +86,29 @@ async fn remove_without_api(
         let has_machine = node_set.machines.contains_key(name);
         if has_machine && !drain.is_cloud_only {
             bail!(
-                "{name} was kept, because it can't be drained: {cause:#}\n\
-                 hint: `windlass status --name {cluster}` says what is wrong with the API\n\
-                 hint: `windlass update cluster --name {cluster} --cloudonly --yes` removes it without a drain, and without a check of its volumes",
-                cluster = cluster.session.name
+                hinted(
+                    format!("{name} was not removed, because it can't be drained: {cause:#}"),
+                    format!(
+                        "run `windlass status --name {cluster}` to see what is wrong with the API",
+                        cluster = cluster.session.name
+                    )
+                )
+                .and_hint(format!(
+                    "run `windlass update cluster --name {cluster} --cloudonly --yes` to \
+                     remove the node without a drain, and without checking it for \
+                     PersistentVolumes",
+                    cluster = cluster.session.name
+                ))
             );
         }
         let how = if has_machine {
-            "goes without a drain"
+            "is terminated without a drain"
         } else {
             "has no machine"
         };
         cluster.session.ui.warn(&format!(
-            "warning: {name} {how}, and its Node stays until a later `up`: {cause:#}"
+            "warning: {name} {how}, and its Node stays in the API until a later `windlass \
+             up`: {cause:#}"
         ));
         records::set_mark(&cluster.state, name, record, Mark::Removing).await?;
         cluster.lease.confirm().await?;

@@ -1,4 +1,5 @@
-//! Carrying out a roll's steps. Each is safe to repeat, and the command may be killed between any two of its writes.
+//! Carrying out a roll's steps. Each is safe to repeat, and the command may be killed between any
+//! two of its writes.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -80,7 +81,8 @@ async fn drain(roll: &Roll<'_>, target: &StepTarget, on_wait: OnWait<'_>) -> Res
     let rules = DrainRules {
         timeout: options.drain_timeout,
         is_cut_off: target.is_api_server_down,
-        // If errors are ignored, a pod that the drain kept would die with its machine, which is worse than its eviction.
+        // If errors are ignored, a pod that the drain kept would die with its machine, which is
+        // worse than its eviction.
         checks_admission: !options.ignores_drain_errors,
         replaces_daemons: target.is_replaced,
     };
@@ -95,12 +97,11 @@ async fn drain(roll: &Roll<'_>, target: &StepTarget, on_wait: OnWait<'_>) -> Res
         .await
     {
         Err(error) if options.ignores_drain_errors => {
-            roll.cluster
-                .session
-                .ui
-                .warn(&format!("warning: {name} ends with pods on it: {error:#}"));
+            roll.cluster.session.ui.warn(&format!(
+                "warning: continuing although {name} still has pods on it: {error:#}"
+            ));
         }
-        drained => drained.context("the machine was kept")?,
+        drained => drained.with_context(|| format!("{name} was not terminated"))?,
     }
     sleep(options.post_drain_delay).await;
     Ok(())
@@ -135,8 +136,9 @@ async fn return_to_service(
 
 /// Commits the command to a destructive step.
 ///
-/// The intent goes into the lease first, so that a command which takes over knows of the step. The lease is confirmed
-/// last, so that a command which has lost it meanwhile stops before it does harm.
+/// The intent goes into the lease first, so that a command which takes over knows of the step. The
+/// lease is confirmed last, so that a command which has lost it meanwhile stops before it does
+/// harm.
 async fn commit(roll: &Roll<'_>, target: &StepTarget, mark: Mark) -> Result<()> {
     let cluster = &roll.cluster;
     let name = &target.instance.name;
@@ -167,8 +169,8 @@ async fn remove_etcd_member(
             .nodes_in(MemberState::Healthy)
             .filter(|peer| peer.name != *name)
             .collect();
-        // etcd judges a removal by the connections of the member that is asked. One member can go on refusing while
-        // another accepts, so each attempt asks the next.
+        // etcd judges a removal by the connections of the member that is asked. One member can go
+        // on refusing while another accepts, so each attempt asks the next.
         let peer = peers.iter().cycle().nth(attempts);
         attempts += 1;
         let peer = peer.ok_or(Wait::NoOtherHealthyMember)?;
@@ -195,7 +197,8 @@ async fn terminate(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
     } = &target.instance;
     terminate_machine(roll, target, Mark::Terminating).await?;
 
-    // The control plane gets its next revision only now, so that the old machine can never start with the new config.
+    // The control plane gets its next revision only now, so that the old machine can never start
+    // with the new config.
     let revisions = roll.active_revisions().await?;
     if let Some(member) = etcd_member
         && let Some(pin) = roll.configs.next_pin(&revisions, member, group).await?
@@ -204,7 +207,8 @@ async fn terminate(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
             .await?;
     }
 
-    // The only control plane has taken the API with it. A Node that can't be deleted passes to the new machine.
+    // The only control plane has taken the API with it. A Node that can't be deleted passes to the
+    // new machine.
     let has_api = target.has_api && (etcd_member.is_none() || revisions.pins.len() > 1);
     if has_api && delete_node(roll, name).await.is_ok() {
         roll.drain_of(name).mark(false).await?;
@@ -239,7 +243,7 @@ async fn terminate_machine(roll: &Roll<'_>, target: &StepTarget, mark: Mark) -> 
     }
     Ok(cluster
         .lease
-        .settle(&ResourceId::instance(name).to_string())
+        .finish_intent(&ResourceId::instance(name).to_string())
         .await?)
 }
 
@@ -249,7 +253,8 @@ async fn delete_node(roll: &Roll<'_>, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// The node's record goes last. While it exists, the next command knows that this removal is not finished.
+/// The node's record goes last. While it exists, the next command knows that this removal is not
+/// finished.
 async fn clean_up(roll: &Roll<'_>, instance: &Instance, on_wait: OnWait<'_>) -> Result<()> {
     let cluster = &roll.cluster;
     let name = &instance.name;
@@ -262,7 +267,7 @@ async fn clean_up(roll: &Roll<'_>, instance: &Instance, on_wait: OnWait<'_>) -> 
         delete_node(roll, name).await
     })
     .await
-    .context("can't delete its Node")?;
+    .with_context(|| format!("can't delete Node {name}"))?;
 
     if let Some(member) = &instance.etcd_member {
         cluster.lease.confirm().await?;
@@ -280,17 +285,18 @@ async fn clean_up(roll: &Roll<'_>, instance: &Instance, on_wait: OnWait<'_>) -> 
         roll.change_active_revisions(|revisions| _ = revisions.pins.remove(member))
             .await?;
     }
-    Ok(cluster.state.remove(&documents::admission(name)).await?)
+    Ok(cluster.state.remove(&documents::node_record(name)).await?)
 }
 
-/// Returns once the agent has begun the restart. The planner then waits for the node as for a new one.
+/// Returns once the agent has begun the restart. The planner then waits for the node as for a new
+/// one.
 async fn restart(roll: &Roll<'_>, name: &str, on_wait: OnWait<'_>) -> Result<()> {
     let cluster = &roll.cluster;
     let request = &roll
         .scope
         .selection
         .as_restart()
-        .context("this roll restarts no service")?
+        .context("this rolling update has no service to restart")?
         .request;
     records::change(&cluster.state, name, |record| {
         record.mark = record.mark.or(Some(Mark::Validating))
@@ -310,9 +316,9 @@ async fn restart(roll: &Roll<'_>, name: &str, on_wait: OnWait<'_>) -> Result<()>
         else {
             return Ok(());
         };
-        if let Some(fault) = machine.out_of_reach {
+        if let Some(failure) = machine.read_failure {
             bail!(Wait::HostUnreachable {
-                cause: fault.message
+                cause: failure.message
             });
         }
         if machine.report.and_then(|report| report.restarted).as_ref() != Some(&request.id) {
@@ -321,7 +327,8 @@ async fn restart(roll: &Roll<'_>, name: &str, on_wait: OnWait<'_>) -> Result<()>
         Ok(())
     };
     let outcome = wait_until(RESTART_REQUEST_TIMEOUT, on_wait, has_begun).await;
-    // The request goes after a time-out too, or the node could restart later, with no roll to watch it.
+    // The request goes after a time-out too, or the node could restart later, with no roll to watch
+    // it.
     let cleared = set_restart_request(roll, name, None).await;
     outcome.and(cleared)
 }
@@ -349,7 +356,7 @@ async fn confirm_ready(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
         Role::Node => roll.options.node_interval,
     };
     sleep(interval).await;
-    machines::record_validated_config(roll, target).await?;
+    machines::finish_update(roll, target).await?;
     records::change(&roll.cluster.state, &target.instance.name, |record| {
         record.mark = None
     })

@@ -20,12 +20,14 @@ pub(super) async fn add(client: &kube::Client, names: &[String]) -> Result<()> {
     set_on_all(client, names, true).await
 }
 
+pub(super) async fn remove(client: &kube::Client, name: &str) -> Result<()> {
+    set_on_all(client, &[name.to_owned()], false).await
+}
+
 /// Removes the taint from every node that has it.
 pub(crate) async fn clear(client: &kube::Client) -> Result<()> {
     let nodes = retry_until(RETRY_TIMEOUT, |_| (), async || list_nodes(client).await).await?;
-    let tainted = nodes
-        .iter()
-        .filter(|node| taints(node).iter().any(|taint| taint.key == KEY));
+    let tainted = nodes.iter().filter(|node| has_our_taint(node));
     let names: Vec<String> = tainted.map(Node::name_any).collect();
     set_on_all(client, &names, false).await
 }
@@ -35,6 +37,10 @@ fn taints(node: &Node) -> &[Taint] {
         .as_ref()
         .and_then(|spec| spec.taints.as_deref())
         .unwrap_or_default()
+}
+
+fn has_our_taint(node: &Node) -> bool {
+    taints(node).iter().any(|taint| taint.key == KEY)
 }
 
 async fn set_on_all(client: &kube::Client, names: &[String], is_tainted: bool) -> Result<()> {
@@ -58,6 +64,9 @@ async fn set_on_node(nodes: &Api<Node>, name: &str, is_tainted: bool) -> Result<
     let Some(node) = call_if_found(nodes.get(name)).await? else {
         return Ok(());
     };
+    if !is_tainted && !has_our_taint(&node) {
+        return Ok(());
+    }
     let mut taints: Vec<Taint> = taints(&node)
         .iter()
         .filter(|taint| taint.key != KEY)

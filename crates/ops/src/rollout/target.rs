@@ -22,7 +22,7 @@ pub(super) struct StepTarget {
     pub nodes_to_terminate: Vec<String>,
     /// Whether a new machine takes the place of this one.
     pub is_replaced: bool,
-    /// It has never run a pod, or it has taken none since a roll checked its volumes.
+    /// Whether the node has never run a pod, or has taken none since a roll checked its volumes.
     pub has_no_unchecked_data: bool,
 }
 

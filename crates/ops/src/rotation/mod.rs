@@ -1,7 +1,9 @@
-//! Rotating a CA or a key in three stages: trust both keys, switch to the new one, and drop the old one.
+//! Rotating a CA or a key in three stages: trust both keys, switch to the new one, and drop the old
+//! one.
 //!
-//! A stage is written together with the keyring, so a killed command goes on from there. Every node must run with a
-//! stage's keys before the next stage begins, which is why no node is ever shown a key that it does not trust.
+//! A stage is written together with the keyring, so a killed command goes on from there. Every node
+//! must run with a stage's keys before the next stage begins, which is why no node is ever shown a
+//! key that it does not trust.
 
 mod ca_bundle;
 mod pods;
@@ -9,23 +11,23 @@ mod preview;
 mod stages;
 pub(crate) mod storage;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_pki::Rotated;
 use windlass_spec::{Lockfile, Revision, Role};
 use windlass_state::documents::backups::Reason;
 use windlass_state::documents::{Rotation, RotationStage};
-use windlass_state::{Lease, Term};
+use windlass_state::{Lease, LeaseTerm};
 
 pub(crate) use self::ca_bundle::restart_pods_with_old_ca;
 pub use self::preview::{RotationPreview, preview_rotation};
 use self::stages::{StageWork, restart_nodes};
 pub use self::storage::rewrite_storage;
-use crate::backup::keep_kit;
+use crate::backup::save_recovery_bundle;
 use crate::backup::take_backup;
 use crate::checkpoint::require_current_keys;
-use crate::keys::keep_handed_over;
-use crate::keys::replace_keyring;
+use crate::keys::{remove_retired, replace_keyring, sync_keys};
 use crate::keystore::{change_inventory, inventory, keyring};
 use crate::kubeconfig::{self, Credentials};
 use crate::lease::leased;
@@ -52,7 +54,8 @@ pub async fn run(
     stored::manifest(session).await?;
     let work = async |lease: &Lease| {
         show(&preview_rotation(session, what).await?)?;
-        // A kubeconfig that can't be updated would stop working halfway through the rotation of a CA.
+        // A kubeconfig that can't be updated would stop working halfway through the rotation of a
+        // CA.
         if let Some(credentials) = export
             && what == Rotated::Ca
         {
@@ -60,10 +63,11 @@ pub async fn run(
         }
         Box::pin(rotate(session, what, options, export, lease)).await
     };
-    leased(session, Term::LONG, work).await
+    leased(session, LeaseTerm::LONG, work).await
 }
 
-/// `export` is what the operator's kubeconfig gets at each stage of a CA's rotation, so that it keeps working.
+/// `export` is what the operator's kubeconfig gets at each stage of a CA's rotation, so that it
+/// keeps working.
 pub async fn rotate(
     session: &Session,
     what: Rotated,
@@ -82,10 +86,9 @@ pub async fn rotate(
             continue;
         }
         tracing::info!(%what, %stage, "starting a stage of the rotation");
-        session.ui.warn(&format!(
-            "Stage {number} of 3: {}",
-            stage.to_string().replace('-', " ")
-        ));
+        session
+            .ui
+            .warn(&format!("Stage {number} of 3: {}", describe_stage(stage)));
         if stored_stage < Some(stage) {
             store_stage(session, what, stage, lease).await?;
         }
@@ -95,16 +98,38 @@ pub async fn rotate(
         {
             kubeconfig::export(session, credentials).await?;
         }
-        StageWork { session, lock: &lock, options, lease }
-            .run(what, stage)
-            .await
-            .context("the rotation has stopped, and both keys work\nhint: the same command goes on from here")?;
+        StageWork {
+            session,
+            lock: &lock,
+            options,
+            lease,
+        }
+        .run(what, stage)
+        .await
+        .context_with_hint(|| {
+            hinted(
+                "the rotation has stopped, and both the old and the new key still work",
+                "run the same command again to continue from here",
+            )
+        })?;
     }
-    // The recovery bundle gets the new keys while the rotation still counts as unfinished, so that a killed command
-    // writes it again. It is then written once more, since it holds the inventory too.
-    keep_kit(session).await?;
+    // A command that was killed as it entered the last stage has left a copy with the old keys.
+    lease.confirm().await?;
+    remove_retired(session).await?;
+    // The recovery bundle gets the new keys while the rotation still counts as unfinished, so that
+    // a killed command writes it again. It is then written once more, since it holds the inventory
+    // too.
+    save_recovery_bundle(session).await?;
     change_inventory(session, |inventory| inventory.rotation = None).await?;
-    keep_kit(session).await
+    save_recovery_bundle(session).await
+}
+
+fn describe_stage(stage: RotationStage) -> &'static str {
+    match stage {
+        RotationStage::TrustBoth => "trust both the old and the new key",
+        RotationStage::Switch => "switch to the new key",
+        RotationStage::DropOld => "drop the old key",
+    }
 }
 
 async fn store_stage(
@@ -142,14 +167,15 @@ async fn distribute_keys(
     options: &RollOptions,
     lease: &Lease,
 ) -> Result<()> {
-    keep_handed_over(session, &session.node_storage(lock)?, lock).await?;
+    sync_keys(session, &session.node_storage(lock)?, lock).await?;
     let keyring = keyring(session).await?;
     let keys = KeyRevisions {
         keyring: Revision::of(&keyring),
         ca_bundle: Revision::of(&keyring.bundle()),
     };
 
-    // The agent restarts Kubernetes' own services whenever their keys change, so those need not be named.
+    // The agent restarts Kubernetes' own services whenever their keys change, so those need not be
+    // named.
     let mut restarting = Restarting::service("kube-apiserver", Vec::new());
     restarting.request.takes_keys = true;
     restarting.keys = Some(keys.clone());
@@ -163,7 +189,8 @@ async fn distribute_keys(
     }
     restart_nodes(session, restarting.clone(), options, lease).await?;
 
-    // A restart passes over machines that are stopped, and those would come back with keys that no longer work.
+    // A restart passes over machines that are stopped, and those would come back with keys that no
+    // longer work.
     let node_set = read_node_set(session, lock).await?;
     for (name, record) in node_set
         .node_records
@@ -176,7 +203,10 @@ async fn distribute_keys(
             .and_then(|machine| machine.report.as_ref());
         ensure!(
             report.is_some_and(|report| keys.are_in_use(record.role, report)),
-            "{name} does not run with the new keys\nhint: the same command goes on from here"
+            hinted(
+                format!("{name} does not run with the new keys"),
+                "run the same command again to continue from here"
+            )
         );
     }
     Ok(())

@@ -1,9 +1,10 @@
-//! Restarting the pods that use the API, since a running pod keeps the CA bundle and the token that it has read.
+//! Restarting the pods that use the API, since a running pod keeps the CA bundle and the token that
+//! it has read.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
 use k8s_openapi::api::core::v1::Pod;
@@ -11,6 +12,7 @@ use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_k8s::{
     EvictionGuard, PodsRefused, REFUSAL_HINT, Refusal, Watch, call, call_if_found, controller,
     evict, has_ended, is_pod_ready, list_where, pod_name, why_still_there,
@@ -21,7 +23,8 @@ use crate::wait::{OnWait, Wait};
 
 /// Each round lists all pods, so two rounds are at least this far apart, however often pods change.
 const ROUND_INTERVAL: Duration = Duration::from_millis(500);
-/// A round also follows after this long without a change, to notice a workload whose new pods are refused.
+/// A round also follows after this long without a change, to notice a workload whose new pods are
+/// refused.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 /// The pods that have a service account token.
@@ -74,8 +77,8 @@ pub(super) async fn list_api_clients(client: &kube::Client) -> Result<ApiClients
     Ok(clients)
 }
 
-/// Deletes the pods from before `since` all at once, whatever their PodDisruptionBudgets say. It fails, and may be
-/// tried again, if one could not come back.
+/// Deletes the pods from before `since` all at once, whatever their PodDisruptionBudgets say. It
+/// fails, and may be tried again, if one could not come back.
 pub(super) async fn delete_older(client: &kube::Client, since: Timestamp) -> Result<()> {
     let mut pods = list_pods(client).await?;
     pods.retain(|pod| is_older(pod, since) && controller(pod).is_some() && !is_terminating(pod));
@@ -104,8 +107,8 @@ struct Remaining {
     waits: Vec<Wait>,
 }
 
-/// Evicts the pods from before `since`. Workloads go side by side, and a tenth of each at a time. It fails if no pod
-/// could be restarted for `timeout`.
+/// Evicts the pods from before `since`. Workloads go side by side, and a tenth of each at a time.
+/// It fails if no pod could be restarted for `timeout`.
 pub(super) async fn restart_older(
     client: &kube::Client,
     since: Timestamp,
@@ -122,9 +125,10 @@ pub(super) async fn restart_older(
         lease.check().await?;
         let outcome = restart_next(client, &mut watch, &mut guard, since).await;
         if guard.has_waited_enough(&outcome).await {
-            return outcome.map(drop).context(format!(
-                "restarted pods would not come back\n{REFUSAL_HINT}"
-            ));
+            outcome.context_with_hint(|| {
+                hinted("restarted pods could not be recreated", REFUSAL_HINT)
+            })?;
+            return Ok(());
         }
         // A round that has failed says nothing about the number of pods.
         let Remaining { pods, mut waits } = outcome.unwrap_or_else(|error| Remaining {
@@ -143,11 +147,14 @@ pub(super) async fn restart_older(
         waits.dedup();
         if progressed_at.elapsed() >= timeout {
             let reasons: Vec<String> = waits.iter().map(Wait::to_string).collect();
-            bail!(
-                "no pod could be restarted for {}s: {}\nhint: repair their workloads or delete them yourself, or raise --drain-timeout",
-                timeout.as_secs(),
-                reasons.join("; ")
-            );
+            bail!(hinted(
+                format!(
+                    "no pod could be restarted for {}s: {}",
+                    timeout.as_secs(),
+                    reasons.join("; ")
+                ),
+                "fix these pods' workloads, delete the pods yourself, or raise --drain-timeout"
+            ));
         }
         on_wait(&Wait::PodsToRestart {
             count: pods_left,
@@ -161,7 +168,8 @@ pub(super) async fn restart_older(
     }
 }
 
-/// A watch on the pods does not announce, for instance, that a PodDisruptionBudget now allows an eviction.
+/// A watch on the pods does not announce, for instance, that a PodDisruptionBudget now allows an
+/// eviction.
 fn ends_with_a_pod_change(wait: &Wait) -> bool {
     match wait {
         Wait::WorkloadNotReady { .. } | Wait::ReplacementNotReady { .. } => true,
@@ -178,7 +186,8 @@ async fn restart_next(
     since: Timestamp,
 ) -> Result<Remaining> {
     guard.refresh().await?;
-    // A view that lags could miss the last round's evictions, and too many pods of a workload would go at once.
+    // A view that lags could miss the last round's evictions, and too many pods of a workload would
+    // go at once.
     let pods = watch.relist().await?;
     let mut workloads = HashMap::<&str, Vec<&Pod>>::new();
     for pod in &pods {
@@ -243,7 +252,8 @@ async fn restart_next_replica(
     Ok(Some(Wait::Pod(wait)))
 }
 
-/// Has the Deployment of an only replica replace it, which starts the new pod first. Returns whether that has begun.
+/// Has the Deployment of an only replica replace it, which starts the new pod first. Returns
+/// whether that has begun.
 async fn restart_deployment(client: &kube::Client, pod: &Pod, since: Timestamp) -> Result<bool> {
     let namespace = pod.namespace().unwrap_or_default();
     let Some(owner) = controller(pod).filter(|owner| owner.kind == "ReplicaSet") else {
@@ -263,7 +273,8 @@ async fn restart_deployment(client: &kube::Client, pod: &Pod, since: Timestamp) 
     let name = &owner.name;
     let deployments = Api::<Deployment>::namespaced(client.clone(), &namespace);
     let Deployment { spec, status, .. } = call(deployments.get(name)).await?;
-    // That strategy deletes the old pod first, as an eviction does, but without the checks that come before one.
+    // That strategy deletes the old pod first, as an eviction does, but without the checks that
+    // come before one.
     if spec.and_then(|spec| spec.strategy?.type_).as_deref() == Some("Recreate") {
         return Ok(false);
     }

@@ -1,8 +1,9 @@
 //! What a rotation would do, and what the operator must do afterwards.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use kube::ResourceExt;
 use serde::Serialize;
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_pki::Rotated;
 use windlass_spec::ClusterName;
 use windlass_state::documents::{self, RotationStage};
@@ -30,19 +31,25 @@ pub async fn preview_rotation(session: &Session, what: Rotated) -> Result<Rotati
     let lock = stored::lock(session).await?;
     let unfinished = inventory(session).await?.rotation;
     if let Some(other) = unfinished.filter(|rotation| rotation.of != what) {
-        bail!(
-            "another rotation is not finished\nhint: run `windlass rotate {} --yes` first",
-            other.of
-        );
+        bail!(hinted(
+            "another rotation is not finished",
+            format!("run `windlass rotate {} --yes` first", other.of)
+        ));
     }
     ensure!(
         session.state().read(&documents::restore()).await?.is_none(),
-        "a restore is not finished\nhint: `windlass status` names it"
+        hinted(
+            "a restore is not finished",
+            "run `windlass status` to see the command that finishes it"
+        )
     );
     ensure!(
         unfinished.is_some() || what != Rotated::EncryptionKey || !lock.has_encryption_config,
-        "this cluster encrypts with the keys in your secret encryptionconfig\n\
-         hint: replace that with one that has both keys, run `windlass up`, and then `windlass upgrade storage`"
+        hinted(
+            "this cluster encrypts with the keys in your secret encryptionconfig",
+            "replace that secret with one that has both the new and the old key, run \
+             `windlass up`, and then `windlass upgrade storage`"
+        )
     );
 
     let client = api(session, &lock).await?;
@@ -52,15 +59,18 @@ pub async fn preview_rotation(session: &Session, what: Rotated) -> Result<Rotati
         // The node that the last command left halfway may be the one that the API needs.
         list_api_clients(&client).await.unwrap_or_default()
     } else {
-        list_api_clients(&client).await.context(
-            "a rotation needs a healthy cluster\nhint: `windlass status` says what is wrong",
-        )?
+        list_api_clients(&client).await.context_with_hint(|| {
+            hinted(
+                "a rotation needs a healthy cluster",
+                "run `windlass status` to see what is wrong",
+            )
+        })?
     };
 
     let mut warnings = Vec::new();
     if !pods.without_controller.is_empty() {
         let consequence = if what == Rotated::Ca {
-            "may lose the API until you make them again"
+            "may lose access to the API until you recreate them"
         } else {
             "must read their tokens again by themselves"
         };
@@ -83,18 +93,24 @@ pub async fn preview_rotation(session: &Session, what: Rotated) -> Result<Rotati
             .collect();
         if !names.is_empty() {
             warnings.push(format!(
-                "the tokens in these Secrets are made anew, and copies of them stop working: {}",
+                "the tokens in these Secrets are reissued, and copies of them stop working: {}",
                 names.join(", ")
             ));
         }
     }
     if what == Rotated::Ca {
         warnings.push(
-            "every exported credential stops working; this kubeconfig's admin is replaced, and others need a new export".into(),
+            "every exported credential stops working; the admin credential in this kubeconfig \
+             is replaced, and everyone else must run `windlass export kubeconfig` again"
+                .into(),
         );
     }
     if lock.etcd_members.len() == 1 {
-        warnings.push("there is only one control plane, so the API will be down for some seconds in each stage".into());
+        warnings.push(
+            "there is only one control plane, so the API will be down for some seconds in \
+             each stage"
+                .into(),
+        );
     }
     Ok(RotationPreview {
         cluster: session.name.clone(),

@@ -1,4 +1,5 @@
-//! What must happen inside the cluster once all nodes have reached a stage, and before the next stage begins.
+//! What must happen inside the cluster once all nodes have reached a stage, and before the next
+//! stage begins.
 
 use std::time::Duration;
 
@@ -33,7 +34,8 @@ pub(super) struct StageWork<'a> {
 
 impl StageWork<'_> {
     pub async fn run(&self, what: Rotated, stage: RotationStage) -> Result<()> {
-        // The client is made anew for each stage, because its certificate must be from the CA that now signs.
+        // The client is made anew for each stage, because its certificate must be from the CA that
+        // now signs.
         let client = api(self.session, self.lock).await?;
         match (what, stage) {
             (Rotated::Ca, RotationStage::TrustBoth) => self.give_pods_both_cas(&client).await,
@@ -63,8 +65,9 @@ impl StageWork<'_> {
     async fn renew_tokens(&self, client: &kube::Client) -> Result<()> {
         let rotation = inventory(self.session).await?.rotation;
         if rotation.is_some_and(|rotation| rotation.reached_at.is_none()) {
-            // A kubelet that starts gets each of its pods a new token. kube-proxy restarts too: it backs off for up to
-            // a minute after the only API server's restarts, and would go on sending to the pods that are deleted.
+            // A kubelet that starts gets each of its pods a new token. kube-proxy restarts too: it
+            // backs off for up to a minute after the only API server's restarts, and would go on
+            // sending to the pods that are deleted.
             let mut workers = Restarting::service("kubelet", Vec::new());
             workers.roles = vec![Role::Node];
             workers.request.units.push("kube-proxy.service".into());
@@ -97,12 +100,13 @@ impl StageWork<'_> {
     async fn rewrite_secrets(&self, client: &kube::Client) -> Result<()> {
         let count =
             storage::rewrite(client, &ApiResource::erase::<Secret>(&()), Some(self.lease)).await?;
-        self.session.ui.warn(&format!("rewrote {count} Secrets"));
+        let secrets = if count == 1 { "Secret" } else { "Secrets" };
+        self.session.ui.warn(&format!("rewrote {count} {secrets}"));
         Ok(())
     }
 
-    /// When the stage was first found reached. The time is stored, so that a second command leaves alone the pods that
-    /// the first has restarted.
+    /// When the stage was first found reached. The time is stored, so that a second command leaves
+    /// alone the pods that the first has restarted.
     async fn stage_reached_at(&self, client: &kube::Client) -> Result<Timestamp> {
         let now = api_time(client).await?;
         change_inventory(self.session, |inventory| {
@@ -132,8 +136,8 @@ pub(super) async fn restart_nodes(
     Box::pin(roll(session, &preview, &options, lease)).await
 }
 
-/// API servers only ever add CAs to this ConfigMap, so aggregated API servers would go on accepting the old CA's
-/// clients. Once it is deleted, the API servers write it again with the current CAs.
+/// API servers only ever add CAs to this ConfigMap, so aggregated API servers would go on accepting
+/// the old CA's clients. Once it is deleted, the API servers write it again with the current CAs.
 async fn reset_aggregated_api_trust(client: &kube::Client) -> Result<()> {
     let config_maps = Api::<ConfigMap>::namespaced(client.clone(), "kube-system");
     call_if_found(config_maps.delete("extension-apiserver-authentication", &Default::default()))
@@ -165,7 +169,8 @@ async fn clear_token_secrets(client: &kube::Client) -> Result<()> {
     Ok(())
 }
 
-/// Reads the clock that stamps the pods, which may differ from this host's, from a dry run that creates an object.
+/// Reads the clock that stamps the pods, which may differ from this host's, from a dry run that
+/// creates an object.
 async fn api_time(client: &kube::Client) -> Result<Timestamp> {
     let config_maps = Api::<ConfigMap>::namespaced(client.clone(), "kube-system");
     let metadata = ObjectMeta {
@@ -186,6 +191,6 @@ async fn api_time(client: &kube::Client) -> Result<Timestamp> {
     .await?;
     Ok(created
         .creation_timestamp()
-        .context("the API gives no time")?
+        .context("can't read the API server's clock: its reply has no creationTimestamp")?
         .0)
 }

@@ -1,4 +1,5 @@
-//! Writing every stored object back unchanged, which stores it in its current storage version, under the current key.
+//! Writing every stored object back unchanged, which stores it in its current storage version,
+//! under the current key.
 
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use kube::api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde::Serialize;
 use serde_json::json;
+use windlass_hint::hinted;
 use windlass_k8s::{Pages, call, call_if_found};
 use windlass_retry::retry_until;
 use windlass_spec::SecretName;
@@ -27,7 +29,8 @@ use crate::session::Session;
 /// Events are not rewritten, because they expire within the hour.
 const SKIPPED_RESOURCES: [&str; 2] = ["events", "events.events.k8s.io"];
 const RETRY_TIMEOUT: Duration = Duration::from_secs(15);
-/// A page is written before the next is read, and the token for the next page expires after a few minutes.
+/// A page is written before the next is read, and the token for the next page expires after a few
+/// minutes.
 const PAGE_SIZE: u32 = 200;
 const CONCURRENT_WRITES: usize = 8;
 
@@ -70,7 +73,8 @@ impl StoredResource {
     }
 }
 
-/// `only` names resources, with or without their group. Without a lease, the objects are only counted.
+/// `only` names resources, with or without their group. Without a lease, the objects are only
+/// counted.
 pub async fn rewrite_storage(
     session: &Session,
     only: &[String],
@@ -83,9 +87,10 @@ pub async fn rewrite_storage(
         .iter()
         .find(|name| !resources.iter().any(|resource| resource.has_name(name)))
     {
-        bail!(
-            "the cluster stores no resource {unknown:?}\nhint: `kubectl api-resources` lists them"
-        );
+        bail!(hinted(
+            format!("the cluster stores no resource {unknown:?}"),
+            "run `kubectl api-resources` to list them"
+        ));
     }
     resources.retain(|resource| only.is_empty() || only.iter().any(|name| resource.has_name(name)));
 
@@ -101,7 +106,8 @@ pub async fn rewrite_storage(
     let mut rewritten = Vec::new();
     for StoredResource { name, resource } in resources {
         session.ui.doing(&format!("{verb} {name}"));
-        // The CRD is read before its objects, so that a change of its storage version meanwhile is noticed.
+        // The CRD is read before its objects, so that a change of its storage version meanwhile is
+        // noticed.
         let crd = call_if_found(crds.get(&name)).await?;
         let objects = rewrite(&client, &resource, lease)
             .await
@@ -121,7 +127,8 @@ pub async fn rewrite_storage(
     Ok(rewritten)
 }
 
-/// Any API server may handle a write, so all of them must store the same version under the same key.
+/// Any API server may handle a write, so all of them must store the same version under the same
+/// key.
 async fn require_uniform_api_servers(session: &Session) -> Result<()> {
     let pins = Configs::new(session.state())
         .of_pins(&active_revisions(session).await?)
@@ -129,7 +136,11 @@ async fn require_uniform_api_servers(session: &Session) -> Result<()> {
     ensure!(
         pins.iter()
             .all(|pin| pin.kubernetes_version.minor() == pins[0].kubernetes_version.minor()),
-        "the API servers are of different minors, and would store different versions\nhint: finish the roll first"
+        hinted(
+            "the API servers run different minor versions, and would store objects in \
+             different API versions",
+            "run `windlass up --yes` to finish the rolling update first"
+        )
     );
     let current = inventory(session)
         .await?
@@ -141,7 +152,11 @@ async fn require_uniform_api_servers(session: &Session) -> Result<()> {
     });
     ensure!(
         have_current_config,
-        "an API server does not have the current encryptionconfig, and would store under another key\nhint: finish the roll first"
+        hinted(
+            "an API server does not have the current encryptionconfig, and would encrypt \
+             objects with another key",
+            "run `windlass up --yes` to finish the rolling update first"
+        )
     );
     Ok(())
 }
@@ -179,7 +194,8 @@ async fn stored_resources(client: &kube::Client) -> Result<Vec<StoredResource>> 
     Ok(found)
 }
 
-/// Records in a CRD that all its objects now have its storage version, so that its older versions can be dropped.
+/// Records in a CRD that all its objects now have its storage version, so that its older versions
+/// can be dropped.
 async fn trim_stored_versions(
     crds: &Api<CustomResourceDefinition>,
     name: &str,
@@ -188,7 +204,10 @@ async fn trim_stored_versions(
     let now = call(crds.get(name)).await?;
     ensure!(
         now.metadata.generation == before.metadata.generation,
-        "{name} was redefined meanwhile\nhint: run the command again"
+        hinted(
+            format!("CRD {name} changed while its objects were rewritten"),
+            "run the command again"
+        )
     );
     let stored: Vec<&String> = now
         .spec
@@ -243,9 +262,10 @@ async fn write_back(
     let write = async || match call(api.replace(&name, &Default::default(), object)).await {
         // Somebody else has written or deleted the object since it was read, which does as well.
         Err(error) if matches!(error.status_code(), Some(404 | 409)) => Ok(()),
-        written => written.map(drop),
+        Err(error) => Err(error),
+        Ok(_) => Ok(()),
     };
     retry_until(RETRY_TIMEOUT, |_| (), write)
         .await
-        .with_context(|| format!("{name} is refused"))
+        .with_context(|| format!("the API refuses the update of {name}"))
 }

@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use anyhow::{Result, anyhow};
 use windlass_assets::Cache;
+use windlass_hint::hinted;
 use windlass_pki::Keyring;
 use windlass_pki::kubeconfig::Kubeconfigs;
 use windlass_provider::{Backend, NodeStorage, ProviderContext, SelfHosted, node_storage_in_store};
@@ -17,8 +18,8 @@ pub use self::ui::Ui;
 
 type BuildBackend = dyn Fn(Platform, &ProviderContext) -> Result<Backend>;
 
-/// Operations are functions that take a session. It remembers only what must not be asked for twice, so it must not
-/// outlive its command.
+/// Operations are functions that take a session. It remembers only what must not be asked for
+/// twice, so it must not outlive its command.
 pub struct Session {
     pub store: Store,
     pub name: ClusterName,
@@ -29,14 +30,15 @@ pub struct Session {
     /// One more place to look for backups, from `--backup-store`.
     pub backup_store: Option<String>,
     build_backend: Rc<BuildBackend>,
-    /// A cluster has one platform, but a command may learn it from the manifest, from the lockfile or from a backup.
+    /// A cluster has one platform, but a command may learn it from the manifest, from the lockfile
+    /// or from a backup.
     backends: RefCell<Vec<(Platform, Rc<Backend>)>>,
     /// The operator is asked for the passphrase only once.
     pub(crate) passphrase: OnceCell<Secret>,
     /// Opening the keyring costs a key derivation or a call to a KMS.
     pub(crate) keyring: RefCell<Option<Keyring>>,
-    /// Whether this command has come as far as syncing the keys, which every apply and roll does. From then on it
-    /// leaves a checkpoint even if it fails.
+    /// Whether this command has come as far as syncing the keys, which every apply and roll does.
+    /// From then on it leaves a checkpoint even if it fails.
     pub(crate) has_changed_machines: Cell<bool>,
 }
 
@@ -67,7 +69,8 @@ impl Session {
         }
     }
 
-    /// A session for the same store and name that remembers nothing, for work on the next cluster of that name.
+    /// A session for the same store and name that remembers nothing, for work on the next cluster
+    /// of that name.
     pub(crate) fn renewed(&self, ui: Rc<dyn Ui>) -> Self {
         let build_backend = self.build_backend.clone();
         Self::new(
@@ -114,23 +117,26 @@ impl Session {
         Ok(backend)
     }
 
-    /// A backend is bound to the id and the region of the first cluster that it is asked about. So a deleted cluster
-    /// of the same name needs its own.
+    /// Builds a backend that has cached nothing. A backend is bound to the id and the region of the
+    /// first cluster that it is asked about, so a deleted cluster of the same name needs its own.
     pub(crate) fn separate_backend(&self, platform: Platform) -> Result<Rc<Backend>> {
         Ok(Rc::new((self.build_backend)(platform, &self.context())?))
     }
 
-    /// Drops what the backend has cached, for a command that watches while others change the cluster.
+    /// Drops what the backend has cached, for a command that watches while others change the
+    /// cluster.
     pub fn forget_backend(&mut self) {
         self.backends.get_mut().clear();
     }
 
-    /// For an operation that needs the machines or their agents.
+    /// Returns the backend for an operation that needs the machines or their agents, and fails for
+    /// a managed cluster.
     pub(crate) fn self_hosted(&self, lock: &Lockfile) -> Result<SelfHosted> {
         Ok(self.backend(lock.platform)?.self_hosted()?.clone())
     }
 
-    /// A managed cluster has no agents, but its backups and dumps are looked for where a cloud's would be.
+    /// A managed cluster has no agents, but its backups and dumps are looked for where a cloud's
+    /// would be.
     pub(crate) fn node_storage(&self, lock: &Lockfile) -> Result<NodeStorage> {
         let storage = self.backend(lock.platform)?.node_storage(lock);
         Ok(storage.unwrap_or_else(|| node_storage_in_store(&self.store, &self.name, lock)))
@@ -143,10 +149,9 @@ impl Session {
     }
 
     pub(crate) fn not_found(&self) -> anyhow::Error {
-        anyhow!(
-            "there is no cluster {} in {}\nhint: `windlass get clusters` lists those that are",
-            self.name,
-            self.store
-        )
+        anyhow!(hinted(
+            format!("there is no cluster {} in {}", self.name, self.store),
+            "`windlass get clusters` lists the clusters in that store"
+        ))
     }
 }

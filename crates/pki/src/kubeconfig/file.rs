@@ -1,4 +1,4 @@
-//! Reading and writing kubeconfig files as kubectl does: a list of files, each with its lock.
+//! Reading and writing kubeconfig files as kubectl does, with its search order and its lock files.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
@@ -15,7 +15,7 @@ use super::entries::{self, Endpoint, Exported, LISTS, User};
 
 const CURRENT: &str = "current-context";
 const LOCK_MARK: &str = "windlass\n";
-const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The files that `KUBECONFIG` lists. kubectl takes each entry from the first file that has it.
 #[derive(Debug, Clone)]
@@ -43,7 +43,7 @@ impl Kubeconfigs {
         Ok(None)
     }
 
-    /// The file that holds this cluster's entries, or will.
+    /// Returns the file that holds this cluster's entries, or that will hold them.
     pub fn file_for(&self, name: &ClusterName) -> Result<&Path, Error> {
         let has = |config: &Value| {
             ["contexts", "clusters"]
@@ -57,13 +57,13 @@ impl Kubeconfigs {
         Ok(self.first_with(has)?.map_or(existing, |(path, _)| path))
     }
 
-    /// Fails if an export would: before a cluster is made, rather than after.
+    /// Fails if an export would fail, so that the operator hears of it before a cluster is created.
     pub fn check(
         &self,
         name: &ClusterName,
-        authority: Option<&str>,
+        ca_bundle: Option<&str>,
         user: Option<&str>,
-        makes_admin: bool,
+        writes_user: bool,
     ) -> Result<(), Error> {
         if let Some(user) = user {
             let found =
@@ -71,7 +71,7 @@ impl Kubeconfigs {
             found.ok_or_else(|| Error::NoSuchUser(user.to_owned()))?;
         }
         let path = self.file_for(name)?;
-        match entries::in_the_way(&read(path)?, name.as_str(), authority, makes_admin) {
+        match entries::conflicting_entry(&read(path)?, name.as_str(), ca_bundle, writes_user) {
             Some(entry) => Err(Error::NameTaken {
                 path: path.into(),
                 entry,
@@ -80,7 +80,8 @@ impl Kubeconfigs {
         }
     }
 
-    /// The context becomes current when it first gets a user, or when no context is current.
+    /// Writes the cluster's entries. Its context becomes current when it first gets a user, or when
+    /// no context is current.
     pub fn export(&self, endpoint: &Endpoint, user: &User) -> Result<Exported, Error> {
         let name = endpoint.name.as_str();
         let named = if let User::Named(user) = user {
@@ -88,12 +89,12 @@ impl Kubeconfigs {
         } else {
             None
         };
-        let makes_admin = !matches!(user, User::Untouched | User::Named(_));
+        let writes_user = !matches!(user, User::Untouched | User::Named(_));
         self.check(
             &endpoint.name,
-            Some(&format!("{}{}", endpoint.authority, endpoint.former)),
+            Some(&format!("{}{}", endpoint.ca_bundle, endpoint.former_cas)),
             named,
-            makes_admin,
+            writes_user,
         )?;
         let path = self.file_for(&endpoint.name)?;
         let current = self.first_with(|config| {
@@ -122,25 +123,25 @@ impl Kubeconfigs {
         })
     }
 
-    /// Removes the cluster's entries. Those of another cluster with the same name stay. A file that can't be changed
-    /// does not keep the others from it, and its error is returned.
+    /// Removes the cluster's entries, and leaves those of another cluster with the same name. If a
+    /// file can't be changed, its error is returned and the other files are still changed.
     #[must_use]
-    pub fn remove(&self, name: &ClusterName, authority: &str) -> Vec<Error> {
-        let (mut contexts, mut errors) = (Vec::new(), Vec::new());
+    pub fn remove(&self, name: &ClusterName, ca_bundle: &str) -> Vec<Error> {
+        let mut contexts = Vec::new();
+        let mut errors = Vec::new();
         for path in self.paths() {
             let removed = read(path).and_then(|config| {
                 match entries::body(&config, "clusters", name.as_str()) {
                     Value::Object(_) => edit(path, |config| {
-                        entries::remove(config, name.as_str(), authority)
+                        entries::remove(config, name.as_str(), ca_bundle)
                     }),
                     _ => Ok(Vec::new()),
                 }
             });
-            contexts.extend(
-                removed
-                    .map_err(|error| errors.push(error))
-                    .unwrap_or_default(),
-            );
+            match removed {
+                Ok(removed) => contexts.extend(removed),
+                Err(error) => errors.push(error),
+            }
         }
         for path in self
             .paths()
@@ -195,6 +196,7 @@ fn read_document(path: &Path) -> Result<Document, Error> {
     Ok(document)
 }
 
+/// Changes a kubeconfig under its lock. The file is rewritten only if its contents change.
 fn edit<T>(path: &Path, change: impl FnOnce(&mut Value) -> T) -> Result<T, Error> {
     let io = |source| Error::Io {
         path: path.into(),
@@ -230,8 +232,8 @@ fn folder_of(path: &Path) -> &Path {
         .unwrap_or(Path::new("."))
 }
 
-/// kubectl's lock: a file named `<kubeconfig>.lock`. Ours is marked and held with `flock`, so that one which a killed
-/// Windlass left can be told from one in use.
+/// kubectl's lock, which is a file named `<kubeconfig>.lock`. Windlass also marks its lock files
+/// and holds them with `flock`, so that one left by a killed process can be told from one in use.
 struct Lock {
     path: PathBuf,
     _held: File,
@@ -247,7 +249,7 @@ impl Lock {
                 source,
             })? {
                 Some(held) => return Ok(Self { path, _held: held }),
-                None if started.elapsed() > LOCK_PATIENCE => return Err(Error::Locked(path)),
+                None if started.elapsed() > LOCK_TIMEOUT => return Err(Error::Locked(path)),
                 None => std::thread::sleep(Duration::from_millis(20)),
             }
         }
@@ -264,12 +266,14 @@ impl Lock {
         }
     }
 
+    /// Takes over a lock file that a killed Windlass left behind.
     fn inherit(path: &Path) -> Option<File> {
         let mut file = File::open(path).ok()?;
         let mut mark = String::new();
         file.try_lock().ok()?;
         file.read_to_string(&mut mark).ok()?;
-        // A holder that finished has emptied the file, so a mark that is still there is a dead holder's.
+        // A holder that finished has emptied the file, so a mark that is still there is a dead
+        // holder's.
         (mark == LOCK_MARK).then_some(file)
     }
 }

@@ -1,4 +1,4 @@
-//! The operator's kubeconfig: one cluster's entries change, and all else stays.
+//! Editing the operator's kubeconfig. One cluster's entries change, and everything else stays.
 
 mod entries;
 mod file;
@@ -17,7 +17,7 @@ pub enum Error {
     },
     #[error("{} is not a kubeconfig: {cause}", path.display())]
     Malformed { path: PathBuf, cause: String },
-    #[error("another program holds {}", .0.display())]
+    #[error("another process holds the lock {}", .0.display())]
     Locked(PathBuf),
     #[error(
         "{} has {entry}",
@@ -33,7 +33,7 @@ impl Error {
     pub fn hint(&self) -> Option<&'static str> {
         Some(match self {
             Self::Malformed { .. } => "repair it, or set KUBECONFIG to another file",
-            Self::Locked(_) => "if none is running, remove that file",
+            Self::Locked(_) => "if no kubectl or windlass is running, delete that file",
             Self::NameTaken { .. } => {
                 "rename that entry, choose another name, or set KUBECONFIG to another file"
             }

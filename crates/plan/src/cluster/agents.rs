@@ -1,4 +1,5 @@
-//! The phase that decides which binary each machine should run as its agent, and which machines run another.
+//! The phase that decides which binary each machine should run as its agent, and which machines run
+//! another.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +8,8 @@ use windlass_spec::{Architecture, Cluster, Instance, Lockfile};
 use crate::nodes::{NodeState, in_order};
 use crate::revisions::AgentBuild;
 
-/// The architectures whose nodes run the command's own binary, because `spec.assets.agents` names none for them.
+/// The architectures whose nodes run the command's own binary, because `spec.assets.agents` names
+/// none for them.
 pub fn unpinned_architectures(cluster: &Cluster, lock: &Lockfile) -> BTreeSet<Architecture> {
     cluster
         .groups
@@ -17,7 +19,8 @@ pub fn unpinned_architectures(cluster: &Cluster, lock: &Lockfile) -> BTreeSet<Ar
         .collect()
 }
 
-/// The agent for each architecture: the one in `spec.assets.agents`, or else the command's, which has `checksum`.
+/// The agent for each architecture: the one in `spec.assets.agents`, or else the command's, which
+/// has `checksum`.
 pub(super) fn wanted_agents(
     cluster: &Cluster,
     lock: &Lockfile,

@@ -1,5 +1,5 @@
-//! The phase that explains the step `config`. A reviewer learns nothing from one hash changing to another, so the step
-//! lists the fields of the manifest and the addons behind them.
+//! The phase that explains the step `config`. A reviewer learns nothing from one hash changing to
+//! another, so the step lists the fields of the manifest and the addons behind them.
 
 use serde_json::{Value, json};
 use windlass_addons::Release;
@@ -28,10 +28,10 @@ pub(super) fn explain(
     step.destructive = changes_encryption_config(old, new, configs)?;
     step.changes = group_changes(old, new, configs)?;
     step.changes
-        .extend(diff("", &json!(old.upkeep), &json!(new.upkeep)));
+        .extend(diff("", &json!(old.maintenance), &json!(new.maintenance)));
     if old.agents != new.agents {
         step.changes.push(Change::note(
-            "the agents of running machines move to this Windlass in place, control planes first",
+            "the agents on running machines are updated in place, control planes first",
         ));
     }
     step.changes
@@ -87,8 +87,8 @@ fn uninstalls_a_release(old: &[Release], new: &[Release]) -> bool {
     })
 }
 
-/// Lists the changes that all groups share, then the groups that come or go, and then each group's own changes under
-/// `groups.<name>`.
+/// Lists the changes that all groups share, then the groups that come or go, and then each group's
+/// own changes under `groups.<name>`.
 fn group_changes(
     old: &ActiveRevisions,
     new: &ActiveRevisions,
@@ -159,9 +159,9 @@ fn held_configs_note(old: &ActiveRevisions, new: &ActiveRevisions) -> Option<Cha
         return None;
     }
     Some(Change::note(if new.held.is_empty() {
-        "new workers get their groups' configs again"
+        "new workers get their group's latest config again"
     } else {
-        "new workers keep the old version until the control planes have rolled"
+        "new workers keep the old version until the control planes are updated"
     }))
 }
 
@@ -171,11 +171,12 @@ fn held_addons_note(old: &ActiveRevisions, new: &ActiveRevisions) -> Option<Chan
     }
     Some(Change::note(match &new.held_addons {
         Some(held) if held.until_rolled => {
-            "the pod network and node-local DNS stay as they are until the nodes have rolled"
+            "the pod network and node-local DNS stay unchanged until the nodes are updated"
         }
         Some(_) => {
-            "the addons keep the versions for the old minor until the control planes have rolled"
+            "the addons keep their versions for the old Kubernetes until the control planes are \
+             updated"
         }
-        None => "the addons that waited for a roll go ahead",
+        None => "the addon changes that waited for a rolling update are applied",
     }))
 }

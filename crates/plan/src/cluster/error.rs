@@ -15,10 +15,12 @@ pub enum Error {
     MissingAddons(Revision),
     #[error(transparent)]
     DamagedAddons(#[from] serde_json::Error),
-    /// The manifest gives an existing etcd member to another instance, or takes it from its instance. Either would
-    /// leave two machines with a claim to one member's data.
+    /// The manifest gives an existing etcd member to another instance, or takes it from its
+    /// instance. Either would leave two machines with a claim to one member's data.
     #[error(
-        "{wanted} can't have this role or etcd member while {existing} exists as it is\nhint: use a new name"
+        "the manifest's instance {wanted} conflicts with the existing control plane {existing}: \
+         a control plane can't change its role or its etcd member, or pass that member to another \
+         instance"
     )]
     RivalEtcdMember { wanted: String, existing: String },
 }

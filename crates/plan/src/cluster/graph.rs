@@ -62,7 +62,7 @@ impl Graph<'_> {
                 settings.kms_key.as_deref(),
                 settings.has_passphrase,
             ),
-            "the authorities, and the keys for tokens and Secrets",
+            "the CAs, and the keys for service account tokens and Secrets",
         );
         let config = Desired::new(
             self.id(ResourceKind::Config),
@@ -72,12 +72,12 @@ impl Graph<'_> {
         let agent = Desired::new(
             self.agent_id(),
             json!({}),
-            "this program, which new machines run as their agent",
+            "the windlass binary, which new machines run as their agent",
         );
         let key_sync = Desired::new(
             self.id(ResourceKind::KeySync),
             json!({}),
-            "the control planes' own copy of the keys",
+            "the control planes' copy of the keys",
         );
 
         let mut desired = vec![keys, config.needs([self.id(ResourceKind::Keys)])];
@@ -89,13 +89,32 @@ impl Graph<'_> {
                 .needs([self.id(ResourceKind::Config)]),
         );
         for resource in others {
-            desired.push(resource.clone().needs(self.machine_prerequisites()));
+            let mut resource = resource.clone().needs(self.machine_prerequisites());
+            if let Some(purpose) = self.purpose_of_instance(&resource) {
+                resource.purpose = purpose;
+            }
+            desired.push(resource);
         }
         desired
     }
 
-    /// The step `agents` updates the agents of running machines in place. It comes before any instance's step, so that
-    /// a new machine never joins through a control plane whose agent is older than its own.
+    /// Names the field of the manifest that asks for an instance.
+    fn purpose_of_instance(&self, resource: &Desired) -> Option<String> {
+        let name = &resource.facts.instance.as_ref()?.group;
+        let group = self
+            .cluster
+            .groups
+            .iter()
+            .find(|group| group.name == *name)?;
+        Some(match group.hosts {
+            Some(_) => format!("group {name} lists this host"),
+            None => format!("group {name} has minSize {}", group.size),
+        })
+    }
+
+    /// The step `agents` updates the agents of running machines in place. It comes before any
+    /// instance's step, so that a new machine never joins through a control plane whose agent is
+    /// older than its own.
     fn add_agent_update(&self, desired: &mut Vec<Desired>, observed: &mut Vec<Observed>) {
         let id = self.id(ResourceKind::Agents);
         for resource in desired.iter_mut() {
@@ -112,7 +131,7 @@ impl Graph<'_> {
             .map(|instance| instance.name.as_str())
             .collect();
         let reason = format!(
-            "the agent of {} is another Windlass, and is replaced in place",
+            "the agent on {} is a different build of Windlass, and is updated in place",
             names.join(", ")
         );
         observed.push(Observed::new(id, json!({})).condition(Condition::NeedsRepair(reason)));
@@ -121,7 +140,8 @@ impl Graph<'_> {
     fn observed_key_sync(&self) -> Option<Observed> {
         let snapshot = self.snapshot;
         let receipt = snapshot.key_sync_receipt.as_ref()?;
-        // Storage that the plan creates, such as that of a new host, is empty whatever the receipt says.
+        // Storage that the plan creates, such as that of a new host, is empty whatever the receipt
+        // says.
         let exists = |id: &ResourceId| {
             snapshot
                 .resources
@@ -139,7 +159,7 @@ impl Graph<'_> {
             return Some(key_sync);
         }
         Some(key_sync.condition(Condition::NeedsRepair(
-            "the machines' copy is behind the store".into(),
+            "the control planes' copy of the keys or the state is out of date".into(),
         )))
     }
 

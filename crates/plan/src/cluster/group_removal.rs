@@ -1,4 +1,5 @@
-//! Cutting a plan down to the removal of instance groups, so that `delete instancegroup` changes no other machine.
+//! Cutting a plan down to the removal of instance groups, so that `delete instancegroup` changes no
+//! other machine.
 
 use std::collections::HashSet;
 
@@ -6,14 +7,15 @@ use crate::kind::ResourceKind;
 use crate::resource::ResourceId;
 use crate::steps::{Action, Plan, Step};
 
-/// The plan both adds and removes control planes. Without the additions, the removal could cost etcd its quorum.
+/// The plan both adds and removes control planes. Without the additions, the removal could cost
+/// etcd its quorum.
 #[derive(Debug, PartialEq, Eq)]
 pub struct EtcdWouldShrink;
 
 /// Returns the steps that remove `groups`, or `None` if the whole plan should be applied.
 ///
-/// When nothing else is pending, the whole plan is better: its new config goes first, and may have to move cluster DNS
-/// to the control planes before the last workers go.
+/// When nothing else is pending, the whole plan is better: its new config goes first, and may have
+/// to move cluster DNS to the control planes before the last workers go.
 pub fn narrow_to_removal_of(
     plan: &Plan,
     groups: &[String],

@@ -1,5 +1,5 @@
-//! The phases that add what a provider can't know about its instances: which must be replaced or repaired, and which
-//! removals an earlier command left unfinished.
+//! The phases that add what a provider can't know about its instances: which must be replaced or
+//! repaired, and which removals an earlier command left unfinished.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -13,8 +13,8 @@ use crate::resource::{Condition, Observed, ResourceId};
 use crate::revisions::ActiveRevisions;
 use crate::roll::Mark;
 
-/// A kubelet must never be of a newer minor version than an API server. That can only happen after the restore of a
-/// backup from before an upgrade, since nothing else lowers the pins.
+/// A kubelet must never be of a newer minor version than an API server. That can only happen after
+/// the restore of a backup from before an upgrade, since nothing else lowers the pins.
 pub(super) fn replace_newer_kubelets(
     nodes: &[NodeState],
     next: &ActiveRevisions,
@@ -39,8 +39,8 @@ pub(super) fn replace_newer_kubelets(
     Ok(())
 }
 
-/// Gives each machine of a group that has left the manifest a step of its own, so that it is drained, and leaves etcd,
-/// before the cloud deletes the group. Returns the nodes that stay.
+/// Gives each machine of a group that has left the manifest a step of its own, so that it is
+/// drained, and leaves etcd, before the cloud deletes the group. Returns the nodes that stay.
 pub(super) fn review_scaling_groups(
     cluster: &Cluster,
     nodes: &[NodeState],
@@ -69,7 +69,8 @@ pub(super) fn review_scaling_groups(
     kept
 }
 
-/// Returns the nodes that the plan neither deletes nor replaces, as they will be once it is applied.
+/// Returns the nodes that the plan neither deletes nor replaces, as they will be once it is
+/// applied.
 pub(super) fn review_named_machines(
     cluster: &Cluster,
     nodes: &[NodeState],
@@ -164,11 +165,12 @@ fn refuse_rival_etcd_member(
 fn condition(node: &NodeState, wanted: &Instance) -> Option<Condition> {
     if node.mark == Some(Mark::Removing) {
         return Some(Condition::NeedsReplacing(
-            "its removal was begun, and can't be undone".into(),
+            "an earlier command began to remove it, which can't be undone".into(),
         ));
     }
     let machine = node.machine.as_ref()?;
-    // Such a worker has run no workload, and a new machine gets a new join token, should its own have expired.
+    // Such a worker has run no workload, and a new machine gets a new join token, should its own
+    // have expired.
     if node.instance.role == Role::Node
         && let Some(failure) = &machine.join_failure
     {
@@ -177,9 +179,9 @@ fn condition(node: &NodeState, wanted: &Instance) -> Option<Condition> {
         )));
     }
     let repair = if node.instance.group != wanted.group {
-        format!("it leaves group {}", node.instance.group)
+        format!("it moves out of group {}", node.instance.group)
     } else if node.is_surge {
-        "it was a roll's spare, and now stays".into()
+        "it was a surge node, and its group has grown to include it".into()
     } else if node.is_cordoned && node.mark.is_none() && machine.is_running {
         "an interrupted drain left it cordoned".into()
     } else {

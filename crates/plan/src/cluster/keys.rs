@@ -1,4 +1,5 @@
-//! How the keys, and the control planes' copy of them, appear in a plan. No key is ever part of one.
+//! How the keys, and the control planes' copy of them, appear in a plan. No key is ever part of
+//! one.
 
 use serde_json::{Value, json};
 use windlass_spec::{Lockfile, Revision};
@@ -17,7 +18,8 @@ pub struct SyncedKeys {
 }
 
 impl SyncedKeys {
-    /// A hash that changes whenever there is something new to copy. It is stored, so its form must not change.
+    /// A hash that changes whenever there is something new to copy. It is stored, so its form must
+    /// not change.
     pub fn receipt(&self, lock: &Lockfile, active: Option<&ActiveRevisions>) -> Revision {
         let state = self.includes_state.then_some((lock, active));
         Revision::of(&(&self.versions, self.etcd_epoch, state))

@@ -1,4 +1,5 @@
-//! The phases of a plan for a cluster whose cloud runs the control plane. It has no keys, configs or agents of ours.
+//! The phases of a plan for a cluster whose cloud runs the control plane. It has no keys, configs
+//! or agents of ours.
 
 use windlass_spec::Cluster;
 
@@ -22,8 +23,8 @@ pub(super) fn plan(cluster: &Cluster, snapshot: &ManagedSnapshot) -> Result<Clus
     })
 }
 
-/// The API is asked only about a version that no apply has begun on. Otherwise something that it says could strand an
-/// upgrade halfway.
+/// The API is asked only about a version that no apply has begun on. Otherwise something that it
+/// says could strand an upgrade halfway.
 pub(super) fn question(cluster: &Cluster, snapshot: &ManagedSnapshot) -> Option<UpgradeQuestion> {
     let wanted = &cluster.kubernetes_version;
     let running = snapshot.control_plane_version.as_ref()?;
@@ -63,14 +64,15 @@ fn addons_left_behind(cluster: &Cluster) -> Option<Finding> {
         .collect();
     let message = format!("these add-ons would not be upgraded: {}", fields.join(", "));
     let fix = format!(
-        "have EKS take them over, which resets changes made to them by hand: `windlass edit cluster --name {}{settings}`; \
-         write false for one that you upgrade yourself",
+        "let EKS manage them, which resets any manual changes to them: `windlass edit cluster \
+         --name {}{settings}`; write false for one that you upgrade yourself",
         cluster.name
     );
     Some(Finding::new(Check::Addons, message, fix))
 }
 
-/// "No longer in the manifest" would be wrong for a pool that goes because its group gets a new one.
+/// "No longer in the manifest" would be wrong for a pool that goes because its group gets a new
+/// one.
 fn explain_pool_deletions(plan: &mut Plan) {
     let groups_with_new_pool: Vec<String> = plan
         .steps
@@ -84,8 +86,9 @@ fn explain_pool_deletions(plan: &mut Plan) {
         .filter(|step| step.action == Action::Delete)
     {
         if step.resource.kind == ResourceKind::PoolNodes {
-            step.reason =
-                "they are drained first, one at a time, under their PodDisruptionBudgets".into();
+            step.reason = "the pool's nodes are drained first, one at a time, respecting \
+                           PodDisruptionBudgets"
+                .into();
         } else if let Some(group) = &step.facts.group
             && groups_with_new_pool.contains(group)
         {

@@ -1,6 +1,7 @@
 //! The cluster planner: from a resolved manifest and a [`Snapshot`] to the steps of an apply.
 //!
-//! It does no I/O, and has no clock and no randomness, so the same input always gives the same plan. A caller
+//! It does no I/O, and has no clock and no randomness, so the same input always gives the same
+//! plan. A caller
 //!
 //! 1. collects a snapshot from the store and the provider,
 //! 2. adds the stored documents that [`needed_documents`] names,
@@ -47,8 +48,8 @@ pub fn plan(cluster: &Cluster, snapshot: &Snapshot) -> Result<ClusterPlan, Error
     }
 }
 
-/// What the pre-flight checks must learn from the Kubernetes API. Only a new version of Kubernetes raises a question, so
-/// every other plan can be made while the API is down.
+/// What the pre-flight checks must learn from the Kubernetes API. Only a new version of Kubernetes
+/// raises a question, so every other plan can be made while the API is down.
 pub fn upgrade_question(
     cluster: &Cluster,
     snapshot: &Snapshot,

@@ -11,8 +11,8 @@ use crate::configs::{ConfigSet, MissingConfig};
 use crate::revisions::ActiveRevisions;
 use crate::upgrade::{Check, Finding, NodeFacts, Upgrade};
 
-/// The API is asked only about a version that no active config has yet. Otherwise something that it says could strand
-/// an upgrade halfway.
+/// The API is asked only about a version that no active config has yet. Otherwise something that it
+/// says could strand an upgrade halfway.
 pub(super) fn question(
     cluster: &Cluster,
     snapshot: &SelfHostedSnapshot,
@@ -79,7 +79,8 @@ pub(super) fn sort(findings: &mut [Finding]) {
     findings.sort_by_key(|finding| (!finding.required, finding.check));
 }
 
-/// A control plane that is updated in place runs its new config before its pin moves, so both count.
+/// A control plane that is updated in place runs its new config before its pin moves, so both
+/// count.
 fn control_plane_configs<'a>(
     snapshot: &SelfHostedSnapshot,
     running: &ActiveRevisions,
@@ -125,12 +126,13 @@ fn node_facts(
     Ok(facts)
 }
 
-/// The addons whose makers do not support the new version of Kubernetes.
+/// The addons whose upstream projects do not support the new version of Kubernetes.
 fn unsupported_addons(cluster: &Cluster) -> impl Iterator<Item = Finding> {
     windlass_addons::addons(cluster, cluster.kubernetes_version.minor())
         .into_iter()
-        .filter_map(|addon| addon.doubt)
-        .map(|doubt| {
-            Finding::new(Check::Addons, doubt.message, doubt.fix).required_if(doubt.is_certain)
+        .filter_map(|addon| addon.compatibility_warning)
+        .map(|warning| {
+            Finding::new(Check::Addons, warning.message, warning.fix)
+                .required_if(warning.is_certain)
         })
 }

@@ -1,10 +1,10 @@
-//! The phases that choose the next [`ActiveRevisions`]: which configs and addons take effect now, and which wait for
-//! a roll.
+//! The phases that choose the next [`ActiveRevisions`]: which configs and addons take effect now,
+//! and which wait for a roll.
 //!
-//! Take an upgrade from 1.34 to 1.35. The apply leaves each control plane pinned to its 1.34 config, and the roll moves
-//! the pins one by one. A worker that joined meanwhile with a 1.35 kubelet would be newer than an API server, which
-//! Kubernetes does not support. So the workers' 1.35 configs, and the addons for 1.35, are held until the last pin has
-//! moved.
+//! Take an upgrade from 1.34 to 1.35. The apply leaves each control plane pinned to its 1.34
+//! config, and the roll moves the pins one by one. A worker that joined meanwhile with a 1.35
+//! kubelet would be newer than an API server, which Kubernetes does not support. So the workers'
+//! 1.35 configs, and the addons for 1.35, are held until the last pin has moved.
 
 use std::collections::BTreeMap;
 
@@ -23,8 +23,9 @@ use crate::skew;
 
 /// The active revisions, if a cluster has run with them.
 ///
-/// Pins protect etcd's data. Before etcd has first started, and between the two halves of a restore, there is no data
-/// to protect, so the control planes go straight to their groups' configs.
+/// Pins protect etcd's data. Before etcd has first started, and between the two halves of a
+/// restore, there is no data to protect, so the control planes go straight to their groups'
+/// configs.
 pub(super) fn running_revisions(snapshot: &SelfHostedSnapshot) -> Option<&ActiveRevisions> {
     let has_control_plane = snapshot
         .nodes
@@ -45,8 +46,8 @@ pub(super) fn running_revisions(snapshot: &SelfHostedSnapshot) -> Option<&Active
     snapshot.active_revisions.as_ref()
 }
 
-/// An existing pin never moves here. A member that has left the manifest keeps its pin until it has left etcd, because
-/// its machine may have to start again before then.
+/// An existing pin never moves here. A member that has left the manifest keeps its pin until it has
+/// left etcd, because its machine may have to start again before then.
 pub(super) fn choose_pins(
     cluster: &Cluster,
     nodes: &[NodeState],
@@ -69,8 +70,9 @@ pub(super) fn choose_pins(
     pins
 }
 
-/// Holds the workers' new configs back while any pin is older than the manifest's version. Until then a group keeps
-/// its present config, and a new group gets its own settings with the oldest control plane's binaries.
+/// Holds the workers' new configs back while any pin is older than the manifest's version. Until
+/// then a group keeps its present config, and a new group gets its own settings with the oldest
+/// control plane's binaries.
 pub(super) fn hold_worker_configs(
     cluster: &Cluster,
     targets: &Targets,
@@ -97,7 +99,7 @@ pub(super) fn hold_worker_configs(
         let interim = match running.and_then(|running| running.groups.get(&group.name)) {
             Some(present) => present.clone(),
             None => {
-                let config = configs.get(target)?.with_programs_of(&oldest);
+                let config = configs.get(target)?.with_binaries_of(&oldest);
                 configs.add(config)
             }
         };
@@ -107,8 +109,9 @@ pub(super) fn hold_worker_configs(
     Ok(())
 }
 
-/// Holds the new addon list back while an API server is of an older minor version, or while a node relies on a release
-/// that the list changes. Returns the list that is in effect until then, if that is another.
+/// Holds the new addon list back while an API server is of an older minor version, or while a node
+/// relies on a release that the list changes. Returns the list that is in effect until then, if
+/// that is another.
 pub(super) fn hold_addons(
     cluster: &Cluster,
     snapshot: &SelfHostedSnapshot,

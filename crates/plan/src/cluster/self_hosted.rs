@@ -80,7 +80,7 @@ impl<'a> Planner<'a> {
             addons: self.targets.addons_revision.clone(),
             held: BTreeMap::new(),
             held_addons: None,
-            upkeep: self.cluster.upkeep,
+            maintenance: self.cluster.maintenance,
             proposal: stored.and_then(|stored| stored.proposal.clone()),
             agents: match self.snapshot.machine_kind {
                 MachineKind::Named => BTreeMap::new(),

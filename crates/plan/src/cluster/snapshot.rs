@@ -1,4 +1,5 @@
-//! The planner's input: everything that was read from the store, the provider and the Kubernetes API.
+//! The planner's input: everything that was read from the store, the provider and the Kubernetes
+//! API.
 
 use std::collections::BTreeMap;
 
@@ -40,9 +41,11 @@ pub struct Resources {
 
 #[derive(Debug, Clone)]
 pub enum MachineKind {
-    /// The manifest decides each machine's name, so each is a resource of the plan. SSH hosts are of this kind too.
+    /// The manifest decides each machine's name, so each is a resource of the plan. SSH hosts are
+    /// of this kind too.
     Named,
-    /// The cloud keeps each group at its size, so the plan has steps for groups and none for their machines.
+    /// The cloud keeps each group at its size, so the plan has steps for groups and none for their
+    /// machines.
     ScalingGroups {
         /// The cloud's resource for each instance group that has nodes.
         resources: BTreeMap<String, ResourceId>,
@@ -56,7 +59,8 @@ pub struct SelfHostedSnapshot {
     pub machine_kind: MachineKind,
     pub machine_traits: MachineTraits,
     pub resources: Resources,
-    /// The desired resources that hold the machines' copy of the keys, and of the state if they need one.
+    /// The desired resources that hold the machines' copy of the keys, and of the state if they
+    /// need one.
     pub node_storage: Vec<ResourceId>,
 
     pub nodes: Vec<NodeState>,
@@ -64,16 +68,17 @@ pub struct SelfHostedSnapshot {
 
     /// There are none until the first apply has come that far.
     pub active_revisions: Option<ActiveRevisions>,
-    /// Those of [`super::needed_documents`] that the store has.
+    /// The NodeConfigs that [`super::needed_documents`] names, as far as the store has them.
     pub configs: ConfigSet,
-    /// Those of [`super::needed_documents`] that the store has.
+    /// The addon lists that [`super::needed_documents`] names, as far as the store has them.
     pub addon_lists: BTreeMap<Revision, Vec<Value>>,
     /// The record of the main etcd cluster, as the machines see it.
     pub etcd_record: Option<Record>,
-    /// The same record in the store, which is another if the machines have their own copy of the state.
+    /// The same record in the store, which is another if the machines have their own copy of the
+    /// state.
     pub stored_etcd_record: Option<Record>,
 
-    /// The CAs and signing keys, once they have been made.
+    /// The CAs and signing keys, once they have been created.
     pub keys: Option<Observed>,
     /// The current version of each stored secret.
     pub secrets: BTreeMap<SecretName, Revision>,
@@ -116,13 +121,15 @@ pub struct BastionState {
 pub struct UpgradeQuestion {
     pub from: KubernetesVersion,
     pub to: KubernetesVersion,
-    /// Each API server counts the requests for deprecated APIs by itself, so all of them must be asked.
+    /// Each API server counts the requests for deprecated APIs by itself, so all of them must be
+    /// asked.
     pub api_servers: usize,
 }
 
 #[derive(Debug, Clone, Default)]
 pub struct UpgradeAnswer {
-    /// Removed APIs that are in use, PodDisruptionBudgets that would block a drain, and certificates that expire soon.
+    /// Removed APIs that are in use, PodDisruptionBudgets that would block a drain, and
+    /// certificates that expire soon.
     pub findings: Vec<Finding>,
     /// The version of containerd on each node, from its Node object.
     pub containerd_versions: BTreeMap<String, KubernetesVersion>,

@@ -77,8 +77,8 @@ pub(super) fn addon_list(cluster: &Cluster, minor: u32) -> Vec<Value> {
     list
 }
 
-/// Says which documents must be read into the snapshot before it can be planned from. A cluster that is up to date
-/// needs none.
+/// Says which documents must be read into the snapshot before it can be planned from. A cluster
+/// that is up to date needs none.
 pub fn needed_documents(cluster: &Cluster, snapshot: &SelfHostedSnapshot) -> NeededDocuments {
     let mut needed = NeededDocuments::default();
     if let Some(active) = &snapshot.active_revisions {

@@ -1,7 +1,11 @@
 //! The rollout planner, which decides the steps of a rolling update.
 //!
-//! A caller observes the cluster, asks [`RollPlanner::next`], starts the steps in the answer, and reports each step
-//! that ends. The planner remembers only what is safe to forget, so a new one goes on where a killed one stopped.
+//! "Roll" is short for rolling update. A node is stale if its config is not the one that its group
+//! now has. A surge node is an extra node that exists only during the roll.
+//!
+//! A caller observes the cluster, asks [`RollPlanner::next`], starts the steps in the answer, and
+//! reports each step that ends. The planner remembers only what is safe to forget, so a new one
+//! goes on where a killed one stopped.
 
 mod control_planes;
 mod input;

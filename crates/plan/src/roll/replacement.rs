@@ -29,12 +29,14 @@ impl ReplacementReason {
 impl fmt::Display for ReplacementReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::DeletionRequested => "its deletion was asked for",
+            Self::DeletionRequested => "requested with delete instance",
             Self::Forced => "--force",
             Self::NeedsUpdateAnnotation => "its Node has the annotation kops.k8s.io/needs-update",
             Self::EtcdDiskLost => "its etcd disk is lost",
-            Self::EtcdTimedForOneMember => "its etcd member is timed for a cluster of one",
-            Self::UnfinishedReplacement => "an earlier roll began to replace it",
+            Self::EtcdTimedForOneMember => {
+                "its etcd member still has the election timeout of a single-member cluster"
+            }
+            Self::UnfinishedReplacement => "an earlier rolling update began to replace it",
         })
     }
 }
@@ -42,8 +44,8 @@ impl fmt::Display for ReplacementReason {
 /// A request to replace one machine.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ReplacementRequest {
-    /// The generation of the machine that is meant. The next machine of the same name has a higher one, which keeps
-    /// the request from replacing that one too.
+    /// The generation of the machine that is meant. The next machine of the same name has a higher
+    /// one, which keeps the request from replacing that one too.
     pub generation: u32,
     pub reason: ReplacementReason,
 }

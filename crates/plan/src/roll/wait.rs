@@ -69,50 +69,67 @@ impl WaitReason {
 impl fmt::Display for WaitReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::NotReady => write!(f, "it is on trial, and not Ready"),
+            Self::NotReady => write!(f, "waiting for the new node to be Ready"),
             Self::MemberLags { cluster } => {
-                write!(f, "its member of etcd {cluster} has not caught up")
+                write!(
+                    f,
+                    "its member of etcd {cluster} has not caught up with the leader"
+                )
             }
             Self::OtherControlPlane { node } => {
                 write!(f, "control plane {node} or its etcd member is not healthy")
             }
             Self::NoQuorum { cluster } => {
-                write!(f, "no member of etcd {cluster} answers with a quorum")
+                write!(
+                    f,
+                    "etcd {cluster} has no quorum, or none of its members answers"
+                )
             }
             Self::QuorumAfterwards {
                 cluster,
                 healthy,
                 needed,
             } => {
+                let members = if *healthy == 1 { "member" } else { "members" };
                 write!(
                     f,
-                    "without it, etcd {cluster} would have {healthy} healthy members, and its quorum is {needed}"
+                    "without this node, etcd {cluster} would have {healthy} healthy \
+                     {members}, and needs {needed} for quorum"
                 )
             }
             Self::OnlyCopy { cluster } => {
                 write!(
                     f,
-                    "its disk is lost, and the data of etcd {cluster} would end with its machine"
+                    "its etcd disk is lost, so terminating the machine would destroy the only \
+                     copy of the data of etcd {cluster}"
                 )
             }
-            Self::NoAnswer => write!(f, "its agent does not answer"),
+            Self::NoAnswer => write!(f, "its Windlass agent does not answer"),
             Self::NoApi => write!(f, "the API does not answer"),
             Self::GroupIsShort {
                 available,
                 least,
                 missing,
             } => {
+                let nodes = if *available == 1 { "node" } else { "nodes" };
                 write!(
                     f,
-                    "its group has {available} available nodes, and must keep {least}"
+                    "its group has {available} available {nodes}, and must keep {least} to \
+                     stay within maxUnavailable"
                 )?;
                 if let Some(node) = missing {
                     write!(f, "; {node} is not Ready")?;
                 }
                 Ok(())
             }
-            Self::Canary => write!(f, "the canary goes first"),
-            Self::Concurrency { limit } => write!(f, "maxConcurrentNodes is {limit}"),
+            Self::Canary => write!(
+                f,
+                "the first updated node (the canary) must be Ready before others are updated"
+            ),
+            Self::Concurrency { limit } => write!(
+                f,
+                "other nodes are being updated, and maxConcurrentNodes is {limit}"
+            ),
         }
     }
 }

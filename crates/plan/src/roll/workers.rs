@@ -27,18 +27,26 @@ struct GroupState<'a> {
 }
 
 impl<'a> GroupState<'a> {
-    /// Broken nodes go first, because that costs no capacity. Then come new surge nodes, which make room for the Ready
-    /// nodes to go, and last the surge nodes that are no longer of use.
+    /// Broken nodes go first, because that costs no capacity. Then come new surge nodes, which make
+    /// room for the Ready nodes to go, and last the surge nodes that are no longer of use.
     fn candidates(&self, max_surge: usize) -> Vec<&'a Node> {
         let (ready, mut candidates): (Vec<&Node>, Vec<&Node>) = self
             .pending
             .iter()
             .partition(|node| node.health == Health::Ready);
+        // A failed surge node must go before a Ready node waits for capacity, since it holds the
+        // place of the surge node that would provide it.
+        let (failed_surge_nodes, other_surge_nodes): (Vec<&Node>, Vec<&Node>) = self
+            .idle_surge_nodes
+            .iter()
+            .partition(|node| node.health == Health::Failed);
+        candidates.extend(failed_surge_nodes);
         let surge_launches = max_surge.min(ready.len()).saturating_sub(self.surge_nodes);
         candidates.extend(self.unused_surge_names.iter().take(surge_launches));
         candidates.extend(ready);
-        let is_useless = |node: &&Node| self.unfinished == 0 || node.health == Health::Failed;
-        candidates.extend(self.idle_surge_nodes.iter().copied().filter(is_useless));
+        if self.unfinished == 0 {
+            candidates.extend(other_surge_nodes);
+        }
         candidates
     }
 }
@@ -57,7 +65,8 @@ impl RollPlanner {
             self.count_and_advance(input, node, &mut groups[node.group], round);
         }
 
-        // A node that an earlier command left cordoned is updated or uncordoned before any other is touched.
+        // A node that an earlier command left cordoned is updated or uncordoned before any other is
+        // touched.
         let is_left_cordoned = |node: &&Node| {
             node.is_selected
                 && node.is_cordoned
@@ -118,7 +127,8 @@ impl RollPlanner {
                 NodeAction::Restart { .. } => node.is_running(),
                 _ => true,
             };
-        // A stale machine that has stopped is not started again. It is replaced in its turn, like any broken one.
+        // A stale machine that has stopped is not started again. It is replaced later, like any
+        // broken one.
         let needs_repair = node.health == Health::Absent
             || (node.health == Health::Stopped && (!is_stale || node.is_surge));
         let is_in_progress =
@@ -148,7 +158,8 @@ impl RollPlanner {
             }
             return;
         }
-        // A new machine that never turned Ready is not waited for once the manifest has been corrected.
+        // A new machine that never turned Ready is not waited for once the manifest has been
+        // corrected.
         let is_failed_attempt = is_stale && node.mark.is_some() && node.health != Health::Ready;
         match node.health {
             Health::Absent if is_kept => round.start(StepKind::Launch, node),
@@ -157,7 +168,8 @@ impl RollPlanner {
                 self.take_out_of_service(input, node, round);
             }
             Health::Stopped => round.start(StepKind::Start, node),
-            // Its critical pods can't start while it is cordoned, so it is uncordoned before it is validated.
+            // Its critical pods can't start while it is cordoned, so it is uncordoned before it is
+            // validated.
             _ if node.is_cordoned && input.has_api => {}
             health => {
                 if health == Health::Ready && !is_stale {
@@ -206,7 +218,8 @@ impl RollPlanner {
             max_surge,
             max_unavailable,
         } = input.groups[index];
-        // Each group has a config of its own that may be bad, so each group's first new machine goes alone too.
+        // Each group has a config of its own that may be bad, so each group's first new machine
+        // goes alone too.
         let group_limit = if self.validated_groups.contains(&index) {
             max_surge.saturating_add(max_unavailable)
         } else {
@@ -226,7 +239,8 @@ impl RollPlanner {
             }
             let is_ready = node.health == Health::Ready;
             let is_short = is_ready && group.available <= least_available;
-            // Waiting for the group's other nodes is the normal course of a roll, so it needs no reason.
+            // Waiting for the group's other nodes is the normal course of a roll, so it needs no
+            // reason.
             if group.in_progress >= group_limit || (is_short && group.in_progress > 0) {
                 return;
             }

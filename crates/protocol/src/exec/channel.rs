@@ -14,7 +14,8 @@ pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
 /// After this long without a message, the other end has been killed or can't reach the store.
 pub(super) const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
-/// Cloud Storage delays the deletion of an object that was written in the last second, so the newest messages stay.
+/// Cloud Storage delays the deletion of an object that was written in the last second, so the
+/// newest messages stay.
 const DELETION_LAG: u64 = 8;
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -25,22 +26,23 @@ pub(super) struct Message {
     /// How many bytes of streams the sender has passed on to their destination.
     #[prost(uint64, tag = "2")]
     pub bytes_delivered: u64,
-    /// Only in the command's first message.
+    /// The command line, which only the command's first message has.
     #[prost(string, repeated, tag = "3")]
     pub command: Vec<String>,
     #[prost(message, repeated, tag = "4")]
     pub chunks: Vec<Chunk>,
-    /// From the agent, this is the last message. From the command, it asks the agent to kill the process.
+    /// From the agent, this is the last message. From the command, it asks the agent to kill the
+    /// process.
     #[prost(uint32, optional, tag = "5")]
     pub exit_code: Option<u32>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub(super) struct Chunk {
-    /// Counted from 0 in each direction.
+    /// The streams are numbered from 0 in each direction.
     #[prost(uint32, tag = "1")]
     pub stream: u32,
-    /// Empty at the end of the stream.
+    /// An empty chunk marks the end of the stream.
     #[prost(bytes = "vec", tag = "2")]
     pub bytes: Vec<u8>,
 }
@@ -98,7 +100,8 @@ impl Channel {
     /// The previous message must have been flushed.
     pub async fn send(&mut self, mut message: Message) -> Result<()> {
         message.messages_read = self.received;
-        // The label keeps a message from being replayed at another place, or in the other direction.
+        // The label keeps a message from being replayed at another place, or in the other
+        // direction.
         let label = documents::message(self.sent, &self.outbox.writer).into_path();
         self.unsent = Some(self.key.encrypt(&label, message.encode_to_vec())?);
         self.flush().await;
@@ -110,7 +113,8 @@ impl Channel {
         let Some(encrypted) = &self.unsent else {
             return true;
         };
-        // A write whose answer was lost has arrived all the same, and a GCE worker may not repeat it.
+        // A write whose answer was lost has arrived all the same, and a GCE worker may not repeat
+        // it.
         if self.acknowledged <= self.sent
             && let Err(error) = self
                 .outbox
@@ -130,7 +134,8 @@ impl Channel {
         true
     }
 
-    /// Returns the next message if it is there, and fails once the other end has been silent for too long.
+    /// Returns the next message if it is there, and fails once the other end has been silent for
+    /// too long.
     pub async fn receive(&mut self) -> Result<Option<Message>> {
         let document = documents::message(self.received, &self.inbox.writer);
         let found = self
@@ -149,7 +154,7 @@ impl Channel {
             match self.store_error.take() {
                 Some(error) => return Err(error.into()),
                 None => bail!(
-                    "no message has come for {} seconds",
+                    "the other end has sent nothing for {} seconds",
                     SILENCE_TIMEOUT.as_secs()
                 ),
             }
@@ -161,7 +166,7 @@ impl Channel {
         )?;
         let acknowledged = message.messages_read.min(self.sent + 1);
         if self.deletes_read_messages {
-            // What can't be deleted now goes with the session's folders.
+            // A message that can't be deleted now is deleted with the session's folders.
             if let Some(number) = self.received.checked_sub(DELETION_LAG) {
                 let _ = self
                     .inbox

@@ -8,6 +8,7 @@ use futures::future::try_join_all;
 use jiff::{SignedDuration, Timestamp};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, sleep};
+use windlass_hint::hinted;
 use windlass_pki::KeyExchange;
 use windlass_spec::Revision;
 use windlass_state::{Key, Prefix};
@@ -36,7 +37,8 @@ pub struct ExecClient<'a> {
 impl ExecClient<'_> {
     /// Runs a command on the node, and returns its exit code.
     ///
-    /// `verify` gets the session's id and a greeting. Its inner error says why another machine must have written that.
+    /// `verify` gets the session's id and a greeting. Its inner error says why another machine must
+    /// have written that.
     pub async fn run(
         &self,
         command: &[String],
@@ -70,7 +72,7 @@ impl ExecClient<'_> {
             let code = self.relay(channel, streams).await;
             code.with_context(|| {
                 format!(
-                    "the session with {} broke off, and the command may have run",
+                    "the session with {} was lost, so the command may or may not have run",
                     self.node
                 )
             })
@@ -139,16 +141,19 @@ impl ExecClient<'_> {
                         return Ok((Mailbox { folder, writer }, public_key));
                     }
                     Err(cause) => {
-                        refusal = format!("; an answer under its name was ignored: {cause:#}")
+                        refusal = format!("; an answer under that name was ignored: {cause:#}")
                     }
                 }
             }
         }
-        bail!(
-            "the agent of {} does not answer, so the command did not run{refusal}\n\
-             hint: `windlass status` shows whether the agent runs, and its version, which must be this Windlass's",
-            self.node
-        )
+        bail!(hinted(
+            format!(
+                "the agent of {} does not answer, so the command did not run{refusal}",
+                self.node
+            ),
+            "run `windlass status` to check that the agent runs, and has the same version as \
+             this Windlass",
+        ))
     }
 
     async fn change_requests(&self, change: impl Fn(&mut Vec<ExecRequest>)) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The documents through which `windlass exec` talks to the agent of a cloud node.
 //!
-//! A session has one folder below the discovery prefix, which the command writes and nodes may read, and one below the
-//! prefix for dumps, which nodes may write.
+//! A session has one folder below the discovery prefix, which the command writes and nodes may
+//! read, and one below the prefix for dumps, which nodes may write.
 
 use serde::{Deserialize, Serialize};
 use windlass_spec::Revision;
@@ -15,7 +15,7 @@ pub struct ExecRequest {
     pub node: String,
     /// The command's half of the key exchange.
     pub public_key: String,
-    /// After this, a later command takes the session for abandoned, and removes its documents.
+    /// After this, a later command considers the session abandoned, and removes its documents.
     pub until: jiff::Timestamp,
 }
 
@@ -23,12 +23,13 @@ pub fn session_folder(prefix: &Prefix, id: &Revision) -> Prefix {
     prefix.below("exec").below(id.as_str())
 }
 
-/// The agent's half of the key exchange on its first line, followed by its cloud's proof of the machine, if it needs one.
+/// The agent's first document. It has the agent's half of the key exchange on its first line,
+/// followed by its cloud's proof of the machine, if it needs one.
 pub fn greeting(writer: &str) -> Key<String> {
     Key::new(format!("greetings/{writer}.json"))
 }
 
-/// The names under which agents have greeted.
+/// Lists the names under which agents have written a greeting.
 pub async fn greeters(folder: &Prefix) -> Result<Vec<String>, Error> {
     folder.below("greetings").names_ending(".json").await
 }

@@ -1,5 +1,6 @@
-//! `windlass exec` on a cloud node. The command and the agent exchange encrypted messages through the state store, so
-//! the node needs no open port and no public address, and the Kubernetes API may be down.
+//! `windlass exec` on a cloud node. The command and the agent exchange encrypted messages through
+//! the state store, so the node needs no open port and no public address, and the Kubernetes API
+//! may be down.
 
 mod channel;
 mod client;

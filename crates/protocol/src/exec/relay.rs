@@ -1,4 +1,5 @@
-//! Carrying streams over a [`Channel`] in bounded memory. The command and the agent each run one [`Relay`].
+//! Carrying streams over a [`Channel`] in bounded memory. The command and the agent each run one
+//! [`Relay`].
 
 use std::cell::{Cell, OnceCell};
 use std::io::{self, ErrorKind};
@@ -15,7 +16,7 @@ const CHUNK_SIZE: usize = 64 << 10;
 const MESSAGE_SIZE: u64 = 1 << 20;
 /// A sender pauses when this much has not been delivered yet, as when the output goes to a pager.
 const WINDOW: u64 = 4 * MESSAGE_SIZE;
-/// The code of a process that Ctrl-C has ended.
+/// The exit code of a process that Ctrl-C has interrupted.
 const INTERRUPTED: u8 = 130;
 
 /// What one end has to send, in order.
@@ -28,8 +29,8 @@ pub(super) fn outgoing_queue() -> (mpsc::Sender<Outgoing>, mpsc::Receiver<Outgoi
     mpsc::channel(MESSAGE_SIZE as usize / CHUNK_SIZE)
 }
 
-/// Queues all that `source` gives, and then the end of the stream. After an error the stream has no end, so that the
-/// other side never takes a part for the whole.
+/// Queues all that `source` gives, and then the end of the stream. After an error the stream has no
+/// end, so that the other side never takes a part for the whole.
 pub(super) async fn read_stream(
     mut source: impl AsyncRead + Unpin,
     stream: u32,
@@ -128,7 +129,7 @@ impl Relay<'_> {
                 }
                 ensure!(
                     bytes_received - delivery.bytes.get() <= 2 * WINDOW,
-                    "more has come than was asked for"
+                    "the other end has sent more data than the session's window allows"
                 );
                 match (message.exit_code, &self.side) {
                     (Some(code), Side::Command { .. }) => return Ok(u8::try_from(code)?),

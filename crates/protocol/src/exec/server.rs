@@ -24,7 +24,8 @@ pub struct ExecProcess {
 
 /// Receives the session's command, has `start` run it, and relays its streams until it ends.
 ///
-/// An agent that starts over while the request stands makes a new key, so it can't read the command and run it twice.
+/// An agent that restarts while the request is still there generates a new key, so it can't read
+/// the command and run it twice.
 pub async fn serve_exec(
     request: &ExecRequest,
     discovery: &Prefix,
@@ -62,9 +63,9 @@ pub async fn serve_exec(
             None => sleep(POLL_INTERVAL).await,
         }
     };
-    // The arguments may hold secrets, so only the program's name is logged.
-    let program = command.first().context("the command is empty")?;
-    tracing::info!("windlass exec {} runs {program:?}", request.id);
+    // The arguments may hold secrets, so only the binary's name is logged.
+    let binary = command.first().context("the command is empty")?;
+    tracing::info!("windlass exec {} runs {binary:?}", request.id);
     let ExecProcess {
         stdin,
         stdout,

@@ -1,4 +1,5 @@
-//! What the controllers of an EKS cluster have made in the account.
+//! The AWS account of an EKS cluster: its checks, and the resources that the cluster's controllers
+//! have created in it.
 
 use std::rc::Rc;
 
@@ -19,7 +20,7 @@ use crate::deletion::controller_resources::Network;
 use crate::deletion::{controller_resources, persistent_volumes};
 use crate::reconcile::execution;
 
-/// EKS sets it on each instance of a cluster, and nobody else can.
+/// EKS sets this tag on each instance of a cluster, and nobody else can set it.
 const CLUSTER_OF_INSTANCE: &str = "aws:eks:cluster-name";
 /// The ids of the zones in which EKS refuses a cluster's subnets. Each account has its own names
 /// for them.
@@ -30,7 +31,8 @@ struct EksAccount {
     store: Store,
 }
 
-/// The AWS account of a cluster on EKS, for the managed provider, which does not have the SDK.
+/// Returns the AWS account of a cluster on EKS. The managed provider uses it, because that crate
+/// does not have the SDK.
 pub fn eks_account(context: &ProviderContext) -> Rc<dyn CloudAccount> {
     Rc::new(EksAccount {
         client: LazyClient::new(&context.name),
@@ -62,11 +64,12 @@ impl EksAccount {
                     .is_some_and(|id| ZONES_WITHOUT_EKS.contains(&id))
             })
         };
-        let subnets = cluster
-            .managed()
-            .into_iter()
-            .flat_map(|managed| &managed.zonal_subnets);
-        let failures = subnets
+        let Some(managed) = cluster.managed() else {
+            return Ok(Vec::new());
+        };
+        let failures = managed
+            .zonal_subnets
+            .iter()
             .filter(|subnet| is_refused(&subnet.zone))
             .map(|subnet| {
                 let finding = format!(

@@ -4,7 +4,8 @@ use std::fmt;
 
 use windlass_plan::{ResourceId, ResourceKind};
 
-/// An observation lists resources in this order, and a deletion shows them in the reverse.
+/// The order matters: an observation lists resources in this order, and a deletion shows them in
+/// reverse.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
     Vpc,
@@ -61,8 +62,8 @@ impl Kind {
         Self::AutoScalingGroup,
     ];
 
-    /// The name in plans and in the identities of Terraform's resources. Both are stored, so no
-    /// name may change.
+    /// Returns the kind's name in plans and in the identities of Terraform's resources. Both are
+    /// stored, so no name may change.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Vpc => "vpc",

@@ -4,22 +4,25 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use aws_sdk_kms::primitives::Blob;
 use serde_json::json;
+use windlass_hint::{ContextWithHint, Hinted, hinted};
 use windlass_plan::Desired;
+use windlass_protocol::Explanation;
 
 use crate::api::clients::Api;
 use crate::kind::Kind;
 
+/// Encrypts and decrypts the key of a cluster's keyring, for `spec.keyEncryption.kms`.
 pub struct Kms;
 
-/// A key is asked in its own region, which its ARN names.
+/// Returns a client for the key's own region, which its ARN names.
 async fn client_for(key: &str) -> aws_sdk_kms::Client {
     Api::connect(key.split(':').nth(3).unwrap_or_default())
         .await
         .kms()
 }
 
-/// The alias's ARN, if the resource is an etcd volume whose key is named by one. EC2 reports a
-/// volume's key by the key's own ARN, so the alias would differ from it in every plan.
+/// Returns the alias's ARN, if the resource is an etcd volume whose key is named by an alias. EC2
+/// reports a volume's key by the key's own ARN, so the alias would show as a change in every plan.
 pub(crate) fn alias_of_volume(resource: &Desired) -> Option<&str> {
     resource.properties["kms_key_id"]
         .as_str()
@@ -32,15 +35,17 @@ pub(crate) async fn resolve_aliases(desired: &mut [Desired]) -> anyhow::Result<(
         let Some(alias) = alias_of_volume(resource) else {
             continue;
         };
-        let answer = send!(client_for(alias).await.describe_key().key_id(alias));
-        let hint = "hint: correct kmsKeyId in spec.etcdClusters, or set it to the key's own ARN";
-        let answer = answer.map_err(|error| {
-            anyhow::anyhow!("{}: can't look up {alias}: {error:#}\n{hint}", resource.id)
+        let reply = send!(client_for(alias).await.describe_key().key_id(alias));
+        let reply = reply.context_with_hint(|| {
+            hinted(
+                format!("can't look up {alias}, the KMS key of {}", resource.id),
+                "correct kmsKeyId in spec.etcdClusters, or set it to the key's own ARN",
+            )
         })?;
-        let key = answer
+        let key = reply
             .key_metadata
             .and_then(|key| key.arn)
-            .context("KMS DescribeKey gave no ARN")?;
+            .context("KMS DescribeKey returned no ARN")?;
         resource.properties["kms_key_id"] = json!(key);
     }
     Ok(())
@@ -48,33 +53,33 @@ pub(crate) async fn resolve_aliases(desired: &mut [Desired]) -> anyhow::Result<(
 
 #[async_trait]
 impl windlass_pki::Kms for Kms {
-    async fn wrap(&self, key: &str, plain: &[u8]) -> Result<Vec<u8>, String> {
-        let answer = send!(
+    async fn wrap(&self, key: &str, plain: &[u8]) -> Result<Vec<u8>, Hinted> {
+        let reply = send!(
             client_for(key)
                 .await
                 .encrypt()
                 .key_id(key)
                 .plaintext(Blob::new(plain))
         );
-        answer
-            .map_err(|error| error.to_string())?
+        reply
+            .map_err(|error| Explanation::of(&error).into_hinted())?
             .ciphertext_blob
             .map(Blob::into_inner)
-            .ok_or("it gave nothing".into())
+            .ok_or_else(|| Hinted::new("KMS Encrypt returned no ciphertext", Vec::new()))
     }
 
-    async fn unwrap(&self, key: &str, wrapped: &[u8]) -> Result<Vec<u8>, String> {
-        let answer = send!(
+    async fn unwrap(&self, key: &str, wrapped: &[u8]) -> Result<Vec<u8>, Hinted> {
+        let reply = send!(
             client_for(key)
                 .await
                 .decrypt()
                 .key_id(key)
                 .ciphertext_blob(Blob::new(wrapped))
         );
-        answer
-            .map_err(|error| error.to_string())?
+        reply
+            .map_err(|error| Explanation::of(&error).into_hinted())?
             .plaintext
             .map(Blob::into_inner)
-            .ok_or("it gave nothing".into())
+            .ok_or_else(|| Hinted::new("KMS Decrypt returned no plaintext", Vec::new()))
     }
 }

@@ -1,9 +1,10 @@
-//! Reading properties, and giving them one form, so that what AWS reorders or leaves out is no
-//! change.
+//! Reads a resource's properties, and normalizes them so that a plan sees no change in what AWS
+//! reorders or leaves out.
 
 use serde_json::Value;
 
-pub(crate) trait Read {
+/// Typed access to the fields of a JSON object.
+pub(crate) trait Properties {
     fn text(&self, key: &str) -> Option<String>;
     /// An absent property is read as the empty string.
     fn text_or_empty(&self, key: &str) -> &str;
@@ -11,11 +12,11 @@ pub(crate) trait Read {
     fn flag(&self, key: &str) -> Option<bool>;
     fn items(&self, key: &str) -> &[Value];
     fn texts(&self, key: &str) -> Vec<String>;
-    /// The texts of a list that `other`'s lacks.
-    fn beyond(&self, other: &Value, key: &str) -> Vec<String>;
+    /// Returns the strings in the list `key` that `other`'s list lacks.
+    fn missing_from(&self, other: &Value, key: &str) -> Vec<String>;
 }
 
-impl Read for Value {
+impl Properties for Value {
     fn text(&self, key: &str) -> Option<String> {
         self[key].as_str().map(str::to_owned)
     }
@@ -43,7 +44,7 @@ impl Read for Value {
             .collect()
     }
 
-    fn beyond(&self, other: &Value, key: &str) -> Vec<String> {
+    fn missing_from(&self, other: &Value, key: &str) -> Vec<String> {
         let theirs = other.texts(key);
         self.texts(key)
             .into_iter()
@@ -52,8 +53,9 @@ impl Read for Value {
     }
 }
 
-/// A property that is empty becomes null, and below that it is left out. Lists are sets.
-pub(crate) fn tidy(properties: &mut Value) {
+/// Sorts and deduplicates lists, sorts keys, and removes nested values that are null or empty. An
+/// empty top-level property becomes null instead, so that a plan still compares it.
+pub(crate) fn normalize(properties: &mut Value) {
     fn inner(value: &mut Value) {
         match value {
             Value::Array(items) => {
@@ -74,11 +76,9 @@ pub(crate) fn tidy(properties: &mut Value) {
             value.take();
         }
     }
-    properties
-        .as_object_mut()
-        .into_iter()
-        .flat_map(|fields| fields.values_mut())
-        .for_each(inner);
+    if let Some(fields) = properties.as_object_mut() {
+        fields.values_mut().for_each(inner);
+    }
 }
 
 /// Removes the properties that are null, which leaves them unmanaged.
@@ -88,13 +88,13 @@ pub(crate) fn drop_nulls(properties: &mut Value) {
     }
 }
 
-/// IAM gives a list of one back as its item.
-pub(crate) fn policy(mut document: Value) -> Value {
+/// Replaces each list of one string with that string, because IAM returns a policy in that form.
+pub(crate) fn normalize_policy(mut document: Value) -> Value {
     fn inner(value: &mut Value) {
         match value {
             Value::Array(items)
-                if items.first().is_some_and(|one| {
-                    !one.is_object() && items.iter().all(|item| item == one)
+                if items.first().is_some_and(|first| {
+                    !first.is_object() && items.iter().all(|item| item == first)
                 }) =>
             {
                 *value = items.remove(0)
@@ -108,14 +108,19 @@ pub(crate) fn policy(mut document: Value) -> Value {
     document
 }
 
-/// Without these keys, and with those of `more`.
-pub(crate) fn reshaped(properties: &Value, without: &[&str], more: Value) -> Value {
-    let kept = properties
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter(|(key, _)| !without.contains(&key.as_str()));
-    let all = kept.chain(more.as_object().into_iter().flatten());
-    all.map(|(key, value)| (key.clone(), value.clone()))
-        .collect()
+/// Returns a copy of an object with the fields of `overrides` added, or replaced where they exist.
+/// Any value that is not an object counts as an empty one.
+pub(crate) fn merged(properties: &Value, overrides: Value) -> Value {
+    let mut fields = properties.as_object().cloned().unwrap_or_default();
+    if let Value::Object(overrides) = overrides {
+        fields.extend(overrides);
+    }
+    Value::Object(fields)
+}
+
+/// Returns a copy of an object without these keys.
+pub(crate) fn without_keys(properties: &Value, keys: &[&str]) -> Value {
+    let mut fields = properties.as_object().cloned().unwrap_or_default();
+    fields.retain(|key, _| !keys.contains(&key.as_str()));
+    Value::Object(fields)
 }

@@ -1,4 +1,5 @@
-//! Finds the references, written `«kind name»`, in a resource's properties.
+//! Finds the references in a resource's properties. A reference is written `«kind name»`, and
+//! stands for an id that AWS chooses. The text `kind name` is the resource's *identity*.
 
 use std::collections::HashMap;
 
@@ -17,6 +18,7 @@ pub(crate) fn split(target: &str) -> (&str, &str) {
     target.rsplit_once('#').unwrap_or((target, "id"))
 }
 
+/// Returns those of `ids` that the properties refer to.
 pub(crate) fn referred(
     properties: &mut Value,
     ids: &HashMap<String, ResourceId>,

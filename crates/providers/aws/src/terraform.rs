@@ -1,5 +1,7 @@
-//! The model as a Terraform module. Each look-up is a data source, and the publication is an object
-//! in the store.
+//! Writes the model as a Terraform module.
+//!
+//! What Windlass would look up in AWS becomes a data source. The last resource is an S3 object in
+//! the state store, which activates the new node configs once the operator has applied the module.
 
 use std::collections::BTreeSet;
 
@@ -8,22 +10,22 @@ use serde_json::{Value, json};
 use windlass_plan::Desired;
 use windlass_plan::reference::reference;
 use windlass_spec::Cluster;
-use windlass_spec::aws::Aws;
+use windlass_spec::aws::{Aws, DnsZone, MachineGroup};
 use windlass_terraform::{Block, Module, expression};
 
 use crate::kind::{Kind, is_one_of};
 use crate::lookups::dns_zone::is_zone_id;
 use crate::lookups::images::{Image, aws_name};
 use crate::lookups::shared_vpc::needs_gateway;
-use crate::model::{Lookups, StoreUrls};
-use crate::names::{API, BASTION};
-use crate::properties::{Read, drop_nulls, reshaped};
+use crate::model::{Ami, Lookups, StoreUrls};
+use crate::names::LoadBalancerFor;
+use crate::properties::{Properties, drop_nulls, merged};
 use crate::resources::dns::ZONE;
 use crate::resources::driver::Owner;
 use crate::resources::driver_for;
 use crate::{kms, tags};
 
-fn source(identity: &str, kind: &str, label: &str, body: Value) -> Block {
+fn data_source(identity: &str, kind: &str, label: &str, body: Value) -> Block {
     Block {
         identity: identity.into(),
         kind: format!("data.{kind}"),
@@ -33,11 +35,11 @@ fn source(identity: &str, kind: &str, label: &str, body: Value) -> Block {
     }
 }
 
-fn only(name: &str, value: &str) -> Value {
+fn name_filter(name: &str, value: &str) -> Value {
     json!({ "name": name, "values": [value] })
 }
 
-/// The facts, as references to these data sources.
+/// Returns the data sources, and the model's lookups as references to them.
 pub(crate) fn sources(cluster: &Cluster, aws: &Aws) -> (Lookups, Vec<Block>) {
     let mut looked_up = Lookups {
         account: reference("account#account_id"),
@@ -45,81 +47,106 @@ pub(crate) fn sources(cluster: &Cluster, aws: &Aws) -> (Lookups, Vec<Block>) {
         zone: reference(format!("{ZONE}#zone_id")),
         ..Lookups::default()
     };
-    let mut blocks = vec![source("account", "aws_caller_identity", "own", json!({}))];
+    let mut blocks = vec![data_source(
+        "account",
+        "aws_caller_identity",
+        "own",
+        json!({}),
+    )];
     for group in &aws.groups {
-        let identity = format!("image {}", group.image.replace('#', ""));
-        if looked_up
-            .images
-            .insert(
-                group.image.clone(),
-                (
-                    reference(&identity),
-                    reference(format!("{identity}#root_device_name")),
-                ),
-            )
-            .is_some()
-        {
+        if looked_up.images.contains_key(&group.image) {
             continue;
         }
-        let label = group.image.rsplit('/').next().unwrap_or_default();
-        let parameter = format!("{identity} parameter");
-        let (owner, filter) =
-            match Image::parse(&group.image).in_partition(aws.location.partition().0) {
-                Image::Id(id) => (None, only("image-id", id)),
-                Image::Named(owner, name) => (Some([owner]), only("name", name)),
-                Image::Parameter(name) => {
-                    blocks.push(source(
-                        &parameter,
-                        "aws_ssm_parameter",
-                        label,
-                        json!({ "name": name }),
-                    ));
-                    (
-                        None,
-                        only(
-                            "image-id",
-                            &reference(format!("{parameter}#insecure_value")),
-                        ),
-                    )
-                }
-            };
-        let filters = [filter, only("architecture", aws_name(group.architecture))];
-        let body = json!({ "owners": owner, "most_recent": owner.is_some(), "include_deprecated": true, "filter": filters });
-        blocks.push(source(&identity, "aws_ami", label, body));
+        let identity = format!("image {}", group.image.replace('#', ""));
+        let ami = Ami {
+            id: reference(&identity),
+            root_device: reference(format!("{identity}#root_device_name")),
+        };
+        looked_up.images.insert(group.image.clone(), ami);
+        blocks.extend(image_sources(aws, group, &identity));
     }
-    if let Some(vpc) = aws
-        .location
-        .network_id
-        .as_ref()
-        .filter(|_| needs_gateway(aws))
+    // The labels are part of addresses in users' files, so they must not change.
+    if let Some(vpc) = &aws.location.network_id
+        && needs_gateway(aws)
     {
-        blocks.push(source(
+        let body = json!({ "filter": name_filter("attachment.vpc-id", vpc) });
+        blocks.push(data_source(
             "gateway",
             "aws_internet_gateway",
             "borrowed",
-            json!({ "filter": only("attachment.vpc-id", vpc) }),
+            body,
         ));
     }
-    if let Some(zone) = aws.location.dns.as_ref().filter(|_| aws.api_name.is_some()) {
-        // A data source can't search, so without `dnsZone` it is taken to be the parent of the
-        // cluster's name.
-        let is_given = cluster.addons.spec["dnsZone"].is_string();
-        let name = zone
-            .name
-            .split_once('.')
-            .map(|(_, parent)| parent)
-            .filter(|parent| !is_given && parent.contains('.'))
-            .unwrap_or(&zone.name);
-        let body = if is_zone_id(zone) {
-            json!({ "zone_id": zone.name })
-        } else {
-            json!({ "name": name, "private_zone": zone.is_private })
-        };
-        blocks.push(source(ZONE, "aws_route53_zone", "borrowed", body));
+    if let Some(zone) = &aws.location.dns
+        && aws.api_name.is_some()
+    {
+        blocks.push(data_source(
+            ZONE,
+            "aws_route53_zone",
+            "borrowed",
+            zone_query(cluster, zone),
+        ));
     }
     (looked_up, blocks)
 }
 
+/// Returns the data sources that find a group's image.
+fn image_sources(aws: &Aws, group: &MachineGroup, identity: &str) -> Vec<Block> {
+    let label = group.image.rsplit('/').next().unwrap_or_default();
+    let mut blocks = Vec::new();
+    let mut owners = None;
+    let filter = match Image::parse(&group.image).in_partition(aws.location.partition().0) {
+        Image::Id(id) => name_filter("image-id", id),
+        Image::Named(owner, name) => {
+            owners = Some([owner]);
+            name_filter("name", name)
+        }
+        Image::Parameter(name) => {
+            let parameter = format!("{identity} parameter");
+            blocks.push(data_source(
+                &parameter,
+                "aws_ssm_parameter",
+                label,
+                json!({ "name": name }),
+            ));
+            name_filter(
+                "image-id",
+                &reference(format!("{parameter}#insecure_value")),
+            )
+        }
+    };
+    let filters = [
+        filter,
+        name_filter("architecture", aws_name(group.architecture)),
+    ];
+    let body = json!({
+        "owners": owners,
+        "most_recent": owners.is_some(),
+        "include_deprecated": true,
+        "filter": filters,
+    });
+    blocks.push(data_source(identity, "aws_ami", label, body));
+    blocks
+}
+
+/// Returns the body of the zone's data source. A data source can't search for the longest matching
+/// domain, so without `dnsZone` the zone is assumed to be the parent of the cluster's name.
+fn zone_query(cluster: &Cluster, zone: &DnsZone) -> Value {
+    if is_zone_id(zone) {
+        return json!({ "zone_id": zone.name });
+    }
+    let is_given = cluster.addons.spec["dnsZone"].is_string();
+    let name = zone
+        .name
+        .split_once('.')
+        .map(|(_, parent)| parent)
+        .filter(|parent| !is_given && parent.contains('.'))
+        .unwrap_or(&zone.name);
+    json!({ "name": name, "private_zone": zone.is_private })
+}
+
+/// Returns the whole module. `blocks` are the data sources from [`sources`], and `proposal` is the
+/// document that activates the new node configs.
 pub(crate) fn module(
     cluster: &Cluster,
     aws: &Aws,
@@ -129,12 +156,12 @@ pub(crate) fn module(
     urls: &StoreUrls,
     proposal: &str,
 ) -> Result<Module> {
-    let mut before_publishing = BTreeSet::new();
+    let mut before_activation = BTreeSet::new();
     for resource in desired {
         let mut body = resource.properties.clone();
         if let Some(alias) = kms::alias_of_volume(resource) {
             let identity = format!("key of {}", resource.id);
-            blocks.push(source(
+            blocks.push(data_source(
                 &identity,
                 "aws_kms_key",
                 &resource.id.name,
@@ -146,7 +173,8 @@ pub(crate) fn module(
         let label = body["tags"]
             .text("Name")
             .unwrap_or(resource.id.name.clone());
-        // A reference orders them already, and a group need not wait for every rule.
+        // `depends_on` needs only what the body does not refer to already. It also leaves out the
+        // security group rules, because a group need not wait for every rule.
         let needs = resource
             .needs
             .iter()
@@ -163,14 +191,11 @@ pub(crate) fn module(
             needs,
             ..Block::default()
         };
-        let of_resource = driver_for(&resource.id)?.terraform(block, owner);
-        before_publishing.extend(
-            of_resource
-                .iter()
-                .filter(|_| is_one_of(resource.id.kind, &[Kind::Role, Kind::AutoScalingGroup]))
-                .map(|block| block.identity.clone()),
-        );
-        blocks.extend(of_resource);
+        let resource_blocks = driver_for(&resource.id)?.terraform(block, owner);
+        if is_one_of(resource.id.kind, &[Kind::Role, Kind::AutoScalingGroup]) {
+            before_activation.extend(resource_blocks.iter().map(|block| block.identity.clone()));
+        }
+        blocks.extend(resource_blocks);
     }
     let (bucket, path) = urls
         .state
@@ -181,25 +206,28 @@ pub(crate) fn module(
         identity: "publication".into(),
         kind: "aws_s3_object".into(),
         label: "publication".into(),
-        body: json!({ "provider": expression("aws.files"), "bucket": bucket, "key": format!("{path}/proposal.json"), "content": proposal }),
-        needs: before_publishing.into_iter().collect(),
+        body: json!({
+            "provider": expression("aws.files"),
+            "bucket": bucket,
+            "key": format!("{path}/proposal.json"),
+            "content": proposal,
+        }),
+        needs: before_activation.into_iter().collect(),
         ..Block::default()
     });
     let extra = &cluster.addons.spec["target"]["terraform"];
     let providers = vec![
         (
             "aws".into(),
-            reshaped(
+            merged(
                 &json!({ "region": aws.location.region }),
-                &[],
                 extra["providerExtraConfig"].clone(),
             ),
         ),
         (
             "aws".into(),
-            reshaped(
+            merged(
                 &json!({ "alias": "files", "region": urls.region }),
-                &[],
                 extra["filesProviderExtraConfig"].clone(),
             ),
         ),
@@ -227,13 +255,13 @@ pub(crate) fn module(
 }
 
 fn outputs(cluster: &Cluster, aws: &Aws, desired: &[Desired]) -> Vec<(String, Value)> {
-    let of = |kind: Kind| {
+    let of_kind = |kind: Kind| {
         desired
             .iter()
             .filter(move |resource| resource.id.kind == kind)
     };
     let by_name = |kind, attribute: &str| -> Value {
-        of(kind)
+        of_kind(kind)
             .map(|resource| {
                 (
                     &resource.id.name,
@@ -242,13 +270,13 @@ fn outputs(cluster: &Cluster, aws: &Aws, desired: &[Desired]) -> Vec<(String, Va
             })
             .collect()
     };
-    let balancer = |start: &str| {
-        of(Kind::LoadBalancer)
-            .find(|resource| resource.id.name.starts_with(start))
+    let dns_name_of = |serves: LoadBalancerFor| {
+        of_kind(Kind::LoadBalancer)
+            .find(|resource| serves.has_id(&resource.id))
             .map(|resource| reference(format!("{}#dns_name", resource.id)))
     };
     let subnet = |subnet: &windlass_spec::aws::Subnet| {
-        let ours = of(Kind::Subnet)
+        let ours = of_kind(Kind::Subnet)
             .find(|other| other.properties["cidr_block"] == json!(subnet.range))
             .map(|resource| reference(&resource.id));
         (subnet.name.clone(), json!(subnet.id.clone().or(ours)))
@@ -262,7 +290,7 @@ fn outputs(cluster: &Cluster, aws: &Aws, desired: &[Desired]) -> Vec<(String, Va
                 aws.location
                     .network_id
                     .clone()
-                    .or(of(Kind::Vpc).next().map(|vpc| reference(&vpc.id)))
+                    .or(of_kind(Kind::Vpc).next().map(|vpc| reference(&vpc.id)))
             ),
         ),
         ("subnet_ids", aws.subnets.iter().map(subnet).collect()),
@@ -270,7 +298,7 @@ fn outputs(cluster: &Cluster, aws: &Aws, desired: &[Desired]) -> Vec<(String, Va
         ("role_arns", by_name(Kind::Role, "arn")),
         (
             "autoscaling_group_names",
-            of(Kind::AutoScalingGroup)
+            of_kind(Kind::AutoScalingGroup)
                 .map(|group| {
                     (
                         group.properties["tags"].text_or_empty(tags::GROUP),
@@ -279,12 +307,18 @@ fn outputs(cluster: &Cluster, aws: &Aws, desired: &[Desired]) -> Vec<(String, Va
                 })
                 .collect(),
         ),
-        ("api_host", json!(aws.api_name.clone().or(balancer(API)))),
-        ("bastion_host", json!(balancer(BASTION))),
+        (
+            "api_host",
+            json!(aws.api_name.clone().or(dns_name_of(LoadBalancerFor::Api))),
+        ),
+        (
+            "bastion_host",
+            json!(dns_name_of(LoadBalancerFor::Bastions)),
+        ),
         (
             "oidc_provider_arn",
             json!(
-                of(Kind::OidcProvider)
+                of_kind(Kind::OidcProvider)
                     .next()
                     .map(|issuer| reference(&issuer.id))
             ),

@@ -1,4 +1,5 @@
-//! What the agent of an instance does on GCE.
+//! The calls that the agent makes from an instance on GCE: it proves its identity, verifies the
+//! identity of joining workers, and attaches etcd's disks.
 
 use std::collections::HashSet;
 use std::net::Ipv4Addr;
@@ -9,6 +10,7 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use reqwest::Method;
 use serde_json::{Value, json};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_protocol::{AttachedDisk, CloudMachine, VerifiedMachine};
 use windlass_spec::{ClusterId, Revision, gce};
 use windlass_state::Access;
@@ -30,7 +32,7 @@ pub struct Machine {
     name: String,
     zone: String,
     /// The name of its reports: the instance's id, a colon, and its name.
-    writer: String,
+    report_name: String,
     google_keys: GoogleKeys,
     signer: Signer,
 }
@@ -41,7 +43,7 @@ struct Metadata {
 }
 
 impl Metadata {
-    async fn ask(&self, path: &str) -> Result<String> {
+    async fn get(&self, path: &str) -> Result<String> {
         let request = self
             .http
             .get(format!(
@@ -62,7 +64,7 @@ impl Metadata {
 
     async fn identity_token(&self, audience: String) -> Result<String> {
         Ok(self
-            .ask(&format!(
+            .get(&format!(
                 "service-accounts/default/identity?format=full&audience={audience}"
             ))
             .await?
@@ -86,9 +88,9 @@ impl Machine {
                 .unwrap_or("169.254.169.254".into()),
         };
         let (name, id, zone) = tokio::try_join!(
-            metadata.ask("name"),
-            metadata.ask("id"),
-            metadata.ask("zone")
+            metadata.get("name"),
+            metadata.get("id"),
+            metadata.get("zone")
         )?;
         let zone = last_segment(&json!(zone)).to_owned();
         Ok(Self {
@@ -99,7 +101,7 @@ impl Machine {
             },
             google_keys: GoogleKeys::new(access),
             signer: Signer::new(cluster)?,
-            writer: format!("{id}:{name}"),
+            report_name: format!("{id}:{name}"),
             zone,
             settings,
             metadata,
@@ -125,8 +127,11 @@ impl Machine {
             .await?;
         let disk =
             found.filter(|disk| disk["labels"][names::ID] == self.client.cluster_id.as_str());
-        disk.with_context(|| {
-            format!("member {member} has no disk for etcd {etcd}; `windlass update cluster --yes` makes a blank one")
+        disk.context_with_hint(|| {
+            hinted(
+                format!("member {member} has no disk for etcd {etcd}"),
+                "run `windlass update cluster --yes` to create an empty disk",
+            )
         })
     }
 }
@@ -142,11 +147,11 @@ impl CloudMachine for Machine {
     }
 
     fn report_name(&self) -> &str {
-        &self.writer
+        &self.report_name
     }
 
-    /// Workers may create a dump but not replace one. So nobody can take the name first if nobody
-    /// can guess it.
+    /// Workers may create a dump but not replace one. The name is random, so that no other worker
+    /// can take it first.
     fn dump_name(&self) -> String {
         format!(
             "{}:{}",
@@ -193,7 +198,7 @@ impl CloudMachine for Machine {
             return Ok(Err("the machine is in no group of the cluster".into()));
         };
         if instance["id"] != claims.instance_id {
-            return Ok(Err("the token is another machine's".into()));
+            return Ok(Err("the identity token belongs to another machine".into()));
         }
         // Anybody's instance could have our labels, but only a group knows its members.
         let group = text_or_empty(&instance["labels"][names::GROUP]);
@@ -235,7 +240,9 @@ impl CloudMachine for Machine {
             .instances(Some(machine))
             .await?
             .pop()
-            .context("GCE does not list this machine as the cluster's")?;
+            .with_context(|| {
+                format!("GCE does not list {machine} as an instance of the cluster")
+            })?;
         self.client
             .set_label("instances", &instance, names::REVISION, revision.as_str())
             .await
@@ -257,7 +264,9 @@ impl CloudMachine for Machine {
         let name = text_or_empty(&disk["name"]);
         match items(&disk["users"]).map(last_segment).next() {
             Some(holder) if holder != self.name => {
-                return Ok(Err(format!("{holder} still has the disk {name}")));
+                return Ok(Err(format!(
+                    "the disk {name} is still attached to {holder}"
+                )));
             }
             Some(_) => {}
             None if disk["status"] != "READY" => {
@@ -277,13 +286,13 @@ impl CloudMachine for Machine {
         }
         let device = PathBuf::from(format!("/dev/disk/by-id/google-{device}"));
         let was_formatted = disk["labels"][names::FORMATTED].is_string();
-        Ok(device
-            .exists()
-            .then_some(AttachedDisk {
-                device,
-                was_formatted,
-            })
-            .ok_or(format!("the disk {name} has no device yet")))
+        if !device.exists() {
+            return Ok(Err(format!("the disk {name} has no device yet")));
+        }
+        Ok(Ok(AttachedDisk {
+            device,
+            was_formatted,
+        }))
     }
 
     async fn tag_formatted(&self, member: &str, etcd: &str) -> Result<()> {
@@ -305,7 +314,7 @@ impl CloudMachine for Machine {
 
     async fn registry_login(&self, _: &str) -> Result<(String, String)> {
         let answer: Value =
-            serde_json::from_str(&self.metadata.ask("service-accounts/default/token").await?)?;
+            serde_json::from_str(&self.metadata.get("service-accounts/default/token").await?)?;
         Ok((
             "oauth2accesstoken".into(),
             answer["access_token"]

@@ -1,12 +1,13 @@
 //! Which Cloud DNS zone holds the API's record, and whose the record of that name is.
 //!
 //! OpenTofu writes the records, but Google's provider overwrites any record that has the name, and
-//! deletes whatever has the name by then. So ownership is settled here first. A record has no
+//! deletes whatever has the name by then. So ownership is decided here first. A record has no
 //! labels, so a TXT record with the cluster's id claims it.
 
 use anyhow::{Result, bail, ensure};
 use reqwest::Method;
 use serde_json::{Value, json};
+use windlass_hint::hinted;
 use windlass_plan::{Observed, ResourceId, ResourceKind, Step};
 use windlass_provider::{Observation, Unproven};
 use windlass_spec::{ClusterName, DnsZone};
@@ -43,8 +44,8 @@ fn matching_zones<'a>(zones: &'a [Value], wanted: &DnsZone) -> Vec<&'a Value> {
     zones.iter().filter(matches).collect()
 }
 
-/// `current` is the zone that already has the cluster's record, which a second zone of its domain
-/// must not unsettle.
+/// `current` is the zone that already has the cluster's record. It is preferred, so that a second
+/// zone for the same domain does not make the choice ambiguous.
 fn choose_zone(
     zones: &[Value],
     wanted: &DnsZone,
@@ -74,28 +75,44 @@ fn choose_zone(
                 "Cloud DNS zone named".into()
             };
             bail!(
-                "the project has no {missing} {}\nhint: create the zone, name another in spec.dnsZone, or do without a \
-                 record: `{edit} spec.topology.dns.type=None`",
-                wanted.name
+                hinted(
+                    format!("the project has no {missing} {}", wanted.name),
+                    "create the zone, or name another one in spec.dnsZone"
+                )
+                .and_hint(format!(
+                    "to use no DNS record, run `{edit} spec.topology.dns.type=None`"
+                ))
             )
         }
-        [first, ..] => bail!(
-            "the project has several {visibility} Cloud DNS zones for {}: {}\nhint: choose one, as with `{edit} spec.dnsZone={}`",
-            wanted.name,
-            matching
+        [first, ..] => {
+            let names: Vec<&str> = matching
                 .iter()
                 .map(|zone| text_or_empty(&zone["name"]))
-                .collect::<Vec<_>>()
-                .join(", "),
-            text_or_empty(&first["name"])
-        ),
+                .collect();
+            bail!(hinted(
+                format!(
+                    "the project has several {visibility} Cloud DNS zones for {}: {}",
+                    wanted.name,
+                    names.join(", ")
+                ),
+                format!(
+                    "choose one, as with `{edit} spec.dnsZone={}`",
+                    text_or_empty(&first["name"])
+                )
+            ))
+        }
     };
     let name = text_or_empty(&zone["name"]);
     let domain = text_or_empty(&zone["dnsName"]);
     ensure!(
         format!(".{api_name}.").ends_with(&format!(".{domain}")),
-        "the API's name {api_name} is not in the Cloud DNS zone {name}, whose domain is {domain}\n\
-         hint: change spec.masterPublicName or spec.dnsZone"
+        hinted(
+            format!(
+                "the API's name {api_name} is not in the Cloud DNS zone {name}, whose domain is \
+                 {domain}"
+            ),
+            "change spec.masterPublicName or spec.dnsZone"
+        )
     );
     Ok(name.into())
 }
@@ -229,13 +246,19 @@ impl<'a> Dns<'a> {
             let Some(record) = self.record(&zone, api_name, record_type).await? else {
                 continue;
             };
-            ensure!(
-                self.is_ours(&zone, &record).await?,
-                "the Cloud DNS zone {zone} has a record {api_name} of type {record_type} that does not belong to this cluster, \
-                 so nothing was changed\nhint: give the API another name in spec.masterPublicName, or, if nothing needs that \
-                 record, run `gcloud dns record-sets delete {api_name}. --type {record_type} --zone {zone} --project {}`",
-                self.project
-            );
+            if !self.is_ours(&zone, &record).await? {
+                let message = format!(
+                    "the Cloud DNS zone {zone} has a record {api_name} of type {record_type} that \
+                     does not belong to this cluster, so nothing was changed"
+                );
+                let delete_it = format!(
+                    "if nothing needs that record, run `gcloud dns record-sets delete {api_name}. \
+                     --type {record_type} --zone {zone} --project {}`",
+                    self.project
+                );
+                let rename = "give the API another name in spec.masterPublicName";
+                bail!(hinted(message, rename).and_hint(delete_it));
+            }
         }
         Ok(zone)
     }
@@ -297,8 +320,8 @@ pub(crate) async fn delete(access: &Access, project: &str, step: &Step) -> Resul
     let change = json!({ "deletions": step.properties["deletions"] });
     api(access, project)?
         .call(Method::POST, &path, &[], Some(&change))
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }
 
 #[cfg(test)]
@@ -366,7 +389,8 @@ mod tests {
             ) {
                 (Ok(zone), Ok(expected)) => assert_eq!(zone, expected),
                 (Err(error), Err(expected)) => {
-                    assert!(error.to_string().contains(expected), "{error}")
+                    let error = windlass_protocol::Explanation::of(&error).to_string();
+                    assert!(error.contains(expected), "{error}")
                 }
                 (outcome, _) => panic!("{name}: {outcome:?}"),
             }

@@ -1,9 +1,11 @@
-//! The key service that guards a cluster's keys.
+//! Cloud KMS, which encrypts the data key of a cluster's keyring for `spec.keyEncryption.kms`.
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
+use windlass_hint::Hinted;
+use windlass_protocol::Explanation;
 use windlass_state::Access;
 use windlass_terraform::json::text_or_empty;
 
@@ -12,10 +14,10 @@ use crate::api::client::Api;
 pub struct Kms(pub Access);
 
 impl Kms {
-    async fn ask(
+    async fn call(
         &self,
         key: &str,
-        [verb, given, wanted]: [&str; 3],
+        [verb, request_field, reply_field]: [&str; 3],
         bytes: &[u8],
     ) -> Result<Vec<u8>> {
         // Google's provider for Terraform reads the same variable.
@@ -24,8 +26,8 @@ impl Kms {
             .variable("GOOGLE_KMS_CUSTOM_ENDPOINT")
             .unwrap_or("https://cloudkms.googleapis.com/v1/".into());
         let api = Api::new(&self.0, base)?;
-        let body = json!({ given: BASE64_STANDARD.encode(bytes) });
-        let answer = api
+        let body = json!({ request_field: BASE64_STANDARD.encode(bytes) });
+        let reply = api
             .call(
                 reqwest::Method::POST,
                 &format!("{key}:{verb}"),
@@ -33,26 +35,28 @@ impl Kms {
                 Some(&body),
             )
             .await?
-            .context("there is no such key")?;
+            .with_context(|| {
+                format!("Cloud KMS {verb} failed with HTTP 404: the key does not exist")
+            })?;
         BASE64_STANDARD
-            .decode(text_or_empty(&answer[wanted]))
+            .decode(text_or_empty(&reply[reply_field]))
             .ok()
             .filter(|bytes| !bytes.is_empty())
-            .context("it gave nothing")
+            .with_context(|| format!("Cloud KMS {verb} returned no {reply_field}"))
     }
 }
 
 #[async_trait]
 impl windlass_pki::Kms for Kms {
-    async fn wrap(&self, key: &str, plain: &[u8]) -> Result<Vec<u8>, String> {
-        self.ask(key, ["encrypt", "plaintext", "ciphertext"], plain)
+    async fn wrap(&self, key: &str, plain: &[u8]) -> Result<Vec<u8>, Hinted> {
+        self.call(key, ["encrypt", "plaintext", "ciphertext"], plain)
             .await
-            .map_err(|error| format!("{error:#}"))
+            .map_err(|error| Explanation::of(&error).into_hinted())
     }
 
-    async fn unwrap(&self, key: &str, wrapped: &[u8]) -> Result<Vec<u8>, String> {
-        self.ask(key, ["decrypt", "ciphertext", "plaintext"], wrapped)
+    async fn unwrap(&self, key: &str, wrapped: &[u8]) -> Result<Vec<u8>, Hinted> {
+        self.call(key, ["decrypt", "ciphertext", "plaintext"], wrapped)
             .await
-            .map_err(|error| format!("{error:#}"))
+            .map_err(|error| Explanation::of(&error).into_hinted())
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use reqwest::Method;
 use serde_json::{Value, json};
-use windlass_provider::{InGroup, Machine, Vacancy, VacancyCause};
+use windlass_provider::{InGroup, Machine, Shortfall, ShortfallCause};
 use windlass_retry::{Pace, Poller};
 use windlass_spec::{Instance, Role};
 use windlass_terraform::json::text_or_empty;
@@ -28,7 +28,8 @@ pub(crate) fn manages(manager: &Value, instance: &Value) -> bool {
         && last_segment(&manager["zone"]) == last_segment(&instance["zone"])
 }
 
-pub(crate) fn made_with(machine_type: &Value, labels: &Value) -> Value {
+/// Returns the settings whose change makes an instance outdated, under the names that a plan shows.
+pub(crate) fn launched_with(machine_type: &Value, labels: &Value) -> Value {
     json!({ "spec.machineType": last_segment(machine_type), "the image, or another setting of the template": labels[names::MACHINE] })
 }
 
@@ -46,7 +47,7 @@ pub(crate) fn machine(instance: &Value, template: Value) -> Option<Machine> {
         revision: text_or_empty(&labels[names::REVISION]).parse().ok(),
         is_surge: names::is_surge(name),
         is_terminating: false,
-        made_with: made_with(&instance["machineType"], labels),
+        launched_with: launched_with(&instance["machineType"], labels),
         template,
     };
     Some(Machine {
@@ -75,7 +76,7 @@ impl ClusterClient {
         Ok(cause.map(str::to_owned))
     }
 
-    pub async fn vacancy(&self, group: &str) -> Result<Option<Vacancy>> {
+    pub async fn shortfall(&self, group: &str) -> Result<Option<Shortfall>> {
         let (instances, managers) = tokio::try_join!(self.instances(None), self.managers())?;
         for manager in managers.iter().filter(|manager| group_of(manager) == group) {
             let present = instances
@@ -87,12 +88,12 @@ impl ClusterClient {
                 .count() as u64;
             let wanted = manager["targetSize"].as_u64().unwrap_or(0);
             if present < wanted {
-                let cause = VacancyCause::LaunchingInZone {
+                let cause = ShortfallCause::LaunchingInZone {
                     cloud: "GCE",
                     zone: last_segment(&manager["zone"]).into(),
                     last_error: self.launch_failure(manager).await?,
                 };
-                return Ok(Some(Vacancy {
+                return Ok(Some(Shortfall {
                     group: group.into(),
                     present,
                     wanted,
@@ -113,19 +114,18 @@ impl ClusterClient {
             let body = json!({ "instances": [{ "name": name }] });
             ensure!(
                 self.api.change(Method::POST, &path, Some(&body)).await?,
-                "{} has gone",
-                manager["name"]
+                "the managed instance group {} no longer exists",
+                text_or_empty(&manager["name"])
             );
         }
         Ok(())
     }
 
+    /// Waits until Compute Engine lists the instance with an address, or no longer does.
     async fn await_listing(&self, name: &str, is_listed: bool) -> Result<()> {
         let mut poller = Poller::new(LISTING_TIMEOUT, Pace::Cloud);
-        let reason = format!(
-            "{name} does not {}",
-            if is_listed { "start" } else { "end" }
-        );
+        let event = if is_listed { "start" } else { "terminate" };
+        let reason = format!("waiting for instance {name} to {event}");
         while self
             .instances(Some(name))
             .await?
@@ -133,7 +133,11 @@ impl ClusterClient {
             .any(|instance| machine(instance, Value::Null).is_some())
             != is_listed
         {
-            ensure!(poller.wait(&reason).await, "{reason}");
+            ensure!(
+                poller.wait(&reason).await,
+                "instance {name} did not {event} within {} minutes",
+                LISTING_TIMEOUT.as_secs() / 60
+            );
         }
         Ok(())
     }
@@ -172,7 +176,7 @@ impl ClusterClient {
         let manager = managers
             .iter()
             .find(|manager| manages(manager, instance))
-            .context("no group of the cluster has it")?;
+            .with_context(|| format!("instance {name} is in no group of the cluster"))?;
         if !shrinks_group && !names::is_surge(name) && self.has_member(manager, name).await? {
             self.add_member(
                 manager,

@@ -6,13 +6,14 @@ pub(crate) const ID: &str = "windlass-cluster-id";
 pub(crate) const CLUSTER_NAME: &str = "k8s-io-cluster-name";
 pub(crate) const GROUP: &str = "k8s-io-instance-group";
 pub(crate) const MEMBER: &str = "windlass-etcd-member";
-/// A hash of all in its template that calls for a new machine.
+/// This label holds a hash of all the template's settings whose change needs a new machine.
 pub(crate) const MACHINE: &str = "windlass-machine";
 pub(crate) const REVISION: &str = "windlass-revision";
 pub(crate) const FORMATTED: &str = "windlass-formatted";
 /// The instance's agent signs its reports and dumps, so unsigned ones under its name are not its
 /// own.
 pub(crate) const SIGNS: &str = "windlass-signs-reports";
+/// The last part of a surge node's name starts with this.
 const SURGE: &str = "spare";
 
 /// A resource that can't have labels proves its owner with this description.
@@ -24,7 +25,8 @@ pub(crate) fn disk(cluster: &ClusterName, member: &str, etcd: &str) -> String {
     gce::name(&format!("{member}-etcd-{etcd}"), cluster)
 }
 
-/// How the names of a group's machines start. Two clusters in one zone must not draw the same.
+/// Returns the prefix of the names of a group's machines. It has part of the cluster's id, so that
+/// two clusters in one zone do not get the same names.
 pub(crate) fn base(id: &ClusterId, group: &str) -> String {
     format!("{group}-{:.4}", id.as_str())
 }

@@ -4,8 +4,9 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::ops::Range;
 use std::os::unix::process::ExitStatusExt;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use async_trait::async_trait;
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_provider::{
     ApiAccess, ApiEndpoint, ApiLogin, NodeStorage, Shell, Storage, StorageHolder, api_address,
 };
@@ -37,7 +38,12 @@ impl ApiAccess for Local {
             .and_then(|local| local.api_port)
             .or(lock.map(|lock| lock.api_port))
             .or_else(find_free_port)
-            .context("can't listen on any port of 127.0.0.1\nhint: is the loopback link up?")?;
+            .context_with_hint(|| {
+                hinted(
+                    "can't listen on any port of 127.0.0.1",
+                    "check that the loopback interface is up",
+                )
+            })?;
         Ok(ApiEndpoint {
             host: Ipv4Addr::LOCALHOST.to_string(),
             port,

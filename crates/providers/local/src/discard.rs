@@ -1,6 +1,7 @@
 //! Deleting a local cluster whose state is lost.
 
 use anyhow::{Result, ensure};
+use windlass_hint::hinted;
 use windlass_provider::ProviderUi;
 use windlass_spec::ClusterId;
 use windlass_state::{Access, Store, documents};
@@ -14,7 +15,7 @@ pub async fn discard(id: &ClusterId, yes: bool, access: Access, ui: &dyn Provide
     let layout = Layout::new(id);
     ensure!(
         layout.home.exists(),
-        "there is no {}",
+        "this host has no local cluster with id {id}: there is no {}",
         layout.home.display()
     );
     if let Some(record) = read_record::<FolderRecord>(&layout.folder_record())? {
@@ -22,13 +23,22 @@ pub async fn discard(id: &ClusterId, yes: bool, access: Access, ui: &dyn Provide
         let lock = documents::stored_lock(&state).await?;
         ensure!(
             lock.is_none_or(|lock| lock.id != *id),
-            "this cluster still has its state, at {state}\nhint: use `windlass delete cluster`"
+            hinted(
+                format!(
+                    "cluster {} still has its state, at {state}",
+                    record.origin.name
+                ),
+                format!(
+                    "delete it with `windlass delete cluster --name {} --state '{}'`",
+                    record.origin.name, record.origin.store
+                )
+            )
         );
     }
     if !yes {
         ui.warn(&format!(
-            "Would stop its machines and delete {}, etcd's data included, also if its state was only moved. \
-             Add --yes to do so.",
+            "This would stop the cluster's machines and delete {}, including etcd's data, even \
+             if its state was only moved. Add --yes to do so.",
             layout.home.display()
         ));
         return Ok(());

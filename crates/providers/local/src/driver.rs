@@ -94,7 +94,7 @@ impl Local {
     /// Builds the node image, unless this or another command has done so already.
     pub async fn build_image(&self) -> Result<()> {
         let archive = image::archive(&self.context.cache);
-        let _lock = Cache::wait_for_turn(&archive)
+        let _lock = Cache::lock_entry(&archive)
             .await
             .with_context(|| format!("can't lock {}", archive.display()))?;
         if self.has_image() {
@@ -115,12 +115,12 @@ impl Local {
         let ui = &self.context.ui;
         let on_progress = |line: &str| {
             ui.doing(&format!(
-                "making the node image, which is done once: {line}"
+                "building the node image (only needed once): {line}"
             ))
         };
         sudo::exchange(&request, on_progress)
             .await
-            .context("can't make the node image")?;
+            .context("can't build the node image")?;
         Ok(())
     }
 }

@@ -43,7 +43,7 @@ impl SnapshotExaminer for Local {
             cache: cache.root().to_owned(),
             binary_folders: Vec::new(),
         };
-        sudo::send(&request(Operation::MakeFolder(contents))).await?;
+        sudo::send(&request(Operation::CreateFolder(contents))).await?;
         let examine = Operation::Examine {
             snapshot: snapshot.into(),
             etcd: etcd_folder,
@@ -54,6 +54,6 @@ impl SnapshotExaminer for Local {
         let removed = sudo::send(&request(Operation::RemoveFolder)).await;
         let examined = examined?;
         removed?;
-        examined.context("the privileged step did not say what the snapshot holds")
+        examined.context("the privileged helper did not report the snapshot's contents")
     }
 }

@@ -1,4 +1,4 @@
-//! The rules that keep nodes and pods away from the host's cloud credentials.
+//! The firewall rules that keep nodes and pods away from the host's cloud credentials.
 //!
 //! slirp4netns turns each connection of a pod into one of the host, so a cloud's metadata service
 //! would answer a pod as it answers the host. The rules are loaded into the cluster's network

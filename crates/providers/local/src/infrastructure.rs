@@ -5,8 +5,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use futures::future::try_join_all;
+use windlass_hint::hinted;
 use windlass_plan::{Action, Condition, Plan, ResourceKind, Step};
-use windlass_provider::{Downloads, Infrastructure, Observation, PlanCheck, Survey, SurveyRequest};
+use windlass_provider::{
+    Downloads, Infrastructure, InventoryRequest, Observation, PlanCheck, ResourceInventory,
+};
 use windlass_spec::Lockfile;
 use windlass_state::host_name;
 
@@ -27,7 +30,7 @@ pub(crate) struct HostNeeds {
 }
 
 impl Local {
-    /// Fails if the host can't do that, or if sudo refuses.
+    /// Fails if the host does not meet these needs, or if sudo refuses.
     pub async fn check_host(&self, needs: HostNeeds) -> Result<()> {
         let HostNeeds {
             nodes,
@@ -53,7 +56,7 @@ impl Local {
         .await
     }
 
-    /// The folders of the lock file's downloaded binaries, relative to a cache.
+    /// The folders of the lockfile's downloaded binaries, relative to a cache.
     fn binary_folders(&self, lock: &Lockfile) -> Result<Vec<PathBuf>> {
         let cache = &self.context.cache;
         let relative = |asset| Ok(cache.folder(asset).strip_prefix(cache.root())?.to_owned());
@@ -106,8 +109,8 @@ fn count_starts(plan: &Plan, kind: ResourceKind) -> usize {
 
 #[async_trait(?Send)]
 impl Infrastructure for Local {
-    async fn survey(&self, request: SurveyRequest<'_>) -> Result<Survey> {
-        Ok(Survey {
+    async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory> {
+        Ok(ResourceInventory {
             desired: model::model(request.cluster, request.lock),
             observation: self.observe(request.lock).await?,
         })
@@ -120,7 +123,11 @@ impl Infrastructure for Local {
             && !layout.home.exists()
         {
             bail!(
-                "the machines of this local cluster are on the host {host}\nhint: run the command there; if that host is gone, use `windlass delete cluster --unregister`"
+                hinted(
+                    format!("the machines of this local cluster are on the host {host}"),
+                    format!("run the command on {host}")
+                )
+                .and_hint("if that host is gone, run `windlass delete cluster --unregister`")
             );
         }
         let mut observation = observe::observe(&layout, &self.origin, &self.binary_folders(lock)?)?;
@@ -139,8 +146,9 @@ impl Infrastructure for Local {
             if resource.condition == Condition::Sound
                 && layout.has_former_state_folder(&container, &discovery)?
             {
-                resource.condition =
-                    Condition::NeedsRepair("the state's folder was replaced while it ran".into());
+                resource.condition = Condition::NeedsRepair(
+                    "the state directory was replaced while it was running".into(),
+                );
             }
         }
         Ok(observation)
@@ -151,16 +159,19 @@ impl Infrastructure for Local {
             .with_context(|| format!("a local cluster has no {}", step.resource))?;
         let operation = match (kind, step.action) {
             (LocalKind::Folder, Action::Delete) => Operation::RemoveFolder,
-            (LocalKind::Folder, _) => Operation::MakeFolder(self.folder_contents(lock)?),
+            (LocalKind::Folder, _) => Operation::CreateFolder(self.folder_contents(lock)?),
             (LocalKind::Service(service), Action::Delete) => Operation::Stop {
                 container: service.container().into(),
             },
             (LocalKind::Service(Service::Network), _) => {
                 Operation::StartNetwork(lock.network.clone())
             }
-            (LocalKind::Service(Service::LoadBalancer), _) => Operation::StartBalancer {
+            (LocalKind::Service(Service::LoadBalancer), _) => Operation::StartLoadBalancer {
                 port: lock.api_port,
-                source: self.state_source(lock, agent.context("no agent was given")?),
+                source: self.state_source(
+                    lock,
+                    agent.context("the step has no agent binary to start")?,
+                ),
             },
             (LocalKind::Service(Service::Egress), _) => Operation::StartEgress,
         };

@@ -23,7 +23,7 @@ pub(crate) enum Service {
     Network,
     /// It forwards a port on the host's loopback to the API servers.
     LoadBalancer,
-    /// It turns the nodes' and pods' outgoing connections into the host's.
+    /// It gives nodes and pods outbound access, by turning their connections into the host's.
     Egress,
 }
 

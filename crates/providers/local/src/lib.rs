@@ -1,7 +1,8 @@
 //! Nodes as containers on this machine, each with systemd as its init.
 //!
 //! The [`backend`] runs as the operator. All that needs root is a request to another process of
-//! this same binary, which is started through sudo. That process is the `root` module.
+//! this same binary, which is started through sudo. That process is called the privileged helper,
+//! and its code is in the `root` module.
 
 #![cfg(target_os = "linux")]
 

@@ -69,7 +69,7 @@ impl Launcher for Local {
     async fn create_etcd_disk(&self, lock: &Lockfile, member: &str) -> Result<()> {
         self.operate(
             lock,
-            Operation::MakeDisk {
+            Operation::CreateDisk {
                 member: member.into(),
             },
         )

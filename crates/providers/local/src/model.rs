@@ -67,12 +67,12 @@ pub(crate) fn model(cluster: &Cluster, lock: &Lockfile) -> Vec<Desired> {
         resource(
             LocalKind::Folder,
             json!({}),
-            "the machines' disks and programs, on this host",
+            "the machines' disks and binaries, on this host",
         ),
         resource(
             LocalKind::Service(Service::Network),
             json!({}),
-            &format!("{}, in a namespace of its own", cluster.network.nodes),
+            &format!("{}, in its own network namespace", cluster.network.nodes),
         ),
         resource(
             LocalKind::Service(Service::LoadBalancer),
@@ -84,7 +84,7 @@ pub(crate) fn model(cluster: &Cluster, lock: &Lockfile) -> Vec<Desired> {
         resources.push(resource(
             LocalKind::Service(Service::Egress),
             json!({}),
-            "the way out for nodes and pods",
+            "outbound access for nodes and pods",
         ));
     }
     for instance in cluster.instances() {

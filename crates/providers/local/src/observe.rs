@@ -70,11 +70,10 @@ fn condition_of_folder(
         let Some(orphan) = find_orphan(origin)? else {
             return Ok(None);
         };
-        let hint = format!(
-            "hint: move or restore that state to its place, or delete its machines and data with `windlass local discard {orphan} --yes`"
-        );
         let detail = format!(
-            "it is of cluster id {orphan}, whose state in {} is gone\n{hint}",
+            "it belongs to an earlier cluster with id {orphan}, whose state is missing from {}; \
+             restore that state, or delete that cluster's machines and data with `windlass local \
+             discard {orphan} --yes`",
             origin.store
         );
         return Ok(Some(Condition::Foreign(detail)));
@@ -87,7 +86,7 @@ fn condition_of_folder(
     Ok(Some(if !is_complete {
         Condition::NeedsRepair("it is incomplete".into())
     } else if !has_binaries {
-        Condition::NeedsRepair("it lacks the new programs".into())
+        Condition::NeedsRepair("it does not have the new binaries yet".into())
     } else {
         Condition::Sound
     }))
@@ -105,7 +104,11 @@ fn observe_service(
     let condition = match run {
         None => stopped(),
         Some(_) if service == Service::Egress && !firewall::is_loaded(layout) => {
-            Condition::NeedsRepair("it does not block the host's link-local range yet".into())
+            Condition::NeedsRepair(
+                "its firewall does not yet block link-local addresses, such as a cloud's \
+                 metadata service"
+                    .into(),
+            )
         }
         Some(_) => Condition::Sound,
     };

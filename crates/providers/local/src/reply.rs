@@ -31,13 +31,14 @@ impl Reply {
 #[cfg(test)]
 mod tests {
     use anyhow::anyhow;
+    use windlass_hint::hinted;
 
     use super::*;
 
     #[test]
     fn an_error_arrives_as_one_line_with_its_causes_and_its_hint() {
-        let error = anyhow!("no space left")
-            .context("can't write a\nhint: free some")
+        let error = hinted("can't write a", "free some")
+            .caused_by(anyhow!("no space left"))
             .context("can't start");
         let line = serde_json::to_string(&Reply::Failed(Explanation::of(&error))).unwrap();
         assert!(!line.contains('\n'));
@@ -52,7 +53,7 @@ mod tests {
     }
 
     #[test]
-    fn a_line_of_another_program_is_no_reply() {
+    fn a_line_of_another_program_is_not_a_reply() {
         assert_eq!(
             Reply::parse("We trust you have received the usual lecture"),
             None

@@ -35,13 +35,13 @@ impl Request {
             Self::Cluster(_, operation) => operation,
         };
         match operation {
-            Operation::MakeFolder(_) => "create the folder".into(),
+            Operation::CreateFolder(_) => "create the folder".into(),
             Operation::RemoveFolder => "remove the folder".into(),
             Operation::StartNetwork(_) => "start the network".into(),
-            Operation::StartBalancer { .. } => "start the load balancer".into(),
+            Operation::StartLoadBalancer { .. } => "start the load balancer".into(),
             Operation::StartEgress => "start the egress".into(),
             Operation::Stop { container } => format!("stop container {container}"),
-            Operation::MakeDisk { member } => format!("create etcd disk {member}"),
+            Operation::CreateDisk { member } => format!("create etcd disk {member}"),
             Operation::RemoveDisk { member } => format!("remove etcd disk {member}"),
             Operation::StartMachine(start) => format!("start machine {}", start.instance.name),
             Operation::Examine { .. } => "examine a snapshot".into(),
@@ -68,11 +68,11 @@ impl Owner {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Operation {
-    MakeFolder(FolderContents),
+    CreateFolder(FolderContents),
     /// Removes all that is left of the cluster.
     RemoveFolder,
     StartNetwork(Network),
-    StartBalancer {
+    StartLoadBalancer {
         port: u16,
         source: StateSource,
     },
@@ -82,7 +82,7 @@ pub(crate) enum Operation {
     Stop {
         container: String,
     },
-    MakeDisk {
+    CreateDisk {
         member: String,
     },
     RemoveDisk {

@@ -1,4 +1,4 @@
-//! Running this binary as root.
+//! Starts this binary as root, as the privileged helper, and exchanges a request with it.
 
 use std::io::{ErrorKind, IsTerminal};
 use std::process::Stdio;
@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow, bail};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::time::Instant;
+use windlass_hint::hinted;
 use windlass_protocol::Contents;
 
 use crate::reply::Reply;
@@ -14,7 +15,7 @@ use crate::request::Request;
 
 const NEEDS_ROOT: &str = "local nodes need root";
 const HINT: &str =
-    "hint: run Windlass as a user who may use sudo, from a terminal if sudo asks for a password";
+    "run Windlass as a user who may use sudo, from a terminal if sudo asks for a password";
 
 fn is_root() -> bool {
     rustix::process::geteuid().is_root()
@@ -41,10 +42,12 @@ pub(crate) fn spawn(arguments: &[&str], configure: impl FnOnce(&mut Command)) ->
     };
     configure(command.arg("local").args(arguments));
     command.spawn().map_err(|error| match error.kind() {
-        ErrorKind::NotFound if !is_root() => {
-            anyhow!("{NEEDS_ROOT}, and sudo is not installed\nhint: install sudo, or run Windlass as root")
-        }
-        _ => anyhow!(error).context("can't start the privileged step"),
+        ErrorKind::NotFound if !is_root() => hinted(
+            format!("{NEEDS_ROOT}, and sudo is not installed"),
+            "install sudo, or run Windlass as root",
+        )
+        .into(),
+        _ => anyhow!(error).context("can't start the privileged helper"),
     })
 }
 
@@ -81,7 +84,7 @@ async fn run_helper(request: &Request, on_progress: impl Fn(&str)) -> Result<Opt
     let (Some(mut stdin), Some(stdout), Some(mut stderr)) =
         (child.stdin.take(), child.stdout.take(), child.stderr.take())
     else {
-        bail!("no pipes to the privileged step");
+        bail!("the privileged helper has no standard streams");
     };
     // The request is not on the command line, because every user can read that. The pipe stays
     // open to show that this process is alive. If the write fails, the exit status says why.
@@ -118,10 +121,13 @@ async fn run_helper(request: &Request, on_progress: impl Fn(&str)) -> Result<Opt
     }
     let errors = errors.trim();
     if !has_started && !is_root() {
-        bail!("{NEEDS_ROOT}, and sudo refused: {errors}\n{HINT}");
+        bail!(hinted(
+            format!("{NEEDS_ROOT}, and sudo refused: {errors}"),
+            HINT
+        ));
     }
     if errors.is_empty() {
-        bail!("the privileged step ended with {status}");
+        bail!("the privileged helper failed ({status})");
     }
     bail!("{errors}")
 }

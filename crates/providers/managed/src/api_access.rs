@@ -3,6 +3,7 @@
 
 use anyhow::{Result, ensure};
 use ipnet::Ipv4Net;
+use windlass_hint::hinted;
 use windlass_plan::{Observed, ResourceKind};
 
 use crate::inputs::{Inputs, MAIN};
@@ -35,7 +36,7 @@ impl Inputs<'_> {
         !wanted.is_empty() && (present.is_empty() || !present.iter().all(stays))
     }
 
-    /// Nothing tells the address from which the cloud sees this command, so any narrower list may
+    /// Windlass can't know from which address the cloud sees this command, so any narrower list may
     /// lock it out.
     pub fn refuse_lockout_before_drain(&self, observed: &[Observed]) -> Result<()> {
         let drains = observed
@@ -43,10 +44,15 @@ impl Inputs<'_> {
             .any(|resource| resource.id.kind == ResourceKind::PoolNodes);
         ensure!(
             !drains || !self.narrows_api_access(),
-            "nothing was changed, because narrowing spec.kubernetesApiAccess could lock this command out before it has \
-             drained the old pools\n\
-             hint: set that field back with `windlass edit cluster --name {}`, apply the other changes, and then narrow it",
-            self.cluster.name
+            hinted(
+                "nothing was changed, because narrowing spec.kubernetesApiAccess could lock this \
+                 command out before it has drained the old pools",
+                format!(
+                    "revert that field with `windlass edit cluster --name {}`, apply the other \
+                     changes, and then narrow it",
+                    self.cluster.name
+                )
+            )
         );
         Ok(())
     }

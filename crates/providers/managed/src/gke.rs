@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use windlass_gce::{
     ClusterNetwork, GoogleApi, MachineNeeds, ProjectNeeds, add_account, add_network, labels,
 };
+use windlass_hint::hinted;
 use windlass_provider::AccountCheck;
 use windlass_spec::managed::Pool;
 use windlass_spec::{ZoneSize, shortened};
@@ -19,7 +20,7 @@ use crate::schema::{CredentialPlugin, PoolSchema, Schema};
 pub(crate) const CLUSTER: &str = "google_container_cluster";
 pub(crate) const POOL: &str = "google_container_node_pool";
 /// GKE allows this many characters in the name of a cluster or a pool.
-const LONGEST: usize = 40;
+const LONGEST_NAME: usize = 40;
 const POOLS: PoolSchema = PoolSchema {
     kind: POOL,
     name: "name",
@@ -47,16 +48,24 @@ pub(crate) const SCHEMA: Schema = Schema {
     },
 };
 
-/// The pools would keep their kind of address, and private ones would lose their NAT.
+/// Refuses a change between a public and a private subnet. The pools would keep their kind of
+/// address, and private ones would lose their NAT.
 pub(crate) fn check_change(inputs: &Inputs) -> Result<()> {
     let cluster = inputs.attribute(CLUSTER, MAIN);
     let is_private = cluster["private_cluster_config"][0]["enable_private_nodes"] == true;
     let present = if is_private { "Private" } else { "Public" };
     ensure!(
         cluster.is_null() || is_private == inputs.has_private_nodes(),
-        "nothing was changed, because the subnet of a GKE cluster can't change its type, which is {present}\n\
-         hint: run `windlass edit cluster --name {} --set 'spec.subnets[0].type={present}'`",
-        inputs.cluster.name
+        hinted(
+            format!(
+                "nothing was changed, because the subnet of a GKE cluster can't change its type, \
+                 which is {present}"
+            ),
+            format!(
+                "run `windlass edit cluster --name {} --set 'spec.subnets[0].type={present}'`",
+                inputs.cluster.name
+            )
+        )
     );
     Ok(())
 }
@@ -119,7 +128,7 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
         "exclusion_options": { "scope": "NO_MINOR_UPGRADES", "end_time_behavior": "UNTIL_END_OF_SUPPORT" },
     });
     let body = json!({
-        "name": inputs.name(LONGEST), "location": location.region, "min_master_version": inputs.minor(), "deletion_protection": false,
+        "name": inputs.name(LONGEST_NAME), "location": location.region, "min_master_version": inputs.minor(), "deletion_protection": false,
         "network": links.network, "subnetwork": links.subnets.values().next(), "resource_labels=": labels(cluster, &lock.id, &Value::Null),
         "remove_default_node_pool": true, "initial_node_count": 1, "node_config": { "service_account": account },
         "ip_allocation_policy": { "cluster_ipv4_cidr_block": spec["podCIDR"], "services_ipv4_cidr_block": spec["serviceClusterIPRange"] },
@@ -133,7 +142,7 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
         "projects/{}/locations/{}/clusters/{}",
         location.project,
         location.region,
-        inputs.name(LONGEST)
+        inputs.name(LONGEST_NAME)
     );
     let block = module
         .add(CLUSTER, MAIN, body, "the control plane")
@@ -161,7 +170,7 @@ fn pool(module: &mut Module, inputs: &Inputs, pool: &Pool, zone_size: &ZoneSize,
     let location = &inputs.managed.location;
     let label = format!(
         "{}-{}",
-        shortened(&pool.name, LONGEST - 12),
+        shortened(&pool.name, LONGEST_NAME - 12),
         zone_size.letter()
     );
     let name = format!("{label}-{}", hash(pool, &fixed));
@@ -195,7 +204,7 @@ fn pool(module: &mut Module, inputs: &Inputs, pool: &Pool, zone_size: &ZoneSize,
         "{}/{}/{}/{name}",
         location.project,
         location.region,
-        inputs.name(LONGEST)
+        inputs.name(LONGEST_NAME)
     );
     module
         .add(POOL, &label, body, &purpose(pool))

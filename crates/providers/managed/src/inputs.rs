@@ -17,7 +17,8 @@ pub(crate) struct Inputs<'a> {
     pub managed: &'a Managed,
     pub lock: &'a Lockfile,
     pub schema: &'static Schema,
-    /// What exists. This is absent for the Terraform target.
+    /// The attributes of the resources that exist, by address. This is absent for the Terraform
+    /// target.
     pub known: Option<&'a Attributes>,
 }
 
@@ -35,6 +36,7 @@ impl Inputs<'_> {
         shortened(&self.cluster.name.dashed(), limit)
     }
 
+    /// Returns the operator's extra settings for the Terraform provider.
     pub fn extra(&self) -> &Value {
         &self.spec()["target"]["terraform"]["providerExtraConfig"]
     }
@@ -90,8 +92,9 @@ impl Inputs<'_> {
     }
 }
 
-/// A pool can't change these, so they are in its name, and a successor can exist beside it. Any
-/// change to what is hashed would replace the pools of every cluster.
+/// Hashes the settings that a pool can't change. The hash is part of the pool's name, so that a
+/// replacement can exist beside the pool. Any change to what is hashed would replace the pools of
+/// every cluster.
 pub(crate) fn hash(pool: &Pool, fixed: &Value) -> String {
     format!("{:.6}", Revision::of(&(&pool.name, fixed)))
 }
@@ -104,6 +107,7 @@ pub(crate) fn is_spot(pool: &Pool) -> bool {
     pool.spec["spot"] == true
 }
 
+/// Returns the reason that a plan shows for creating the pool.
 pub(crate) fn purpose(pool: &Pool) -> String {
     format!("group {} has {} machines", pool.name, pool.machine_type)
 }

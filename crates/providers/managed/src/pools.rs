@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 use serde_json::Value;
+use windlass_hint::hinted;
 use windlass_plan::{Condition, Desired, Observed, ResourceKind};
 use windlass_spec::managed::{GROUP_LABEL, Pool};
 use windlass_terraform::json::text_or_empty;
@@ -79,12 +80,15 @@ impl PoolSchema {
             pool.id.kind == ResourceKind::Terraform(self.kind) && !has_failed(&pool.properties)
         }) {
             if let Condition::NeedsReplacing(cause) = &pool.condition {
-                bail!(
-                    "nothing was changed, because {} would have to be replaced under its own name: {cause}\n\
-                     hint: to move the group to another range, add a subnet with a new name and put the group in it\n\
-                     hint: otherwise, add a group with a new name and delete this one",
+                let message = format!(
+                    "nothing was changed, because {} would have to be replaced under its own name: \
+                     {cause}",
                     pool.id
                 );
+                let new_subnet = "to move the group to another range, add a subnet with a new \
+                                  name and put the group in it";
+                let new_group = "otherwise, add a group with a new name and delete this one";
+                bail!(hinted(message, new_subnet).and_hint(new_group));
             }
         }
         Ok(())

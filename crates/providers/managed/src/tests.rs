@@ -105,7 +105,7 @@ impl Case {
         self.service()
             .check_change(&self.inputs())
             .err()
-            .map(|error| error.to_string())
+            .map(|error| windlass_protocol::Explanation::of(&error).to_string())
     }
 }
 

@@ -2,6 +2,7 @@
 //! here is pure.
 
 use anyhow::{Result, bail};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_provider::{DriverVolume, Volume};
 use windlass_spec::ClusterName;
 
@@ -13,7 +14,7 @@ fn listed(volume: &DriverVolume, is_proven: bool) -> Volume {
     }
 }
 
-/// The EBS volumes. Only those that the cluster's driver has made count as the cluster's.
+/// The EBS volumes. Only those that the cluster's driver has created count as the cluster's.
 pub(crate) fn on_eks(all: &[DriverVolume]) -> Vec<Volume> {
     let of_ebs = all
         .iter()
@@ -23,7 +24,7 @@ pub(crate) fn on_eks(all: &[DriverVolume]) -> Vec<Volume> {
         .collect()
 }
 
-/// The persistent disks. Only those that the cluster's driver has made in `project` count as the
+/// The persistent disks. Only those that the cluster's driver has created in `project` count as the
 /// cluster's.
 pub(crate) fn on_gke(all: &[DriverVolume], project: &str) -> Vec<Volume> {
     let prefix = format!("projects/{project}/");
@@ -78,16 +79,15 @@ pub(crate) fn on_aks(all: &[DriverVolume], node_resource_group: &str) -> Vec<Vol
 /// does not show in the API.
 pub(crate) fn refuse_loss_on_aks(name: &ClusterName, volumes: Result<Vec<Volume>>) -> Result<()> {
     let command = format!("`windlass delete cluster {name} --delete-volumes --yes`");
-    let volumes = match volumes {
-        Ok(volumes) => volumes,
-        Err(error) => bail!(
-            "AKS deletes the disks of PersistentVolumes with the cluster, and they can't be listed: {error:#}\n\
-             hint: {command} deletes the cluster with any data that it has"
-        ),
-    };
+    let volumes = volumes.context_with_hint(|| {
+        hinted(
+            "AKS deletes the disks of PersistentVolumes with the cluster, and they can't be listed",
+            format!("{command} deletes the cluster with any data that it has"),
+        )
+    })?;
     let line = |volume: &Volume| {
         format!(
-            "  {}  {}\n",
+            "\n  {}  {}",
             volume.claim.as_deref().unwrap_or("(no claim)"),
             volume.id
         )
@@ -97,17 +97,22 @@ pub(crate) fn refuse_loss_on_aks(name: &ClusterName, volumes: Result<Vec<Volume>
         .filter(|volume| volume.is_proven)
         .map(line)
         .collect();
+    let copy_first = "copy what you need into another resource group";
     if lost.is_empty() {
-        bail!(
-            "AKS deletes the cluster's node resource group with every disk and snapshot in it. No PersistentVolume has its \
-             data there now, but the retained disks of deleted ones may be left\n\
-             hint: copy what you need into another resource group; then {command} deletes the cluster"
-        );
+        bail!(hinted(
+            "AKS deletes the cluster's node resource group with every disk and snapshot in it. No \
+             PersistentVolume has its data there now, but the retained disks of deleted ones may \
+             be left",
+            format!("{copy_first}; then {command} deletes the cluster")
+        ));
     }
-    bail!(
-        "AKS deletes the cluster's node resource group, which holds the data of these PersistentVolumeClaims:\n{lost}\
-         hint: copy what you need into another resource group; then {command} deletes the cluster with these volumes"
-    )
+    bail!(hinted(
+        format!(
+            "AKS deletes the cluster's node resource group, which holds the data of these \
+             PersistentVolumeClaims:{lost}"
+        ),
+        format!("{copy_first}; then {command} deletes the cluster with these volumes")
+    ))
 }
 
 #[cfg(test)]
@@ -139,7 +144,7 @@ mod tests {
             ),
             volume("nfs.csi.k8s.io", "server#export", "shop/nfs"),
         ];
-        let doomed = [
+        let lost = [
             volume("disk.csi.azure.com", &disk("mc_prod"), "shop/database"),
             volume(
                 "file.csi.azure.com",
@@ -155,7 +160,7 @@ mod tests {
             "{refusal}"
         );
 
-        let all = [&safe[..], &doomed[..]].concat();
+        let all = [&safe[..], &lost[..]].concat();
         let refusal = refuse_loss_on_aks(&name, Ok(on_aks(&all, "MC_prod")))
             .unwrap_err()
             .to_string();
@@ -165,9 +170,8 @@ mod tests {
             .collect();
         assert_eq!(named, ["shop/database", "shop/uploads"]);
 
-        let refusal = refuse_loss_on_aks(&name, Err(anyhow::anyhow!("no answer")))
-            .unwrap_err()
-            .to_string();
+        let refusal = refuse_loss_on_aks(&name, Err(anyhow::anyhow!("no answer"))).unwrap_err();
+        let refusal = windlass_protocol::Explanation::of(&refusal).to_string();
         assert!(
             refusal.contains("no answer")
                 && refusal.contains("cluster prod --delete-volumes --yes"),

@@ -103,10 +103,10 @@ impl SnapshotExaminer for Metal {
                 return self.examine_on(&host, etcd, snapshot).await;
             }
         }
-        let local = self
-            .local_examiner
-            .as_ref()
-            .context("without a control plane, that needs a Linux host")?;
+        let local = self.local_examiner.as_ref().context(
+            "no control plane is reachable, and verifying a backup without one needs Windlass to \
+             run on Linux",
+        )?;
         local.examine_snapshot(etcd, snapshot).await
     }
 }
@@ -126,6 +126,6 @@ impl Metal {
             .copy(snapshot, &copy)?
             .then("examine", [&agent, &etcd, &copy]);
         let output = host.run(script).await?;
-        serde_json::from_slice(&output).context("the host's answer is garbled")
+        serde_json::from_slice(&output).context("can't parse the host's reply")
     }
 }

@@ -92,7 +92,7 @@ pub(crate) async fn stage<'a>(
     });
     if !uploads.is_empty() {
         if let Some(ui) = ui {
-            ui.doing(&format!("sending {} its programs", host.name()));
+            ui.doing(&format!("uploading binaries to {}", host.name()));
         }
         let mut script = Script::default();
         for upload in &uploads {

@@ -1,7 +1,9 @@
-//! Whether a host can become a node, from its facts. Each fault comes with its fix.
+//! The preflight checks of a host. Each problem comes with its fix, and is printed below the host's
+//! name.
 
 use std::net::Ipv4Addr;
 
+use windlass_hint::Hinted;
 use windlass_protocol::paths::CNI_BIN;
 use windlass_protocol::{API_PORT, CgroupVersion};
 use windlass_provider::AgentBinaries;
@@ -80,7 +82,7 @@ impl Requirements<'_> {
     }
 
     /// `now` is this machine's time, in seconds, when the facts came.
-    pub fn faults(&self, facts: &Facts, now: i64) -> Vec<String> {
+    pub fn problems(&self, facts: &Facts, now: i64) -> Vec<String> {
         if facts.one("system") != "Linux" {
             return vec![format!(
                 "it runs {}, and nodes need Linux",
@@ -91,56 +93,54 @@ impl Requirements<'_> {
             .one("clock")
             .parse::<i64>()
             .map_or(0, |clock| clock - now);
-        let mut faults = self.system_faults(facts);
-        faults.extend(self.kernel_faults(facts));
-        faults.extend(self.disk_faults(facts));
-        faults.extend(self.conflicts(facts));
-        faults.extend(crate::firewall::faults(facts, self.cluster.network.pods));
+        let mut problems = self.system_problems(facts);
+        problems.extend(self.kernel_problems(facts));
+        problems.extend(self.disk_problems(facts));
+        problems.extend(self.conflicts(facts));
+        problems.extend(crate::firewall::problems(facts, self.cluster.network.pods));
         if skew.abs() > MAX_CLOCK_SKEW_SECONDS {
             let direction = if skew > 0 { "ahead of" } else { "behind" };
-            faults.push(format!(
-                "its clock is {}s {direction} this machine's; set it, best by NTP",
+            problems.push(format!(
+                "its clock is {}s {direction} this machine's; synchronize it with NTP",
                 skew.abs()
             ));
         }
-        faults
+        problems
     }
 
-    /// Why the host can't run its agent or its containerd, as lines. A host with the wrong system
-    /// or architecture has a fault for that already.
-    pub fn binary_faults(&self, facts: &Facts, agents: &AgentBinaries) -> Vec<String> {
+    /// Finds out whether the host can run its agent and its containerd. A wrong system or
+    /// architecture is reported by the other checks.
+    pub fn binary_problem(&self, facts: &Facts, agents: &AgentBinaries) -> Option<Hinted> {
         if facts.one("system") != "Linux" || facts.architecture() != self.architecture().to_string()
         {
-            return Vec::new();
+            return None;
         }
-        let fault = agents
-            .fault(self.lock, self.group, facts.glibc())
-            .unwrap_or_default();
-        fault.lines().map(str::to_owned).collect()
+        agents.fault(self.lock, self.group, facts.glibc())
     }
 
-    fn system_faults(&self, facts: &Facts) -> Vec<String> {
-        let mut faults = Vec::new();
+    fn system_problems(&self, facts: &Facts) -> Vec<String> {
+        let mut problems = Vec::new();
         let wanted = self.architecture();
         if !facts
             .one("family")
             .split(' ')
             .any(|name| FAMILIES.contains(&name))
         {
-            faults.push(format!(
+            problems.push(format!(
                 "it runs {:?}; use Debian, Ubuntu or one of the RHEL family",
                 facts.one("release")
             ));
         }
         let machine = facts.architecture();
         if machine != wanted.to_string() {
-            faults.push(format!(
-                "it is {machine}, and group {} is {wanted}; set the group's `architecture`",
+            problems.push(format!(
+                "its architecture is {machine}, but group {} is {wanted}; set the group's \
+                 `architecture`",
                 self.group.name
             ));
         }
         if !facts.has("systemd") {
-            faults.push("it is not run by systemd".into());
+            problems.push("its init system is not systemd, which nodes need".into());
         }
         let installs_nft = self
             .group
@@ -158,15 +158,15 @@ impl Requirements<'_> {
                 "flock" | "unshare" => "util-linux",
                 other => other,
             };
-            faults.push(format!("it lacks {name}; install {package}"));
+            problems.push(format!("the command {name} is missing; install {package}"));
         }
-        faults
+        problems
     }
 
-    fn kernel_faults(&self, facts: &Facts) -> Vec<String> {
+    fn kernel_problems(&self, facts: &Facts) -> Vec<String> {
         let kubelet = self.component("kubelet");
         let proxy = self.component("kube-proxy");
-        let mut faults: Vec<String> = facts
+        let mut problems: Vec<String> = facts
             .all("module")
             .map(|name| format!("its kernel lacks the module {name}"))
             .collect();
@@ -183,7 +183,7 @@ impl Requirements<'_> {
                 .is_none_or(|mode| mode == "nftables")
         {
             let kernel = facts.one("kernel");
-            faults.push(format!(
+            problems.push(format!(
                 "its kernel is {kernel}, and kube-proxy's nftables mode needs 5.13; set kubeProxy.proxyMode to iptables"
             ));
         }
@@ -199,7 +199,7 @@ impl Requirements<'_> {
                     .any(|controller| controller == *name)
             })
             .collect();
-        faults.extend(match CgroupVersion::detect(facts.one("mounts")) {
+        problems.extend(match CgroupVersion::detect(facts.one("mounts")) {
             None => Some("it has no cgroups mounted".into()),
             Some(CgroupVersion::V1) if refuses_v1 => Some(format!(
                 "it has cgroup v1, which kubelet {version} refuses; boot it with systemd.unified_cgroup_hierarchy=1"
@@ -208,15 +208,15 @@ impl Requirements<'_> {
                 .then(|| format!("its cgroups lack {}; enable them on the kernel's command line", absent.join(", "))),
         });
         if facts.has("swap") && kubelet.flag("fail-swap-on") != Some("false") {
-            faults.push(format!(
-                "it swaps to {}; turn that off for good, or set kubelet.failSwapOn to false",
+            problems.push(format!(
+                "it swaps to {}; turn swap off permanently, or set kubelet.failSwapOn to false",
                 facts.one("swap")
             ));
         }
-        faults
+        problems
     }
 
-    fn disk_faults(&self, facts: &Facts) -> Vec<String> {
+    fn disk_problems(&self, facts: &Facts) -> Vec<String> {
         let short = facts.all("room").filter_map(|text| {
             let (path, free) = text.split_once(' ')?;
             let (_, needed) = FREE_SPACE.iter().find(|(folder, needed)| {
@@ -225,11 +225,12 @@ impl Requirements<'_> {
             Some(format!("{path} has {free} MiB free, and needs {needed}"))
         });
         short
-            .chain(
-                facts
-                    .all("noexec")
-                    .map(|path| format!("{path} is mounted noexec, and will hold programs")),
-            )
+            .chain(facts.all("noexec").map(|path| {
+                format!(
+                    "{path} is mounted noexec, but must hold binaries; mount it without that \
+                     option"
+                )
+            }))
             .collect()
     }
 
@@ -238,29 +239,33 @@ impl Requirements<'_> {
         let settings = &self.group.settings;
         let is_control_plane = self.group.role == Role::ControlPlane;
         let has_unit = |name: &str| facts.all("unit").any(|unit| unit == name);
-        let mut faults = Vec::new();
+        let mut problems = Vec::new();
         if let Some(sign) = facts
             .all("kubernetes")
             .next()
             .or(has_unit("kubelet").then_some("kubelet.service"))
         {
-            faults.push(format!(
-                "it has a Kubernetes already, by {sign}; remove that first"
+            problems.push(format!(
+                "Kubernetes is already installed (found {sign}); remove it first"
             ));
         }
         if is_control_plane && has_unit("etcd") {
-            faults.push("it has an etcd.service already; remove that first".into());
+            problems.push("etcd.service is already installed; remove it first".into());
         }
-        faults.extend(facts.all("remnant").map(|path| {
-            format!("{path} is in a folder that a node would take over; move it away")
+        problems.extend(facts.all("remnant").map(|path| {
+            format!(
+                "{path} is in a directory that Windlass would take over, and later delete; move \
+                 it away"
+            )
         }));
         let has_systemd_driver = facts.one("cri").contains("true");
-        faults.extend(match (settings.containerd.skip_install, facts.has("cri")) {
-            (false, _) => has_unit("containerd").then(|| "it has a containerd already; remove that, or set containerd.skipInstall".into()),
+        problems.extend(match (settings.containerd.skip_install, facts.has("cri")) {
+            (false, _) => has_unit("containerd").then(|| "containerd is already installed; remove it, or set containerd.skipInstall".into()),
             (true, false) => Some("containerd.skipInstall is set, and `ctr` finds no containerd that serves CRI; start one with that plugin".into()),
             (true, true) => (has_systemd_driver != (settings.cgroup_driver == CgroupDriver::Systemd)).then(|| {
                 let driver = if has_systemd_driver { "systemd" } else { "cgroupfs" };
-                format!("its containerd uses the cgroup driver {driver}; give kubelet.cgroupDriver the same, or change SystemdCgroup there")
+                format!("its containerd uses the cgroup driver {driver}; set kubelet.cgroupDriver to \
+                     {driver}, or change SystemdCgroup in containerd's config")
             }),
         });
         // Debian's build of containerd looks for the plugins in another folder.
@@ -270,7 +275,7 @@ impl Requirements<'_> {
             && lacks_plugins
             && self.cluster.network.provider != PodNetwork::Cni
         {
-            faults.push(format!(
+            problems.push(format!(
                 "its containerd does not look for CNI plugins in {CNI_BIN}; set cni.bin_dir there"
             ));
         }
@@ -284,15 +289,15 @@ impl Requirements<'_> {
             .filter(|port| facts.all("port").any(|open| open == port))
             .collect();
         if !taken.is_empty() {
-            faults.push(format!(
-                "something listens on port {}; stop it",
+            problems.push(format!(
+                "another process is listening on port {}, which the node needs; stop that process",
                 taken.join(", ")
             ));
         }
-        faults
+        problems
     }
 
-    pub fn address_faults(
+    pub fn address_problems(
         &self,
         facts: &Facts,
         address: Ipv4Addr,
@@ -300,11 +305,13 @@ impl Requirements<'_> {
     ) -> Vec<String> {
         let network = &self.cluster.network;
         if !facts.has_address(address) {
-            return vec![format!("no link of it has the privateAddress {address}")];
+            return vec![format!(
+                "none of its network interfaces has the privateAddress {address}"
+            )];
         }
-        let mut faults = Vec::new();
-        if let Err(cause) = network.admits(address) {
-            faults.push(format!("its address {cause}"));
+        let mut problems = Vec::new();
+        if let Err(cause) = network.check_node_address(address) {
+            problems.push(format!("its address {cause}"));
         }
         let shares_link = |peer: &Peer<'_>| {
             facts
@@ -314,12 +321,13 @@ impl Requirements<'_> {
         if network.provider == PodNetwork::Kubenet
             && let Some(peer) = peers.iter().find(|peer| !shares_link(peer))
         {
-            faults.push(format!(
-                "it shares no link with {} at {}, so kubenet can't route their pods; set privateAddress, or use another pod network",
+            problems.push(format!(
+                "it is not on the same subnet as {} at {}, so kubenet can't route between their \
+                 pods; set privateAddress, or use another pod network",
                 peer.name, peer.address
             ));
         }
-        faults
+        problems
     }
 }
 

@@ -32,7 +32,10 @@ pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// The host lacks this cluster's marker, so the script did nothing.
 #[derive(Debug, thiserror::Error)]
-#[error("its {} is missing, or is another's", MARKER)]
+#[error(
+    "the host no longer belongs to this cluster: {} is missing, or names another cluster or host",
+    MARKER
+)]
 pub(crate) struct NotOurs;
 
 pub(crate) struct Connection {
@@ -97,7 +100,7 @@ impl Connection {
         match code {
             0 => Ok(output),
             NOT_OURS => Err(NotOurs.into()),
-            _ if errors.is_empty() => bail!("a command ended with code {code}"),
+            _ if errors.is_empty() => bail!("a command on the host exited with code {code}"),
             _ => bail!("{errors}"),
         }
     }

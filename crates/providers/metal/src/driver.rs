@@ -25,7 +25,7 @@ pub fn backend(
             is_in_place: true,
             ..MachineTraits::default()
         },
-        // Each host has its own glibc, which the survey checks.
+        // Each host has its own glibc, which the preflight checks look at.
         machine_glibc: None,
         api: metal.clone(),
         storage: metal.clone(),

@@ -1,4 +1,4 @@
-//! What a host says about itself.
+//! The facts that `host.sh` gathers on a host.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;

@@ -1,4 +1,4 @@
-//! Whether a host's firewall lets the pods' packets through.
+//! Checks whether a host's firewall lets the pods' packets through.
 //!
 //! Probing ports shows only what hosts send to each other. A pod's packets are forwarded, and come
 //! from another range, so a host that drops them gives a node that is Ready while its pods reach
@@ -141,7 +141,7 @@ fn nft_forward_chains(ruleset: &str) -> Vec<([&str; 3], Chain)> {
     chains
 }
 
-fn firewalld_fault(facts: &Facts, pods: Ipv4Net) -> Option<String> {
+fn firewalld_problem(facts: &Facts, pods: Ipv4Net) -> Option<String> {
     let mut trusted = facts
         .one("firewalld-trusted")
         .split_whitespace()
@@ -156,7 +156,7 @@ fn firewalld_fault(facts: &Facts, pods: Ipv4Net) -> Option<String> {
     })
 }
 
-fn iptables_fault(binary: &str, saved: &str, pods: Ipv4Net) -> Option<String> {
+fn iptables_problem(binary: &str, saved: &str, pods: Ipv4Net) -> Option<String> {
     let forward = iptables_chain(saved, "FORWARD");
     if saved
         .lines()
@@ -182,10 +182,10 @@ fn iptables_fault(binary: &str, saved: &str, pods: Ipv4Net) -> Option<String> {
 }
 
 /// Each finding has the command that fixes it, to be run as root on the host.
-pub(crate) fn faults(facts: &Facts, pods: Ipv4Net) -> Vec<String> {
-    let mut faults = Vec::new();
+pub(crate) fn problems(facts: &Facts, pods: Ipv4Net) -> Vec<String> {
+    let mut problems = Vec::new();
     if facts.has("firewalld") {
-        faults.extend(firewalld_fault(facts, pods));
+        problems.extend(firewalld_problem(facts, pods));
     }
     for binary in IPTABLES {
         let saved = facts.one(binary);
@@ -193,7 +193,7 @@ pub(crate) fn faults(facts: &Facts, pods: Ipv4Net) -> Vec<String> {
         let is_from_firewalld = facts.has("firewalld") && saved.contains(":FORWARD_direct ");
         let is_duplicate = binary != IPTABLES[0] && saved == facts.one(IPTABLES[0]);
         if !is_from_firewalld && !is_duplicate {
-            faults.extend(iptables_fault(binary, saved, pods));
+            problems.extend(iptables_problem(binary, saved, pods));
         }
     }
     for (chain_path, chain) in nft_forward_chains(facts.one("nftables")) {
@@ -201,14 +201,14 @@ pub(crate) fn faults(facts: &Facts, pods: Ipv4Net) -> Vec<String> {
             chain_path == ["ip", "filter", "FORWARD"] && !facts.one(IPTABLES[0]).is_empty();
         if chain_path[1] != "firewalld" && !is_from_iptables && chain.blocks(pods) {
             let chain_path = chain_path.map(quoted).join(" ");
-            faults.push(format!(
+            problems.push(format!(
                 "the nftables chain {chain_path} drops the pods' packets; run \
                  `nft insert rule {chain_path} ip saddr {pods} accept && nft insert rule {chain_path} ip daddr {pods} accept`, \
                  and add that to the rules that are loaded at boot"
             ));
         }
     }
-    faults
+    problems
 }
 
 #[cfg(test)]
@@ -230,7 +230,7 @@ mod tests {
         for (key, value) in reported {
             facts.add(format!("{key}={value}\0").as_bytes());
         }
-        let found = faults(&facts, "100.96.0.0/11".parse().unwrap());
+        let found = problems(&facts, "100.96.0.0/11".parse().unwrap());
         assert!(
             found.len() == usize::from(!expected.is_empty()) && found.concat().contains(expected),
             "{found:?}"
@@ -316,7 +316,7 @@ mod tests {
     }
 
     #[test]
-    fn so_must_a_chain_of_nftables() {
+    fn an_nftables_chain_that_drops_must_accept_the_pods_both_ways() {
         let accept = "ip saddr 100.96.0.0/11 counter accept\nip daddr 100.96.0.0/11 accept comment \"pods\"\n";
         let fix = "`nft insert rule inet filter forward ip saddr 100.96.0.0/11 accept";
         assert_finds(&[("nftables", &ruleset("inet filter", "drop", ""))], fix);

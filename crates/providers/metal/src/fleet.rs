@@ -1,4 +1,5 @@
-//! The hosts that a cluster has enrolled, as its state lists them.
+//! The hosts that a cluster has enrolled, as its state lists them. An enrolled host has a marker
+//! file that names the cluster, and no script runs on a host whose marker is missing or different.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -53,7 +54,8 @@ pub(crate) struct HostRecord {
     pub node: Instance,
     /// The agent that the manifest pins. Without one, the host runs this binary.
     pub agent: Option<Download>,
-    /// A host that is given up counts as gone, and is not cleaned.
+    /// Whether the operator has run `windlass metal give-up`. Such a host counts as gone, and is
+    /// not cleaned.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_given_up: bool,
 }
@@ -79,7 +81,7 @@ impl Host {
         match self.connection.run(script.only_for(&self.owner)).await {
             // An `Unreachable` names the host itself.
             Err(error) if !error.is::<Unreachable>() => {
-                Err(error.context(format!("on {}", self.name())))
+                Err(error.context(format!("a command failed on host {}", self.name())))
             }
             result => result,
         }
@@ -94,8 +96,9 @@ impl Host {
     }
 
     /// Returns `None` if the host answers over SSH, even if it is no longer ours.
-    pub async fn why_unreachable(&self) -> Option<Unreachable> {
-        self.run(Script::default()).await.err()?.downcast().ok()
+    pub async fn why_unreachable(&self) -> Option<anyhow::Error> {
+        let error = self.run(Script::default()).await.err();
+        error.filter(|error| error.is::<Unreachable>())
     }
 
     pub fn name(&self) -> &str {
@@ -130,7 +133,11 @@ impl Fleet {
         let changed = |before: Option<HostRecords>| {
             let mut after = before.clone().unwrap_or_default();
             change(&mut after);
-            (before.as_ref() != Some(&after)).then_some(after)
+            if before.as_ref() == Some(&after) {
+                None
+            } else {
+                Some(after)
+            }
         };
         Ok(self.state.update(&key(), changed).await?)
     }
@@ -172,7 +179,7 @@ impl Fleet {
     pub async fn host(&self, name: &str) -> Result<Host> {
         self.find_host(name)
             .await?
-            .with_context(|| format!("host {name} is not enrolled"))
+            .with_context(|| format!("host {name} is not enrolled in the cluster"))
     }
 
     pub async fn find_host(&self, name: &str) -> Result<Option<Host>> {

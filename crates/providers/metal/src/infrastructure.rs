@@ -4,10 +4,12 @@ use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use futures::future::{join_all, try_join_all};
 use windlass_assets::Silent;
+use windlass_hint::Hinted;
 use windlass_plan::{Action, Plan, ResourceKind, Step};
 use windlass_protocol::paths;
 use windlass_provider::{
-    AgentBinaries, Downloads, Infrastructure, Observation, PlanCheck, Survey, SurveyRequest,
+    AgentBinaries, Downloads, Infrastructure, InventoryRequest, Observation, PlanCheck,
+    ResourceInventory,
 };
 use windlass_spec::Lockfile;
 
@@ -16,6 +18,7 @@ use crate::driver::Metal;
 use crate::facts::Marker;
 use crate::fleet::{Fleet, Host, HostRecord, MetalKind};
 use crate::script::{MARKER, Script};
+use crate::ssh::{describe_with_fix, give_up_hint};
 
 /// The record that a step which creates or updates a host is to store.
 fn record_of(step: &Step) -> Result<HostRecord> {
@@ -60,10 +63,10 @@ async fn remove_host(fleet: &Fleet, name: &str) -> Result<()> {
 
 #[async_trait(?Send)]
 impl Infrastructure for Metal {
-    async fn survey(&self, request: SurveyRequest<'_>) -> Result<Survey> {
-        let SurveyRequest { cluster, lock, .. } = request;
+    async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory> {
+        let InventoryRequest { cluster, lock, .. } = request;
         let agents = AgentBinaries::read(cluster, lock, &self.context.cache, &Silent).await?;
-        self.fleet(lock).survey(cluster, lock, &agents).await
+        self.fleet(lock).inventory(cluster, lock, &agents).await
     }
 
     async fn observe(&self, lock: &Lockfile) -> Result<Observation> {
@@ -72,7 +75,7 @@ impl Infrastructure for Metal {
 
     async fn execute(&self, lock: &Lockfile, step: &Step, _: Option<&str>) -> Result<()> {
         let kind = MetalKind::of(step.resource.kind)
-            .with_context(|| format!("a cluster on hosts has no {}", step.resource))?;
+            .with_context(|| format!("a cluster on SSH hosts has no {}", step.resource))?;
         let fleet = self.fleet(lock);
         match (kind, step.action) {
             (MetalKind::Host, Action::Delete) => remove_host(&fleet, &step.resource.name).await,
@@ -98,20 +101,21 @@ impl PlanCheck for Metal {
         let mut hosts = self.stored_hosts().await?;
         hosts.retain(|host| is_cleaned_by(plan, host));
         let answers = join_all(hosts.iter().map(Host::why_unreachable)).await;
-        let mut faults = String::new();
-        for (host, unreachable) in hosts.iter().zip(answers) {
-            let Some(unreachable) = unreachable else {
-                continue;
-            };
-            let cause = unreachable.to_string().replace('\n', "\n    ");
-            faults += &format!(
-                "\n  {0}: {cause}\n    hint: if it is gone for good, run `windlass metal give-up {0}`",
-                host.name()
-            );
+        let mut causes = String::new();
+        let mut hints = Vec::new();
+        for (host, error) in hosts.iter().zip(answers) {
+            let Some(error) = error else { continue };
+            causes += &format!("\n  {}: {}", host.name(), describe_with_fix(&error));
+            hints.push(give_up_hint(host.name()));
         }
         ensure!(
-            faults.is_empty(),
-            "hosts that are to be cleaned are out of reach, so nothing was changed:{faults}"
+            causes.is_empty(),
+            Hinted::new(
+                format!(
+                    "hosts that must be cleaned are unreachable, so nothing was changed:{causes}"
+                ),
+                hints
+            )
         );
         Ok(())
     }

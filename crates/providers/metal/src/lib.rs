@@ -1,5 +1,6 @@
-//! Nodes on hosts that exist already. The hosts reach neither the store nor the internet, so a
-//! command brings them all they need, and fetches their reports, over one SSH connection each.
+//! The provider `metal`, which runs nodes on existing hosts that it reaches over SSH. The hosts
+//! reach neither the store nor the internet, so a command brings them all they need, and fetches
+//! their reports, over one SSH connection each.
 
 mod access;
 mod binaries;
@@ -10,6 +11,7 @@ mod facts;
 mod firewall;
 mod fleet;
 mod infrastructure;
+mod inventory;
 mod machines;
 mod observe;
 mod pipe;
@@ -18,7 +20,6 @@ mod remote_folders;
 mod script;
 mod ssh;
 mod state_copy;
-mod survey;
 mod tunnel;
 
 pub use driver::backend;

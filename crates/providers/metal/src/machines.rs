@@ -14,7 +14,7 @@ use crate::driver::Metal;
 use crate::fleet::{Fleet, Host};
 use crate::script::{BACKUPS, DISK, DUMPS, KEYS, REPORTS, STATE, Script};
 
-const NOT_ENROLLED: &str = "its host is not enrolled";
+const NOT_ENROLLED: &str = "the node's host is not enrolled in the cluster";
 
 #[async_trait(?Send)]
 impl MachineSet for Metal {
@@ -33,13 +33,15 @@ impl MachineSet for Metal {
 #[async_trait(?Send)]
 impl Launcher for Metal {
     async fn launch(&self, lock: &Lockfile, request: LaunchRequest<'_>) -> Result<()> {
-        let assignment = request.assignment.context("no config was given")?;
+        let assignment = request
+            .assignment
+            .context("the request to create the node has no config")?;
         let fleet = self.fleet(lock);
         let host = fleet
             .find_host(&request.instance.name)
             .await?
             .context(NOT_ENROLLED)?;
-        // Whatever an earlier node has left goes first.
+        // Whatever an earlier node has left is removed first.
         let reset = self.use_agent(&host)?.and(Script::plain("end_node"));
         if host.is_control_plane() {
             host.run(reset).await?;
@@ -109,7 +111,8 @@ async fn admit_worker(
     assignment: &Assignment,
 ) -> Result<()> {
     let join_state = JoinState::Joined {
-        keys: serde_json::from_slice(public_keys).context("the host's keys are garbled")?,
+        keys: serde_json::from_slice(public_keys)
+            .context("can't parse the public keys that the host sent")?,
         proof: Secret::new(String::new()),
     };
     let revision = assignment.config.revision();
@@ -123,7 +126,7 @@ async fn admit_worker(
     };
     Ok(fleet
         .copy()
-        .update(&documents::admission(host.name()), admit)
+        .update(&documents::node_record(host.name()), admit)
         .await?)
 }
 

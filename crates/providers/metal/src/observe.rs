@@ -1,4 +1,4 @@
-//! What the enrolled hosts have.
+//! Observes the enrolled hosts: their markers, their copies of the state, and their nodes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,13 +8,13 @@ use futures::future::join_all;
 use serde_json::json;
 use windlass_plan::{Condition, Observed};
 use windlass_protocol::Report;
-use windlass_provider::{Machine, Observation, OutOfReach};
+use windlass_provider::{Machine, Observation, ReadFailure};
 
 use crate::connection::{Connection, NotOurs};
 use crate::facts::{Facts, parse_report};
 use crate::fleet::{Fleet, Host, disk_id, host_id};
 use crate::script::{self, Script};
-use crate::ssh::Unreachable;
+use crate::ssh::{Unreachable, describe_with_fix};
 use crate::state_copy::Listing;
 
 /// The facts of each host by its name, or why they could not be gathered.
@@ -38,7 +38,8 @@ impl Fleet {
         Ok(machines.into_iter().flatten().collect())
     }
 
-    /// `facts` has those that a survey has gathered already. The other hosts are asked now.
+    /// `facts` has those that the preflight checks have gathered already. The other hosts are asked
+    /// now.
     pub async fn observe(&self, mut facts: FactsByHost) -> Result<Observation> {
         let records = self.records().await?;
         let mut unasked = self.hosts().await?;
@@ -80,9 +81,9 @@ impl Fleet {
 /// Adds what a host with this cluster's marker has.
 fn add_our_host(host: &Host, facts: &Facts, listing: &Listing, observation: &mut Observation) {
     let condition = if host.record.is_given_up {
-        needs_repair("it was given up, and is back")
+        needs_repair("it was given up, but is reachable again")
     } else if Listing::parse(facts.all("copy")) != listing.part_for(host.record.node.role) {
-        needs_repair("its copy of the state is behind")
+        needs_repair("its copy of the state is outdated")
     } else {
         Condition::Sound
     };
@@ -141,8 +142,8 @@ fn machine(host: &Host, report: Option<Report>) -> Machine {
 
 fn unreachable_machine(host: &Host, error: &anyhow::Error) -> Machine {
     Machine {
-        out_of_reach: Some(OutOfReach {
-            message: format!("{error:#}"),
+        read_failure: Some(ReadFailure {
+            message: describe_with_fix(error),
             is_login_failure: error.is::<Unreachable>(),
         }),
         ..machine(host, None)

@@ -69,7 +69,7 @@ impl Pipe {
         let (Some(input), Some(output), Some(errors)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
-            bail!("ssh has no pipes");
+            bail!("ssh has no standard streams");
         };
         Ok(Self {
             _child: child,
@@ -124,7 +124,7 @@ impl Pipe {
         let Some(bytes) = bytes else { return Ok(None) };
         Reply::parse(bytes, mark)
             .map(Some)
-            .context("the host's answer is garbled")
+            .context("can't parse the host's reply")
     }
 
     /// Returns the last lines of `ssh`'s standard error, which say why the connection was lost.

@@ -1,6 +1,7 @@
 //! Giving up a host that can't be cleaned, and cleaning one that its cluster no longer has.
 
 use anyhow::{Context, Result, bail, ensure};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_provider::{ProviderContext, ProviderUi};
 use windlass_spec::{Lockfile, Login, Platform};
 use windlass_state::{Access, Store, documents};
@@ -11,7 +12,7 @@ use crate::observe::gather_facts;
 use crate::script::Script;
 
 /// Fails unless the cluster has this host and can't reach it. It tells the operator what giving the
-/// host up would mean, and returns the lock file for [`give_up`].
+/// host up would mean, and returns the lockfile for [`give_up`].
 pub async fn check_can_give_up<'a>(
     context: &ProviderContext,
     lock: Option<&'a Lockfile>,
@@ -20,29 +21,32 @@ pub async fn check_can_give_up<'a>(
     let cluster = &context.name;
     let lock = lock
         .filter(|lock| lock.platform == Platform::Metal)
-        .with_context(|| format!("cluster {cluster} has no hosts"))?;
+        .with_context(|| format!("cluster {cluster} does not run on SSH hosts"))?;
     let fleet = Fleet::new(context.state(), lock);
     let records = fleet.records().await?;
-    let record = records.get(name).with_context(|| {
+    let record = records.get(name).context_with_hint(|| {
         let names: Vec<&str> = records.keys().map(String::as_str).collect();
-        format!(
-            "cluster {cluster} has no host {name:?}\nhint: it has {}",
-            names.join(", ")
+        hinted(
+            format!("cluster {cluster} has no host {name:?}"),
+            format!("its hosts are {}", names.join(", ")),
         )
     })?;
     let Some(unreachable) = fleet.host_of(record.clone()).why_unreachable().await else {
-        bail!(
-            "{name} answers over SSH\nhint: take it out of the manifest, and `up` drains and cleans it"
-        );
+        bail!(hinted(
+            format!("host {name} answers over SSH, so there is no need to give it up"),
+            "remove it from the manifest and apply that, which drains and cleans it"
+        ));
     };
-    context.ui.warn(&unreachable.without_hint());
+    context.ui.warn(&format!("{unreachable:#}"));
     let secrets = if record.node.etcd_member.is_some() {
-        ", with the cluster's keys and etcd's data"
+        ", including the cluster's keys and etcd's data,"
     } else {
         ""
     };
     context.ui.warn(&format!(
-        "Once it is out of the manifest, `up` removes it from the cluster without a drain. Its files stay{secrets}, until `windlass metal discard {}`.",
+        "Once you remove {name} from the manifest, `windlass up` removes it from the cluster \
+         without a drain. Its files{secrets} stay on the host until you run `windlass metal \
+         discard {}`.",
         record.login
     ));
     Ok(lock)
@@ -67,30 +71,36 @@ pub async fn discard(login: &Login, yes: bool, access: Access, ui: &dyn Provider
     let facts = gather_facts(&connection).await?;
     let marker = facts
         .marker()
-        .with_context(|| format!("{login} has nothing of any cluster"))?;
+        .with_context(|| format!("{login} does not belong to any Windlass cluster"))?;
     let name = marker.host_name();
     let state = Store::open(marker.store, access)?.cluster(&marker.cluster.parse()?);
     let lock = documents::stored_lock(&state)
         .await
-        .context("can't tell whether its cluster still has it")?;
+        .context("can't read the cluster's state to check that it no longer uses the host")?;
     if let Some(lock) = lock.filter(|lock| lock.id.as_str() == marker.cluster_id()) {
         let records = Fleet::new(state, &lock).records().await?;
         ensure!(
             records.get(name).is_none_or(|record| record.is_given_up),
-            "{login} is host {name} of cluster {}, in {}\nhint: take it out of that manifest, and `up` drains and cleans it",
-            marker.cluster,
-            marker.store
+            hinted(
+                format!(
+                    "{login} is host {name} of cluster {}, whose state is in {}",
+                    marker.cluster, marker.store
+                ),
+                "remove the host from that cluster's manifest and apply it, which drains and \
+                 cleans the host"
+            )
         );
     }
     ui.warn(&format!(
-        "{login} was host {name} of cluster {}. Seen from here, {} has no state that lists it.",
+        "{login} was host {name} of cluster {}. As seen from this machine, no cluster in {} uses \
+         it any more.",
         marker.cluster, marker.store
     ));
     if yes {
         connection
             .run(Script::plain("clean").only_for(marker.owner))
             .await?;
-        ui.warn("It is cleaned.");
+        ui.warn("The host has been cleaned.");
     } else {
         ui.warn("Nothing was changed. Add --yes to delete its node, its pods and any etcd data.");
     }

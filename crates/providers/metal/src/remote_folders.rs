@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use futures::future::join_all;
-use windlass_state::documents::handover;
+use windlass_state::documents::key_sync;
 use windlass_state::{AtomicFile, Cause, Prefix, Remote};
 
 use crate::connection::locked;
@@ -169,7 +169,7 @@ impl RemoteFolder {
                 versions.insert(result.ok().flatten());
             }
         }
-        if path == handover::receipt().into_path() {
+        if path == key_sync::receipt().into_path() {
             let all_agree = versions.len() == 1;
             return Ok(versions.pop_first().flatten().filter(|_| all_agree));
         }
@@ -206,7 +206,7 @@ impl RemoteFolder {
         let missed = broadcast(&hosts, &script).await?;
         ensure!(
             missed.is_empty() || self.kind != FolderKind::Restore,
-            "it did not reach {}",
+            "the file could not be written on {}",
             missed.join(", ")
         );
         if self.kind == FolderKind::Keys {

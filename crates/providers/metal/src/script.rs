@@ -1,4 +1,5 @@
-//! A script for a host, out of the functions in `host.sh`, with the files that it takes.
+//! Builds a script for a host from the functions in `host.sh`, together with the files that it
+//! uploads.
 
 use std::borrow::Cow;
 use std::fmt::Display;

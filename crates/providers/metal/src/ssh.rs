@@ -1,4 +1,4 @@
-//! The system's `ssh`, under the operator's own config.
+//! Runs the system's `ssh` with the operator's own SSH config, and explains why a login fails.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -6,6 +6,8 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result};
 use tokio::process::Command;
+use windlass_hint::Hinted;
+use windlass_protocol::Explanation;
 use windlass_spec::Login;
 
 use crate::script::quoted;
@@ -53,13 +55,15 @@ impl Refusal {
     fn hint(self) -> &'static str {
         match self {
             Self::ChangedHostKey => {
-                "if you know why, remove the old key with `ssh-keygen -R`, and log in once by hand"
+                "if you expected that, remove the old key with `ssh-keygen -R`, and log in once \
+                 by hand"
             }
             Self::UnknownHostKey => {
                 "log in once by hand, or set `StrictHostKeyChecking accept-new` in your SSH config"
             }
             Self::PermissionDenied => {
-                "name the right user, and add its key to your agent or your SSH config; no password is asked for"
+                "check the user name, and add its key to your SSH agent or SSH config; Windlass \
+                 never asks for a password"
             }
             Self::TooManyKeys => {
                 "name the key with IdentityFile and IdentitiesOnly in your SSH config"
@@ -67,13 +71,14 @@ impl Refusal {
             Self::Sudo => {
                 "log in as root, or as a user who may run bash through sudo without a password"
             }
-            Self::NoBash => "install bash there",
+            Self::NoBash => "install bash on the host",
             Self::NoClient => "install OpenSSH's client",
         }
     }
 }
 
-/// Why there is no shell on a host.
+/// Why there is no shell on a host. It converts into an error that has the cause and a hint below
+/// it, and that can still be downcast to this type.
 #[derive(Debug, Clone)]
 pub(crate) struct Unreachable {
     login: Login,
@@ -113,30 +118,40 @@ impl Unreachable {
     }
 
     pub fn login_timed_out(login: &Login) -> Self {
-        Self::new(login, "the login does not finish", None)
+        Self::new(login, "the login timed out", None)
     }
 
     /// After a refusal, trying again would not help, and may get this machine banned.
     pub fn is_refusal(&self) -> bool {
         self.refusal.is_some()
     }
-
-    pub fn without_hint(&self) -> String {
-        format!("can't reach {} over SSH: {}", self.login, self.cause)
-    }
 }
 
 impl fmt::Display for Unreachable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.without_hint())?;
-        if let Some(refusal) = self.refusal {
-            write!(f, "\nhint: {}", refusal.hint())?;
-        }
-        Ok(())
+        write!(f, "can't reach {} over SSH", self.login)
     }
 }
 
-impl std::error::Error for Unreachable {}
+impl From<Unreachable> for anyhow::Error {
+    fn from(unreachable: Unreachable) -> Self {
+        let hint = unreachable.refusal.map(|refusal| refusal.hint().to_owned());
+        let cause = Hinted::new(unreachable.cause.clone(), Vec::from_iter(hint));
+        Self::new(cause).context(unreachable)
+    }
+}
+
+/// Puts an error and its hints on one line, for a list of hosts in which each has its own fix.
+pub(crate) fn describe_with_fix(error: &anyhow::Error) -> String {
+    let explanation = Explanation::of(error);
+    let mut parts = vec![explanation.summary()];
+    parts.extend(explanation.hints);
+    parts.join("; ")
+}
+
+pub(crate) fn give_up_hint(host: &str) -> String {
+    format!("if {host} is permanently gone, run `windlass metal give-up {host}`")
+}
 
 /// What the operator's SSH config says about a host, by lower-case keyword.
 pub(crate) struct SshConfig(HashMap<String, String>);
@@ -268,10 +283,15 @@ mod tests {
             let found = unreachable(errors);
             assert_eq!(found.cause, cause);
             assert_eq!(found.refusal, refusal, "{errors}");
+            let is_refusal = found.is_refusal();
+            let error = anyhow::Error::from(found);
+            let explanation = Explanation::of(&error);
+            assert!(error.is::<Unreachable>());
             assert_eq!(
-                found.is_refusal(),
-                found.to_string() != found.without_hint()
+                explanation.summary(),
+                format!("can't reach {login} over SSH: {cause}")
             );
+            assert_eq!(explanation.hints.len(), usize::from(is_refusal));
         }
     }
 

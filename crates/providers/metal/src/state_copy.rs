@@ -77,7 +77,8 @@ impl Fleet {
             .into_iter()
             .filter(|host| is_for(host.record.node.role, path))
             .collect();
-        broadcast(&hosts, script).await.map(drop)
+        broadcast(&hosts, script).await?;
+        Ok(())
     }
 
     pub fn copy(&self) -> Prefix {
@@ -132,8 +133,8 @@ impl Fleet {
 
     async fn send_image(&self, host: &Host, path: &str, destination: &str) -> Result<()> {
         // An image may not fit in /tmp, which is often in memory.
-        let download =
-            tempfile::NamedTempFile::new_in("/var/tmp").context("can't make a file in /var/tmp")?;
+        let download = tempfile::NamedTempFile::new_in("/var/tmp")
+            .context("can't create a temporary file in /var/tmp")?;
         let archive = self
             .copy()
             .fetch_file(&Key::new(path), download.path())
@@ -146,7 +147,7 @@ impl Fleet {
     /// Publishes the control planes' addresses. The command does that, because no agent can write
     /// to the others' copies.
     pub async fn list_control_planes(&self) -> Result<()> {
-        let pins = documents::require_published(&self.state).await?.pins;
+        let pins = documents::require_active_revisions(&self.state).await?.pins;
         let mut listed = BTreeMap::new();
         for record in self.records().await?.into_values() {
             // A member that has left etcd has no pin.

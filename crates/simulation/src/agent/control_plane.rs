@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use windlass_pki::{Guarded, Keyring};
+use windlass_pki::{Keyring, PrivateDocument};
 use windlass_plan::etcd::{Disk, Phase, Record, Stamp, Start, next_start};
 use windlass_plan::etcd_maintenance::Integrity;
 use windlass_plan::roll::MemberState;
 use windlass_protocol::{MemberReport, MemberStatus, Stage};
 use windlass_spec::Role;
-use windlass_state::documents::{self, JoinState, NodeRecord, backups, handover};
+use windlass_state::documents::{self, JoinState, NodeRecord, backups, key_sync};
 
 use super::in_place;
 use super::stage::{StageResult, failed, waiting};
@@ -78,8 +78,8 @@ pub fn take_config_and_keys(world: &mut World, name: &str) -> StageResult {
 pub fn read_keys(world: &World) -> StageResult<ControlPlaneKeys> {
     let guarded = world
         .documents
-        .read(world.keys_folder(), handover::keyring());
-    let Some(Guarded::None { text }) = guarded.as_deref() else {
+        .read(world.keys_folder(), key_sync::keyring());
+    let Some(PrivateDocument::None { text }) = guarded.as_deref() else {
         return Err(failed("the control planes have no keyring"));
     };
     let keyring: Keyring =
@@ -96,7 +96,11 @@ pub fn start_etcd(world: &mut World, name: &str) -> StageResult {
     if !world.machines[name].services.etcd {
         start_member(world, name, members)?;
     }
-    world.machine_mut(name).agent.report.is_timed_alone = members == 1;
+    world
+        .machine_mut(name)
+        .agent
+        .report
+        .has_single_member_timing = members == 1;
     if !world.has_quorum() {
         return Err(waiting("etcd has no quorum"));
     }

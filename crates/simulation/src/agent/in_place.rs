@@ -28,7 +28,7 @@ pub fn assign(world: &mut World, name: &str, assignment: &Assignment) {
     let now = world.now;
     let machine = world.machine_mut(name);
     machine.assignments.newest = Some(Arc::new(assignment.clone()));
-    machine.assignments.setback = None;
+    machine.assignments.assignment_failure = None;
     stop_services(machine, &update);
     machine.is_running = true;
     machine.restart_agent(now);
@@ -42,7 +42,7 @@ fn stop_services(machine: &mut Machine, update: &InPlaceUpdate) {
 }
 
 fn in_effect(assignments: &Assignments) -> Arc<Assignment> {
-    let assignment = match assignments.setback {
+    let assignment = match assignments.assignment_failure {
         Some(_) => &assignments.last_healthy,
         None => &assignments.newest,
     };
@@ -59,10 +59,10 @@ pub fn judge_config(world: &mut World, name: &str) {
     let machine = &world.machines[name];
     let assignment = in_effect(&machine.assignments);
     let last_healthy = machine.assignments.last_healthy.clone();
-    let mut is_on_trial = last_healthy
+    let mut is_validating = last_healthy
         .as_ref()
         .is_none_or(|last| last.id != assignment.id);
-    let is_ready = is_on_trial
+    let is_ready = is_validating
         && machine.agent.report.stage == Stage::Running
         && World::connect(machine, &world.api_servers()).is_some()
         && world
@@ -75,25 +75,27 @@ pub fn judge_config(world: &mut World, name: &str) {
     let machine = world.machine_mut(name);
     if is_ready {
         machine.assignments.last_healthy = Some(assignment);
-        is_on_trial = false;
+        is_validating = false;
     } else if let Some(last_healthy) = last_healthy
-        && is_on_trial
+        && is_validating
         && machine.agent.report.is_stuck()
     {
-        machine.assignments.setback = Some(AssignmentFailure {
+        machine.assignments.assignment_failure = Some(AssignmentFailure {
             assignment: assignment.id.clone(),
             cause: "a service keeps failing".into(),
             log: Vec::new(),
-            has_gone_back: true,
+            has_rolled_back: true,
         });
         let update = InPlaceUpdate::between(&assignment.config, &last_healthy.config);
         stop_services(machine, &update);
         machine.restart_agent(now);
-        is_on_trial = false;
+        is_validating = false;
     }
     let report = &mut machine.agent.report;
     let newest = machine.assignments.newest.as_ref();
     report.assignment = newest.map(|newest| newest.id.clone());
-    report.setback.clone_from(&machine.assignments.setback);
-    report.is_on_trial = is_on_trial;
+    report
+        .assignment_failure
+        .clone_from(&machine.assignments.assignment_failure);
+    report.is_validating = is_validating;
 }

@@ -33,7 +33,7 @@ pub fn serve(world: &mut World, name: &str) {
 
     let steps_down = request
         .as_ref()
-        .is_some_and(|request| request.withdrawn == member);
+        .is_some_and(|request| request.member_to_step_down == member);
     if steps_down != agent.has_stepped_down {
         agent.has_stepped_down = steps_down;
         machine.services.api_server = !steps_down && agent.report.stage > Stage::Etcd;
@@ -46,12 +46,12 @@ pub fn serve(world: &mut World, name: &str) {
             .as_ref()
             .is_none_or(|(id, _)| *id != task.id)
     {
-        let outcome = match &task.duty {
+        let outcome = match &task.kind {
             Task::Backup { reason } => take_backup(world, name, *reason),
             Task::RemoveMember { member } => remove_member(world, member),
             Task::MaintainEtcd { .. } => Err("the simulated etcd needs no maintenance".into()),
         };
-        world.note(&format!("{name} does {:?}: {outcome:?}", task.duty));
+        world.note(&format!("{name} does {:?}: {outcome:?}", task.kind));
         world.machine_mut(name).agent.last_task = Some((task.id.clone(), outcome));
     }
 }
@@ -70,7 +70,7 @@ fn answer_new_request(world: &mut World, name: &str) {
         return;
     }
     let answer = Answer {
-        orders: request.id.clone(),
+        request_id: request.id.clone(),
         members: [(MAIN_ETCD.into(), examine_member(world, machine))].into(),
         has_stepped_down: machine.agent.has_stepped_down,
         task: machine.agent.last_task.clone(),

@@ -40,6 +40,11 @@ async fn send(
 
     let handle = |world: &mut World| -> io::Result<Reply> {
         let server = choose_server(world, &tls)?;
+        // A watch probes the API with a list of one object, which costs next to nothing.
+        let is_first_page = request.parameter("continue").is_none();
+        if request.target == ["nodes"] && is_first_page && request.parameter("limit") != Some("1") {
+            world.node_lists += 1;
+        }
         Ok(handlers::handle(world, &server, &request))
     };
     let reply = if request.is_write() {
@@ -112,6 +117,9 @@ impl Watch {
             .any(|server| server.instance.name == self.server)
         {
             return None;
+        }
+        if world.are_node_watches_silent && self.request.target == ["nodes"] {
+            return Some(String::new());
         }
         handlers::refresh(&mut world);
         let lines = handlers::watch_events(&world, &self.request, *revision);

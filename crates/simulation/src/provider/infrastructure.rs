@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use serde_json::json;
 use windlass_plan::{Action, Condition, Desired, Observed, ResourceId, ResourceKind, Step};
 use windlass_provider::{
-    Infrastructure, Observation, PersistentDisks, Survey, SurveyRequest, Volume,
+    Infrastructure, InventoryRequest, Observation, PersistentDisks, ResourceInventory, Volume,
 };
 use windlass_spec::{Cluster, Instance, Lockfile};
 
@@ -148,9 +148,9 @@ fn delete(world: &mut World, resource: &ResourceId) -> Result<()> {
 
 #[async_trait(?Send)]
 impl Infrastructure for SimulatedInfrastructure {
-    async fn survey(&self, request: SurveyRequest<'_>) -> Result<Survey> {
+    async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory> {
         let world = self.0.world();
-        Ok(Survey {
+        Ok(ResourceInventory {
             desired: desired(&world, request.cluster),
             observation: observe(&world),
         })

@@ -8,8 +8,8 @@ use serde_json::Value;
 use windlass_plan::{Desired, ResourceId};
 use windlass_protocol::Assignment;
 use windlass_provider::{
-    Hosts, InGroup, LaunchRequest, Launcher, MachineSet, NamedMachines, ScalingGroups,
-    StartRequest, TerminateRequest, Vacancy, VacancyCause,
+    Hosts, InGroup, LaunchRequest, Launcher, MachineSet, NamedMachines, ScalingGroups, Shortfall,
+    ShortfallCause, StartRequest, TerminateRequest,
 };
 use windlass_spec::{Instance, Lockfile, NodeConfig};
 use windlass_state::documents::NodeRecord;
@@ -41,7 +41,7 @@ pub fn list(world: &World) -> Vec<windlass_provider::Machine> {
                     .map(|(revision, _)| revision.clone()),
                 is_surge: machine.is_surge,
                 is_terminating: false,
-                made_with: Value::Null,
+                launched_with: Value::Null,
                 template: Value::Null,
             });
         }
@@ -215,7 +215,7 @@ impl ScalingGroups for SimulatedMachines {
         None
     }
 
-    async fn vacancy(&self, _: &Lockfile, group: &str) -> Result<Option<Vacancy>> {
+    async fn shortfall(&self, _: &Lockfile, group: &str) -> Result<Option<Shortfall>> {
         let world = self.0.world();
         let size = world
             .scaling_groups
@@ -225,11 +225,11 @@ impl ScalingGroups for SimulatedMachines {
             .machines_of(group)
             .filter(|machine| !machine.is_surge)
             .count();
-        Ok((count < size).then(|| Vacancy {
+        Ok((count < size).then(|| Shortfall {
             group: group.into(),
             present: count as u64,
             wanted: size as u64,
-            cause: VacancyCause::Launching {
+            cause: ShortfallCause::Launching {
                 cloud: "the simulated cloud",
                 last_error: None,
             },

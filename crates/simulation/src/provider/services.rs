@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use windlass_pki::Facts;
+use windlass_pki::CertificateInfo;
 use windlass_protocol::Contents;
 use windlass_provider::{
     ApiAccess, ApiEndpoint, ApiLogin, NodeStorage, SnapshotExaminer, Storage, StorageHolder,
@@ -42,7 +42,7 @@ impl ApiAccess for SimulatedServices {
 
     async fn connect(&self, _: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client> {
         let tls = TlsIdentity {
-            issuer: Facts::from_pem(&login.credential.certificate)?.issuer,
+            issuer: CertificateInfo::from_pem(&login.credential.certificate)?.issuer,
             trusted_cas: ca_names(login.ca_bundle),
         };
         Ok(kubernetes::connect(self.process.clone(), tls))

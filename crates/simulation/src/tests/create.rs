@@ -8,7 +8,7 @@ use crate::world::World;
 
 fn creation_survives_kills(kind: MachineKind, control_planes: usize) {
     let spec = ClusterSpec::new(kind, control_planes);
-    survives_kills(&mut World::new(spec.clone()), &Command::Up(spec), 3);
+    survives_kills(&mut World::new(spec.clone()), &Command::Up(spec));
 }
 
 #[test]

@@ -40,7 +40,7 @@ fn deletion_survives_kills(kind: MachineKind, deletes_data: bool) {
         let kept_keys = world.documents.list(&format!("{BACKUPS}kits/"));
         assert_eq!(kept_keys.is_empty(), deletes_data);
     };
-    survives_kills_with(&mut world, &command, usize::MAX, finish, check);
+    survives_kills_with(&mut world, &command, finish, check);
 }
 
 #[test]

@@ -55,22 +55,17 @@ fn random_resize(spec: &ClusterSpec, random: &mut Rng) -> ClusterSpec {
     spec.with(|spec| spec.control_planes = [1, 3, 5][random.usize(..3)])
 }
 
-/// A cloud's control planes are resized by whole groups, which `scale` covers for workers.
-fn can_resize(spec: &ClusterSpec) -> bool {
-    spec.kind != MachineKind::ScalingGroups
-}
-
 fn random_change(spec: &ClusterSpec, random: &mut Rng) -> ClusterSpec {
     match random.u8(..4) {
-        0 if can_resize(spec) => random_resize(spec, random),
-        0 | 1 => spec.with(|spec| spec.set_max_pods(60)),
+        0 => random_resize(spec, random),
+        1 => spec.with(|spec| spec.set_max_pods(60)),
         _ => spec.with(|spec| spec.version = NEW_VERSION),
     }
 }
 
 fn random_kill(random: &mut Rng, effects: usize) -> Option<Kill> {
     let effect = random.usize(..effects);
-    Some([Kill::Before(effect), Kill::After(effect)][random.usize(..2)])
+    random.choice([Kill::Before(effect), Kill::After(effect)])
 }
 
 fn random_fault(random: &mut Rng, effects: usize) -> ScheduledFault {
@@ -140,7 +135,10 @@ fn a_change_that_is_reverted_midway_leaves_no_etcd_member_without_a_machine() {
     for seed in seeds(3) {
         let (mut world, mut random) = random_cluster(seed);
         for _ in 0..3 {
-            let spec = if can_resize(&world.spec) && random.bool() {
+            // In a cloud, a member whose removal is reverted gets its old disk back, and can't
+            // start from it. Only the other kinds of machine recover from that by themselves.
+            let can_revert_removal = world.spec.kind != MachineKind::ScalingGroups;
+            let spec = if can_revert_removal && random.bool() {
                 random_resize(&world.spec, &mut random)
             } else {
                 let max_pods = FIRST_MAX_PODS + random.u32(..2);

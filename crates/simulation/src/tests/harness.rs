@@ -6,12 +6,15 @@ use fastrand::Rng;
 
 use crate::command::{self, Command, Ending, Outcome};
 use crate::manifest::ClusterSpec;
-use crate::process::{KillPoint, Schedule};
+use crate::process::{Kill, KillPoint, Schedule};
 use crate::world::World;
 use crate::{clock, end_state};
 
+/// Each kill point costs most of a whole command, and `cargo test` must stay quick.
+const SAMPLED_KILL_POINTS: usize = 2;
+const MAX_STEPS: usize = 200;
 /// How many lines of the world's history a failed test shows.
-const HISTORY_LINES: usize = 150;
+const HISTORY_LINES: usize = 300;
 /// This is long enough for the lease to expire, and for the agents to drop a dead command's request.
 const LEASE_EXPIRY: Duration = Duration::from_secs(65);
 
@@ -93,61 +96,91 @@ pub fn create(spec: &ClusterSpec) -> World {
 
 /// Lets some time pass after a kill. On the same host, the next command takes the lease at once.
 pub fn pause_after_kill(world: &mut World, random: &mut Rng) {
-    if random.u8(..3) == 0 {
+    if random.u8(..5) == 0 {
         clock::wait(world, LEASE_EXPIRY);
     }
     command::expire_lease(world);
 }
 
-/// Runs a command, and then shows that it could have been killed on the way and run again.
+/// Shows that a command can be killed and run again, and leaves `world` at the command's end.
 ///
-/// The kills come at the end of each step, and at `sample` other points. `finish` must bring a
-/// killed command's world to the end, and `check` gets each world that has got there.
+/// One run is killed after each of its steps, and goes on each time. Another is not disturbed,
+/// and the world is copied around each of its effects. A sample of those copies, or all of them
+/// in an exhaustive test, are then finished as if the command had been killed there.
+///
+/// `finish` must bring a killed command's world to the end, and `check` gets each that is there.
 pub fn survives_kills_with(
     world: &mut World,
     command: &Command,
-    sample: usize,
     finish: impl Fn(&mut World),
     check: impl Fn(&mut World),
 ) {
+    let mut random = Rng::with_seed(first_seed());
+    let mut killed_often = world.clone();
+    kill_after_every_step(&mut killed_often, command, &mut random);
+    finish(&mut killed_often);
+    check(&mut killed_often);
+
     let schedule = Schedule {
         records_kill_points: true,
         ..Schedule::default()
     };
-    let kill_points = succeed_with(world, command, schedule).kill_points;
+    let mut kill_points = succeed_with(world, command, schedule).kill_points;
     check(world);
-
-    let mut random = Rng::with_seed(first_seed());
-    let started = std::time::Instant::now();
-    let total = kill_points.len();
-    let chosen = choose(kill_points, sample, &mut random);
-    let count = chosen.len();
-    for point in chosen {
+    if !is_exhaustive() {
+        random.shuffle(&mut kill_points);
+        kill_points.truncate(SAMPLED_KILL_POINTS);
+    }
+    for point in kill_points {
         let mut world = point.world;
         world.note(&format!("KILLED after {}", point.after));
         pause_after_kill(&mut world, &mut random);
         finish(&mut world);
         check(&mut world);
     }
-    eprintln!("TIMING {count} of {total} kills in {:?}", started.elapsed());
 }
 
 /// As [`survives_kills_with`], for a command that is simply run again, and must converge.
-pub fn survives_kills(world: &mut World, command: &Command, sample: usize) {
+pub fn survives_kills(world: &mut World, command: &Command) {
     let finish = |world: &mut World| succeed(world, command);
-    survives_kills_with(world, command, sample, finish, assert_converged);
+    survives_kills_with(world, command, finish, assert_converged);
 }
 
-fn choose(points: Vec<KillPoint>, sample: usize, random: &mut Rng) -> Vec<KillPoint> {
-    if is_exhaustive() {
-        return points;
+/// Shows that a command converges after a kill at the last point that `is_wanted` accepts.
+pub fn survives_kill_at(world: &mut World, command: &Command, is_wanted: fn(&KillPoint) -> bool) {
+    let schedule = Schedule {
+        records_kill_points: true,
+        ..Schedule::default()
+    };
+    let kill_points = succeed_with(world, command, schedule).kill_points;
+    let point = kill_points.into_iter().rfind(is_wanted);
+    let mut world = point.expect("such a kill point").world;
+    command::expire_lease(&mut world);
+    succeed(&mut world, command);
+    assert_converged(&mut world);
+}
+
+/// Leaves `world` as it was after the last kill.
+fn kill_after_every_step(world: &mut World, command: &Command, random: &mut Rng) {
+    let mut passed_steps = Vec::new();
+    loop {
+        assert!(
+            passed_steps.len() < MAX_STEPS,
+            "the command makes no progress"
+        );
+        let schedule = Schedule {
+            kill: Some(Kill::AfterStepExcept(passed_steps.clone())),
+            ..Schedule::default()
+        };
+        let mut next = world.clone();
+        let Some(step) = attempt(&mut next, command, schedule).killed_after_step else {
+            break;
+        };
+        *world = next;
+        passed_steps.push(step);
+        pause_after_kill(world, random);
     }
-    let (mut chosen, mut others): (Vec<_>, Vec<_>) =
-        points.into_iter().partition(|point| point.ends_step);
-    assert!(!chosen.is_empty(), "the command has no steps");
-    random.shuffle(&mut others);
-    chosen.extend(others.into_iter().take(sample));
-    chosen
+    assert!(!passed_steps.is_empty(), "the command has no steps");
 }
 
 /// Returns the serial numbers of the machines, which tell whether any was replaced.

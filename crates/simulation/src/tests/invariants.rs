@@ -77,7 +77,7 @@ fn releasing_the_workers_new_version_too_early_is_caught() {
     active.groups.append(&mut active.held);
     world
         .documents
-        .write(STATE, documents::publication(), &active);
+        .write(STATE, documents::active_revisions(), &active);
     world
         .machines
         .retain(|_, machine| machine.member().is_some());

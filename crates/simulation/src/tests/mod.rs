@@ -10,3 +10,4 @@ mod roll;
 mod rotate;
 mod scale;
 mod upgrade;
+mod watches;

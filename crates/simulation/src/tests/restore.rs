@@ -29,7 +29,7 @@ fn assert_restored(world: &mut World) {
 
 fn restore_survives_kills(world: &mut World, restore: &Command) {
     let finish = |world: &mut World| succeed(world, restore);
-    survives_kills_with(world, restore, 4, finish, assert_restored);
+    survives_kills_with(world, restore, finish, assert_restored);
 }
 
 #[test]

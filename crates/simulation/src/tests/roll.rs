@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::harness::{
-    assert_converged, create, fail, serials, succeed, survives_kills, survives_kills_with,
+    assert_converged, create, fail, serials, succeed, survives_kill_at, survives_kills,
+    survives_kills_with,
 };
 use crate::command::Command;
 use crate::faults::{Fault, inject};
@@ -13,7 +14,7 @@ use crate::world::World;
 
 fn roll_survives_kills(spec: &ClusterSpec) {
     let changed = spec.with(|spec| spec.set_max_pods(60));
-    survives_kills(&mut create(spec), &Command::Up(changed), 3);
+    survives_kills(&mut create(spec), &Command::Up(changed));
 }
 
 fn with_surge(kind: MachineKind) -> ClusterSpec {
@@ -34,6 +35,24 @@ fn a_roll_of_scaling_groups_with_a_surge_node_survives_kills() {
 }
 
 #[test]
+fn a_surge_node_that_a_killed_roll_never_recorded_is_replaced() {
+    let spec = with_surge(MachineKind::ScalingGroups);
+    let up = Command::Up(spec.with(|spec| spec.groups[0].max_pods = 60));
+    survives_kill_at(&mut create(&spec), &up, |point| {
+        point.after == "surge nodes"
+    });
+}
+
+#[test]
+fn a_roll_that_is_killed_after_its_last_termination_leaves_no_record_behind() {
+    let spec = ClusterSpec::new(MachineKind::ScalingGroups, 1);
+    let up = Command::Up(spec.with(|spec| spec.groups[0].max_pods = 60));
+    survives_kill_at(&mut create(&spec), &up, |point| {
+        point.after.starts_with("terminate")
+    });
+}
+
+#[test]
 fn a_roll_of_hosts_survives_kills() {
     roll_survives_kills(&ClusterSpec::new(MachineKind::Hosts, 1));
 }
@@ -51,7 +70,7 @@ fn a_forced_rolling_update_that_is_killed_replaces_every_machine() {
         assert_converged(world);
     };
     let finish = |world: &mut World| succeed(world, &command);
-    survives_kills_with(&mut world, &command, 2, finish, check);
+    survives_kills_with(&mut world, &command, finish, check);
 }
 
 #[test]

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use windlass_pki::Rotated;
+use windlass_state::documents;
 
-use super::harness::{assert_converged, create, succeed, survives_kills_with};
+use super::harness::{assert_converged, create, succeed, survives_kill_at, survives_kills_with};
 use crate::command::Command;
+use crate::documents::STATE;
 use crate::keys::ControlPlaneKeys;
 use crate::manifest::{ClusterSpec, MachineKind};
 use crate::world::World;
@@ -31,7 +33,7 @@ fn rotation_survives_kills(
         assert!(has_only_new_key(&before, &keys_in_use(world)));
     };
     let finish = |world: &mut World| succeed(world, &command);
-    survives_kills_with(&mut world, &command, 3, finish, check);
+    survives_kills_with(&mut world, &command, finish, check);
 }
 
 fn is_replaced<T: PartialEq>(before: &[T], after: &[T]) -> bool {
@@ -67,4 +69,17 @@ fn three_control_planes_keep_their_quorum_while_etcd_restarts_for_a_new_ca() {
     let mut world = create(&ClusterSpec::new(MachineKind::Named, 3));
     succeed(&mut world, &Command::Rotate(Rotated::Ca));
     assert_converged(&mut world);
+}
+
+#[test]
+fn a_rotation_that_is_killed_in_its_last_stage_still_deletes_the_old_keyring() {
+    let mut world = create(&ClusterSpec::new(MachineKind::Named, 1));
+    survives_kill_at(
+        &mut world,
+        &Command::Rotate(Rotated::EncryptionKey),
+        |point| {
+            let inventory = point.world.documents.read(STATE, documents::inventory());
+            inventory.is_some_and(|inventory| !inventory.retired.is_empty())
+        },
+    );
 }

@@ -14,19 +14,19 @@ fn upgrade(spec: &ClusterSpec) -> Command {
 #[test]
 fn an_upgrade_of_three_named_control_planes_survives_kills() {
     let spec = ClusterSpec::new(MachineKind::Named, 3);
-    survives_kills(&mut create(&spec), &upgrade(&spec), 3);
+    survives_kills(&mut create(&spec), &upgrade(&spec));
 }
 
 #[test]
 fn an_upgrade_of_scaling_groups_survives_kills() {
     let spec = ClusterSpec::new(MachineKind::ScalingGroups, 1);
-    survives_kills(&mut create(&spec), &upgrade(&spec), 3);
+    survives_kills(&mut create(&spec), &upgrade(&spec));
 }
 
 #[test]
 fn an_upgrade_of_hosts_survives_kills() {
     let spec = ClusterSpec::new(MachineKind::Hosts, 1);
-    survives_kills(&mut create(&spec), &upgrade(&spec), 3);
+    survives_kills(&mut create(&spec), &upgrade(&spec));
 }
 
 #[test]

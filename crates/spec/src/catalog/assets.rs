@@ -1,4 +1,4 @@
-//! From a Kubernetes version to the files that install it.
+//! Lists the files that nodes must install to run a given Kubernetes version.
 
 use super::{CATALOG, KubernetesPackages, Minor, minor};
 use crate::asset::{Architecture, Asset, AssetSettings, AssetSource, Download, Origin};
@@ -15,7 +15,7 @@ const ETCD: &[&str] = &["etcd", "etcdctl", "etcdutl"];
 const CONTAINERD: &[&str] = &["containerd", "containerd-shim-runc-v2", "ctr"];
 const CNI_PLUGINS: &[&str] = &["bridge", "host-local", "loopback", "portmap", "ptp"];
 
-/// The versions that source `packages` has, for messages.
+/// Lists the Kubernetes versions that asset source `packages` has, for use in a message.
 pub fn packaged_versions() -> String {
     let versions: Vec<String> = CATALOG
         .packages
@@ -34,6 +34,7 @@ pub(crate) fn is_packaged(version: &KubernetesVersion) -> bool {
         .any(|set| set.version == *version)
 }
 
+/// Whether nodes get containerd 1.x, which can't read version 3 of the config file.
 pub(crate) fn has_containerd_1(version: &KubernetesVersion, settings: &AssetSettings) -> bool {
     let assets = assets(version, settings, Architecture::Amd64).unwrap_or_default();
     assets.iter().any(|asset| {
@@ -41,7 +42,7 @@ pub(crate) fn has_containerd_1(version: &KubernetesVersion, settings: &AssetSett
     })
 }
 
-/// The release that an asset is of, unless it is a file of the operator's.
+/// The upstream version of an asset. It is `None` for a custom file that the manifest names.
 pub fn release_of(asset: &Asset) -> Option<KubernetesVersion> {
     if asset.is_downloaded() {
         asset.version.parse().ok()
@@ -61,17 +62,17 @@ pub fn assets(
         .kubernetes
         .iter()
         .find(|set| set.version == *version);
-    let is_plain = settings.file_repository.is_none() && settings.versions.is_empty();
+    let has_no_overrides = settings.file_repository.is_none() && settings.versions.is_empty();
     let mut assets = match (
         settings.source,
         packaged.filter(|_| architecture == Architecture::Amd64),
     ) {
         (Some(AssetSource::Packages), None) => {
             return Err(InvalidValue(format!(
-                "source packages has no Kubernetes {version} for {architecture}"
+                "asset source `packages` has no Kubernetes {version} for {architecture}"
             )));
         }
-        (Some(AssetSource::Packages) | None, Some(set)) if is_plain => packages(set),
+        (Some(AssetSource::Packages) | None, Some(set)) if has_no_overrides => packages(set),
         _ => upstream(version, minor(version)?, settings, architecture),
     };
     assets.retain(|asset| !settings.skips_runtime || !asset.is_runtime());
@@ -84,7 +85,8 @@ pub fn assets(
                 url: url.clone(),
                 checksum_url: format!("{url}.sha256"),
             };
-            (asset.version, asset.sha256) = ("custom".into(), Some(sha256.clone()));
+            asset.version = "custom".into();
+            asset.sha256 = Some(sha256.clone());
         }
     }
     Ok(assets)
@@ -109,6 +111,7 @@ fn asset(
     }
 }
 
+/// An asset that is installed from Debian when the image for local nodes is built.
 fn debian(name: &str, folder: &str, programs: &[&str]) -> Asset {
     asset(
         name,
@@ -121,6 +124,7 @@ fn debian(name: &str, folder: &str, programs: &[&str]) -> Asset {
     )
 }
 
+/// The assets of source `packages`.
 fn packages(set: &KubernetesPackages) -> Vec<Asset> {
     let version = set.version.to_string();
     let parts = [
@@ -157,13 +161,14 @@ fn packages(set: &KubernetesPackages) -> Vec<Asset> {
     kubernetes.into_iter().chain(common).chain(system).collect()
 }
 
+/// The assets of source `upstream`.
 fn upstream(
     version: &KubernetesVersion,
     minor: &Minor,
     settings: &AssetSettings,
     arch: Architecture,
 ) -> Vec<Asset> {
-    // A mirror holds each file under its upstream path, without the host: the layout that kOps' mirrors have.
+    // Like a mirror for kOps, a mirror stores each file under its upstream path, without the host.
     let root = |host: &str| {
         settings
             .file_repository
@@ -213,7 +218,8 @@ fn upstream(
         ("catatonit", &CATALOG.catatonit, "openSUSE/catatonit", "catatonit.x86_64", "catatonit.sha256sum", &["catatonit"]),
     ];
     for (name, default_version, repository, file, checksums, programs) in releases {
-        // catatonit is released only for amd64. On arm64 the agent has a pause program for images that lack Debian's.
+        // catatonit is released only for amd64. On arm64, the agent supplies a pause binary if the
+        // image lacks Debian's package.
         if name == "catatonit" && arch != Architecture::Amd64 {
             assets.push(debian(name, "/usr/bin", programs));
             continue;

@@ -1,4 +1,4 @@
-//! Channels, which recommend versions and images. A file has kOps' format.
+//! A channel recommends Kubernetes versions and machine images. Channel files use kOps' format.
 
 use std::cmp::Ordering;
 use std::str::FromStr;
@@ -9,6 +9,7 @@ use crate::asset::Architecture;
 use crate::names::{InvalidValue, KubernetesVersion};
 use crate::platform::Platform;
 
+/// The value of `spec.channel`.
 #[derive(Debug, Clone, PartialEq, Eq, Default)]
 pub enum ChannelName {
     #[default]
@@ -28,7 +29,7 @@ impl FromStr for ChannelName {
             "alpha" => Ok(Self::Alpha),
             "none" => Ok(Self::None),
             _ if path.contains("://") => Err(InvalidValue(
-                "a channel is not downloaded: save it, and give its path".into(),
+                "Windlass does not download channels; save the file, and give its path".into(),
             )),
             _ if path.contains(['/', '.']) => Ok(Self::File(path.into())),
             _ => Err(InvalidValue(format!(
@@ -43,7 +44,7 @@ impl FromStr for ChannelName {
 pub struct Channel {
     images: Vec<ImageRule>,
     kubernetes_versions: Vec<VersionRule>,
-    /// Of which the first that has one gives the version of a new cluster.
+    /// The first of these rules that names a supported version sets the version of a new cluster.
     kops_versions: Vec<DefaultRule>,
 }
 
@@ -74,7 +75,8 @@ struct DefaultRule {
     kubernetes_version: Option<KubernetesVersion>,
 }
 
-/// Bounds that must all hold, each with the outcomes of a comparison that it allows.
+/// A version range such as `>=1.33.0 <1.35.0`. Each bound lists the results that comparing a
+/// version with it may have.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(try_from = "String")]
 struct Range(Vec<(&'static [Ordering], KubernetesVersion)>);
@@ -106,7 +108,7 @@ impl TryFrom<String> for Range {
 }
 
 impl Range {
-    fn holds(&self, version: &KubernetesVersion) -> bool {
+    fn contains(&self, version: &KubernetesVersion) -> bool {
         self.0
             .iter()
             .all(|(allowed, bound)| allowed.contains(&version.cmp(bound)))
@@ -114,7 +116,8 @@ impl Range {
 }
 
 impl Channel {
-    /// What it recommends for clusters on `cloud`. A file's channel is empty here: its reader calls [`Channel::parse`].
+    /// The built-in channel of this name, for clusters on `platform`. For a channel file this is
+    /// empty, and the caller must load the file with [`Channel::parse`].
     pub fn built_in(name: &ChannelName, platform: Platform) -> Self {
         let is_stable = *name == ChannelName::Stable;
         let minors = super::minors();
@@ -157,7 +160,7 @@ impl Channel {
         crate::yaml::from_str::<File>(text).map(|file| file.spec)
     }
 
-    /// For a new cluster.
+    /// The Kubernetes version that a new cluster gets.
     pub fn default_version(&self) -> Option<KubernetesVersion> {
         let known = |version: &&KubernetesVersion| super::minor(version).is_ok();
         let named = self
@@ -178,7 +181,7 @@ impl Channel {
     fn rule(&self, version: &KubernetesVersion) -> Option<&VersionRule> {
         self.kubernetes_versions
             .iter()
-            .find(|rule| rule.range.holds(version))
+            .find(|rule| rule.range.contains(version))
     }
 
     /// The recommended patch of Kubernetes 1.`minor`.
@@ -189,7 +192,7 @@ impl Channel {
             .filter(|patch| patch.minor == minor)
     }
 
-    /// The least version that the channel allows, if `version` is older.
+    /// The lowest version that the channel allows, if `version` is older than that.
     pub fn required_above(&self, version: &KubernetesVersion) -> Option<&KubernetesVersion> {
         self.rule(version)?
             .required_version
@@ -197,7 +200,8 @@ impl Channel {
             .filter(|required| *required > version)
     }
 
-    /// The next minor, as far as the channel's default has come, or else a newer patch.
+    /// The version to upgrade to: the next minor, unless that is newer than the channel's default,
+    /// and otherwise a newer patch of the same minor.
     pub fn upgrade_from(&self, version: &KubernetesVersion) -> Option<KubernetesVersion> {
         let has_next = self
             .default_version()
@@ -218,7 +222,7 @@ impl Channel {
                 && rule
                     .architecture
                     .is_none_or(|wanted| wanted == architecture)
-                && rule.kubernetes_version.holds(version)
+                && rule.kubernetes_version.contains(version)
         };
         self.images.iter().find(fits).map(|rule| rule.name.as_str())
     }
@@ -228,7 +232,7 @@ impl Channel {
 mod tests {
     use super::*;
 
-    fn step(channel: &Channel, from: &str) -> String {
+    fn next_version(channel: &Channel, from: &str) -> String {
         channel
             .upgrade_from(&from.parse().unwrap())
             .map_or("none".into(), String::from)
@@ -239,10 +243,11 @@ mod tests {
         let [stable, alpha, none] = [ChannelName::Stable, ChannelName::Alpha, ChannelName::None]
             .map(|name| Channel::built_in(&name, Platform::Local));
         assert_eq!(
-            ["1.32.2", "1.34.0", "1.34.3", "1.34.9"].map(|from| step(&stable, from)),
+            ["1.32.2", "1.34.0", "1.34.3", "1.34.9"].map(|from| next_version(&stable, from)),
             ["1.33.4", "1.34.3", "none", "none"]
         );
-        assert!(step(&alpha, "1.34.3").starts_with("1.35.") && step(&none, "1.32.2") == "none");
+        assert!(next_version(&alpha, "1.34.3").starts_with("1.35."));
+        assert_eq!(next_version(&none, "1.32.2"), "none");
         assert!(
             alpha.default_version() > stable.default_version() && none.default_version().is_none()
         );
@@ -253,7 +258,8 @@ mod tests {
         for platform in [Platform::Aws, Platform::Gce, Platform::Metal] {
             let stable = Channel::built_in(&ChannelName::Stable, platform);
             assert_eq!(
-                ["1.33.4", "1.34.3", "1.35.11", "1.36.1", "1.36.7"].map(|from| step(&stable, from)),
+                ["1.33.4", "1.34.3", "1.35.11", "1.36.1", "1.36.7"]
+                    .map(|from| next_version(&stable, from)),
                 ["1.34.13", "1.35.11", "1.36.7", "1.36.7", "none"]
             );
         }
@@ -271,7 +277,7 @@ mod tests {
         let channel = Channel::parse(text).unwrap();
         let version = |text: &str| text.parse().unwrap();
         assert_eq!(
-            (step(&channel, "1.33.1"), channel.patch(35)),
+            (next_version(&channel, "1.33.1"), channel.patch(35)),
             ("1.34.7".into(), None)
         );
         assert_eq!(

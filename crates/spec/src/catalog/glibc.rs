@@ -1,4 +1,5 @@
-//! Which glibc an image has. A version is the minor of glibc 2.
+//! Infers the glibc version of a machine image from its name. Versions are given as the minor
+//! number only, so 35 means glibc 2.35.
 
 use serde::Deserialize;
 
@@ -11,7 +12,7 @@ pub(super) struct Distribution {
     names: Vec<String>,
 }
 
-/// `None` if the name does not show a distribution that the catalog knows.
+/// Returns `None` if the name does not mention a distribution that the catalog knows.
 pub fn glibc_of_image(name: &str) -> Option<u32> {
     let words = name
         .to_lowercase()

@@ -1,4 +1,5 @@
-//! The version catalog, which is the data in `catalog.yaml`.
+//! The catalog lists the Kubernetes versions, component versions and machine images that this build
+//! of Windlass knows. Its data is in `catalog.yaml`.
 
 mod assets;
 mod channel;
@@ -40,6 +41,7 @@ struct Catalog {
     packages: Packages,
 }
 
+/// What the catalog knows about one Kubernetes minor version.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Minor {
@@ -48,7 +50,8 @@ pub struct Minor {
     pub end_of_life: Date,
     pub newest_patch: KubernetesVersion,
     pub components: Components,
-    /// The least release of each line that containerd recommends, oldest first.
+    /// The lowest release of each containerd minor that is recommended for this Kubernetes minor,
+    /// oldest first.
     pub containerd: Vec<KubernetesVersion>,
     #[serde(default)]
     pub refuses_cgroup_v1: bool,
@@ -58,6 +61,7 @@ pub struct Minor {
     locked: removals::Locked,
 }
 
+/// The versions of the binaries that are installed together with Kubernetes.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Components {
@@ -70,7 +74,8 @@ pub struct Components {
 }
 
 impl Components {
-    /// The versions that these assets install. One that the machines bring themselves is a dash.
+    /// The versions that these assets install. A component that the machines bring themselves is
+    /// shown as `-`.
     pub fn of(assets: &[Asset]) -> Self {
         let version = |name: &str| match assets.iter().find(|asset| asset.name == name) {
             Some(asset) => release_of(asset).map_or(asset.version.clone(), String::from),
@@ -93,7 +98,8 @@ pub struct Image {
     pub name: String,
     #[serde(rename = "cloud")]
     pub platform: Platform,
-    /// How its cloud names it, with `{arch}` for the architecture, or `{-arm64}` for what only that one has.
+    /// The cloud's name for the image. `{arch}` stands for the architecture, and `{-arm64}` for a
+    /// suffix that only arm64 images have.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
     pub end_of_life: Date,
@@ -137,7 +143,8 @@ pub fn default_version() -> KubernetesVersion {
     CATALOG.local_kubernetes_version.clone()
 }
 
-/// The version that channel `stable` gives a new cluster. Only local clusters are held back to what the tests boot.
+/// The version that channel `stable` gives a new cluster. Only local clusters are held back to what
+/// the tests boot.
 pub fn default_version_on(platform: Platform) -> KubernetesVersion {
     match minors()
         .iter()
@@ -152,7 +159,7 @@ pub(crate) fn coredns_for_production() -> &'static KubernetesVersion {
     &CATALOG.coredns_for_production
 }
 
-/// Oldest first.
+/// The supported Kubernetes minors, oldest first.
 pub fn minors() -> &'static [Minor] {
     &CATALOG.minors
 }
@@ -169,13 +176,14 @@ pub(crate) fn default_image(platform: Platform) -> String {
         .unwrap_or_default()
 }
 
-/// The cloud's name for an image, which may be given by the catalog's.
+/// Translates an image name from the catalog, such as `ubuntu-24.04`, to the cloud's name for it.
+/// Any other name only has its placeholders filled in.
 pub(crate) fn image_for(name: &str, platform: Platform, architecture: Architecture) -> String {
     let known = images()
         .iter()
         .find(|image| image.platform == platform && image.name == name)
         .and_then(|image| image.source.as_deref());
-    let of_arm = if architecture == Architecture::Arm64 {
+    let arm_suffix = if architecture == Architecture::Arm64 {
         "-arm64"
     } else {
         ""
@@ -183,7 +191,7 @@ pub(crate) fn image_for(name: &str, platform: Platform, architecture: Architectu
     known
         .unwrap_or(name)
         .replace("{arch}", &architecture.to_string())
-        .replace("{-arm64}", of_arm)
+        .replace("{-arm64}", arm_suffix)
 }
 
 pub fn minor(version: &KubernetesVersion) -> Result<&'static Minor, InvalidValue> {
@@ -226,7 +234,8 @@ pub fn tested_versions() -> Vec<KubernetesVersion> {
         .collect()
 }
 
-/// The least patch from which etcd may leave the minor of `release`.
+/// The lowest patch that etcd must run before it is upgraded from the minor of `release` to the
+/// next minor.
 pub fn etcd_step_from(release: &KubernetesVersion) -> Option<&'static KubernetesVersion> {
     CATALOG
         .etcd_steps
@@ -234,7 +243,7 @@ pub fn etcd_step_from(release: &KubernetesVersion) -> Option<&'static Kubernetes
         .find(|least| least.line() == release.line())
 }
 
-/// The least patch in the minor of `release` that Kubernetes recommends for production.
+/// The lowest etcd patch in the minor of `release` that Kubernetes recommends for production.
 pub fn etcd_for_production(release: &KubernetesVersion) -> Option<&'static KubernetesVersion> {
     CATALOG
         .etcd_for_production

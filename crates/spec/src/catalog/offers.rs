@@ -1,4 +1,4 @@
-//! The minors of the clouds' managed clusters.
+//! The Kubernetes minors that EKS, GKE and AKS offer, and how long they support each one.
 
 use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
@@ -13,6 +13,7 @@ pub struct Offers {
     pub minors: Vec<Offer>,
 }
 
+/// One Kubernetes minor on one managed service.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Offer {
@@ -20,6 +21,7 @@ pub struct Offer {
     pub platform: Platform,
     #[serde(skip_serializing)]
     pub minor: u32,
+    /// The last day of standard support.
     pub until: Date,
     /// The end of extended support, which costs more.
     pub extended_until: Option<Date>,
@@ -36,7 +38,8 @@ pub fn offer(platform: Platform, minor: u32) -> Option<&'static Offer> {
         .find(|offer| offer.platform == platform && offer.minor == minor)
 }
 
-/// What `portable` means: the minor before the newest one that every managed service offers.
+/// The minor that `kubernetesVersion: portable` selects. It is one below the newest minor that
+/// every managed service offers.
 pub fn portable_minor() -> u32 {
     let is_everywhere =
         |minor: &u32| Platform::managed().all(|platform| offer(platform, *minor).is_some());

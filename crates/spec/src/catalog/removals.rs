@@ -1,4 +1,4 @@
-//! What newer minors no longer have.
+//! The APIs, flags, admission plugins and feature gates that each Kubernetes minor has removed.
 
 use std::collections::BTreeMap;
 
@@ -8,17 +8,18 @@ use super::Minor;
 use crate::names::KubernetesVersion;
 use crate::settings::{Component, NodeSettings};
 
-/// Each text is a list of words.
+/// What one minor has removed. Each string is a list of names separated by spaces.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default, deny_unknown_fields)]
 pub(super) struct Removed {
     apis: Vec<RemovedApi>,
-    /// By program.
+    /// The removed flags, by the name of the binary.
     flags: BTreeMap<String, String>,
     admission_plugins: String,
     gates: String,
 }
 
+/// The feature gates that can no longer be changed, by the value that they are locked to.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Locked {
@@ -29,7 +30,7 @@ pub(super) struct Locked {
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RemovedApi {
-    /// `group/version`.
+    /// The API, as `group/version`.
     pub api: String,
     resources: String,
     /// The version to use instead.
@@ -50,42 +51,46 @@ pub fn removed_apis(from: &KubernetesVersion, to: &KubernetesVersion) -> Vec<&'s
     minors.flat_map(|entry| &entry.removed.apis).collect()
 }
 
-/// A setting with which a program would not start.
+/// A setting in the manifest that would keep a Kubernetes component from starting.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Removal {
-    /// The manifest's field.
+    /// The path of the field that has the setting.
     pub field: String,
     pub message: String,
     pub fix: String,
 }
 
+/// Finds the settings that Kubernetes `version` has removed or locked.
 pub fn removals(settings: &NodeSettings, version: &KubernetesVersion) -> Vec<Removal> {
     let minors = || {
         super::minors()
             .iter()
             .filter(|entry| entry.minor <= version.minor)
     };
-    let first = |name: &str, list: &dyn Fn(&'static Minor) -> Option<&'static String>| {
-        let has_it = |entry: &&'static Minor| {
-            list(entry).is_some_and(|list| list.split_whitespace().any(|word| word == name))
+    let first_minor_listing =
+        |name: &str, list: &dyn Fn(&'static Minor) -> Option<&'static String>| {
+            let lists_name = |entry: &&'static Minor| {
+                list(entry).is_some_and(|list| list.split_whitespace().any(|word| word == name))
+            };
+            minors()
+                .find(lists_name)
+                .map(|entry| format!("Kubernetes 1.{}", entry.minor))
         };
-        minors()
-            .find(has_it)
-            .map(|entry| format!("Kubernetes 1.{}", entry.minor))
-    };
-    let mut found = Vec::new();
+    let mut removals = Vec::new();
     for (program, component) in &settings.components {
         for (flag, value) in component.flag_values() {
             let mut add = |message, fix| {
-                found.push(Removal {
+                removals.push(Removal {
                     field: origin(component, program, flag),
                     message,
                     fix,
                 })
             };
-            if let Some(since) = first(flag, &|entry| entry.removed.flags.get(program)) {
+            if let Some(since) =
+                first_minor_listing(flag, &|entry| entry.removed.flags.get(program))
+            {
                 add(
-                    format!("{program} has no flag --{flag} since {since}"),
+                    format!("the {program} flag --{flag} was removed in {since}"),
                     "remove it".to_owned(),
                 );
             }
@@ -93,10 +98,11 @@ pub fn removals(settings: &NodeSettings, version: &KubernetesVersion) -> Vec<Rem
                 .split(',')
                 .filter(|_| flag.ends_with("able-admission-plugins"))
             {
-                if let Some(since) = first(plugin, &|entry| Some(&entry.removed.admission_plugins))
+                if let Some(since) =
+                    first_minor_listing(plugin, &|entry| Some(&entry.removed.admission_plugins))
                 {
                     add(
-                        format!("there is no admission plugin {plugin} since {since}"),
+                        format!("the admission plugin {plugin} was removed in {since}"),
                         format!("remove {plugin}"),
                     );
                 }
@@ -107,22 +113,23 @@ pub fn removals(settings: &NodeSettings, version: &KubernetesVersion) -> Vec<Rem
                 .filter_map(|pair| pair.split_once('='))
             {
                 let is_on = is_on.eq_ignore_ascii_case("true");
-                let refusing = |entry: &'static Minor| {
+                let locked_to_opposite = |entry: &'static Minor| {
                     Some(if is_on {
                         &entry.locked.disabled
                     } else {
                         &entry.locked.enabled
                     })
                 };
-                if let Some(since) = first(gate, &|entry| Some(&entry.removed.gates)) {
+                if let Some(since) = first_minor_listing(gate, &|entry| Some(&entry.removed.gates))
+                {
                     add(
-                        format!("there is no feature gate {gate} since {since}"),
+                        format!("the feature gate {gate} was removed in {since}"),
                         format!("remove {gate}"),
                     );
-                } else if let Some(since) = first(gate, &refusing) {
+                } else if let Some(since) = first_minor_listing(gate, &locked_to_opposite) {
                     add(
                         format!(
-                            "the feature gate {gate} is locked to {} since {since}",
+                            "the feature gate {gate} has been locked to {} since {since}",
                             !is_on
                         ),
                         format!("remove {gate}"),
@@ -131,9 +138,10 @@ pub fn removals(settings: &NodeSettings, version: &KubernetesVersion) -> Vec<Rem
             }
         }
     }
-    found
+    removals
 }
 
+/// The path of the field that set a flag, or a description of the flag if no field did.
 fn origin(component: &Component, program: &str, flag: &str) -> String {
     component
         .origins

@@ -1,4 +1,4 @@
-//! How long a minor or an image gets fixes.
+//! Warns when a Kubernetes minor or a machine image nears or passes its end of life.
 
 use std::fmt;
 
@@ -9,7 +9,8 @@ use serde::Serialize;
 use crate::names::KubernetesVersion;
 use crate::platform::Platform;
 
-/// About as long as an upgrade takes to plan, rehearse and schedule.
+/// Warnings start this long before the end of life, which is about how long it takes to plan,
+/// rehearse and schedule an upgrade.
 const NOTICE_DAYS: i32 = 90;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -36,70 +37,67 @@ impl fmt::Display for Support {
     }
 }
 
-/// `images` are those that groups run, by their cloud's names. Without any, the cloud's first counts.
+/// Returns a warning for the Kubernetes version, and for each image, whose support ends soon or has
+/// ended.
+///
+/// `images` has the cloud's names for the images that the groups run. If it is empty, the
+/// platform's default image is checked.
 pub fn end_of_life_warnings(
     version: &KubernetesVersion,
     platform: Platform,
     images: &[&str],
     today: Date,
 ) -> Vec<String> {
-    let minor = version.minor();
-    let of_minor = match super::offer(platform, minor) {
-        Some(offer) => match Support::on(today, offer.until) {
-            Support::Supported => None,
-            Support::EndingSoon => Some(format!(
-                "{platform}'s standard support of Kubernetes 1.{minor} ends on {}",
-                offer.until
-            )),
-            Support::Ended => Some(format!(
-                "{platform}'s standard support of Kubernetes 1.{minor} ended on {}",
-                offer.until
-            )),
-        },
-        None => super::minor(version).ok().and_then(|entry| {
-            match Support::on(today, entry.end_of_life) {
-                Support::Supported => None,
-                Support::EndingSoon => Some(format!(
-                    "Kubernetes 1.{minor} gets no fixes after {}",
-                    entry.end_of_life
-                )),
-                Support::Ended => Some(format!(
-                    "Kubernetes 1.{minor} has had no fixes since {}",
-                    entry.end_of_life
-                )),
-            }
-        }),
-    };
-    // Its release is in the name of each of its builds: `cos-121` in `cos-arm64-121-18867-652-12`.
-    let is_run = |(index, image): &(usize, &super::Image)| {
-        let release = format!("/{}-", image.name.replace('.', ""));
-        (images.is_empty() && *index == 0)
-            || images
-                .iter()
-                .any(|name| name.replace("-arm64", "").contains(&release))
-    };
-    let run = super::images()
+    let mut warnings = Vec::from_iter(version_warning(version, platform, today));
+    let known_images = super::images()
         .iter()
-        .filter(|image| image.platform == platform)
-        .enumerate()
-        .filter(is_run);
-    let of_images = run.filter_map(
-        |(
-            _,
-            super::Image {
-                name, end_of_life, ..
-            },
-        )| match Support::on(today, *end_of_life) {
-            Support::Supported => None,
-            Support::EndingSoon => Some(format!(
-                "the image {name} gets no fixes after {end_of_life}"
-            )),
-            Support::Ended => Some(format!(
-                "the image {name} has had no fixes since {end_of_life}"
-            )),
-        },
-    );
-    of_minor.into_iter().chain(of_images).collect()
+        .filter(|image| image.platform == platform);
+    for (index, image) in known_images.enumerate() {
+        let is_in_use = if images.is_empty() {
+            index == 0
+        } else {
+            images.iter().any(|name| is_build_of(name, image))
+        };
+        if is_in_use {
+            let subject = format!("the image {}", image.name);
+            warnings.extend(end_of_life_warning(&subject, image.end_of_life, today));
+        }
+    }
+    warnings
+}
+
+/// On a managed service, the service's support dates apply instead of the Kubernetes project's.
+fn version_warning(version: &KubernetesVersion, platform: Platform, today: Date) -> Option<String> {
+    let minor = version.minor();
+    let Some(offer) = super::offer(platform, minor) else {
+        let end_of_life = super::minor(version).ok()?.end_of_life;
+        return end_of_life_warning(&format!("Kubernetes 1.{minor}"), end_of_life, today);
+    };
+    let verb = match Support::on(today, offer.until) {
+        Support::Supported => return None,
+        Support::EndingSoon => "ends",
+        Support::Ended => "ended",
+    };
+    Some(format!(
+        "standard support for Kubernetes 1.{minor} on {} {verb} on {}",
+        platform.traits().title,
+        offer.until
+    ))
+}
+
+fn end_of_life_warning(subject: &str, end_of_life: Date, today: Date) -> Option<String> {
+    let verb = match Support::on(today, end_of_life) {
+        Support::Supported => return None,
+        Support::EndingSoon => "reaches",
+        Support::Ended => "reached",
+    };
+    Some(format!("{subject} {verb} end of life on {end_of_life}"))
+}
+
+/// The name of every build contains its release, as `cos-arm64-121-18867-652-12` does `cos-121`.
+fn is_build_of(name: &str, image: &super::Image) -> bool {
+    let release = format!("/{}-", image.name.replace('.', ""));
+    name.replace("-arm64", "").contains(&release)
 }
 
 #[cfg(test)]
@@ -107,7 +105,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_minor_and_an_image_warn_ahead_of_their_ends() {
+    fn warnings_start_90_days_before_the_end_of_life() {
         let on = |day: &str| {
             end_of_life_warnings(
                 &"1.35.0".parse().unwrap(),
@@ -119,15 +117,15 @@ mod tests {
         assert_eq!(on("2026-11-29"), [""; 0]);
         assert_eq!(
             on("2026-11-30"),
-            ["Kubernetes 1.35 gets no fixes after 2027-02-28"]
+            ["Kubernetes 1.35 reaches end of life on 2027-02-28"]
         );
         assert_eq!(
             on("2028-05-01"),
-            ["Kubernetes 1.35 has had no fixes since 2027-02-28"]
+            ["Kubernetes 1.35 reached end of life on 2027-02-28"]
         );
         assert_eq!(
             on("2028-08-10")[1],
-            "the image debian-13 has had no fixes since 2028-08-09"
+            "the image debian-13 reached end of life on 2028-08-09"
         );
         let of = |platform, images| {
             end_of_life_warnings(
@@ -139,7 +137,7 @@ mod tests {
         };
         assert_eq!(
             of(Platform::Gce, &["cos-cloud/cos-arm64-121-1-2"]),
-            ["the image cos-121 has had no fixes since 2027-03-01"]
+            ["the image cos-121 reached end of life on 2027-03-01"]
         );
         assert_eq!(
             of(Platform::Gce, &["cos-cloud/family/cos-129-lts"]),

@@ -1,4 +1,5 @@
-//! Every field that a manifest may hold. The checks, the flags, the reference and the schema all come from one table.
+//! The table of every field that a manifest may contain. The checks, the components' flags, the
+//! field reference and the JSON Schema are all derived from it.
 
 mod normal;
 mod reference;
@@ -6,7 +7,7 @@ mod schema;
 mod table;
 mod types;
 
-pub(crate) use normal::normal;
+pub(crate) use normal::normalized;
 pub use reference::field_reference;
 pub use schema::schema;
 pub(crate) use table::{Class, Entry, Obsolete, document, shared};

@@ -1,16 +1,17 @@
-//! A section with each value in its one proper form, so that `"yes"` is `true` and `"7"` is `7`.
+//! Converts a section's values to their declared types, so that `"yes"` is `true` and `"7"` is `7`.
 
 use serde_json::Value;
 
 use super::{Entry, Type};
 
-/// What has no field, or not its type, is left out. So is empty text, as in kOps.
-pub(crate) fn normal(value: &Value, entry: &Entry, kind: Type) -> Option<Value> {
+/// Leaves out unknown fields and values of the wrong type. Empty strings are left out too, as in
+/// kOps.
+pub(crate) fn normalized(value: &Value, entry: &Entry, kind: Type) -> Option<Value> {
     let field = |(key, value): (&String, &Value)| {
         let field = entry.field(key)?;
         Some((
             key.clone(),
-            normal(value, field, field.kind).filter(|value| value != "")?,
+            normalized(value, field, field.kind).filter(|value| value != "")?,
         ))
     };
     match (value, kind.entry(), kind.item()) {
@@ -22,13 +23,13 @@ pub(crate) fn normal(value: &Value, entry: &Entry, kind: Type) -> Option<Value> 
         (Value::Object(entries), Some(part), _) => Some(Value::Object(
             entries
                 .iter()
-                .filter_map(|(key, value)| Some((key.clone(), normal(value, entry, part)?)))
+                .filter_map(|(key, value)| Some((key.clone(), normalized(value, entry, part)?)))
                 .collect(),
         )),
         (Value::Array(items), _, Some(part)) => Some(
             items
                 .iter()
-                .filter_map(|item| normal(item, entry, part))
+                .filter_map(|item| normalized(item, entry, part))
                 .collect(),
         ),
         _ => kind.read(value),

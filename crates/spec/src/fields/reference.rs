@@ -1,4 +1,4 @@
-//! The field reference, as Markdown.
+//! Generates the field reference, `docs/fields.md`, from the field tables.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use super::{Class, Entry, Obsolete, Type, shared};
 use crate::names::alternatives;
 use crate::yaml::join;
 
-/// Each definition, and the path under which its fields are listed.
+/// The name of each table definition, and the path prefix under which its fields are listed.
 const PARTS: [(&str, &str); 13] = [
     ("header", ""),
     ("Cluster", "spec"),
@@ -23,6 +23,7 @@ const PARTS: [(&str, &str); 13] = [
     ("hooks", ""),
 ];
 
+/// The text for one section of the reference.
 #[derive(Default)]
 struct Part {
     rows: String,
@@ -45,10 +46,10 @@ pub fn field_reference() -> String {
             part.rows
         );
         if !part.obsolete.is_empty() {
-            page += "\n| Obsolete | Finding | Why, and what to do |\n| --- | --- | --- |\n";
-            part.obsolete.iter().for_each(|(rest, fields)| {
-                page += &format!("| {} | {rest} |\n", fields.join(", "))
-            });
+            page += "\n| Obsolete field | Severity | Why, and what to do |\n| --- | --- | --- |\n";
+            for (explanation, fields) in &part.obsolete {
+                page += &format!("| {} | {explanation} |\n", fields.join(", "));
+            }
         }
         if !part.unsupported.is_empty() {
             page += &format!("\nUnsupported: {}.\n", part.unsupported.join(", "));
@@ -57,7 +58,7 @@ pub fn field_reference() -> String {
     page
 }
 
-/// What an honoured field does, in words.
+/// Describes what a supported field does.
 pub(super) fn meaning(entry: &Entry) -> Option<String> {
     match entry.class {
         Class::Meaning(text) => Some(text.into()),
@@ -97,10 +98,16 @@ impl Part {
                     .entry(explain(obsolete))
                     .or_default()
                     .push(format!("`{path}`")),
-                Class::Unsupported if is_honoured => self.unsupported.push(format!("`{path}`")),
-                _ => meaning(entry).into_iter().for_each(row),
+                Class::Unsupported { .. } if is_honoured => {
+                    self.unsupported.push(format!("`{path}`"))
+                }
+                _ => {
+                    if let Some(text) = meaning(entry) {
+                        row(text);
+                    }
+                }
             }
-            if matches!(entry.class, Class::Plain | Class::Unsupported) {
+            if matches!(entry.class, Class::Plain | Class::Unsupported { .. }) {
                 let below = if entry.kind == Type::Sections {
                     format!("{path}[]")
                 } else {
@@ -124,10 +131,10 @@ fn explain(
         harmless,
     }: Obsolete,
 ) -> String {
-    let finding = match harmless {
+    let severity = match harmless {
         None => "error".to_owned(),
         Some("") => "warning".to_owned(),
         Some(text) => format!("error; a warning with `{text}`"),
     };
-    format!("{finding} | {why}: {instead}")
+    format!("{severity} | {why}; {instead}")
 }

@@ -6,11 +6,13 @@ use super::reference::meaning;
 use super::{Class, Entry, Type, document};
 use crate::kind::{API_VERSIONS, Kind};
 
-/// Every field has its class in `x-windlass-class`. One that is always an error accepts only null.
+/// Each field states in `x-windlass-class` whether it is honoured, obsolete or unsupported. A field
+/// that is always an error accepts only null.
 pub fn schema() -> Value {
     let definition = |kind: Kind| {
-        let mut schema = of_entry(document(kind), "honoured");
-        (schema["type"], schema["required"]) = (json!("object"), json!(["apiVersion", "kind"]));
+        let mut schema = entry_schema(document(kind), "honoured");
+        schema["type"] = json!("object");
+        schema["required"] = json!(["apiVersion", "kind"]);
         schema["properties"]["apiVersion"]["enum"] = json!(API_VERSIONS);
         (kind.to_string(), schema)
     };
@@ -26,17 +28,17 @@ pub fn schema() -> Value {
     })
 }
 
-fn of_entry(entry: &Entry, inherited: &str) -> Value {
+fn entry_schema(entry: &Entry, inherited: &str) -> Value {
     let (class, description, is_refused) = match entry.class {
         Class::Obsolete(obsolete) => (
             "obsolete",
             Some(format!("Obsolete: {}; {}", obsolete.why, obsolete.instead)),
             obsolete.harmless.is_none(),
         ),
-        Class::Unsupported => ("unsupported", Some("Not supported".into()), true),
+        Class::Unsupported { .. } => ("unsupported", Some("Not supported".into()), true),
         _ => (inherited, meaning(entry), false),
     };
-    let mut schema = of_type(entry.kind);
+    let mut schema = type_schema(entry.kind);
     if matches!(entry.kind, Type::Section | Type::Sections) {
         let section = if entry.kind == Type::Section {
             &mut schema
@@ -46,9 +48,9 @@ fn of_entry(entry: &Entry, inherited: &str) -> Value {
         let fields = entry
             .fields
             .iter()
-            .map(|field| (field.name.to_owned(), of_entry(field, class)));
-        (section["properties"], section["additionalProperties"]) =
-            (Value::Object(fields.collect()), json!(false));
+            .map(|field| (field.name.to_owned(), entry_schema(field, class)));
+        section["properties"] = Value::Object(fields.collect());
+        section["additionalProperties"] = json!(false);
     }
     schema["x-windlass-class"] = json!(class);
     if !entry.platforms.is_empty() {
@@ -63,7 +65,7 @@ fn of_entry(entry: &Entry, inherited: &str) -> Value {
     schema
 }
 
-fn of_type(kind: Type) -> Value {
+fn type_schema(kind: Type) -> Value {
     let text = json!({ "type": ["string", "number", "boolean", "null"] });
     let mut schema = match kind {
         Type::Text => text,
@@ -77,13 +79,13 @@ fn of_type(kind: Type) -> Value {
             json!({ "type": ["string", "null"], "pattern": "^(0|([0-9.]+(ns|us|µs|ms|s|m|h))+)$" })
         }
         Type::Texts | Type::Sections => {
-            json!({ "type": ["array", "null"], "items": kind.item().map(of_type) })
+            json!({ "type": ["array", "null"], "items": kind.item().map(type_schema) })
         }
         Type::Arguments => {
-            json!({ "type": ["object", "null"], "additionalProperties": { "anyOf": [text, of_type(Type::Texts)] } })
+            json!({ "type": ["object", "null"], "additionalProperties": { "anyOf": [text, type_schema(Type::Texts)] } })
         }
         Type::Map | Type::Gates | Type::Lists => {
-            json!({ "type": ["object", "null"], "additionalProperties": kind.entry().map(of_type) })
+            json!({ "type": ["object", "null"], "additionalProperties": kind.entry().map(type_schema) })
         }
         Type::Section => json!({ "type": ["object", "null"] }),
         Type::Anything => json!({}),

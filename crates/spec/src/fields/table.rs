@@ -1,21 +1,23 @@
-//! Reads the tables in `fields/`.
+//! Parses the field tables in `fields/*.txt`.
 //!
-//! A line without indentation starts a definition. Below it, each line is `TYPE NAME... [CLASS]`, and the fields of a
-//! section follow it, two spaces further in. The class is one of:
+//! A line without indentation starts a definition. Each line below it is `TYPE NAME... [CLASS]`.
+//! The fields of a section follow it, indented by two more spaces. The class says what Windlass
+//! does with the field. "Honoured" means that the field is supported and takes effect.
 //!
 //! | Class | The field |
 //! | --- | --- |
-//! | `= text` | is honoured by code in `resolve`, and means this |
+//! | `= text` | is honoured by code in `resolve`, and `text` describes it |
 //! | `--flag [repeated]` | is honoured as this flag of its component |
 //! | `.key` | is honoured as this key of kubelet's config file |
 //! | `~reason` | is obsolete, with a warning; `reasons.txt` has the wording |
-//! | `!reason [unless TEXT]` | is obsolete, with an error, or a warning if each of its values contains `TEXT` |
-//! | `?` | is unsupported |
+//! | `!reason [unless TEXT]` | is obsolete: an error, or a warning if all values contain `TEXT` |
+//! | `? [hint]` | is unsupported, and `hint` says what to use instead |
 //! | `@name` | has the fields of that definition |
 //! | none | has its section's class, or only groups its own fields |
 //!
-//! Clouds before the type say that only those have the field; `managed` stands for three. A managed cluster has only the
-//! fields that name its cloud, with those below them, and those with `any`.
+//! Platform names before the type restrict the field to those platforms, and `managed` stands for
+//! `eks gke aks`. A managed cluster accepts only the fields that name its platform, the fields
+//! below those, and the fields marked `any`.
 
 use std::collections::HashMap;
 use std::iter::Peekable;
@@ -26,7 +28,7 @@ use crate::kind::Kind;
 use crate::names::alternatives;
 use crate::platform::Platform;
 
-/// Definitions come before their uses.
+/// The order matters, because a definition must be parsed before another refers to it.
 const TABLES: [&str; 5] = [
     include_str!("../../fields/control-plane.txt"),
     include_str!("../../fields/node.txt"),
@@ -37,6 +39,7 @@ const TABLES: [&str; 5] = [
 const REASONS: &str = include_str!("../../fields/reasons.txt");
 const CHECKED: &str = "the built-in tables are checked by the tests";
 
+/// One field of a table.
 #[derive(Debug, Clone)]
 pub(crate) struct Entry {
     pub name: &'static str,
@@ -44,10 +47,12 @@ pub(crate) struct Entry {
     pub class: Class,
     /// The platforms that have the field. The list is empty if all do.
     pub platforms: Vec<Platform>,
-    pub is_for_any: bool,
+    /// Whether the field is marked `any`, so that managed clusters accept it too.
+    pub is_marked_any: bool,
     pub fields: Vec<Entry>,
 }
 
+/// What Windlass does with a field. The module's documentation explains each class.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Class {
     Plain,
@@ -59,14 +64,18 @@ pub(crate) enum Class {
     },
     Setting(&'static str),
     Obsolete(Obsolete),
-    Unsupported,
+    Unsupported {
+        /// What to use instead. It is empty if Windlass has nothing similar.
+        hint: &'static str,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Obsolete {
     pub why: &'static str,
     pub instead: &'static str,
-    /// Dropping the field does no harm if each of its values contains this.
+    /// If every value of the field contains this text, ignoring the field is safe, and it gets only
+    /// a warning.
     pub harmless: Option<&'static str>,
 }
 
@@ -88,7 +97,10 @@ type Definitions = HashMap<&'static str, Entry>;
 
 static DEFINITIONS: LazyLock<Definitions> = LazyLock::new(|| {
     let mut definitions = Definitions::new();
-    let mut lines = TABLES.iter().flat_map(|table| content(table)).peekable();
+    let mut lines = TABLES
+        .iter()
+        .flat_map(|table| content_lines(table))
+        .peekable();
     while let Some(name) = lines.next() {
         let fields = fields(&mut lines, 2, &definitions);
         definitions.insert(
@@ -98,7 +110,7 @@ static DEFINITIONS: LazyLock<Definitions> = LazyLock::new(|| {
                 kind: Type::Section,
                 class: Class::Plain,
                 platforms: Vec::new(),
-                is_for_any: false,
+                is_marked_any: false,
                 fields,
             },
         );
@@ -117,17 +129,17 @@ static DOCUMENTS: LazyLock<[Entry; 3]> = LazyLock::new(|| {
     })
 });
 
-/// A whole document of this kind.
+/// The fields of a whole document of this kind.
 pub(crate) fn document(kind: Kind) -> &'static Entry {
     &DOCUMENTS[kind as usize]
 }
 
-/// A definition, such as `kubelet`.
+/// The definition with this name, such as `kubelet`.
 pub(crate) fn shared(name: &str) -> &'static Entry {
     &DEFINITIONS[name]
 }
 
-fn content(table: &'static str) -> impl Iterator<Item = &'static str> {
+fn content_lines(table: &'static str) -> impl Iterator<Item = &'static str> {
     table
         .lines()
         .filter(|line| !line.is_empty() && !line.starts_with('#'))
@@ -150,7 +162,7 @@ fn fields(
         );
         let mut words = head.split_whitespace().peekable();
         let class = parse_class(class);
-        let is_for_any = words.next_if_eq(&"any").is_some();
+        let is_marked_any = words.next_if_eq(&"any").is_some();
         let mut platforms = Vec::new();
         while let Some(word) = words.next_if(|word| Type::named(word).is_none()) {
             match word {
@@ -168,7 +180,7 @@ fn fields(
             kind,
             class,
             platforms: platforms.clone(),
-            is_for_any,
+            is_marked_any,
             fields: fields.clone(),
         }));
     }
@@ -179,7 +191,7 @@ fn parse_class(text: &'static str) -> Class {
     let (mark, rest) = text.split_at(text.len().min(1));
     match mark {
         "" => Class::Plain,
-        "?" => Class::Unsupported,
+        "?" => Class::Unsupported { hint: rest.trim() },
         "@" => Class::Shared(rest),
         "=" => Class::Meaning(rest.trim()),
         "." => Class::Setting(rest),
@@ -191,7 +203,7 @@ fn parse_class(text: &'static str) -> Class {
             let (key, harmless) = rest
                 .split_once(" unless ")
                 .map_or((rest, None), |(key, text)| (key, Some(text)));
-            let reason = content(REASONS).find_map(|line| {
+            let reason = content_lines(REASONS).find_map(|line| {
                 line.strip_prefix(key)?
                     .strip_prefix(" | ")?
                     .split_once(" | ")

@@ -26,11 +26,11 @@ pub(crate) enum Type {
     Anything,
 }
 
-/// Each type's name in the tables, and in words.
+/// Each type, with its name in the field tables and its description for messages.
 const NAMES: [(Type, &str, &str); 15] = [
-    (Type::Text, "text", "text"),
+    (Type::Text, "text", "a string"),
     (Type::Flag, "flag", "true or false"),
-    (Type::Count, "count", "a whole number from 0"),
+    (Type::Count, "count", "a whole number, 0 or more"),
     (Type::Integer, "integer", "a whole number"),
     (Type::Number, "number", "a number"),
     (Type::Amount, "amount", "an amount such as 100m or 2Gi"),
@@ -39,10 +39,10 @@ const NAMES: [(Type, &str, &str); 15] = [
         "duration",
         "a duration such as 90s or 1h30m",
     ),
-    (Type::Texts, "texts", "a list of text"),
-    (Type::Map, "map", "a mapping to text"),
+    (Type::Texts, "texts", "a list of strings"),
+    (Type::Map, "map", "a mapping of strings"),
     (Type::Gates, "gates", "a mapping to true or false"),
-    (Type::Lists, "lists", "a mapping to lists of text"),
+    (Type::Lists, "lists", "a mapping to lists of strings"),
     (
         Type::Arguments,
         "arguments",
@@ -55,17 +55,20 @@ const NAMES: [(Type, &str, &str); 15] = [
 
 impl Type {
     pub fn named(name: &str) -> Option<Self> {
-        NAMES.iter().find(|row| row.1 == name).map(|row| row.0)
+        NAMES
+            .iter()
+            .find(|(_, known, _)| *known == name)
+            .map(|(kind, ..)| *kind)
     }
 
     pub fn describe(self) -> &'static str {
         NAMES
             .iter()
-            .find(|row| row.0 == self)
-            .map_or("", |row| row.2)
+            .find(|(kind, ..)| *kind == self)
+            .map_or("", |(.., description)| description)
     }
 
-    /// The type of a mapping's values, if the keys are the user's.
+    /// The type of a mapping's values, if the operator chooses its keys.
     pub fn entry(self) -> Option<Self> {
         match self {
             Self::Map | Self::Arguments => Some(Self::Text),
@@ -75,6 +78,7 @@ impl Type {
         }
     }
 
+    /// The type of a list's items.
     pub fn item(self) -> Option<Self> {
         match self {
             Self::Texts => Some(Self::Text),
@@ -83,7 +87,7 @@ impl Type {
         }
     }
 
-    /// A scalar of this type, in its one proper form.
+    /// Converts a scalar to this type. Returns `None` if it is not a valid value of the type.
     pub fn read(self, value: &Value) -> Option<Value> {
         let text = scalar_text(value)?;
         match self {
@@ -112,7 +116,7 @@ pub(crate) fn as_flag(value: &Value) -> Option<bool> {
     }
 }
 
-/// Not `010`, which YAML 1.1 reads as 8 and YAML 1.2 as 10.
+/// Refuses a leading zero as in `010`, which YAML 1.1 reads as 8 and YAML 1.2 as 10.
 pub(crate) fn as_integer(value: &Value) -> Option<i64> {
     let text = scalar_text(value)?;
     text.parse()
@@ -122,8 +126,9 @@ pub(crate) fn as_integer(value: &Value) -> Option<i64> {
 
 /// Reads a Kubernetes quantity that is not negative, such as `250m`, `2Gi` or `1e3`.
 ///
-/// The crate kube_quantity does not do here: it reads a bare `Mi` as 0, and it rounds differently (`9m` is
-/// 0.009000000000000001). The result becomes the text of flags, so other rounding would make running nodes stale.
+/// The crate kube_quantity is not used here, because it reads a bare `Mi` as 0 and rounds
+/// differently (`9m` is 0.009000000000000001). The result ends up in flags, so different rounding
+/// would mark running nodes as needing an update.
 pub fn parse_amount(text: &str) -> Option<f64> {
     const FRACTIONS: [&str; 4] = ["", "m", "u", "n"];
     const DECIMAL: [&str; 7] = ["", "k", "M", "G", "T", "P", "E"];
@@ -141,7 +146,7 @@ pub fn parse_amount(text: &str) -> Option<f64> {
     (amount.is_finite() && amount >= 0.0).then_some(amount)
 }
 
-/// A duration as Go reads it.
+/// Parses a duration in Go's syntax, such as `1h30m`.
 pub fn parse_duration(text: &str) -> Option<Duration> {
     let units = [
         ("ns", 1e-9),

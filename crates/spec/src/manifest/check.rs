@@ -1,4 +1,5 @@
-//! Checks a document's field names, classes and types against the table.
+//! Checks a document against the field tables. It reports fields that are unknown, obsolete,
+//! unsupported, meant for another platform, or of the wrong type.
 
 use serde_json::{Map, Value};
 
@@ -8,17 +9,17 @@ use crate::fields::{self, Class, Entry, Obsolete, Type};
 use crate::platform::Platform;
 use crate::yaml::{join, scalar_text};
 
-/// Without a `platform`, the fields of every platform are allowed.
+/// Checks every field of `document`. Without a `platform`, the fields of all platforms are allowed.
 pub(crate) fn check_fields(
     document: &Document,
     platform: Option<Platform>,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
     Checker {
         document,
         platform,
-        found,
-        is_settled: false,
+        diagnostics,
+        is_parent_checked: false,
     }
     .value(
         document.value(),
@@ -31,14 +32,16 @@ pub(crate) fn check_fields(
 struct Checker<'a> {
     document: &'a Document,
     platform: Option<Platform>,
-    found: &'a mut Diagnostics,
-    /// A section above has decided whether a managed cluster may have these fields.
-    is_settled: bool,
+    diagnostics: &'a mut Diagnostics,
+    /// Whether a parent section has already been checked for use in a managed cluster. Its fields
+    /// are then not reported again one by one.
+    is_parent_checked: bool,
 }
 
 impl Checker<'_> {
     fn report(&mut self, code: Code, path: &str, message: String) -> &mut Diagnostic {
-        self.found.add(self.document.report(code, path, message))
+        self.diagnostics
+            .add(self.document.report(code, path, message))
     }
 
     /// `expected` is the entry's type, or that of one of its parts.
@@ -67,7 +70,7 @@ impl Checker<'_> {
             _ if expected.read(value).is_some() => {}
             _ => {
                 let message = format!(
-                    "{path} must be {}, and is {}",
+                    "{path} must be {}, but is {}",
                     expected.describe(),
                     describe(value)
                 );
@@ -89,18 +92,22 @@ impl Checker<'_> {
         for (key, value) in fields {
             let path = join(path, key);
             let Some(entry) = section.field(key) else {
-                let hint = nearest(key, section, self.document);
+                let hint = unknown_field_hint(key, section, self.document);
                 self.report(Code::UnknownField, &path, format!("unknown field {path}"))
                     .hint(hint);
                 continue;
             };
-            // Somebody who names a pod network means it, even without the `{}`.
-            let is_set = section.name == "networking" || !asks_nothing(value, entry.kind);
-            let is_open = entry.is_for_any || !path.starts_with("spec.");
+            // Naming a pod network selects it, even without the `{}`.
+            let is_set = section.name == "networking" || !is_effectively_unset(value, entry.kind);
+            let is_allowed_anywhere = entry.is_marked_any || !path.starts_with("spec.");
             match entry.class {
                 Class::Obsolete(obsolete) if is_set => self.obsolete(obsolete, value, &path),
-                Class::Unsupported if is_set => {
-                    let hint = "remove it: Windlass can't act on it, and does not ignore it";
+                Class::Unsupported { hint } if is_set => {
+                    let hint = if hint.is_empty() {
+                        "remove it; Windlass has no equivalent setting"
+                    } else {
+                        hint
+                    };
                     self.report(Code::Unsupported, &path, format!("{path} is not supported"))
                         .hint(hint);
                 }
@@ -108,17 +115,24 @@ impl Checker<'_> {
                     self.report(
                         Code::Unsupported,
                         &path,
-                        format!("{path} needs cloud {}", entry.platforms_in_words()),
+                        format!(
+                            "{path} requires cloudProvider {}",
+                            entry.platforms_in_words()
+                        ),
                     )
                     .hint("remove it");
                 }
-                _ if is_set && !is_open && entry.platforms.is_empty() && !self.is_settled => {
+                _ if is_set
+                    && !is_allowed_anywhere
+                    && entry.platforms.is_empty()
+                    && !self.is_parent_checked =>
+                {
                     if let Some(platform) = self.platform.filter(|platform| platform.is_managed()) {
                         self.report(
                             Code::Unsupported,
                             &path,
                             format!(
-                                "{path} can't take effect on {platform}, which runs the cluster"
+                                "{path} is not supported on {platform}, where the cloud manages the control plane and the nodes"
                             ),
                         )
                         .hint("remove it");
@@ -126,10 +140,10 @@ impl Checker<'_> {
                 }
                 _ => {}
             }
-            let was_settled = self.is_settled;
-            self.is_settled |= !is_open;
+            let was_parent_checked = self.is_parent_checked;
+            self.is_parent_checked |= !is_allowed_anywhere;
             self.value(value, entry, entry.kind, &path);
-            self.is_settled = was_settled;
+            self.is_parent_checked = was_parent_checked;
         }
     }
 
@@ -163,11 +177,12 @@ impl Checker<'_> {
     }
 }
 
-fn asks_nothing(value: &Value, kind: Type) -> bool {
+fn is_effectively_unset(value: &Value, kind: Type) -> bool {
     match value {
         Value::Null => true,
         Value::Array(items) => items.is_empty(),
-        // An empty section is a choice, as in `dns: {}`. One whose fields are all left null is none.
+        // An empty section such as `dns: {}` selects an option, but a section whose fields are all
+        // null does not.
         Value::Object(entries) if kind == Type::Section => {
             !entries.is_empty() && entries.values().all(Value::is_null)
         }
@@ -186,7 +201,7 @@ fn describe(value: &Value) -> String {
     }
 }
 
-/// The likeliest of a section's fields for a name that it does not have.
+/// The field of `section` that a misspelled `key` most likely means.
 pub(crate) fn nearest_name(key: &str, section: &Entry) -> Option<&'static str> {
     let plain = |name: &str| {
         name.chars()
@@ -196,7 +211,7 @@ pub(crate) fn nearest_name(key: &str, section: &Entry) -> Option<&'static str> {
             .to_lowercase()
     };
     let key = plain(key);
-    let likeness = |entry: &Entry| {
+    let similarity = |entry: &Entry| {
         let name = plain(entry.name);
         let is_part =
             key.len().min(name.len()) >= 4 && (name.contains(&key) || key.contains(&name));
@@ -210,13 +225,14 @@ pub(crate) fn nearest_name(key: &str, section: &Entry) -> Option<&'static str> {
     let best = section
         .fields
         .iter()
-        .map(likeness)
+        .map(similarity)
         .max_by(|a, b| a.0.total_cmp(&b.0));
-    best.filter(|(likeness, _)| *likeness >= 0.5)
+    best.filter(|(similarity, _)| *similarity >= 0.5)
         .map(|(_, name)| name)
 }
 
-fn nearest(key: &str, section: &Entry, document: &Document) -> String {
+/// The hint for an unknown field.
+fn unknown_field_hint(key: &str, section: &Entry, document: &Document) -> String {
     let spec = fields::shared(document.kind().as_str());
     let elsewhere = match spec.field(key) {
         Some(_) => Some(format!("spec.{key}")),

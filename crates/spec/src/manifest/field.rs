@@ -1,4 +1,5 @@
-//! Typed reading of a document's fields. A value of the wrong type reads as absent: the field check reports it.
+//! Typed access to a document's fields. A value of the wrong type reads as absent here, because
+//! `check_fields` has already reported it.
 
 use std::fmt::Display;
 use std::str::FromStr;
@@ -10,6 +11,8 @@ use crate::fields::{self, Type};
 use crate::manifest::Document;
 use crate::yaml::{join, scalar_text};
 
+/// A position in a document, which may or may not have a value. It knows its path, so that
+/// diagnostics can point at the right line.
 #[derive(Clone)]
 pub(crate) struct Field<'a> {
     document: &'a Document,
@@ -61,12 +64,12 @@ impl<'a> Field<'a> {
         fields::as_flag(self.value)
     }
 
-    /// Text that is empty counts as absent, as it does in kOps.
-    pub fn word(&self) -> Option<String> {
+    /// The value as a string. An empty string counts as absent, as it does in kOps.
+    pub fn nonempty_text(&self) -> Option<String> {
         self.text().filter(|text| !text.is_empty())
     }
 
-    /// A number that was not written as text.
+    /// The value, if it is a number that was written without quotes.
     pub fn number(&self) -> Option<Value> {
         self.value.is_number().then(|| self.value.clone())
     }
@@ -79,9 +82,10 @@ impl<'a> Field<'a> {
         kind.read(self.value)
     }
 
-    /// This section of the named definition, with each value in its one proper form.
-    pub fn normal(&self, definition: &str) -> Value {
-        fields::normal(self.value, fields::shared(definition), Type::Section).unwrap_or_default()
+    /// This section with normalized values, according to the table definition of that name.
+    pub fn normalized(&self, definition: &str) -> Value {
+        fields::normalized(self.value, fields::shared(definition), Type::Section)
+            .unwrap_or_default()
     }
 
     pub fn value(&self) -> &'a Value {
@@ -122,56 +126,68 @@ impl<'a> Field<'a> {
             .collect()
     }
 
-    pub fn parse<T: FromStr<Err: Display>>(&self, found: &mut Diagnostics) -> Option<T> {
-        self.parse_with(found, str::parse)
+    pub fn parse<T: FromStr<Err: Display>>(&self, diagnostics: &mut Diagnostics) -> Option<T> {
+        self.parse_with(diagnostics, str::parse)
     }
 
+    /// Parses the value, if there is one, and reports the field as invalid if that fails.
     pub fn parse_with<T, E: Display>(
         &self,
-        found: &mut Diagnostics,
+        diagnostics: &mut Diagnostics,
         parse: impl FnOnce(&str) -> Result<T, E>,
     ) -> Option<T> {
         parse(&self.text()?)
-            .map_err(|error| self.invalid(found, error))
+            .map_err(|error| self.invalid(diagnostics, error))
             .ok()
     }
 
     /// Reports the field if it is absent.
-    pub fn required(&self, found: &mut Diagnostics) -> &Self {
+    pub fn required(&self, diagnostics: &mut Diagnostics) -> &Self {
         if !self.is_set() {
-            self.report(found, Code::Missing, format!("{} is required", self.path));
+            self.report(
+                diagnostics,
+                Code::Missing,
+                format!("{} is required", self.path),
+            );
         }
         self
     }
 
-    pub fn require(&self, names: &[&str], found: &mut Diagnostics) {
-        names
-            .iter()
-            .for_each(|name| _ = self.get(name).required(found));
+    /// Reports each of these fields of the section that is absent.
+    pub fn require(&self, names: &[&str], diagnostics: &mut Diagnostics) {
+        for name in names {
+            self.get(name).required(diagnostics);
+        }
     }
 
+    /// Reports an invalid value. The message is `PATH: CAUSE`, so `cause` need not name the field.
     pub fn invalid<'d>(
         &self,
-        found: &'d mut Diagnostics,
+        diagnostics: &'d mut Diagnostics,
         cause: impl Display,
     ) -> &'d mut Diagnostic {
-        self.report(found, Code::Invalid, format!("{}: {cause}", self.path))
-            .mention_placeholder(self.value)
+        self.report(
+            diagnostics,
+            Code::Invalid,
+            format!("{}: {cause}", self.path),
+        )
+        .mention_placeholder(self.value)
     }
 
-    /// As [`Field::invalid`], with a hint that gives way to the one about a placeholder.
-    pub fn invalid_with(&self, found: &mut Diagnostics, cause: impl Display, hint: &str) {
-        self.invalid(found, cause)
+    /// Like [`Field::invalid`], with a hint. If the value is an unreplaced placeholder, the hint
+    /// about that is shown instead.
+    pub fn invalid_with(&self, diagnostics: &mut Diagnostics, cause: impl Display, hint: &str) {
+        self.invalid(diagnostics, cause)
             .hint(hint)
             .mention_placeholder(self.value);
     }
 
     pub fn report<'d>(
         &self,
-        found: &'d mut Diagnostics,
+        diagnostics: &'d mut Diagnostics,
         code: Code,
         message: String,
     ) -> &'d mut Diagnostic {
-        found.add(self.document.report(code, &self.path, message))
+        diagnostics.add(self.document.report(code, &self.path, message))
     }
 }

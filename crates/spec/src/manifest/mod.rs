@@ -1,4 +1,5 @@
-//! Manifests as the user wrote them: no defaults, and the place of every field.
+//! Manifests as the operator wrote them, without defaults, and with the position of every field in
+//! its file.
 
 mod check;
 mod field;
@@ -21,24 +22,25 @@ use crate::diagnostic::{Code, Diagnostic, Diagnostics, Source};
 use crate::kind::{API_VERSIONS, Kind};
 use crate::names::{ClusterName, InvalidValue};
 use crate::ssh_key::SshKey;
-use crate::yaml::{self, Places, scalar_text};
+use crate::yaml::{self, Positions, scalar_text};
 
 pub(crate) const CLUSTER_LABEL: &str = "kops.k8s.io/cluster";
 
+/// One YAML document of a manifest: a Cluster, an InstanceGroup or an SSHCredential.
 #[derive(Debug, Clone)]
 pub struct Document {
     kind: Kind,
     value: Arc<Value>,
     pub(crate) source: Arc<Source>,
-    places: Arc<Places>,
+    positions: Arc<Positions>,
 }
 
 impl Document {
     fn new(
         value: Value,
         source: Arc<Source>,
-        places: Places,
-        found: &mut Diagnostics,
+        positions: Positions,
+        diagnostics: &mut Diagnostics,
     ) -> Option<Self> {
         let kind = Kind::ALL
             .into_iter()
@@ -47,7 +49,7 @@ impl Document {
             kind: kind.unwrap_or(Kind::Cluster),
             value: value.into(),
             source,
-            places: places.into(),
+            positions: positions.into(),
         };
         if kind.is_none() {
             let (code, message) = match scalar_text(&document.value["kind"]) {
@@ -61,9 +63,9 @@ impl Document {
                 kind: None,
                 ..document.report(code, "kind", message)
             };
-            found
+            diagnostics
                 .add(diagnostic)
-                .hint("a manifest holds the kinds Cluster, InstanceGroup and SSHCredential");
+                .hint("the supported kinds are Cluster, InstanceGroup and SSHCredential");
             return None;
         }
         if !document.value["apiVersion"]
@@ -71,12 +73,16 @@ impl Document {
             .is_some_and(|version| API_VERSIONS.contains(&version))
         {
             let hint = format!("use one of {}", API_VERSIONS.join(", "));
-            found
+            diagnostics
                 .add(document.report(Code::Invalid, "apiVersion", "missing or unknown apiVersion"))
                 .hint(hint);
         }
         if document.name().is_empty() && document.kind != Kind::SshCredential {
-            found.add(document.report(Code::Missing, "metadata.name", "metadata.name is required"));
+            diagnostics.add(document.report(
+                Code::Missing,
+                "metadata.name",
+                "metadata.name is required",
+            ));
         }
         Some(document)
     }
@@ -85,7 +91,8 @@ impl Document {
         self.kind
     }
 
-    /// A key that has no name is known by its fingerprint.
+    /// The document's `metadata.name`. An SSHCredential without a name is known by its key's
+    /// fingerprint.
     pub fn name(&self) -> String {
         let fingerprint = || {
             Some(
@@ -124,12 +131,12 @@ impl Document {
         match std::iter::once(path)
             .chain(parents)
             .chain([""])
-            .find_map(|path| self.places.get(path))
+            .find_map(|path| self.positions.get(path))
         {
-            Some(place) if code == Code::Invalid => {
-                diagnostic.at(&self.source, place.value.clone())
+            Some(position) if code == Code::Invalid => {
+                diagnostic.at(&self.source, position.value.clone())
             }
-            Some(place) => diagnostic.at(&self.source, place.key.clone()),
+            Some(position) => diagnostic.at(&self.source, position.key.clone()),
             None => diagnostic,
         }
     }
@@ -147,20 +154,20 @@ impl Manifest {
 
     /// Reads the documents of one file. Their fields are checked by [`Manifest::resolve`].
     pub fn parse(file: &str, bytes: &[u8]) -> Result<Self, Diagnostics> {
-        let mut found = Diagnostics::default();
-        let manifest = Self::read(file, bytes, &mut found);
-        if found.has_errors() {
-            Err(found)
+        let mut diagnostics = Diagnostics::default();
+        let manifest = Self::read(file, bytes, &mut diagnostics);
+        if diagnostics.has_errors() {
+            Err(diagnostics)
         } else {
             Ok(manifest)
         }
     }
 
-    /// As much of a file as can be read.
-    pub(crate) fn read(file: &str, bytes: &[u8], found: &mut Diagnostics) -> Self {
+    /// Reads as many of a file's documents as possible, and reports the others.
+    pub(crate) fn read(file: &str, bytes: &[u8], diagnostics: &mut Diagnostics) -> Self {
         let mut refuse = |cause: &str, hint: &str| {
             let diagnostic = Diagnostic::new(Code::Syntax, format!("{file} {cause}"));
-            found
+            diagnostics
                 .add(diagnostic.at(&Source::new(file, String::new()), 0..0))
                 .hint(hint);
             Self::default()
@@ -172,15 +179,19 @@ impl Manifest {
             return refuse("is not UTF-8 or UTF-16 text", "save it as UTF-8");
         };
         let source = Source::new(file, text);
-        let documents = yaml::read(&source, found).into_iter().flat_map(unlist);
-        let documents = documents
-            .filter_map(|(value, places)| Document::new(value, source.clone(), places, found));
+        let documents = yaml::read(&source, diagnostics)
+            .into_iter()
+            .flat_map(split_list);
+        let documents = documents.filter_map(|(value, positions)| {
+            Document::new(value, source.clone(), positions, diagnostics)
+        });
         Self {
             documents: documents.collect(),
         }
     }
 
-    /// Reads documents that were stored or generated. Diagnostics quote them as `to_yaml` prints them.
+    /// Reads documents that were stored or generated. Diagnostics quote them as `to_yaml` prints
+    /// them.
     pub fn from_values(origin: &str, values: &[Value]) -> Result<Self, Diagnostics> {
         let text = to_yaml(values)
             .map_err(|error| Diagnostic::new(Code::Syntax, format!("{origin}: {error}")))?;
@@ -212,7 +223,7 @@ impl Manifest {
             .filter(move |document| document.kind == kind)
     }
 
-    /// Only the documents that `keep` accepts.
+    /// Returns a manifest with only the documents that `keep` accepts.
     pub fn filter(&self, keep: impl Fn(&Document) -> bool) -> Self {
         Self {
             documents: self
@@ -239,7 +250,7 @@ impl Manifest {
         self.filter(|document| !names.contains(&(document.kind, document.name())))
     }
 
-    /// Takes `newer`'s documents in place of those with the same kind and name. The others stay.
+    /// Adds `newer`'s documents, which replace those with the same kind and name.
     pub fn overlaid_with(&self, newer: &Self) -> Self {
         let mut merged = self.without(newer);
         merged.append(newer.clone());
@@ -267,26 +278,27 @@ impl Manifest {
     }
 }
 
-/// `get -o json` prints a list of documents.
-fn unlist((value, places): (Value, Places)) -> Vec<(Value, Places)> {
+/// Splits a list into its documents. `windlass get -o json` prints such a list, and its output must
+/// be valid input.
+fn split_list((value, positions): (Value, Positions)) -> Vec<(Value, Positions)> {
     let Value::Array(items) = value else {
-        return vec![(value, places)];
+        return vec![(value, positions)];
     };
     let mut documents: Vec<_> = items
         .into_iter()
-        .map(|item| (item, Places::new()))
+        .map(|item| (item, Positions::new()))
         .collect();
-    for (path, place) in places {
+    for (path, position) in positions {
         let Some((index, path)) = path.strip_prefix('[').and_then(|rest| rest.split_once(']'))
         else {
             continue;
         };
-        if let Some((_, places)) = index
+        if let Some((_, positions)) = index
             .parse()
             .ok()
             .and_then(|index: usize| documents.get_mut(index))
         {
-            places.insert(path.trim_start_matches('.').into(), place);
+            positions.insert(path.trim_start_matches('.').into(), position);
         }
     }
     documents
@@ -300,10 +312,12 @@ fn to_yaml(values: &[Value]) -> Result<String, InvalidValue> {
         .join("---\n"))
 }
 
-/// Decodes UTF-8, or UTF-16 with a byte order mark, as PowerShell's `>` writes it. Returns `None` for other bytes.
+/// Decodes UTF-8, or UTF-16 with a byte order mark, as PowerShell's `>` writes it. Returns `None`
+/// for other bytes.
 pub fn decode(bytes: &[u8]) -> Option<String> {
     let (text, _, has_invalid_bytes) = encoding_rs::UTF_8.decode(bytes);
-    // No text has a NUL in it, and the YAML parser would take one for the end of the file.
+    // A text file never contains a NUL, and the YAML parser would mistake one for the end of the
+    // file.
     if has_invalid_bytes || text.contains('\0') {
         return None;
     }
@@ -322,7 +336,8 @@ mod tests {
             (b"\xEF\xBB\xBFa\n\xEF\xBB\xBFb", Some("a\nb")),
             (b"\xFF\xFEa\0\xE9\0", Some("aé")),
             (b"\xFE\xFF\0a\0\xE9", Some("aé")),
-            // Latin-1, half of a code unit, half of a surrogate pair, and UTF-16 without a mark.
+            // These are Latin-1, half of a code unit, half of a surrogate pair, and UTF-16 without
+            // a byte order mark.
             (b"a\xE9", None),
             (b"\xFF\xFEa\0b", None),
             (b"\xFF\xFE\x00\xD8", None),

@@ -1,4 +1,4 @@
-//! Ways to read and check a field that the platforms share with the rest of the resolver.
+//! Helpers that read and check common kinds of field, such as ports, URLs and fixed choices.
 
 use std::collections::BTreeMap;
 
@@ -9,61 +9,68 @@ use crate::asset::{Architecture, Download};
 use crate::diagnostic::Diagnostics;
 use crate::settings::Component;
 
-/// Reports a change to a value that a running cluster can't change.
-pub(crate) fn keep<T: PartialEq + std::fmt::Display>(
+/// Reports an error if a field that is fixed at creation differs from the running cluster's value.
+pub(crate) fn refuse_change<T: PartialEq + std::fmt::Display>(
     field: &Field,
     wanted: &T,
     running: &T,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
     if wanted != running {
         let cause = format!(
-            "the cluster was made with {running}, and Windlass can't change that to {wanted}"
+            "the cluster was created with {running}, and Windlass can't change that to {wanted}"
         );
         field
-            .invalid(found, cause)
-            .hint("set it back, or make another cluster");
+            .invalid(diagnostics, cause)
+            .hint("restore the previous value, or create a new cluster");
     }
 }
 
 /// Reports a value that is not one of `words`, which are separated by spaces.
-pub(crate) fn check_word(field: &Field, words: &str, found: &mut Diagnostics) {
+pub(crate) fn check_choice(field: &Field, words: &str, diagnostics: &mut Diagnostics) {
     if let Some(text) = field
-        .word()
+        .nonempty_text()
         .filter(|text| !words.split(' ').any(|word| word == text))
     {
         field.invalid_with(
-            found,
-            format!("{text:?} is not known"),
+            diagnostics,
+            format!("{text:?} is not a valid value"),
             &format!("use one of {}", words.replace(' ', ", ")),
         );
     }
 }
 
-pub(crate) fn port(field: &Field, found: &mut Diagnostics) -> Option<u16> {
+pub(crate) fn port(field: &Field, diagnostics: &mut Diagnostics) -> Option<u16> {
     let valid = u16::try_from(field.count()?)
         .ok()
         .filter(|number| *number > 0);
     if valid.is_none() {
-        field.invalid(found, "a port is between 1 and 65535");
+        field.invalid(diagnostics, "a port must be between 1 and 65535");
     }
     valid
 }
 
+/// Sets a component's flag, and records which field set it. Mappings such as feature gates are
+/// merged with the earlier value.
 pub(crate) fn set_flag(component: &mut Component, flag: &str, value: Value, origin: &Field) {
     match (component.flags.get_mut(flag), value) {
         (Some(Value::Object(earlier)), Value::Object(later)) => earlier.extend(later),
-        (_, value) => drop(component.flags.insert(flag.into(), value)),
+        (_, value) => {
+            component.flags.insert(flag.into(), value);
+        }
     }
     component.origins.0.insert(flag.into(), origin.path.clone());
 }
 
-/// The agents that `spec.assets.agents` pins.
-pub(crate) fn agents(spec: &Field, found: &mut Diagnostics) -> BTreeMap<Architecture, Download> {
+/// The agent binaries that `spec.assets.agents` names.
+pub(crate) fn agents(
+    spec: &Field,
+    diagnostics: &mut Diagnostics,
+) -> BTreeMap<Architecture, Download> {
     let agent = |(name, architecture)| {
         Some((
             architecture,
-            download(&spec.get("assets.agents"), name, found)?,
+            download(&spec.get("assets.agents"), name, diagnostics)?,
         ))
     };
     [
@@ -75,22 +82,25 @@ pub(crate) fn agents(spec: &Field, found: &mut Diagnostics) -> BTreeMap<Architec
     .collect()
 }
 
+/// Reads a pair of fields such as `urlAmd64` and `hashAmd64`.
 pub(crate) fn download(
     section: &Field,
     architecture: &str,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Option<Download> {
     let [url, hash] = ["url", "hash"].map(|name| section.get(&format!("{name}{architecture}")));
     if !url.is_set() && !hash.is_set() {
         return None;
     }
-    let checksum =
-        |text: &str| match text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-            true => Ok(text.to_lowercase()),
-            false => Err("a SHA-256 checksum has 64 hexadecimal digits"),
-        };
-    let url = url.required(found).parse_with(found, parse_url);
-    let sha256 = hash.required(found).parse_with(found, checksum);
+    let checksum = |text: &str| {
+        if text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            Ok(text.to_lowercase())
+        } else {
+            Err("a SHA-256 checksum must have 64 hexadecimal digits")
+        }
+    };
+    let url = url.required(diagnostics).parse_with(diagnostics, parse_url);
+    let sha256 = hash.required(diagnostics).parse_with(diagnostics, checksum);
     Some(Download {
         url: url?,
         sha256: sha256?,
@@ -111,7 +121,10 @@ pub(crate) fn parse_url(text: &str) -> Result<String, String> {
         .next()
         .is_some_and(|host| host.contains('@'))
     {
-        Err("the URL holds a login, which every node and every plan would show".into())
+        Err(
+            "the URL contains credentials, which would be visible on every node and in every plan"
+                .into(),
+        )
     } else {
         Ok(text.to_owned())
     }

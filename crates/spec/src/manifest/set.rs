@@ -1,4 +1,4 @@
-//! `--set` and `--unset`, with kOps' paths.
+//! Applies `--set` and `--unset` to a manifest. They take the same paths as in kOps.
 
 use serde_json::{Value, json};
 
@@ -8,7 +8,8 @@ use crate::diagnostic::{Code, Diagnostic, Diagnostics};
 use crate::fields::{self, Entry, Type};
 use crate::kind::Kind;
 
-/// kOps takes the names of its internal format here, and those differ from a manifest's in these places.
+/// kOps' `--set` takes the paths of its internal API. Each pair has such a path and the manifest's
+/// path for the same field.
 const INTERNAL_NAMES: [(&str, &str); 9] = [
     ("spec.controlPlaneKubelet", "spec.masterKubelet"),
     ("spec.networking.networkCIDR", "spec.networkCIDR"),
@@ -35,12 +36,12 @@ const INTERNAL_NAMES: [(&str, &str); 9] = [
         "spec.kubeAPIServer.oidcUsernameClaim",
     ),
 ];
-const STARTS: [&str; 4] = ["spec.", "metadata.", "cluster.", "instancegroup."];
+const PATH_PREFIXES: [&str; 4] = ["spec.", "metadata.", "cluster.", "instancegroup."];
 
-/// Changes to one document. Removals come first.
+/// The values of `--set` and `--unset`. The latter are applied first.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Settings {
-    /// Each `path=value`.
+    /// Each item has the form `path=value`.
     pub set: Vec<String>,
     pub unset: Vec<String>,
 }
@@ -50,7 +51,7 @@ impl Settings {
         self.set.is_empty() && self.unset.is_empty()
     }
 
-    /// `manifest`, with these changes to each document of this kind.
+    /// Returns `manifest` with these changes applied to each document of this kind.
     pub fn apply(&self, manifest: &Manifest, kind: Kind) -> Result<Manifest, Diagnostics> {
         let mut values = manifest.values();
         let unset = self
@@ -64,7 +65,7 @@ impl Settings {
                 .flat_map(|items| split(items))
                 .map(|item| ("--set", item)),
         ) {
-            let refuse = |(cause, hint): Fault| {
+            let refuse = |(cause, hint): CauseAndHint| {
                 Diagnostic::new(Code::Invalid, format!("{flag} {item}: {cause}"))
                     .hint(hint)
                     .clone()
@@ -74,7 +75,7 @@ impl Settings {
                 Some((path, text)) => (path, Some(text)),
                 None => {
                     return Err(refuse((
-                        "it has no value".into(),
+                        "the value is missing".into(),
                         "write it like spec.minSize=3".into(),
                     ))
                     .into());
@@ -110,7 +111,7 @@ fn split(items: &str) -> Vec<String> {
     let mut parts: Vec<String> = Vec::new();
     for piece in items.split(',') {
         match parts.last_mut().filter(|_| {
-            !STARTS
+            !PATH_PREFIXES
                 .iter()
                 .any(|start| piece.trim_start_matches('"').starts_with(start))
         }) {
@@ -127,25 +128,25 @@ fn split(items: &str) -> Vec<String> {
     parts.iter().map(unquoted).collect()
 }
 
-/// The cause, and the hint.
-type Fault = (String, String);
+/// Why a path or a value was refused, and what to do about it.
+type CauseAndHint = (String, String);
 
-/// Sets what is at `path` below `target` to `text`, or makes it null.
+/// Sets the field at `path` below `target` to `text`. Without `text`, it removes the field.
 fn change(
     target: &mut Value,
     entry: Option<&Entry>,
     kind: Type,
     path: &str,
     text: Option<&str>,
-) -> Result<(), Fault> {
+) -> Result<(), CauseAndHint> {
     let mismatch = || {
         (
             format!(
                 "{} is {}",
-                entry.map_or("it", |entry| entry.name),
+                entry.map_or("the value", |entry| entry.name),
                 kind.describe()
             ),
-            "correct the path".into(),
+            "correct the path; `windlass schema` lists every field".into(),
         )
     };
     if path.is_empty() {
@@ -162,7 +163,10 @@ fn change(
             _ => {
                 return Err((
                     format!("there is no item {index}"),
-                    format!("the list has {}, counted from 0", items.len()),
+                    format!(
+                        "indices start at 0, and the list's length is {}",
+                        items.len()
+                    ),
                 ));
             }
         };
@@ -207,8 +211,9 @@ fn change(
     Ok(())
 }
 
-/// As in kOps, a list is added to, and a mapping takes `key=value`.
-fn assigned(mut old: Value, kind: Type, text: &str) -> Result<Value, Fault> {
+/// Returns the new value of a field. As in kOps, setting a list appends to it, and a mapping takes
+/// `key=value`.
+fn assigned(mut old: Value, kind: Type, text: &str) -> Result<Value, CauseAndHint> {
     match (kind, kind.entry(), text.split_once('=')) {
         (Type::Texts, ..) => {
             let old = old.as_array().cloned().unwrap_or_default();
@@ -238,10 +243,10 @@ fn assigned(mut old: Value, kind: Type, text: &str) -> Result<Value, Fault> {
             Ok(if old.is_object() { old } else { json!({}) })
         }
         (Type::Section | Type::Sections, ..) => Err((
-            format!("it is {}", kind.describe()),
+            format!("the field is {}", kind.describe()),
             "set its fields one by one".into(),
         )),
-        // A value of the wrong type is left to the checks.
+        // A value of the wrong type is kept, so that the manifest's checks report it.
         _ => Ok(kind.read(&text.into()).unwrap_or(text.into())),
     }
 }

@@ -1,4 +1,4 @@
-//! Manifests made or changed from command-line flags.
+//! Generates or changes a manifest from command-line flags such as `--node-count`.
 
 use serde_json::{Value, json};
 
@@ -10,7 +10,8 @@ use crate::names::{ClusterName, KubernetesVersion};
 use crate::platform::Platform;
 use crate::ssh_key::SshKey;
 
-/// What the flags of `up` and `create cluster` ask for. `None` leaves a value as it is.
+/// The size and version of a cluster, as the flags of `up` and `create cluster` give them. `None`
+/// leaves a value as it is.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Shape {
     pub control_plane_count: Option<u32>,
@@ -34,7 +35,7 @@ impl Shape {
         self.apply(&manifest)
     }
 
-    /// `manifest`, with the values that the flags give.
+    /// Returns `manifest` with the values that the flags give.
     pub fn apply(&self, manifest: &Manifest) -> Result<Manifest, Diagnostics> {
         if *self == Self::default() {
             return Ok(manifest.clone());
@@ -83,7 +84,7 @@ impl Shape {
                 values.iter_mut().filter(|value| has_role(value)).collect();
             let [group] = groups.as_mut_slice() else {
                 let message = format!(
-                    "{flag} needs exactly one group with role {role}, and there are {}",
+                    "{flag} needs exactly one group with role {role}, but the manifest has {}",
                     groups.len()
                 );
                 let mut diagnostic = Diagnostic::new(Code::Invalid, message);
@@ -99,7 +100,8 @@ impl Shape {
     }
 }
 
-/// The field at a dotted path, unless a parent has the wrong type, which the checks then report.
+/// The field at a dotted path. It is `None` if a parent has the wrong type, which the manifest's
+/// checks report later.
 pub(crate) fn at<'a>(target: &'a mut Value, path: &str) -> Option<&'a mut Value> {
     path.split('.').try_fold(target, |value, key| {
         (value.is_null() || value.is_object()).then(|| &mut value[key])

@@ -1,4 +1,5 @@
-//! The questions that every platform answers. Give none of them a default: a new platform would get it unnoticed.
+//! The decisions that every platform must make. Give none of them a default, or a new platform
+//! would inherit it unnoticed.
 
 use ipnet::Ipv4Net;
 
@@ -11,7 +12,7 @@ use crate::location::CloudLocation;
 use crate::manifest::Field;
 use crate::network::PodNetwork;
 
-/// What holds for every cluster on a platform.
+/// The properties of a platform that are the same for all its clusters.
 pub(crate) struct Definition {
     pub traits: PlatformTraits,
     pub resolve: Resolver,
@@ -19,7 +20,8 @@ pub(crate) struct Definition {
     pub has_bastions: bool,
     /// Whether the platform puts the SSH keys on the machines. If it does not, the agent does.
     pub installs_ssh_keys: bool,
-    /// The scheme of the URLs of the cloud's object store, if it brings one that no other platform has.
+    /// The URL scheme of the cloud's object store, such as `s3`. Only one platform lists each
+    /// scheme.
     pub bucket_scheme: Option<&'static str>,
     pub network: NetworkRules,
     pub keys: KeyRules,
@@ -28,8 +30,8 @@ pub(crate) struct Definition {
     pub new_cluster: Option<NewClusterRules>,
 }
 
-/// Reads and checks the platform's fields, and adds to the groups what its machines need. Each group comes with its
-/// `spec`. It may return `None` only if an error has been reported.
+/// Reads and checks the platform's fields, and adds to the groups what its machines need. Each
+/// group comes with its `spec`. It may return `None` only if an error has been reported.
 pub(crate) type Resolver = fn(&Inputs, &mut [(Group, Field)], &mut Diagnostics) -> Option<Resolved>;
 
 pub(crate) struct Resolved {
@@ -41,11 +43,12 @@ pub(crate) struct Resolved {
 /// What code outside this crate may ask about a platform.
 #[derive(Debug)]
 pub struct PlatformTraits {
-    /// Its name in documentation, such as `AWS`.
+    /// The platform's name in documentation, such as `AWS`.
     pub title: &'static str,
     pub machines: MachineKind,
-    /// Whether the machines are containers on the operator's host. They share its kernel, run only the catalog's image,
-    /// and get the packaged versions that the tests boot. Every other platform gets versions that are fit for production.
+    /// Whether the machines are containers on the operator's host. They share its kernel, run only
+    /// the catalog's image, and get the packaged versions that the tests boot. Every other platform
+    /// gets versions that are fit for production.
     pub is_local: bool,
     /// Whether a firewall keeps everybody from SSH unless `spec.sshAccess` lists them.
     pub has_ssh_firewall: bool,
@@ -77,34 +80,37 @@ pub(crate) struct NetworkRules {
     /// The default of `networkCIDR`.
     pub default_node_range: Ipv4Net,
     pub default_pod_network: PodNetwork,
-    /// It is false if pods always get their addresses from the nodes' subnets.
+    /// Whether pods have an address range of their own. If not, they get addresses from the nodes'
+    /// subnets.
     pub has_pod_range: bool,
 }
 
 pub(crate) struct KeyRules {
-    /// Whether control planes get their keys from the operator's command, which can ask for a passphrase. A control
-    /// plane that the cloud replaces by itself must read them from a bucket.
+    /// Whether control planes get their keys from the operator's command, which can ask for a
+    /// passphrase. A control plane that the cloud replaces by itself must read them from a bucket.
     pub come_from_operator: bool,
     pub kms: Option<KmsRules>,
 }
 
 /// How the keys of the cloud's key service are named.
 pub(crate) struct KmsRules {
-    /// Encrypted documents hold only the key's name, so its start must tell the platforms apart.
+    /// An encrypted document records only the key's name, so this prefix must identify the
+    /// platform.
     pub key_name_prefix: &'static str,
     pub check_key_name: fn(&str) -> Result<(), String>,
 }
 
 pub(crate) struct AddonRules {
-    /// The addons that it runs beside [`AddonSection::PORTABLE`].
+    /// The addons that the platform supports in addition to [`AddonSection::PORTABLE`].
     pub sections: &'static [AddonSection],
     pub features: &'static [AddonFeature],
-    /// Whether the pods of this cluster must be kept from a metadata server that hands out the node's credentials.
+    /// Whether the pods of this cluster must be kept from a metadata server that hands out the
+    /// node's credentials.
     pub hides_metadata_server: fn(&Addons) -> bool,
 }
 
 impl AddonRules {
-    /// For a platform that has no cloud for an addon to call.
+    /// The rules for a platform that has no cloud API for addons to call.
     pub const WITHOUT_CLOUD: Self = Self {
         sections: &[],
         features: &[],
@@ -123,7 +129,8 @@ pub(crate) struct NewClusterRules {
     pub check_location: fn(&CloudShape) -> Result<(), &'static str>,
 }
 
-/// What the code that serves every platform asks of a cluster's settings. [`crate::Cluster`] explains each answer.
+/// What the code that serves every platform asks of a cluster's settings. [`crate::Cluster`]
+/// explains each answer.
 pub(crate) trait SettingsQueries {
     fn location(&self) -> Option<&CloudLocation>;
     fn pinned_agent(&self, architecture: Architecture) -> Option<&Download>;

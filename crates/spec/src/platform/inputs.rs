@@ -4,7 +4,7 @@ use super::Platform;
 use crate::asset::Architecture;
 use crate::diagnostic::Diagnostics;
 use crate::location::CloudLocation;
-use crate::manifest::readers::keep;
+use crate::manifest::readers::refuse_change;
 use crate::manifest::{Field, Manifest};
 use crate::names::ClusterName;
 use crate::network::Network;
@@ -12,7 +12,7 @@ use crate::network::Network;
 /// What is known of a cluster before its platform's fields are read.
 pub(crate) struct Inputs<'a> {
     pub manifest: &'a Manifest,
-    /// It is absent if the name is not valid.
+    /// The cluster's name. It is `None` if the name is not valid.
     pub name: Option<&'a ClusterName>,
     /// The whole `Cluster` document.
     pub root: &'a Field<'a>,
@@ -27,12 +27,13 @@ pub(crate) struct Inputs<'a> {
 }
 
 impl Inputs<'_> {
-    /// Reports a move to another project, region or network. `project` is the path of the field that names the project.
-    pub(super) fn keep_location(
+    /// Reports a move to another project, region or network. `project` is the path of the field
+    /// that names the project.
+    pub(super) fn refuse_move(
         &self,
         location: &CloudLocation,
         project: &str,
-        found: &mut Diagnostics,
+        diagnostics: &mut Diagnostics,
     ) {
         let Some(running) = self.running else { return };
         let spec = self.root.get("spec");
@@ -42,23 +43,23 @@ impl Inputs<'_> {
                 .clone()
                 .unwrap_or("a network of its own".into())
         };
-        keep(
+        refuse_change(
             &spec.get(project),
             &location.project,
             &running.project,
-            found,
+            diagnostics,
         );
-        keep(
+        refuse_change(
             &spec.get("subnets"),
             &location.region,
             &running.region,
-            found,
+            diagnostics,
         );
-        keep(
+        refuse_change(
             &spec.get("networkID"),
             &network(location),
             &network(running),
-            found,
+            diagnostics,
         );
     }
 }
@@ -70,7 +71,7 @@ pub(super) fn resolve_image(
     platform: Platform,
     machine_type: &str,
     architecture: Architecture,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> String {
     let image = crate::catalog::image_for(name, platform, architecture);
     let others: &[&str] = if architecture == Architecture::Arm64 {
@@ -81,10 +82,10 @@ pub(super) fn resolve_image(
     if let Some(other) = others.iter().find(|other| image.contains(**other)) {
         field
             .invalid(
-                found,
+                diagnostics,
                 format!("the image is for {other}, and {machine_type} is {architecture}"),
             )
-            .hint("remove it, and the default image follows the machine type");
+            .hint("remove it, to get the default image for the machine type's architecture");
     }
     image
 }

@@ -1,8 +1,9 @@
 //! The platforms that a cluster can run on.
 //!
-//! All that this crate knows of a platform is in its folder here. The rest of the code never tests for a platform by
-//! name. It asks the platform's [`Definition`] and its settings' [`SettingsQueries`], and neither has a default, so the
-//! compiler lists every decision that a new platform must make.
+//! All that this crate knows of a platform is in its folder here. The rest of the code never tests
+//! for a platform by name. It asks the platform's [`Definition`] and its settings'
+//! [`SettingsQueries`], and neither has a default, so the compiler lists every decision that a new
+//! platform must make.
 
 mod aks;
 pub mod aws;
@@ -131,7 +132,7 @@ impl Platform {
             .collect()
     }
 
-    /// The section of each addon that any platform can run, once.
+    /// The sections of all addons that any platform supports, without duplicates.
     pub(crate) fn all_addon_sections() -> Vec<AddonSection> {
         let mut sections = AddonSection::PORTABLE.to_vec();
         for platform in Self::ALL {

@@ -1,4 +1,4 @@
-//! The manifest of a new cluster in a cloud, from the flags of `create cluster`.
+//! Generates the manifest of a new cluster in a cloud from the flags of `create cluster`.
 
 use std::collections::BTreeMap;
 
@@ -15,13 +15,14 @@ use crate::network::DEFAULT_NODE_RANGE;
 
 const WORLD_IPV4: &str = "0.0.0.0/0";
 const WORLD_IPV6: &str = "::/0";
-/// The network is cut into eighths: one for each zone's machines, and the first for all utility subnets.
+/// The network is cut into eighths: one for each zone's machines, and the first for all utility
+/// subnets.
 const MAX_ZONES: usize = 7;
 
 /// The values of fields, by dotted path. A null sets nothing.
 type Fields = BTreeMap<&'static str, Value>;
 
-/// What the flags for clouds ask for.
+/// The values of the flags that apply only to clouds, such as `--zones` and `--topology`.
 #[derive(Debug, Clone, Default)]
 pub struct CloudShape {
     pub zones: Vec<String>,
@@ -57,7 +58,7 @@ impl CloudShape {
         let invalid = |message: &str| Diagnostics::from(Diagnostic::new(Code::Invalid, message));
         let Some(rules) = &platform.definition().new_cluster else {
             return Err(invalid(&format!(
-                "the flags for clouds are not for --cloud {platform}"
+                "cloud flags such as --zones do not apply to --cloud {platform}"
             )));
         };
         self.check(platform, rules, shape).map_err(invalid)?;
@@ -82,7 +83,7 @@ impl CloudShape {
             "apiVersion": "windlass/v1",
             "kind": Kind::Cluster,
             "metadata": { "name": name },
-            "spec": with(spec, &self.cluster_fields),
+            "spec": with_fields(spec, &self.cluster_fields),
         });
         let mut manifest = Manifest::from_values("flags", &[cluster])?;
         for group in groups {
@@ -107,7 +108,8 @@ impl CloudShape {
             Some(version) => json!(format!("1.{}", version.minor())),
             None => json!("portable"),
         };
-        // These keys hold the places at which flags add their fields, so that all manifests have one order.
+        // These null keys reserve the positions of fields that flags may add, so that all manifests
+        // list their fields in the same order.
         spec["topology"] = Value::Null;
         spec["api"] = Value::Null;
         spec["sshAccess"] = list_or(&self.ssh_access, Value::Null);
@@ -115,14 +117,15 @@ impl CloudShape {
         let size = shape.node_count.unwrap_or(2) as usize;
         vec![NewGroup {
             name: "nodes".into(),
-            spec: with(
+            spec: with_fields(
                 group_spec(rules, "Node", size, &self.zones),
                 &self.worker_fields,
             ),
         }]
     }
 
-    /// Completes the cluster's `spec`, and returns a group for each control plane and one of workers for each zone.
+    /// Completes the cluster's `spec`, and returns a group for each control plane and one of
+    /// workers for each zone.
     fn fill_self_hosted(
         &self,
         spec: &mut Value,
@@ -141,12 +144,12 @@ impl CloudShape {
         let zone_count = self.zones.len();
         let workers = shape.node_count.map_or(zone_count, |count| count as usize);
         for (index, zone) in self.zones.iter().enumerate() {
-            // What is left over goes to the first zones.
+            // The first zones get the remainder.
             let size = (workers + zone_count - 1 - index) / zone_count;
             let spec = group_spec(rules, "Node", size, std::slice::from_ref(zone));
             groups.push(NewGroup {
                 name: format!("nodes-{zone}"),
-                spec: with(spec, &self.worker_fields),
+                spec: with_fields(spec, &self.worker_fields),
             });
         }
         groups
@@ -174,7 +177,7 @@ impl CloudShape {
             let spec = group_spec(rules, "ControlPlane", 1, std::slice::from_ref(zone));
             groups.push(NewGroup {
                 name: format!("control-plane-{zone}{number}"),
-                spec: with(spec, &self.control_plane_fields),
+                spec: with_fields(spec, &self.control_plane_fields),
             });
         }
         groups
@@ -226,10 +229,10 @@ impl CloudShape {
             || self.control_plane_fields.iter().any(|(path, value)| {
                 !value.is_null() && self.worker_fields.get(path) != Some(value)
             });
-        let faults = [
+        let problems = [
             (
                 platform.is_managed() && sizes_control_plane,
-                "the cloud runs this cluster's control plane, so no flag shapes it",
+                "the control-plane flags do not apply, because the cloud runs this cluster's control plane",
             ),
             (
                 self.zones.len() > MAX_ZONES,
@@ -248,7 +251,7 @@ impl CloudShape {
             ),
             (
                 !is_zonal && self.subnets.len() + 2 * self.utility_subnets.len() > 1,
-                "a subnet spans the region here, so --subnets takes one name, and --utility-subnets none",
+                "on this cloud a subnet spans the region, so --subnets takes one name, and --utility-subnets does not apply",
             ),
             (
                 !self.has_private_nodes(rules)
@@ -260,20 +263,20 @@ impl CloudShape {
                 "--network-cidr must be a /22 or larger",
             ),
         ];
-        match faults.into_iter().find(|(is_so, _)| *is_so) {
+        match problems.into_iter().find(|(applies, _)| *applies) {
             Some((_, message)) => Err(message),
             None => Ok(()),
         }
     }
 
     fn regional_subnet(&self, rules: &NewClusterRules) -> Value {
-        let of_zone = self.zones.first().map(|zone| {
+        let region_of_zone = self.zones.first().map(|zone| {
             zone.rsplit_once('-')
                 .map_or(zone.as_str(), |(region, _)| region)
         });
-        let region = self.region.as_deref().or(of_zone);
+        let region = self.region.as_deref().or(region_of_zone);
         let kind = self.subnet_type(rules);
-        with(
+        with_fields(
             json!({ "name": region, "region": region, "type": kind, "id": self.subnets.first() }),
             &BTreeMap::new(),
         )
@@ -337,7 +340,7 @@ fn list_or(list: &[String], default: Value) -> Value {
 }
 
 /// Sets `fields` in `spec`, and drops the keys that are still null.
-fn with(mut spec: Value, fields: &Fields) -> Value {
+fn with_fields(mut spec: Value, fields: &Fields) -> Value {
     for (path, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
         set(&mut spec, path, value.clone());
     }

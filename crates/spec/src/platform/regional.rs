@@ -1,4 +1,4 @@
-//! The subnets of a cluster on Google's or Microsoft's cloud, where a subnet spans a region.
+//! Resolves the subnets of a cluster on Google Cloud or Azure, where a subnet spans a whole region.
 
 use std::net::IpAddr;
 
@@ -8,40 +8,46 @@ use super::Inputs;
 use crate::diagnostic::{Code, Diagnostics};
 use crate::location::{CloudLocation, RegionalSubnet};
 use crate::manifest::Field;
-use crate::manifest::readers::check_word;
+use crate::manifest::readers::check_choice;
 use crate::network::{Network, overlap, parse_range};
 
-/// Where subnets are taken from without a `networkCIDR`. As in kOps, the first part stays free.
-const POOL: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(10, 0, 0, 0), 8);
+/// Subnets are allocated from this range if there is no `networkCIDR`. As in kOps, its first block
+/// stays free.
+const DEFAULT_SUBNET_POOL: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(10, 0, 0, 0), 8);
 
 /// Checks a name by Google's rules, which are stricter than Microsoft's.
-pub(super) fn plain_name(text: &str, most: usize) -> Result<String, String> {
+pub(super) fn plain_name(text: &str, max_length: usize) -> Result<String, String> {
     let is_plain = text
         .chars()
         .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
-    match is_plain
+    if is_plain
         && text.starts_with(char::is_alphabetic)
         && !text.ends_with('-')
-        && text.len() <= most
+        && text.len() <= max_length
     {
-        true => Ok(text.into()),
-        false => Err(format!(
-            "{text:?} must start with a letter, and have at most {most} small letters, digits and inner '-'"
-        )),
+        Ok(text.into())
+    } else {
+        Err(format!(
+            "{text:?} must start with a letter, must not end in '-', and may have at most {max_length} lower-case letters, digits or '-'"
+        ))
     }
 }
 
-/// Sets the region, and notes the ranges that it assigns.
+/// Reads the subnets. It records their region, and any ranges that it assigns, in `location`.
 pub(super) fn subnets(
     inputs: &Inputs,
     location: &mut CloudLocation,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Vec<RegionalSubnet> {
     let list = inputs.root.get("spec.subnets");
     let network = inputs.network;
     if list.items().is_empty() {
-        list.report(found, Code::Missing, "spec.subnets is required".into())
-            .hint("add one, with a name and a region");
+        list.report(
+            diagnostics,
+            Code::Missing,
+            "spec.subnets is required".into(),
+        )
+        .hint("add a subnet with a name and a region");
     }
     let given: Vec<Ipv4Net> = list
         .items()
@@ -51,44 +57,48 @@ pub(super) fn subnets(
     let mut subnets = Vec::<RegionalSubnet>::new();
     let mut region = None;
     for item in list.items() {
-        let [name, its_region] = ["name", "region"].map(|key| {
+        let [name, subnet_region] = ["name", "region"].map(|key| {
             item.get(key)
-                .required(found)
-                .parse_with(found, |text| plain_name(text, 63))
+                .required(diagnostics)
+                .parse_with(diagnostics, |text| plain_name(text, 63))
         });
-        if its_region.is_some() && its_region != *region.get_or_insert(its_region.clone()) {
+        if subnet_region.is_some() && subnet_region != *region.get_or_insert(subnet_region.clone())
+        {
             item.get("region")
-                .invalid(found, "all subnets must be of one region");
+                .invalid(diagnostics, "all subnets must be in the same region");
         }
         let Some(name) = name else { continue };
         if subnets.iter().any(|other| other.name == name) {
             item.get("name")
-                .invalid(found, "another subnet has this name");
+                .invalid(diagnostics, "another subnet has this name");
         }
         let cidr = item.get("cidr");
         let id = item
             .get("id")
-            .parse_with(found, |text| plain_name(text, 63));
+            .parse_with(diagnostics, |text| plain_name(text, 63));
         if id.is_some() && location.network_id.is_none() {
             item.get("id")
-                .invalid(found, "a subnet that exists is in a network that exists")
+                .invalid(diagnostics, "a shared subnet must be in a shared network")
                 .hint("set spec.networkID");
         }
-        let range = match cidr.parse_with(found, parse_range) {
+        let range = match cidr.parse_with(diagnostics, parse_range) {
             Some(_) if id.is_some() => {
                 cidr.report(
-                    found,
+                    diagnostics,
                     Code::NoEffect,
-                    format!("{} has no effect: the subnet is borrowed", cidr.path),
+                    format!(
+                        "{} has no effect: the subnet is shared, and already has a range",
+                        cidr.path
+                    ),
                 );
                 None
             }
             None if !cidr.is_set() && !item.get("id").is_set() => {
                 let range = assign(&name, inputs, &given, location);
-                range.is_none().then(|| {
-                    item.invalid(found, "networkCIDR has no room for it")
-                        .hint("give it a cidr")
-                });
+                if range.is_none() {
+                    item.invalid(diagnostics, "networkCIDR has no free range for this subnet")
+                        .hint("give the subnet a cidr");
+                }
                 range
             }
             range => range,
@@ -99,32 +109,34 @@ pub(super) fn subnets(
                 .filter_map(|other| other.range)
                 .chain([network.pods, network.services]);
             match taken.into_iter().find(|other| overlap(range, *other)) {
-                Some(other) => drop(cidr.invalid(found, format!("{range} overlaps {other}"))),
+                Some(other) => {
+                    cidr.invalid(diagnostics, format!("{range} overlaps {other}"));
+                }
                 None if !network.nodes.contains(&range) => {
                     cidr.invalid(
-                        found,
+                        diagnostics,
                         format!("{range} is outside networkCIDR {}", network.nodes),
                     );
                 }
                 None => {}
             }
         }
-        check_word(&item.get("type"), "Public Private Utility", found);
-        check_word(&item.get("egress"), "External", found);
+        check_choice(&item.get("type"), "Public Private Utility", diagnostics);
+        check_choice(&item.get("egress"), "External", diagnostics);
         if item.get("type").text().as_deref() == Some("Utility") {
             let message = format!(
-                "{}.type has no effect: here a Utility subnet is a Public one",
+                "{}.type has no effect: on this cloud, Utility means the same as Public",
                 item.path
             );
             item.get("type")
-                .report(found, Code::NoEffect, message)
+                .report(diagnostics, Code::NoEffect, message)
                 .hint("write Public");
         }
         let is_private = item.get("type").text().as_deref() == Some("Private");
         let could_have_nat = is_private && id.is_none();
-        if item.get("egress").word().is_some() && !could_have_nat {
+        if item.get("egress").nonempty_text().is_some() && !could_have_nat {
             item.get("egress").report(
-                found,
+                diagnostics,
                 Code::NoEffect,
                 format!(
                     "{}.egress has no effect: this subnet gets no NAT anyway",
@@ -137,14 +149,15 @@ pub(super) fn subnets(
             range,
             id,
             is_private,
-            has_nat: could_have_nat && item.get("egress").word().is_none(),
+            has_nat: could_have_nat && item.get("egress").nonempty_text().is_none(),
         });
     }
     location.region = region.flatten().unwrap_or_default();
     subnets
 }
 
-/// Gives a subnet a range with room for twice the nodes, and at least a /20 if `networkCIDR` has that.
+/// Gives a subnet a range with room for twice the nodes, and at least a /20 if `networkCIDR` has
+/// that.
 fn assign(
     name: &str,
     inputs: &Inputs,
@@ -161,8 +174,8 @@ fn assign(
         ..
     } = inputs.network;
     let wanted = inputs.max_nodes.saturating_mul(2).clamp(4096, 1 << 16);
-    let (pool, passed) = if nodes.prefix_len() == 0 {
-        (POOL, 1)
+    let (pool, skipped) = if nodes.prefix_len() == 0 {
+        (DEFAULT_SUBNET_POOL, 1)
     } else {
         (*nodes, 0)
     };
@@ -172,7 +185,7 @@ fn assign(
                 .max(32 - wanted.next_power_of_two().ilog2() as u8),
         )
         .ok()?
-        .skip(passed);
+        .skip(skipped);
     let range = parts.find(|part| {
         !given
             .iter()
@@ -184,11 +197,11 @@ fn assign(
     Some(range)
 }
 
-/// The one subnet of a group.
+/// Returns a group's subnet. The default is the first private subnet, or else the first subnet.
 pub(super) fn subnet_of<'a>(
     list: &Field,
     subnets: &'a [RegionalSubnet],
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Option<&'a RegionalSubnet> {
     let names = || {
         subnets
@@ -205,22 +218,25 @@ pub(super) fn subnet_of<'a>(
                 .find(|subnet| item.text().as_ref() == Some(&subnet.name));
             if named.is_none() && !subnets.is_empty() {
                 item.invalid_with(
-                    found,
+                    diagnostics,
                     "the cluster has no such subnet",
-                    &format!("it has {}", names()),
+                    &format!("use one of {}", names()),
                 );
             }
             named
         }
         _ => {
-            list.invalid(found, "a subnet spans the region, so a group has one")
-                .hint("name its zones in `zones`");
+            list.invalid(
+                diagnostics,
+                "a subnet spans the region, so a group can have only one",
+            )
+            .hint("list one subnet, and list the group's zones in `zones`");
             None
         }
     }
 }
 
-pub(super) fn check_ranges(list: &Field, found: &mut Diagnostics) {
+pub(super) fn check_ranges(list: &Field, diagnostics: &mut Diagnostics) {
     let parse = |text: &str| match (text.parse::<IpNet>(), text.parse::<IpAddr>()) {
         (Ok(range), _) if range == range.trunc() => Ok(()),
         (Ok(range), _) => Err(format!(
@@ -228,12 +244,12 @@ pub(super) fn check_ranges(list: &Field, found: &mut Diagnostics) {
             range.trunc()
         )),
         (_, Ok(address)) => Err(format!(
-            "{address} is an address; its range is {}",
+            "{address} is a single address; write it as the range {}",
             IpNet::from(address)
         )),
         _ => Err(format!("{text:?} is not a range such as 192.0.2.0/24")),
     };
-    list.items()
-        .iter()
-        .for_each(|item| _ = item.parse_with(found, parse));
+    for item in list.items() {
+        item.parse_with(diagnostics, parse);
+    }
 }

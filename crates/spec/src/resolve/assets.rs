@@ -1,4 +1,4 @@
-//! Where the binaries come from, and in which versions.
+//! Resolves where nodes get their binaries and images, and which versions they get.
 
 use super::groups::Base;
 use crate::asset::{AssetSettings, AssetSource};
@@ -14,14 +14,14 @@ pub(super) fn resolve(
     spec: &Field,
     platform: Option<Platform>,
     version: &KubernetesVersion,
-    lock: Option<&Lockfile>,
-    found: &mut Diagnostics,
+    lockfile: Option<&Lockfile>,
+    diagnostics: &mut Diagnostics,
 ) -> AssetSettings {
     let source = spec.get("assets.source");
     let repository = spec.get("assets.fileRepository");
     let mut settings = AssetSettings {
-        source: source.parse(found),
-        file_repository: repository.parse_with(found, parse_url),
+        source: source.parse(diagnostics),
+        file_repository: repository.parse_with(diagnostics, parse_url),
         ..AssetSettings::default()
     };
     let etcd: Vec<Field> = spec
@@ -33,7 +33,7 @@ pub(super) fn resolve(
         .collect();
     for other in etcd.iter().filter(|other| other.text() != etcd[0].text()) {
         other
-            .invalid(found, format!("it differs from {}", etcd[0].path))
+            .invalid(diagnostics, format!("it differs from {}", etcd[0].path))
             .hint("give every etcd cluster the same version");
     }
     let etcd = etcd
@@ -45,7 +45,7 @@ pub(super) fn resolve(
         ("runc", "containerd.runc.packages"),
     ] {
         for architecture in ["Amd64", "Arm64"] {
-            let download = download(&spec.get(section), architecture, found);
+            let download = download(&spec.get(section), architecture, diagnostics);
             settings.downloads.extend(
                 download
                     .map(|download| (format!("{name}/{}", architecture.to_lowercase()), download)),
@@ -61,7 +61,7 @@ pub(super) fn resolve(
     ];
     for (name, field) in &versions {
         // These projects number their releases as Kubernetes does.
-        let version = field.parse::<KubernetesVersion>(found);
+        let version = field.parse::<KubernetesVersion>(diagnostics);
         settings
             .versions
             .extend(version.map(|version| (name.to_string(), version.to_string())));
@@ -72,7 +72,10 @@ pub(super) fn resolve(
         && settings.source.replace(AssetSource::Upstream) == Some(AssetSource::Packages)
     {
         source
-            .invalid(found, "those packages come with the image of local nodes")
+            .invalid(
+                diagnostics,
+                "source `packages` is only available for local clusters",
+            )
             .hint("remove it");
     }
     if settings.source == Some(AssetSource::Packages) {
@@ -83,18 +86,24 @@ pub(super) fn resolve(
             .filter(|field| field.is_set())
         {
             field
-                .invalid(found, "this needs source upstream")
+                .invalid(
+                    diagnostics,
+                    "this needs source upstream, but spec.assets.source is packages",
+                )
                 .hint("remove it, or set spec.assets.source to upstream");
         }
-        if lock.is_none_or(|lock| lock.kubernetes_version != *version)
+        if lockfile.is_none_or(|lockfile| lockfile.kubernetes_version != *version)
             && !catalog::is_packaged(version)
         {
             source
                 .invalid(
-                    found,
+                    diagnostics,
                     format!("source packages has no Kubernetes {version}"),
                 )
-                .hint(format!("it has {}", catalog::packaged_versions()));
+                .hint(format!(
+                    "the packaged versions are {}",
+                    catalog::packaged_versions()
+                ));
         }
     }
     let coredns = settings
@@ -108,31 +117,36 @@ pub(super) fn resolve(
         let message =
             format!("CoreDNS {coredns} is too old for production, and gets no security fixes");
         spec.get("kubeDNS.version")
-            .report(found, Code::Risky, message)
+            .report(diagnostics, Code::Risky, message)
             .hint("remove it, to get a current CoreDNS");
     }
     let provider = spec.get("kubeDNS.provider");
-    match provider.word().as_deref() {
+    match provider.nonempty_text().as_deref() {
         None | Some("CoreDNS") => {}
         Some("KubeDNS") => {
             let message =
                 "spec.kubeDNS.provider KubeDNS is obsolete: the cluster's DNS is always CoreDNS"
                     .into();
             provider
-                .report(found, Code::Obsolete, message)
+                .report(diagnostics, Code::Obsolete, message)
                 .hint("use CoreDNS")
                 .severity = Severity::Warning;
         }
-        Some(_) => provider.invalid_with(found, "the only DNS provider is CoreDNS", "use CoreDNS"),
+        Some(_) => provider.invalid_with(
+            diagnostics,
+            "the only DNS provider is CoreDNS",
+            "use CoreDNS",
+        ),
     }
     settings
 }
 
-/// Makes the mirrors of images the first that containerd asks. Returns the URL of the one that is copied to.
+/// Makes `containerRegistry` or `containerProxy` the first mirror that containerd tries. Returns
+/// the URL of `containerRegistry`, to which `windlass get assets --copy` copies images.
 pub(super) fn registry(
     spec: &Field,
     bases: &mut [Base],
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Option<String> {
     let parse = |text: &str| {
         parse_url(&if text.contains("://") {
@@ -144,8 +158,8 @@ pub(super) fn registry(
     let [proxy, registry] = ["assets.containerProxy", "assets.containerRegistry"].map(|path| {
         let field = spec.get(path);
         let url = field
-            .word()
-            .and(field.parse_with(found, parse))?
+            .nonempty_text()
+            .and(field.parse_with(diagnostics, parse))?
             .trim_end_matches('/')
             .to_owned();
         let (scheme, rest) = url.split_once("://")?;
@@ -158,18 +172,15 @@ pub(super) fn registry(
         {
             if containerd.skip_install || containerd.config_override.is_some() {
                 field.report(
-                    found,
+                    diagnostics,
                     Code::NoEffect,
                     format!(
-                        "{} has no effect on nodes, whose containerd has a config of yours",
+                        "{} has no effect on nodes, because you provide containerd's config yourself",
                         field.path
                     ),
                 );
             }
-            containerd
-                .registry_mirrors
-                .values_mut()
-                .for_each(|mirrors| mirrors.insert(0, mirror.clone()));
+            for mirrors in containerd.registry_mirrors.values_mut() { mirrors.insert(0, mirror.clone()); }
             containerd
                 .registry_mirrors
                 .entry("*".into())
@@ -179,8 +190,8 @@ pub(super) fn registry(
     });
     if proxy.is_some() && registry.is_some() {
         spec.get("assets.containerProxy")
-            .invalid(found, "containerRegistry is set too")
-            .hint("remove one");
+            .invalid(diagnostics, "it can't be combined with containerRegistry")
+            .hint("remove one of the two");
     }
     registry
 }

@@ -1,4 +1,5 @@
-//! From a section of the manifest to a component's flags, by the table.
+//! Turns a section of the manifest, such as `kubelet`, into that component's flags, environment and
+//! resource limits.
 
 use serde_json::{Map, Value};
 
@@ -9,7 +10,8 @@ use crate::manifest::Field;
 use crate::manifest::readers::set_flag;
 use crate::settings::Component;
 
-/// Flags without a field that the cluster can't do without, or that have a field of another name.
+/// The flags that `extraArgs` may not set, by section. Either the cluster depends on Windlass's
+/// value, or a field of another name sets the flag.
 const RESERVED_FLAGS: [(&str, &str); 7] = [
     ("kubelet", "config"),
     ("kubelet", "cgroup-driver"),
@@ -19,26 +21,27 @@ const RESERVED_FLAGS: [(&str, &str); 7] = [
     ("kubeAPIServer", "etcd-prefix"),
     ("kubeAPIServer", "encryption-provider-config"),
 ];
-/// The same, for every component.
+/// The flags that `extraArgs` may not set for any component.
 const SHARED_RESERVED_FLAGS: &str = "kubeconfig hostname-override secure-port etcd-servers etcd-servers-overrides etcd-cafile \
     etcd-certfile etcd-keyfile tls-cert-file tls-private-key-file service-account-signing-key-file \
     service-account-private-key-file service-cluster-ip-range cluster-cidr";
 
-/// Lays `section`, which has the fields of the table's `definition`, over `component`.
+/// Applies `section` on top of the settings that `component` already has. `definition` names the
+/// section's field table.
 pub(super) fn overlay(
     component: &mut Component,
     section: &Field,
     definition: &str,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
-    from_table(component, section, fields::shared(definition), found);
-    resources(component, section, found);
-    for (name, value) in environment(&section.get("env"), found) {
+    from_table(component, section, fields::shared(definition), diagnostics);
+    resources(component, section, diagnostics);
+    for (name, value) in environment(&section.get("env"), diagnostics) {
         component
             .environment
             .insert(name.text().unwrap_or_default(), value);
     }
-    values::check(section, found);
+    values::check(section, diagnostics);
     for (flag, field) in section.get("extraArgs").entries() {
         // Kubernetes reads both spellings as one flag.
         let flag = flag.replace('_', "-");
@@ -51,19 +54,19 @@ pub(super) fn overlay(
             || !flag.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
         {
             field
-                .invalid(found, "this is not a flag's name")
-                .hint("write the name without dashes, as the key");
+                .invalid(diagnostics, "this is not a valid flag name")
+                .hint("write the flag's name as the key, without the leading dashes");
         } else if RESERVED_FLAGS.contains(&(definition, flag))
             || SHARED_RESERVED_FLAGS
                 .split_whitespace()
                 .any(|reserved| reserved == flag)
         {
             field
-                .invalid(found, format!("Windlass sets --{flag} itself"))
-                .hint("remove it; the reference lists the fields that change it");
+                .invalid(diagnostics, format!("Windlass sets --{flag} itself"))
+                .hint("remove it; `windlass schema` lists the fields that you can set instead");
         } else if let Some(other) = other {
             field
-                .invalid(found, format!("{other} sets --{flag} too"))
+                .invalid(diagnostics, format!("{other} sets --{flag} too"))
                 .hint("remove one of the two");
         } else if field.is_set() {
             set_flag(
@@ -76,13 +79,18 @@ pub(super) fn overlay(
             );
         } else {
             field
-                .invalid(found, "the flag has no value")
-                .hint("write true for a flag that takes none");
+                .invalid(diagnostics, "the flag has no value")
+                .hint("write true for a flag that takes no value");
         }
     }
 }
 
-fn from_table(component: &mut Component, section: &Field, table: &Entry, found: &mut Diagnostics) {
+fn from_table(
+    component: &mut Component,
+    section: &Field,
+    table: &Entry,
+    diagnostics: &mut Diagnostics,
+) {
     for (name, field) in section.entries() {
         let Some(entry) = table.field(name) else {
             continue;
@@ -107,17 +115,17 @@ fn from_table(component: &mut Component, section: &Field, table: &Entry, found: 
                             field.path
                         );
                         field
-                            .report(found, Code::NoEffect, message)
+                            .report(diagnostics, Code::NoEffect, message)
                             .hint("remove one of the two");
                     }
-                    values::refuse_placeholders(&field, found);
+                    values::refuse_placeholders(&field, diagnostics);
                     set_flag(component, name, value, &field);
                 }
             }
             Class::Setting(key) => component
                 .config
                 .extend(field.read(entry.kind).map(|value| (key.to_owned(), value))),
-            Class::Plain => from_table(component, &field, entry, found),
+            Class::Plain => from_table(component, &field, entry, diagnostics),
             _ => {}
         }
     }
@@ -144,39 +152,43 @@ fn flag_value(field: &Field, kind: Type, is_repeated: bool) -> Option<Value> {
         .then_some(value)
 }
 
-pub(super) fn resources(component: &mut Component, section: &Field, found: &mut Diagnostics) {
+pub(super) fn resources(component: &mut Component, section: &Field, diagnostics: &mut Diagnostics) {
     for name in ["cpuRequest", "cpuLimit", "memoryRequest", "memoryLimit"] {
         let field = section.get(name);
         let Some(text) = field.read(Type::Amount).and(field.text()) else {
             continue;
         };
-        let (scale, least) = if name.starts_with("cpu") {
+        let (scale, minimum) = if name.starts_with("cpu") {
             (1e3, 1.0)
         } else {
             (1.0, 1e6)
         };
         match parse_amount(&text).map(|amount| (amount * scale).round()) {
-            Some(amount) if amount >= least && amount < 1e15 => {
-                _ = component.resources.insert(name.into(), amount as u64);
+            Some(amount) if amount >= minimum && amount < 1e15 => {
+                component.resources.insert(name.into(), amount as u64);
             }
-            Some(0.0) => _ = component.resources.remove(name),
+            Some(0.0) => {
+                component.resources.remove(name);
+            }
             _ => field.invalid_with(
-                found,
-                format!("no program runs with {text}"),
-                "write it like 250m for a processor, or 512Mi for memory",
+                diagnostics,
+                format!("{text} is not a usable amount"),
+                "write it like 250m for CPU, or 512Mi for memory",
             ),
         }
     }
 }
 
-/// The field of each variable's name, and its value.
+/// Reads a list of environment variables. Returns each one's `name` field, for diagnostics, and its
+/// value.
 pub(super) fn environment<'a>(
     list: &Field<'a>,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Vec<(Field<'a>, String)> {
     let variable = |item: &Field<'a>| {
         let name = item.get("name");
-        name.required(found).parse_with(found, check_variable)?;
+        name.required(diagnostics)
+            .parse_with(diagnostics, check_variable)?;
         Some((name, item.get("value").text().unwrap_or_default()))
     };
     list.items().iter().filter_map(variable).collect()
@@ -188,6 +200,6 @@ pub(super) fn check_variable(name: &str) -> Result<(), String> {
     if is_valid {
         Ok(())
     } else {
-        Err(format!("{name:?} is not the name of a variable"))
+        Err(format!("{name:?} is not a valid environment variable name"))
     }
 }

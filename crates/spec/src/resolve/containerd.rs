@@ -1,4 +1,4 @@
-//! The container runtime.
+//! Resolves and checks the settings of containerd, the container runtime.
 
 use serde_json::Value;
 
@@ -10,14 +10,15 @@ use crate::settings::CgroupDriver;
 use crate::settings::{Containerd, NodeSettings};
 
 /// The fields that go into the config file which the agent writes.
-const IN_CONFIG: [&str; 5] = [
+const CONFIG_FIELDS: [&str; 5] = [
     "configAdditions",
     "registryMirrors",
     "sandboxImage",
     "selinuxEnabled",
     "nri",
 ];
-const INSTALLED: [&str; 6] = [
+/// The other fields that apply only if Windlass installs containerd.
+const INSTALL_FIELDS: [&str; 6] = [
     "configOverride",
     "logLevel",
     "root",
@@ -25,14 +26,14 @@ const INSTALLED: [&str; 6] = [
     "version",
     "packages",
 ];
-const OLD_PLUGIN: &str = "io.containerd.grpc.v1.cri";
+const VERSION_2_CRI_PLUGIN: &str = "io.containerd.grpc.v1.cri";
 
-pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, found: &mut Diagnostics) {
+pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, diagnostics: &mut Diagnostics) {
     overlay(
         settings.component_mut("containerd"),
         section,
         "containerd",
-        found,
+        diagnostics,
     );
     let containerd = &mut settings.containerd;
     containerd.skip_install = section
@@ -45,23 +46,23 @@ pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, found: &mut 
         .unwrap_or(containerd.selinux_enabled);
     containerd.sandbox_image = section
         .get("sandboxImage")
-        .word()
+        .nonempty_text()
         .or(containerd.sandbox_image.take());
     let check = |text: &str| {
         text.parse::<toml::Table>()
             .map(|_| text.into())
             .map_err(|error| format!("it is not TOML: {}", error.message()))
     };
-    let whole = section.get("configOverride");
-    containerd.config_override = whole
-        .word()
-        .and(whole.parse_with(found, check))
+    let config_override = section.get("configOverride");
+    containerd.config_override = config_override
+        .nonempty_text()
+        .and(config_override.parse_with(diagnostics, check))
         .or(containerd.config_override.take());
 
     for (path, field) in section.get("configAdditions").entries() {
         if Containerd::keys_of(path).is_none() {
             field
-                .invalid(found, "this is not a dotted TOML path")
+                .invalid(diagnostics, "this is not a dotted TOML path")
                 .hint("write it like plugins.\"io.containerd.grpc.v1.cri\".key");
         }
         // kOps takes only numbers and text here, so these two words mean booleans.
@@ -84,10 +85,10 @@ pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, found: &mut 
                 .all(|c| c.is_ascii_alphanumeric() || ".-_:".contains(c));
         if !is_host && registry != "*" {
             mirrors
-                .invalid(found, "the key is not a registry's host")
+                .invalid(diagnostics, "the key must be a registry's host name")
                 .hint("give the host alone, with its port if it has one, or \"*\"");
         }
-        super::values::refuse_placeholders(&mirrors, found);
+        super::values::refuse_placeholders(&mirrors, diagnostics);
         containerd
             .registry_mirrors
             .insert(registry.clone(), mirrors.texts());
@@ -113,22 +114,28 @@ pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, found: &mut 
         }
     }
     for field in ["root", "state", "address"].map(|name| section.get(name)) {
-        if field.word().is_some_and(|path| !path.starts_with('/')) {
-            field.invalid(found, "this is not an absolute path");
+        if field
+            .nonempty_text()
+            .is_some_and(|path| !path.starts_with('/'))
+        {
+            field.invalid(diagnostics, "this is not an absolute path");
         }
     }
-    warn_of_overruled(containerd, section, found);
+    warn_of_overruled(containerd, section, diagnostics);
 }
 
-fn warn_of_overruled(containerd: &Containerd, section: &Field, found: &mut Diagnostics) {
+fn warn_of_overruled(containerd: &Containerd, section: &Field, diagnostics: &mut Diagnostics) {
     let (cause, overruled) = match containerd {
         Containerd {
             skip_install: true, ..
-        } => ("skipInstall", [&IN_CONFIG[..], &INSTALLED].concat()),
+        } => (
+            "skipInstall",
+            [&CONFIG_FIELDS[..], &INSTALL_FIELDS].concat(),
+        ),
         Containerd {
             config_override: Some(_),
             ..
-        } => ("configOverride", IN_CONFIG.to_vec()),
+        } => ("configOverride", CONFIG_FIELDS.to_vec()),
         _ => return,
     };
     for field in overruled
@@ -138,20 +145,21 @@ fn warn_of_overruled(containerd: &Containerd, section: &Field, found: &mut Diagn
     {
         field
             .report(
-                found,
+                diagnostics,
                 Code::NoEffect,
-                format!("{} has no effect beside {cause}", field.path),
+                format!("{} has no effect, because {cause} is set", field.path),
             )
             .hint("put the setting into containerd's own config");
     }
 }
 
-/// Checks one group's settings. `sections` are the group's and the cluster's. `is_version_1` is about containerd.
+/// Checks one group's settings. `sections` are the `containerd` sections of the group and of the
+/// cluster, and `is_version_1` says whether nodes run containerd 1.x.
 pub(super) fn check(
     settings: &NodeSettings,
     sections: [&Field; 2],
     is_version_1: bool,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
     let containerd = &settings.containerd;
     let blamed = |name: &str| {
@@ -188,8 +196,8 @@ pub(super) fn check(
     if uses_systemd.is_some_and(|uses_systemd| uses_systemd != wanted) {
         field
             .invalid(
-                found,
-                "containerd would have another cgroup driver than kubelet, and no pod would run",
+                diagnostics,
+                "containerd would use a different cgroup driver than kubelet, so no pod would run",
             )
             .hint(format!(
                 "set SystemdCgroup = {wanted} in runc's options, or change kubelet.cgroupDriver"
@@ -198,19 +206,24 @@ pub(super) fn check(
     if containerd.needs_version_3() && containerd.config_override.is_none() {
         if is_version_1 {
             field
-                .invalid(found, "these plugins' names are those of containerd 2, and the cluster has containerd 1")
-                .hint(format!("use the keys of {OLD_PLUGIN}, or set spec.containerd.version"));
+                .invalid(
+                    diagnostics,
+                    "these plugin names require containerd 2, but the cluster has containerd 1",
+                )
+                .hint(format!(
+                    "use the keys of {VERSION_2_CRI_PLUGIN}, or set spec.containerd.version"
+                ));
         } else if containerd
             .config_additions
             .keys()
-            .any(|path| path.contains(&format!("{OLD_PLUGIN}\".containerd")))
+            .any(|path| path.contains(&format!("{VERSION_2_CRI_PLUGIN}\".containerd")))
         {
             field
                 .invalid(
-                    found,
+                    diagnostics,
                     "it mixes the keys of versions 2 and 3 of the config file",
                 )
-                .hint("use those of version 3 alone");
+                .hint("use only the keys of version 3");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The API server, the controller manager and the scheduler.
+//! Resolves and checks the settings of the API server, the controller manager and the scheduler.
 
 use serde_json::Value;
 
@@ -14,15 +14,15 @@ pub(super) fn resolve(
     settings: &mut NodeSettings,
     spec: &Field,
     network: &Network,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
-    authorization(settings.component_mut("kube-apiserver"), spec, found);
+    authorization(settings.component_mut("kube-apiserver"), spec, diagnostics);
     for (unit, section) in &SECTIONS[..3] {
         overlay(
             settings.component_mut(unit),
             &spec.get(section),
             section,
-            found,
+            diagnostics,
         );
     }
     for section in [
@@ -31,47 +31,49 @@ pub(super) fn resolve(
         "cloudControllerManager",
     ] {
         let election = spec.get(section).get("leaderElection");
-        let lock = election.get("leaderElectResourceLock");
+        let lock_type = election.get("leaderElectResourceLock");
         if election.get("leaderElect").flag() != Some(false)
-            && lock.word().is_some_and(|kind| kind != "leases")
+            && lock_type
+                .nonempty_text()
+                .is_some_and(|kind| kind != "leases")
         {
-            lock.invalid_with(
-                found,
-                "Kubernetes has no other lock than leases, and would not start",
+            lock_type.invalid_with(
+                diagnostics,
+                "Kubernetes supports only the lock type leases, so the component would not start",
                 "remove it",
             );
         }
     }
     let api = settings.component_mut("kube-apiserver");
     let section = spec.get("kubeAPIServer");
-    admission(api, &section, found);
-    authentication(api, &section, found);
-    let more = section.get("additionalServiceAccountIssuers");
-    if !more.texts().is_empty() {
-        // The first one signs.
+    admission(api, &section, diagnostics);
+    authentication(api, &section, diagnostics);
+    let additional_issuers = section.get("additionalServiceAccountIssuers");
+    if !additional_issuers.texts().is_empty() {
+        // The first issuer signs new tokens.
         let first = api
             .flag("service-account-issuer")
             .map_or(network.token_issuer(), str::to_owned);
         set_flag(
             api,
             "service-account-issuer",
-            [vec![first], more.texts()].concat().into(),
-            &more,
+            [vec![first], additional_issuers.texts()].concat().into(),
+            &additional_issuers,
         );
     }
 }
 
-fn authorization(api: &mut Component, spec: &Field, found: &mut Diagnostics) {
+fn authorization(api: &mut Component, spec: &Field, diagnostics: &mut Diagnostics) {
     let always = spec.get("authorization.alwaysAllow");
     let mode = spec.get("kubeAPIServer.authorizationMode");
     if always.is_set() && spec.get("authorization.rbac").is_set() {
         always
-            .invalid(found, "rbac is chosen too")
+            .invalid(diagnostics, "it can't be combined with authorization.rbac")
             .hint("keep one of the two");
     } else if always.is_set() {
         always
             .report(
-                found,
+                diagnostics,
                 Code::Risky,
                 "with alwaysAllow, every node and every pod is a cluster admin".into(),
             )
@@ -79,18 +81,18 @@ fn authorization(api: &mut Component, spec: &Field, found: &mut Diagnostics) {
         set_flag(api, "authorization-mode", "AlwaysAllow".into(), &always);
     }
     let has = |modes: &str, wanted: &str| modes.split(',').any(|mode| mode == wanted);
-    if mode.word().is_some_and(|modes| {
+    if mode.nonempty_text().is_some_and(|modes| {
         !(has(&modes, "AlwaysAllow") || (has(&modes, "Node") && has(&modes, "RBAC")))
     }) {
         mode.invalid(
-            found,
-            "nodes need the mode Node, and the other components RBAC",
+            diagnostics,
+            "it must include Node, which kubelets need, and RBAC, which the other components need",
         )
         .hint("start it with Node,RBAC");
     }
 }
 
-fn admission(api: &mut Component, section: &Field, found: &mut Diagnostics) {
+fn admission(api: &mut Component, section: &Field, diagnostics: &mut Diagnostics) {
     let [enable, append, disable] =
         ["enable", "append", "disable"].map(|verb| section.get(&format!("{verb}AdmissionPlugins")));
     let enabled = [enable.items(), append.items()].concat();
@@ -102,15 +104,18 @@ fn admission(api: &mut Component, section: &Field, found: &mut Diagnostics) {
             | "PersistentVolumeLabel"
             | "Initializers") => {
                 let message = format!(
-                    "{} is obsolete: Kubernetes has dropped the plugin {name}",
+                    "{} is obsolete: Kubernetes has removed the admission plugin {name}",
                     item.path
                 );
-                item.report(found, Code::Obsolete, message)
-                    .hint("remove it; the plugin PodSecurity is what restricts pods now");
+                item.report(diagnostics, Code::Obsolete, message)
+                    .hint("remove it; use the PodSecurity plugin to restrict pods");
             }
             name if disabled.iter().any(|other| other == name) => {
-                item.invalid(found, "this plugin is disabled too")
-                    .hint("remove it from one list");
+                item.invalid(
+                    diagnostics,
+                    "this plugin is also listed in disableAdmissionPlugins",
+                )
+                .hint("remove it from one list");
             }
             _ => {}
         }
@@ -121,7 +126,7 @@ fn admission(api: &mut Component, section: &Field, found: &mut Diagnostics) {
         .filter(|item| item.text().as_deref() == Some("NodeRestriction"))
     {
         item.invalid(
-            found,
+            diagnostics,
             "without NodeRestriction, any node could pose as a control plane",
         )
         .hint("remove it");
@@ -137,8 +142,9 @@ fn admission(api: &mut Component, section: &Field, found: &mut Diagnostics) {
     }
 }
 
-/// The API server refuses each of these when it starts, which is a costly place to learn of it.
-fn authentication(api: &Component, section: &Field, found: &mut Diagnostics) {
+/// Reports OIDC settings with which the API server would refuse to start, before they reach a
+/// control plane.
+fn authentication(api: &Component, section: &Field, diagnostics: &mut Diagnostics) {
     let has = |flag: &str| api.flags.contains_key(flag);
     let issuer = section.get("oidcIssuerURL");
     let client = section.get("oidcClientID");
@@ -149,20 +155,23 @@ fn authentication(api: &Component, section: &Field, found: &mut Diagnostics) {
             &client
         };
         missing.report(
-            found,
+            diagnostics,
             Code::Missing,
             "OIDC needs both oidcIssuerURL and oidcClientID".into(),
         );
     }
     if issuer
-        .word()
+        .nonempty_text()
         .is_some_and(|url| !url.starts_with("https://"))
     {
-        issuer.invalid(found, "an issuer's URL starts with https://");
+        issuer.invalid(diagnostics, "an issuer's URL must start with https://");
     }
     if has("oidc-issuer-url") && has("authentication-config") {
         issuer
-            .invalid(found, "authenticationConfigFile is set too")
+            .invalid(
+                diagnostics,
+                "it can't be combined with authenticationConfigFile",
+            )
             .hint("describe the issuer in that file");
     }
 }

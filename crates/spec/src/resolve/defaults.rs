@@ -1,4 +1,4 @@
-//! A manifest with its defaults written out.
+//! Writes a manifest's defaults into it, for `windlass get --full`.
 
 use serde_json::{Value, json};
 
@@ -10,8 +10,8 @@ use crate::manifest::{Manifest, at};
 
 impl Manifest {
     /// The result describes the same cluster, so storing it changes no plan.
-    pub fn with_defaults(&self, lock: Option<&Lockfile>) -> Result<Self, Diagnostics> {
-        let (cluster, _) = self.resolve(lock)?;
+    pub fn with_defaults(&self, lockfile: Option<&Lockfile>) -> Result<Self, Diagnostics> {
+        let (cluster, _) = self.resolve(lockfile)?;
         let mut values = self.values();
         for (document, value) in self.documents.iter().zip(&mut values) {
             let group = cluster
@@ -19,7 +19,7 @@ impl Manifest {
                 .iter()
                 .find(|group| group.name == document.name());
             let defaults = match (document.kind(), group) {
-                (Kind::Cluster, _) => of_cluster(&cluster, lock, &value["spec"]),
+                (Kind::Cluster, _) => cluster_defaults(&cluster, lockfile, &value["spec"]),
                 (Kind::InstanceGroup, Some(group)) if group.hosts.is_none() => {
                     vec![
                         ("minSize", json!(group.size)),
@@ -41,9 +41,10 @@ impl Manifest {
     }
 }
 
-fn of_cluster(
+/// The default of each field of a Cluster, by its path below `spec`.
+fn cluster_defaults(
     cluster: &Cluster,
-    lock: Option<&Lockfile>,
+    lockfile: Option<&Lockfile>,
     spec: &Value,
 ) -> Vec<(&'static str, Value)> {
     let network = &cluster.network;
@@ -63,7 +64,11 @@ fn of_cluster(
         ),
         (
             "local.apiPort",
-            json!(lock.filter(|_| is_local).map(|lock| lock.api_port)),
+            json!(
+                lockfile
+                    .filter(|_| is_local)
+                    .map(|lockfile| lockfile.api_port)
+            ),
         ),
         (
             "networkCIDR",

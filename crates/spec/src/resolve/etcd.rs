@@ -1,4 +1,4 @@
-//! The etcd clusters, and which instance runs which member.
+//! Resolves the settings of the etcd clusters, and which control plane runs which etcd member.
 
 use std::collections::BTreeMap;
 
@@ -12,17 +12,19 @@ use crate::manifest::readers::set_flag;
 use crate::names::check_dns_name;
 use crate::settings::NodeSettings;
 
-/// Variables that start so would move etcd's data, change its members, or lock the agent out.
+/// A variable whose name starts with `ETCD_` and one of these would move etcd's data, change its
+/// members, or lock the agent out.
 const RESERVED_VARIABLES: &str = "NAME DATA_DIR WAL_DIR INITIAL_CLUSTER INITIAL_ADVERTISE LISTEN_CLIENT LISTEN_PEER ADVERTISE_ \
     FORCE_NEW_CLUSTER CONFIG_FILE DISCOVERY CERT_FILE KEY_FILE TRUSTED_CA CLIENT_CERT PEER_";
 
+/// The name of each etcd member, by the instance that runs it.
 type Members = BTreeMap<String, String>;
 
 pub(super) fn members(
     spec: &Field,
     groups: &[(Group, Field)],
-    lock: Option<&Lockfile>,
-    found: &mut Diagnostics,
+    lockfile: Option<&Lockfile>,
+    diagnostics: &mut Diagnostics,
 ) -> Members {
     let control_planes: Vec<_> = groups
         .iter()
@@ -55,35 +57,36 @@ pub(super) fn members(
     lists.sort_by_key(|(is_other, _)| *is_other);
     for (is_other, list) in lists {
         let named =
-            name_members(&list, &control_planes, &members, found).unwrap_or(members.clone());
+            name_members(&list, &control_planes, &members, diagnostics).unwrap_or(members.clone());
         if !is_other {
             members = named;
         } else if named != members {
             list.report(
-                found,
+                diagnostics,
                 Code::NoEffect,
-                "these members get the names that they have in main".into(),
+                "these names have no effect: every etcd cluster uses the member names of main"
+                    .into(),
             )
             .hint("use the same names");
         }
     }
     if members.is_empty() {
         size.report(
-            found,
+            diagnostics,
             Code::NoControlPlane,
             "the cluster has no control plane".into(),
         )
-        .hint("it needs an InstanceGroup with role ControlPlane and a minSize of 1, 3 or 5");
+        .hint("add an InstanceGroup with role ControlPlane and a minSize of 1, 3 or 5");
     } else if members.len().is_multiple_of(2) || members.len() > 7 {
         let message = format!(
-            "{} control planes: etcd's quorum needs an odd number, up to 7",
+            "the cluster has {} control planes, but etcd's quorum needs an odd number, up to 7",
             members.len()
         );
-        size.report(found, Code::Invalid, message)
+        size.report(diagnostics, Code::Invalid, message)
             .hint("use 1, 3, 5 or 7");
     }
     // A disk belongs to one member, and is mounted by one instance.
-    for (instance, member) in lock.iter().flat_map(|lock| &lock.etcd_members) {
+    for (instance, member) in lockfile.iter().flat_map(|lockfile| &lockfile.etcd_members) {
         if members
             .iter()
             .any(|(other, named)| (other == instance) != (named == member))
@@ -91,8 +94,8 @@ pub(super) fn members(
             let message = format!(
                 "control plane {instance} runs the etcd member {member}, and Windlass can't change that"
             );
-            size.report(found, Code::Invalid, message)
-                .hint("give a new group and its member new names; the old ones then leave");
+            size.report(diagnostics, Code::Invalid, message)
+                .hint("to replace a control plane, use new names for both its group and its etcd member; the old member is then removed");
         }
     }
     members
@@ -102,16 +105,19 @@ fn name_members(
     list: &Field,
     control_planes: &[&(Group, Field)],
     members: &Members,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Option<Members> {
     let mut named = BTreeMap::<String, String>::new();
     for member in list.items() {
         let name_field = member.get("name");
         let group_field = member.get("instanceGroup");
         let name = name_field
-            .required(found)
-            .parse_with(found, |name| check_dns_name(name, 63).map(|()| name.into()));
-        let (Some(name), Some(group_name)) = (name, group_field.required(found).text()) else {
+            .required(diagnostics)
+            .parse_with(diagnostics, |name| {
+                check_dns_name(name, 63).map(|()| name.into())
+            });
+        let (Some(name), Some(group_name)) = (name, group_field.required(diagnostics).text())
+        else {
             continue;
         };
         let group = control_planes
@@ -120,18 +126,21 @@ fn name_members(
             .find(|group| group.name == group_name);
         let instances: Vec<String> = group.into_iter().flat_map(Group::instance_names).collect();
         if named.values().any(|other| *other == name) {
-            name_field.invalid(found, format!("there is another member named {name:?}"));
+            name_field.invalid(
+                diagnostics,
+                format!("there is another member named {name:?}"),
+            );
         }
         match instances.as_slice() {
             [instance] if named.contains_key(instance) => {
-                group_field.invalid(found, "this group has a member already")
+                group_field.invalid(diagnostics, "this group has a member already")
             }
             [instance] => {
                 named.insert(instance.clone(), name);
                 continue;
             }
             _ => group_field.invalid(
-                found,
+                diagnostics,
                 format!("{group_name:?} is not a control-plane group of size 1"),
             ),
         };
@@ -141,53 +150,64 @@ fn name_members(
         .find(|instance| !named.contains_key(*instance))
     {
         Some(instance) => {
-            list.invalid(found, format!("control plane {instance} has no member"))
-                .hint("add it, or remove the list");
+            list.invalid(
+                diagnostics,
+                format!("control plane {instance} has no etcd member"),
+            )
+            .hint("add a member for it, or remove etcdMembers");
             None
         }
         None => Some(named),
     }
 }
 
-/// The settings of each etcd cluster's unit.
-pub(super) fn components(settings: &mut NodeSettings, spec: &Field, found: &mut Diagnostics) {
+/// Adds the settings of each etcd cluster's systemd unit.
+pub(super) fn components(settings: &mut NodeSettings, spec: &Field, diagnostics: &mut Diagnostics) {
     for cluster in spec.get("etcdClusters").items() {
         let name = cluster.get("name");
-        let unit = match name.required(found).text().as_deref() {
+        let unit = match name.required(diagnostics).text().as_deref() {
             Some("main") => "etcd",
             Some("events") => "etcd-events",
             Some("cilium") => {
                 let message =
-                    "the etcd cluster cilium is obsolete: Cilium keeps its identities in the cluster's API".into();
-                name.report(found, Code::Obsolete, message)
+                    "the etcd cluster cilium is obsolete: Cilium stores its identities in the Kubernetes API".into();
+                name.report(diagnostics, Code::Obsolete, message)
                     .hint("remove it");
                 continue;
             }
             Some("leases") => {
                 name.report(
-                    found,
+                    diagnostics,
                     Code::Unsupported,
                     "an etcd cluster for leases is not supported".into(),
                 );
                 continue;
             }
             Some(_) => {
-                name.invalid_with(found, "an etcd cluster is main or events", "rename it");
+                name.invalid_with(
+                    diagnostics,
+                    "an etcd cluster must be named main or events",
+                    "rename it",
+                );
                 continue;
             }
             None => continue,
         };
         if settings.components.contains_key(unit) {
-            name.invalid(found, "another etcd cluster has this name")
+            name.invalid(diagnostics, "another etcd cluster has this name")
                 .hint("remove one of the two");
         }
-        component(settings.component_mut(unit), &cluster, found);
+        component(settings.component_mut(unit), &cluster, diagnostics);
     }
 }
 
-fn component(etcd: &mut crate::settings::Component, cluster: &Field, found: &mut Diagnostics) {
-    component::resources(etcd, cluster, found);
-    for (name, value) in component::environment(&cluster.get("manager.env"), found) {
+fn component(
+    etcd: &mut crate::settings::Component,
+    cluster: &Field,
+    diagnostics: &mut Diagnostics,
+) {
+    component::resources(etcd, cluster, diagnostics);
+    for (name, value) in component::environment(&cluster.get("manager.env"), diagnostics) {
         let text = name.text().unwrap_or_default();
         match text
             .strip_prefix("ETCD_")
@@ -198,41 +218,48 @@ fn component(etcd: &mut crate::settings::Component, cluster: &Field, found: &mut
                     .split_whitespace()
                     .any(|start| rest.starts_with(start)) =>
             {
-                name.invalid(found, "the agent sets this itself")
+                name.invalid(diagnostics, "the Windlass agent sets this variable itself")
                     .hint("remove it");
             }
-            Some(_) => drop(etcd.environment.insert(text, value)),
+            Some(_) => {
+                etcd.environment.insert(text, value);
+            }
             None => {
                 let message = format!(
-                    "{} is obsolete: {text} was for etcd-manager, and the agent runs etcd itself",
+                    "{} is obsolete: {text} is for etcd-manager, which Windlass does not use",
                     name.path
                 );
-                name.report(found, Code::Obsolete, message).severity = Severity::Warning;
+                name.report(diagnostics, Code::Obsolete, message).severity = Severity::Warning;
             }
         }
     }
-    let [beat, election] =
+    let [heartbeat, election] =
         ["heartbeatInterval", "leaderElectionTimeout"].map(|name| cluster.get(name));
     let milliseconds = |field: &Field| Some(parse_duration(&field.text()?)?.as_millis());
     for (field, variable) in [
-        (&beat, "ETCD_HEARTBEAT_INTERVAL"),
+        (&heartbeat, "ETCD_HEARTBEAT_INTERVAL"),
         (&election, "ETCD_ELECTION_TIMEOUT"),
     ] {
         etcd.environment
             .extend(milliseconds(field).map(|value| (variable.to_owned(), value.to_string())));
     }
-    let every = milliseconds(&beat).unwrap_or(100);
-    let limit = milliseconds(&election).unwrap_or(1000);
-    if every == 0 || limit < 5 * every || limit > 50_000 {
-        let blamed = if election.is_set() { election } else { beat };
+    let heartbeat_ms = milliseconds(&heartbeat).unwrap_or(100);
+    let election_ms = milliseconds(&election).unwrap_or(1000);
+    if heartbeat_ms == 0 || election_ms < 5 * heartbeat_ms || election_ms > 50_000 {
+        let blamed = if election.is_set() {
+            election
+        } else {
+            heartbeat
+        };
         blamed
             .invalid(
-                found,
-                "etcd needs an election time-out of five heartbeats or more, and at most 50s",
+                diagnostics,
+                "etcd needs a leaderElectionTimeout of at least five times heartbeatInterval, and at most 50s",
             )
             .hint("the defaults are 100ms and 1s");
     }
-    // The agent adds its own address to these, so they must come by one way.
+    // The agent appends its own address to the flag. etcd refuses a setting that is given as both a
+    // flag and a variable, so the variable is merged into the flag.
     let listed = cluster.get("manager.listenMetricsURLs");
     let urls: Vec<String> = listed
         .texts()

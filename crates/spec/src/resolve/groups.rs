@@ -1,4 +1,5 @@
-//! Instance groups.
+//! Resolves instance groups. Each group starts from the cluster's settings for its role, and then
+//! applies its own.
 
 use std::collections::BTreeMap;
 
@@ -13,13 +14,14 @@ use crate::platform::{MachineKind, Platform, metal};
 use crate::settings::NodeSettings;
 use crate::taint::{Taint, check_label};
 
-/// An instance's name, `<group>-<number>`, is a host name and a label value, which end at 63 characters.
+/// An instance's name, `<group>-<number>`, is a host name and a label value, which end at 63
+/// characters.
 const MAX_NAME: usize = 56;
 /// The most nodes that Kubernetes supports.
 const MAX_SIZE: u32 = 5000;
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 
-/// What a group's checks must know of its cluster.
+/// The facts about a cluster that the checks of its groups need.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Context {
     pub is_local: bool,
@@ -43,14 +45,19 @@ impl Context {
     }
 }
 
-/// What the cluster's `spec` says of all groups of one role.
+/// The settings that all groups of one role inherit from the cluster's `spec`.
 pub(super) struct Base<'a> {
     pub group: Group,
     pub spec: Field<'a>,
 }
 
 impl<'a> Base<'a> {
-    pub fn new(spec: &Field<'a>, role: Role, context: Context, found: &mut Diagnostics) -> Self {
+    pub fn new(
+        spec: &Field<'a>,
+        role: Role,
+        context: Context,
+        diagnostics: &mut Diagnostics,
+    ) -> Self {
         let mut group = Group {
             name: String::new(),
             role,
@@ -63,13 +70,13 @@ impl<'a> Base<'a> {
             settings: NodeSettings::default(),
             rolling_update: Default::default(),
         };
-        overlay(&mut group, spec, "", context, found);
+        overlay(&mut group, spec, "", context, diagnostics);
         if role == Role::ControlPlane {
-            kubelet(&mut group, &spec.get("masterKubelet"), context, found);
+            kubelet(&mut group, &spec.get("masterKubelet"), context, diagnostics);
         }
         let proxy = group.settings.component_mut("kube-proxy");
         let section = spec.get("kubeProxy");
-        component::overlay(proxy, &section, "kubeProxy", found);
+        component::overlay(proxy, &section, "kubeProxy", diagnostics);
         proxy.disabled = section.get("enabled").flag() == Some(false);
         Self {
             group,
@@ -78,16 +85,16 @@ impl<'a> Base<'a> {
     }
 }
 
-/// Each group with its `spec`, control planes first. `bases` has one for each role, in their order.
+/// Returns each group with its `spec`, control planes first. `bases` is indexed by role.
 pub(super) fn resolve<'a>(
     manifest: &'a Manifest,
     bases: &[Base; 2],
     context: Context,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Vec<(Group, Field<'a>)> {
     let with_spec = |document| {
         Some((
-            group(document, bases, context, found)?,
+            group(document, bases, context, diagnostics)?,
             Field::root(document).get("spec"),
         ))
     };
@@ -99,9 +106,10 @@ pub(super) fn resolve<'a>(
     groups
 }
 
-/// The sum of the groups' `maxSize`. It is needed before the groups are resolved, because ranges are sized by it.
+/// The sum of the groups' `maxSize`. It is needed before the groups are resolved, because ranges
+/// are sized by it.
 pub(super) fn max_nodes(manifest: &Manifest) -> u32 {
-    let of = |document| {
+    let max_size_of = |document| {
         let spec = Field::root(document).get("spec");
         let role = spec
             .get("role")
@@ -112,7 +120,7 @@ pub(super) fn max_nodes(manifest: &Manifest) -> u32 {
     };
     manifest
         .of_kind(Kind::InstanceGroup)
-        .map(of)
+        .map(max_size_of)
         .fold(0, u32::saturating_add)
 }
 
@@ -120,33 +128,33 @@ fn group(
     document: &Document,
     bases: &[Base; 2],
     context: Context,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Option<Group> {
     let root = Field::root(document);
     let name = document.name();
     let spec = root.get("spec");
     root.get("metadata.name")
-        .parse_with(found, |name| check_dns_name(name, MAX_NAME));
+        .parse_with(diagnostics, |name| check_dns_name(name, MAX_NAME));
     if context.has_bastions && spec.get("role").text().as_deref() == Some("Bastion") {
-        sizes(&spec, Role::ControlPlane, context, found);
+        sizes(&spec, Role::ControlPlane, context, diagnostics);
         return None;
     }
-    let role = role(spec.get("role").required(found), found);
+    let role = role(spec.get("role").required(diagnostics), diagnostics);
     let base = &bases[role.unwrap_or(Role::Node) as usize];
     let mut group = Group {
         name: name.clone(),
         ..base.group.clone()
     };
-    (group.size, group.max_size) = sizes(&spec, group.role, context, found);
+    (group.size, group.max_size) = sizes(&spec, group.role, context, diagnostics);
     if context.has_hosts && spec.get("hosts").is_set() {
-        metal::list_hosts(&mut group, &spec, found);
+        metal::list_hosts(&mut group, &spec, diagnostics);
     }
 
-    group.rolling_update = rolling::of_group(
+    group.rolling_update = rolling::for_group(
         &group,
         &spec.get("rollingUpdate"),
         &base.spec.get("rollingUpdate"),
-        found,
+        diagnostics,
     );
     let role_label = if group.role == Role::ControlPlane {
         CONTROL_PLANE
@@ -157,8 +165,8 @@ fn group(
         ("kops.k8s.io/instancegroup".into(), name),
         (role_label.into(), String::new()),
     ]);
-    overlay(&mut group, &spec, "-ig", context, found);
-    mark(&mut group, &spec, found);
+    overlay(&mut group, &spec, "-ig", context, diagnostics);
+    add_labels_and_taints(&mut group, &spec, diagnostics);
     if group.role == Role::ControlPlane
         && !group.taints.iter().any(|taint| taint.key == CONTROL_PLANE)
     {
@@ -177,7 +185,7 @@ fn group(
     {
         field
             .report(
-                found,
+                diagnostics,
                 Code::Unsupported,
                 format!("{} is not supported in a group", field.path),
             )
@@ -187,39 +195,45 @@ fn group(
         &group.settings,
         [&runtime, &base.spec.get("containerd")],
         context.has_containerd_1,
-        found,
+        diagnostics,
     );
     role.map(|_| group)
 }
 
-fn role(field: &Field, found: &mut Diagnostics) -> Option<Role> {
+fn role(field: &Field, diagnostics: &mut Diagnostics) -> Option<Role> {
     match field.text() {
         Some(name) if ["Bastion", "APIServer"].contains(&name.as_str()) => {
             field
                 .report(
-                    found,
+                    diagnostics,
                     Code::Unsupported,
                     format!("role {name} is not supported"),
                 )
                 .hint("remove the group");
             None
         }
-        _ => field.parse(found),
+        _ => field.parse(diagnostics),
     }
 }
 
-/// The fields that a cluster and a group both have.
+/// Applies the fields that a Cluster and an InstanceGroup both have.
 fn overlay(
     group: &mut Group,
     spec: &Field,
     hook_suffix: &str,
     context: Context,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
-    kubelet(group, &spec.get("kubelet"), context, found);
-    containerd::resolve(&mut group.settings, &spec.get("containerd"), found);
-    machine::resolve(&mut group.settings, spec, group.role, hook_suffix, found);
-    for (key, value) in machine::sysctls(spec, context.is_local, found) {
+    kubelet(group, &spec.get("kubelet"), context, diagnostics);
+    containerd::resolve(&mut group.settings, &spec.get("containerd"), diagnostics);
+    machine::resolve(
+        &mut group.settings,
+        spec,
+        group.role,
+        hook_suffix,
+        diagnostics,
+    );
+    for (key, value) in machine::sysctls(spec, context.is_local, diagnostics) {
         let first = group
             .settings
             .sysctl_parameters
@@ -229,48 +243,56 @@ fn overlay(
             let message =
                 format!("{key} stays {first}, because the cluster's value wins over a group's");
             spec.get("sysctlParameters")
-                .report(found, Code::NoEffect, message)
-                .hint("set it in the groups alone");
+                .report(diagnostics, Code::NoEffect, message)
+                .hint("remove it from the Cluster, and set it in each group");
         }
     }
 }
 
-fn kubelet(group: &mut Group, section: &Field, context: Context, found: &mut Diagnostics) {
+fn kubelet(group: &mut Group, section: &Field, context: Context, diagnostics: &mut Diagnostics) {
     let settings = &mut group.settings;
-    component::overlay(settings.component_mut("kubelet"), section, "kubelet", found);
+    component::overlay(
+        settings.component_mut("kubelet"),
+        section,
+        "kubelet",
+        diagnostics,
+    );
     settings.cgroup_driver = section
         .get("cgroupDriver")
-        .parse(found)
+        .parse(diagnostics)
         .unwrap_or(settings.cgroup_driver);
-    mark(group, section, found);
+    add_labels_and_taints(group, section, diagnostics);
     let max_pods = section.get("maxPods");
     let anonymous = section.get("anonymousAuth");
-    if let Some(most) = context.pod_addresses.filter(|most| {
+    if let Some(addresses) = context.pod_addresses.filter(|addresses| {
         max_pods
             .count()
-            .is_some_and(|count| u64::from(count) > *most)
+            .is_some_and(|count| u64::from(count) > *addresses)
     }) {
         max_pods
-            .invalid(found, format!("a node has addresses for {most} pods"))
-            .hint("lower it, or kubeControllerManager.nodeCIDRMaskSize");
+            .invalid(
+                diagnostics,
+                format!("a node only has addresses for {addresses} pods"),
+            )
+            .hint("lower maxPods, or lower kubeControllerManager.nodeCIDRMaskSize");
     }
     if anonymous.flag() == Some(true) {
         anonymous
             .report(
-                found,
+                diagnostics,
                 Code::Risky,
-                "kubelet will take requests from anyone who can reach it".into(),
+                "kubelet will accept requests from anyone who can reach it".into(),
             )
             .hint("set it to false");
     }
 }
 
 /// Adds a section's labels and taints.
-fn mark(group: &mut Group, section: &Field, found: &mut Diagnostics) {
+fn add_labels_and_taints(group: &mut Group, section: &Field, diagnostics: &mut Diagnostics) {
     group
         .labels
-        .extend(labels(&section.get("nodeLabels"), found));
-    for taint in taints(&section.get("taints"), found) {
+        .extend(labels(&section.get("nodeLabels"), diagnostics));
+    for taint in taints(&section.get("taints"), diagnostics) {
         group
             .taints
             .retain(|other| (&other.key, &other.effect) != (&taint.key, &taint.effect));
@@ -278,7 +300,8 @@ fn mark(group: &mut Group, section: &Field, found: &mut Diagnostics) {
     }
 }
 
-fn sizes(spec: &Field, role: Role, context: Context, found: &mut Diagnostics) -> (u32, u32) {
+/// Returns a group's `minSize` and `maxSize`.
+fn sizes(spec: &Field, role: Role, context: Context, diagnostics: &mut Diagnostics) -> (u32, u32) {
     let min = spec.get("minSize");
     let max = spec.get("maxSize");
     let size = min
@@ -288,48 +311,51 @@ fn sizes(spec: &Field, role: Role, context: Context, found: &mut Diagnostics) ->
     if size.max(max_size) > MAX_SIZE {
         let field = if size > MAX_SIZE { min } else { max };
         field.invalid(
-            found,
+            diagnostics,
             format!("Kubernetes supports at most {MAX_SIZE} nodes"),
         );
         return (1, 1);
     }
     if max_size < size {
-        max.invalid(found, format!("{max_size} is less than minSize, {size}"))
-            .hint("raise it, or remove it");
+        max.invalid(
+            diagnostics,
+            format!("{max_size} is less than minSize, {size}"),
+        )
+        .hint("raise it, or remove it");
     } else if max_size > size && context.is_local {
         max.report(
-            found,
+            diagnostics,
             Code::NoEffect,
-            format!("nothing scales a local group up to maxSize: it runs {size}"),
+            format!("maxSize has no effect: a local cluster has no autoscaler, so the group stays at size {size}"),
         )
         .hint("raise minSize to get more instances");
     }
     (size, max_size)
 }
 
-fn taints(list: &Field, found: &mut Diagnostics) -> Vec<Taint> {
+fn taints(list: &Field, diagnostics: &mut Diagnostics) -> Vec<Taint> {
     let mut taints: Vec<Taint> = Vec::new();
     for item in list.items() {
-        let Some(taint) = item.parse::<Taint>(found) else {
+        let Some(taint) = item.parse::<Taint>(diagnostics) else {
             continue;
         };
         if taints
             .iter()
             .any(|other| (&other.key, &other.effect) == (&taint.key, &taint.effect))
         {
-            item.invalid(found, "another taint has the same key and effect");
+            item.invalid(diagnostics, "another taint has the same key and effect");
         }
         taints.push(taint);
     }
     taints
 }
 
-fn labels(map: &Field, found: &mut Diagnostics) -> BTreeMap<String, String> {
+fn labels(map: &Field, diagnostics: &mut Diagnostics) -> BTreeMap<String, String> {
     let mut labels = BTreeMap::new();
     for (key, field) in map.entries() {
         let value = field.text().unwrap_or_default();
         if let Err(error) = check_label(key, &value) {
-            field.invalid(found, error);
+            field.invalid(diagnostics, error);
         }
         labels.insert(key.clone(), value);
     }

@@ -1,4 +1,4 @@
-//! Where keys and secrets are kept, and how.
+//! Resolves where keys and secrets are stored, and how they are encrypted.
 
 use crate::cluster::KeySettings;
 use crate::diagnostic::{Code, Diagnostics};
@@ -10,31 +10,32 @@ use crate::names::alternatives;
 use crate::platform::Platform;
 use crate::ssh_key::SshKey;
 
-pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> KeySettings {
+pub(super) fn resolve(spec: &Field, diagnostics: &mut Diagnostics) -> KeySettings {
     let platform_name = spec.get("cloudProvider").text();
     let rules = platform_name
         .as_deref()
         .and_then(Platform::named)
         .map(|platform| &platform.definition().keys);
+    // The platform's name, if its control planes must fetch their keys without an operator.
     let unattended = platform_name.filter(|_| !rules.is_some_and(|rules| rules.come_from_operator));
     let [key_store, secret_store] = ["keyStore", "secretStore"].map(|name| {
         let field = spec.get(name);
-        let store = field.word().and(field.parse_with(found, parse_store))?;
+        let store = field.nonempty_text().and(field.parse_with(diagnostics, parse_store))?;
         if let Some(platform) = unattended.as_ref().filter(|_| store.starts_with("file://")) {
             field
                 .invalid(
-                    found,
-                    format!("a control plane on {platform} can't read a folder of yours"),
+                    diagnostics,
+                    format!("a control plane on {platform} can't read a directory on your computer"),
                 )
                 .hint("use a bucket");
         } else if unattended.is_some() {
             let message = format!(
-                "the control planes' copy of what is in {} stays in the state store",
+                "{} is set, but the control planes' copy of its contents is still stored in the state store",
                 field.path
             );
             field
-                .report(found, Code::Risky, message)
-                .hint("keyEncryption.kms encrypts that copy too");
+                .report(diagnostics, Code::Risky, message)
+                .hint("set keyEncryption.kms to encrypt that copy too");
         }
         Some(store)
     });
@@ -42,16 +43,16 @@ pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> KeySettings {
     let has_passphrase = section.has("passphrase");
     if section.is_set() && section.entries().is_empty() {
         section
-            .invalid(found, "it names no way to encrypt the keys")
+            .invalid(diagnostics, "it does not say how to encrypt the keys")
             .hint("write `passphrase: {}` in it, or remove it");
     }
     if let Some(platform) = unattended.filter(|_| has_passphrase) {
         let cause = format!(
-            "a control plane on {platform} replaces itself unattended, and nobody would be there to give the passphrase"
+            "a control plane on {platform} is replaced automatically, and nobody would be there to enter the passphrase"
         );
         section
             .get("passphrase")
-            .invalid(found, cause)
+            .invalid(diagnostics, cause)
             .hint("remove it, and keep the keys in a private bucket, or use `kms`");
     }
     let parse = |name: &str| match rules.and_then(|rules| rules.kms.as_ref()) {
@@ -61,7 +62,7 @@ pub(super) fn resolve(spec: &Field, found: &mut Diagnostics) -> KeySettings {
     };
     let key = section.get("kms.key");
     let kms_key = if section.has("kms") {
-        key.required(found).parse_with(found, parse)
+        key.required(diagnostics).parse_with(diagnostics, parse)
     } else {
         None
     };
@@ -81,7 +82,9 @@ pub(super) fn parse_store(text: &str) -> Result<String, String> {
         .filter_map(|platform| platform.definition().bucket_scheme)
         .collect();
     match scheme {
-        _ if host.contains('@') => Err("the URL holds a login, which every plan would show".into()),
+        _ if host.contains('@') => {
+            Err("the URL contains credentials, which would be visible in every plan".into())
+        }
         "file" if host.is_empty() && !path.is_empty() => Ok(format!("file://{rest}")),
         _ if bucket_schemes.contains(&scheme) && !host.is_empty() => Ok(text.into()),
         "vault" if !host.is_empty() && path.starts_with(|c| c != '?') => Ok(text.into()),
@@ -100,28 +103,28 @@ pub(super) fn parse_store(text: &str) -> Result<String, String> {
 
 pub(super) fn has_encryption_config(
     spec: &Field,
-    lock: Option<&Lockfile>,
-    found: &mut Diagnostics,
+    lockfile: Option<&Lockfile>,
+    diagnostics: &mut Diagnostics,
 ) -> bool {
     let field = spec.get("encryptionConfig");
     let is_on = field.flag() == Some(true);
-    if !is_on && lock.is_some_and(|lock| lock.has_encryption_config) {
+    if !is_on && lockfile.is_some_and(|lockfile| lockfile.has_encryption_config) {
         field
             .invalid(
-                found,
-                "what etcd holds under the keys of your encryptionconfig would become unreadable",
+                diagnostics,
+                "it can't be turned off, because the data that etcd has encrypted with your encryptionconfig would become unreadable",
             )
             .hint("set it to true again, and change the secret instead");
     }
     is_on
 }
 
-pub(super) fn ssh_keys(manifest: &Manifest, found: &mut Diagnostics) -> Vec<String> {
+pub(super) fn ssh_keys(manifest: &Manifest, diagnostics: &mut Diagnostics) -> Vec<String> {
     let key = |document| {
         Field::root(document)
             .get("spec.publicKey")
-            .required(found)
-            .parse::<SshKey>(found)
+            .required(diagnostics)
+            .parse::<SshKey>(diagnostics)
     };
     manifest
         .of_kind(Kind::SshCredential)

@@ -1,4 +1,4 @@
-//! Checking files by themselves, with no state.
+//! Checks manifest files on their own, without a state store, for `windlass lint`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,11 +7,11 @@ use crate::diagnostic::{Code, Diagnostic, Diagnostics, Source};
 use crate::kind::Kind;
 use crate::manifest::Manifest;
 
-/// The documents of all `files`, given by name and contents, and every finding about them. They may hold several
-/// clusters, and groups without their cluster.
+/// Returns every diagnostic for `files`, each given by its name and contents. The files may
+/// describe several clusters, or groups without their cluster.
 pub fn lint(files: &[(String, Vec<u8>)]) -> Diagnostics {
-    let mut found = Diagnostics::default();
-    let all = Manifest::read_all(files, &mut found);
+    let mut diagnostics = Diagnostics::default();
+    let all = Manifest::read_all(files, &mut diagnostics);
     let named: Vec<_> = all
         .of_kind(Kind::Cluster)
         .map(|cluster| (cluster.source.clone(), cluster.name()))
@@ -24,7 +24,8 @@ pub fn lint(files: &[(String, Vec<u8>)]) -> Diagnostics {
                 .find(|(source, _)| Arc::ptr_eq(source, &document.source))
         };
         let owner = match named.as_slice() {
-            // Beside a single cluster, another name in a label is a mistake, which the checks report.
+            // With a single cluster, a label that names another one is a mistake, which the checks
+            // report.
             [(_, name)] => Some(name.clone()),
             _ => document
                 .owner()
@@ -38,36 +39,37 @@ pub fn lint(files: &[(String, Vec<u8>)]) -> Diagnostics {
             Some(_) => manifest.check(None),
             None => Ok(manifest.check_parts()),
         };
-        found.0.extend(more.0);
+        diagnostics.0.extend(more.0);
     }
-    found.tidied()
+    diagnostics.sorted_and_deduplicated()
 }
 
 impl Manifest {
-    /// The documents of all `files`. If one can't be read, the error has all that `lint` finds.
+    /// Parses all `files`. If one can't be parsed, the error has everything that [`lint`] finds.
     pub fn parse_all(files: &[(String, Vec<u8>)]) -> Result<Self, Diagnostics> {
-        let mut found = Diagnostics::default();
-        let manifest = Self::read_all(files, &mut found);
-        if found.has_errors() {
+        let mut diagnostics = Diagnostics::default();
+        let manifest = Self::read_all(files, &mut diagnostics);
+        if diagnostics.has_errors() {
             Err(lint(files))
         } else {
             Ok(manifest)
         }
     }
 
-    fn read_all(files: &[(String, Vec<u8>)], found: &mut Diagnostics) -> Self {
+    fn read_all(files: &[(String, Vec<u8>)], diagnostics: &mut Diagnostics) -> Self {
         let mut all = Self::default();
-        files
-            .iter()
-            .for_each(|(name, bytes)| all.append(Self::read(name, bytes, found)));
+        for (name, bytes) in files {
+            all.append(Self::read(name, bytes, diagnostics));
+        }
         if let Some((name, _)) = files
             .first()
-            .filter(|_| all.documents.is_empty() && found.0.is_empty())
+            .filter(|_| all.documents.is_empty() && diagnostics.0.is_empty())
         {
-            let diagnostic = Diagnostic::new(Code::Missing, format!("{name} holds no document"));
-            found
+            let diagnostic =
+                Diagnostic::new(Code::Missing, format!("{name} contains no YAML document"));
+            diagnostics
                 .add(diagnostic.at(&Source::new(name, String::new()), 0..0))
-                .hint("give a Cluster or its groups");
+                .hint("pass a file with a Cluster or an InstanceGroup");
         }
         all
     }

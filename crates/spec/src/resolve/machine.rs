@@ -1,4 +1,5 @@
-//! Files, hooks, packages and kernel settings.
+//! Resolves the settings for a node's operating system: `fileAssets`, `hooks`, `packages`,
+//! `updatePolicy` and `sysctlParameters`.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -11,7 +12,8 @@ use crate::group::Role;
 use crate::manifest::Field;
 use crate::settings::{FileAsset, Hook, HookAction, NodeSettings};
 
-/// What the agent keeps there, and the etcd disk, must not be overwritten.
+/// A file asset must not overwrite the agent's files or the etcd disk, which are in these
+/// directories.
 const AGENT_FOLDERS: [&str; 5] = [
     "/etc/kubernetes/pki/",
     "/etc/windlass/",
@@ -42,7 +44,7 @@ const UNIT_TYPES: [&str; 11] = [
     "target",
     "timer",
 ];
-/// kOps' other roles, which no group here has.
+/// kOps accepts these roles too, but no node of a Windlass cluster has them.
 const OTHER_ROLES: [&str; 5] = [
     "Bastion",
     "APIServer",
@@ -50,31 +52,34 @@ const OTHER_ROLES: [&str; 5] = [
     "Scheduler",
     "KubeControllerManager",
 ];
-/// Under `net`, but one for the whole kernel.
+/// These sysctls are under `net`, but apply to the whole kernel and not to one network namespace.
 const GLOBAL_NETWORK_SYSCTLS: &str = "net.core.rmem_ net.core.wmem_ net.core.netdev_ net.core.default_qdisc net.core.bpf_ \
     net.netfilter.nf_conntrack_max net.netfilter.nf_conntrack_buckets net.nf_conntrack_max net.ipv4.neigh.default. \
     net.ipv6.neigh.default. net.ipv4.tcp_mem net.ipv4.udp_mem net.ipv4.tcp_max_orphans";
 
-/// Lays what `spec` says for this role over `settings`. `suffix` ends the names of hooks that have none.
+/// Applies what `spec` says for this role on top of `settings`. `suffix` is appended to the
+/// generated names of hooks that have no name.
 pub(super) fn resolve(
     settings: &mut NodeSettings,
     spec: &Field,
     role: Role,
     suffix: &str,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
     let mut paths = HashSet::new();
     for item in spec.get("fileAssets").items() {
-        if let (Some((path, file)), true) = (file_asset(&item, found), is_for(role, &item, found)) {
+        let file = file_asset(&item, diagnostics);
+        let applies = is_for(role, &item, diagnostics);
+        if applies && let Some((path, file)) = file {
             if is_agent_file(&path)
                 || (CONTAINERD_FILES.contains(&path.as_str()) && !settings.containerd.skip_install)
             {
                 item.get("path")
-                    .invalid(found, "the agent writes this file")
-                    .hint("put yours under /srv/kubernetes");
+                    .invalid(diagnostics, "the agent writes this file itself")
+                    .hint("put your file under /srv/kubernetes");
             } else if !paths.insert(path.clone()) {
                 item.get("path")
-                    .invalid(found, format!("another file has the path {path}"))
+                    .invalid(diagnostics, format!("another file has the path {path}"))
                     .hint("remove one of the two");
             }
             settings.file_assets.insert(path, file);
@@ -84,17 +89,19 @@ pub(super) fn resolve(
     for (index, item) in spec.get("hooks").items().iter().enumerate() {
         let name = item
             .get("name")
-            .parse_with(found, hook_name)
+            .parse_with(diagnostics, hook_name)
             .unwrap_or(format!("kops-hook-{index}{suffix}.service"));
         if name == "containerd.service" && !settings.containerd.skip_install {
             item.get("name")
-                .invalid(found, "the agent writes this unit")
+                .invalid(diagnostics, "the agent writes this unit itself")
                 .hint("set containerd.skipInstall to bring your own");
         }
-        if let (Some(hook), true) = (hook(item, found), is_for(role, item, found)) {
+        let hook = hook(item, diagnostics);
+        let applies = is_for(role, item, diagnostics);
+        if applies && let Some(hook) = hook {
             if !names.insert(name.clone()) {
                 item.get("name")
-                    .invalid(found, format!("another hook is named {name}"))
+                    .invalid(diagnostics, format!("another hook is named {name}"))
                     .hint("rename one of the two");
             }
             settings.hooks.insert(name, hook);
@@ -104,17 +111,18 @@ pub(super) fn resolve(
         spec.get("packages")
             .items()
             .iter()
-            .filter_map(|item| item.parse_with(found, package)),
+            .filter_map(|item| item.parse_with(diagnostics, package)),
     );
     settings.packages.sort();
     settings.packages.dedup();
     settings.update_policy = spec
         .get("updatePolicy")
-        .parse(found)
+        .parse(diagnostics)
         .or(settings.update_policy);
 }
 
-fn is_for(role: Role, item: &Field, found: &mut Diagnostics) -> bool {
+/// Whether a file asset or a hook applies to groups of this role.
+fn is_for(role: Role, item: &Field, diagnostics: &mut Diagnostics) -> bool {
     let roles = item.get("roles").items();
     let parse = |text: &str| {
         if OTHER_ROLES.contains(&text) {
@@ -125,7 +133,7 @@ fn is_for(role: Role, item: &Field, found: &mut Diagnostics) -> bool {
     };
     let named: Vec<Role> = roles
         .iter()
-        .filter_map(|item| item.parse_with(found, parse))
+        .filter_map(|item| item.parse_with(diagnostics, parse))
         .flatten()
         .collect();
     if !roles.is_empty()
@@ -139,24 +147,24 @@ fn is_for(role: Role, item: &Field, found: &mut Diagnostics) -> bool {
             item.path
         );
         item.get("roles")
-            .report(found, Code::NoEffect, message)
+            .report(diagnostics, Code::NoEffect, message)
             .hint("use ControlPlane or Node");
     }
     roles.is_empty() || named.contains(&role)
 }
 
-fn file_asset(item: &Field, found: &mut Diagnostics) -> Option<(String, FileAsset)> {
+fn file_asset(item: &Field, diagnostics: &mut Diagnostics) -> Option<(String, FileAsset)> {
     let name = item.get("name");
     let content = item.get("content");
     let path = item.get("path");
-    let name_text = name.required(found).text();
-    let mut text = content.required(found).text()?;
+    let name_text = name.required(diagnostics).text();
+    let mut text = content.required(diagnostics).text()?;
     let is_base64 = item.get("isBase64").flag() == Some(true);
     if is_base64 {
         text.retain(|character| !character.is_whitespace() && character != '=');
         if STANDARD_NO_PAD.decode(&text).is_err() {
             content
-                .invalid(found, "this is not Base64")
+                .invalid(diagnostics, "this is not Base64")
                 .hint("encode it, or remove isBase64");
         }
     }
@@ -169,9 +177,9 @@ fn file_asset(item: &Field, found: &mut Diagnostics) -> Option<(String, FileAsse
     };
     let mode = item
         .get("mode")
-        .parse_with(found, octal)
+        .parse_with(diagnostics, octal)
         .unwrap_or("0440".into());
-    let (blamed, path) = match path.word() {
+    let (blamed, path) = match path.nonempty_text() {
         Some(text) => (path, text),
         None => (name, format!("/srv/kubernetes/assets/{}", name_text?)),
     };
@@ -181,15 +189,15 @@ fn file_asset(item: &Field, found: &mut Diagnostics) -> Option<(String, FileAsse
             .any(|part| ["", ".", ".."].contains(&part) || part.contains('\0'))
     {
         blamed.invalid(
-            found,
-            format!("{path:?} is not the plain, absolute path of a file"),
+            diagnostics,
+            format!("{path:?} must be the absolute path of a file, without `.` or `..`"),
         );
     } else if let Some(folder) = AGENT_FOLDERS
         .iter()
         .find(|folder| path.starts_with(**folder))
     {
         blamed
-            .invalid(found, format!("{folder} belongs to the agent"))
+            .invalid(diagnostics, format!("{folder} belongs to the agent"))
             .hint("put the file under /srv/kubernetes");
     }
     Some((
@@ -224,7 +232,7 @@ fn unit_name(text: &str) -> Result<String, String> {
 fn hook_name(text: &str) -> Result<String, String> {
     let name = unit_name(text)?;
     if is_agent_service(name.strip_suffix(".service")) {
-        Err(format!("the agent writes {name}"))
+        Err(format!("the agent writes the unit {name} itself"))
     } else {
         Ok(name)
     }
@@ -241,18 +249,18 @@ fn is_agent_file(path: &str) -> bool {
         || is_agent_service(between("/etc/kubernetes/", ".kubeconfig"))
 }
 
-fn hook(item: &Field, found: &mut Diagnostics) -> Option<Hook> {
+fn hook(item: &Field, diagnostics: &mut Diagnostics) -> Option<Hook> {
     let [before, requires] = ["before", "requires"].map(|list| {
         item.get(list)
             .items()
             .iter()
-            .filter_map(|unit| unit.parse_with(found, unit_name))
+            .filter_map(|unit| unit.parse_with(diagnostics, unit_name))
             .collect::<Vec<_>>()
     });
     let manifest = item.get("manifest");
     let container = item.get("execContainer");
     let raw = item.get("useRawManifest");
-    let action = match (manifest.word(), container.is_set()) {
+    let action = match (manifest.nonempty_text(), container.is_set()) {
         _ if item.get("disabled").flag() == Some(true) => HookAction::Disabled {},
         (Some(text), false) if raw.flag() != Some(true) => HookAction::Manifest(text.into()),
         (Some(text), false) if before.is_empty() && requires.is_empty() => {
@@ -261,10 +269,12 @@ fn hook(item: &Field, found: &mut Diagnostics) -> Option<Hook> {
         (None, true) if raw.flag() != Some(true) => {
             let mut environment = BTreeMap::new();
             for (name, field) in container.get("environment").entries() {
-                let _ = check_variable(name).map_err(|error| field.invalid(found, error));
+                if let Err(error) = check_variable(name) {
+                    field.invalid(diagnostics, error);
+                }
                 environment.insert(name.clone(), field.text().unwrap_or_default());
             }
-            let image = container.get("image").required(found).text()?;
+            let image = container.get("image").required(diagnostics).text()?;
             HookAction::ExecContainer {
                 image,
                 command: container.get("command").texts(),
@@ -272,13 +282,16 @@ fn hook(item: &Field, found: &mut Diagnostics) -> Option<Hook> {
             }
         }
         (None, false) | (Some(_), true) => {
-            item.invalid(found, "a hook needs either manifest or execContainer")
+            item.invalid(diagnostics, "a hook needs either manifest or execContainer")
                 .hint("give exactly one of the two");
             return None;
         }
         _ => {
-            raw.invalid(found, "a raw manifest is the whole unit")
-                .hint("remove execContainer, before and requires");
+            raw.invalid(
+                diagnostics,
+                "a raw manifest is the whole unit, so it can't be combined with other settings",
+            )
+            .hint("remove execContainer, before and requires");
             return None;
         }
     };
@@ -301,11 +314,11 @@ fn package(text: &str) -> Result<String, String> {
     }
 }
 
-/// With `shares_kernel`, those that would change the host are left out.
+/// Reads `sysctlParameters`. With `shares_kernel`, it leaves out those that would change the host.
 pub(super) fn sysctls(
     spec: &Field,
     shares_kernel: bool,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> BTreeMap<String, String> {
     let parse = |text: &str| {
         let pair = text
@@ -320,12 +333,12 @@ pub(super) fn sysctls(
             })
         };
         pair.filter(|(key, _)| is_key(key)).ok_or(format!(
-            "{text:?} is not key=value, as net.core.somaxconn=4096 is"
+            "{text:?} is not of the form key=value, such as net.core.somaxconn=4096"
         ))
     };
     let mut sysctls = BTreeMap::new();
     for item in spec.get("sysctlParameters").items() {
-        let Some((key, value)) = item.parse_with(found, parse) else {
+        let Some((key, value)) = item.parse_with(diagnostics, parse) else {
             continue;
         };
         let dotted = key.replace('/', ".");
@@ -335,7 +348,7 @@ pub(super) fn sysctls(
                 .any(|start| dotted.starts_with(start));
         if shares_kernel && is_global {
             item.report(
-                found,
+                diagnostics,
                 Code::NoEffect,
                 format!("{key} is not set, because local nodes share it with the host"),
             )

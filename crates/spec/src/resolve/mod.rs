@@ -1,4 +1,5 @@
-//! From a manifest to a [`Cluster`]: defaults, and the checks that span fields.
+//! Resolves a manifest to a [`Cluster`]. That fills in the defaults, and runs the checks that
+//! involve more than one field.
 
 mod addons;
 mod assets;
@@ -11,10 +12,11 @@ mod groups;
 mod keys;
 mod lint;
 mod machine;
+mod maintenance;
 mod network;
+mod rehearsal;
 mod rolling;
-mod twin;
-mod upkeep;
+
 mod values;
 mod version;
 
@@ -23,7 +25,7 @@ use std::net::IpAddr;
 
 use groups::{Base, Context};
 pub use lint::lint;
-pub use twin::LeftOut;
+pub use rehearsal::OmittedField;
 
 use crate::addons::Addons;
 use crate::catalog::{self, Channel, ChannelName};
@@ -32,35 +34,42 @@ use crate::diagnostic::{Code, Diagnostic, Diagnostics, Severity};
 use crate::group::{Group, Role};
 use crate::kind::Kind;
 use crate::lockfile::Lockfile;
-use crate::manifest::readers::keep;
+use crate::manifest::readers::refuse_change;
 use crate::manifest::{Field, Manifest, check_fields};
 use crate::names::{ClusterName, KubernetesVersion, alternatives, check_dns_name};
 use crate::platform::{Inputs, Platform};
 
 impl Manifest {
-    /// Fills in the defaults and returns the cluster with its warnings, or all findings if one is an error.
+    /// Fills in the defaults and returns the cluster with its warnings, or all diagnostics if one
+    /// is an error.
     ///
-    /// With the `lock` of a cluster that was applied, its values are the defaults, and changes that a running
+    /// For an existing cluster, the lockfile's values are the defaults, and changes that a running
     /// cluster can't take are errors.
-    pub fn resolve(&self, lock: Option<&Lockfile>) -> Result<(Cluster, Diagnostics), Diagnostics> {
-        self.resolve_in(lock, None)
+    pub fn resolve(
+        &self,
+        lockfile: Option<&Lockfile>,
+    ) -> Result<(Cluster, Diagnostics), Diagnostics> {
+        self.resolve_in(lockfile, None)
     }
 
-    /// With the channel that the manifest names, if that is a file. Without it, the catalog's version is the default.
+    /// Like [`Manifest::resolve`], with the contents of the channel file that the manifest names.
+    /// Without `file`, the catalog's version is the default.
     pub fn resolve_in(
         &self,
-        lock: Option<&Lockfile>,
+        lockfile: Option<&Lockfile>,
         file: Option<&Channel>,
     ) -> Result<(Cluster, Diagnostics), Diagnostics> {
-        let mut found = self.check_documents();
-        match resolve(self, lock, file, &mut found) {
-            Some(cluster) if !found.has_errors() => Ok((cluster, found.tidied())),
-            _ => Err(found.tidied()),
+        let mut diagnostics = self.check_documents();
+        match resolve(self, lockfile, file, &mut diagnostics) {
+            Some(cluster) if !diagnostics.has_errors() => {
+                Ok((cluster, diagnostics.sorted_and_deduplicated()))
+            }
+            _ => Err(diagnostics.sorted_and_deduplicated()),
         }
     }
 
     fn check_documents(&self) -> Diagnostics {
-        let mut found = Diagnostics::default();
+        let mut diagnostics = Diagnostics::default();
         let mut names = HashSet::new();
         let cluster = self
             .of_kind(Kind::Cluster)
@@ -72,18 +81,18 @@ impl Manifest {
             .find_map(|cluster| Field::root(cluster).get("spec.cloudProvider").text());
         let platform = platform.as_deref().and_then(Platform::named);
         for document in self.documents() {
-            check_fields(document, platform, &mut found);
+            check_fields(document, platform, &mut diagnostics);
             let kind = document.kind();
             let name = document.name();
             let field = Field::root(document).get("metadata.name");
             if kind == Kind::Cluster && names.iter().any(|(kind, _)| *kind == Kind::Cluster) {
                 field
-                    .invalid(&mut found, "a second Cluster")
-                    .hint("give one cluster at a time");
+                    .invalid(&mut diagnostics, "the manifest has more than one Cluster")
+                    .hint("pass one cluster at a time");
             } else if !names.insert((kind, name.clone())) && !name.is_empty() {
                 field
                     .invalid(
-                        &mut found,
+                        &mut diagnostics,
                         format!("there is another {kind} named {name:?}"),
                     )
                     .hint("rename one of the two");
@@ -94,34 +103,41 @@ impl Manifest {
             {
                 let message =
                     format!("{kind} {name:?} belongs to cluster {owner:?}, not to {cluster:?}");
-                found
+                diagnostics
                     .add(document.report(Code::Invalid, &path, message))
                     .mention_placeholder(&owner.into());
             }
         }
-        found
+        diagnostics
     }
 
-    /// The findings about groups and keys whose cluster is elsewhere.
+    /// Checks InstanceGroups and SSHCredentials whose Cluster is not in this manifest.
     pub(crate) fn check_parts(&self) -> Diagnostics {
-        let mut found = self.check_documents();
-        self.groups_alone(&mut found);
-        keys::ssh_keys(self, &mut found);
-        found
+        let mut diagnostics = self.check_documents();
+        self.groups_alone(&mut diagnostics);
+        keys::ssh_keys(self, &mut diagnostics);
+        diagnostics
     }
 
-    /// The groups as their own documents describe them. A listing must work even if the cluster fails the checks.
+    /// The groups as their own documents describe them. A listing must work even if the cluster
+    /// fails the checks.
     pub fn groups(&self) -> Vec<Group> {
         self.groups_alone(&mut Diagnostics::default())
     }
 
-    fn groups_alone(&self, found: &mut Diagnostics) -> Vec<Group> {
+    fn groups_alone(&self, diagnostics: &mut Diagnostics) -> Vec<Group> {
         let Some(document) = self.documents().first() else {
             return Vec::new();
         };
-        let bases = [Role::ControlPlane, Role::Node]
-            .map(|role| Base::new(&Field::nothing(document), role, Context::default(), found));
-        groups::resolve(self, &bases, Context::of(None), found)
+        let bases = [Role::ControlPlane, Role::Node].map(|role| {
+            Base::new(
+                &Field::nothing(document),
+                role,
+                Context::default(),
+                diagnostics,
+            )
+        });
+        groups::resolve(self, &bases, Context::of(None), diagnostics)
             .into_iter()
             .map(|(group, _)| group)
             .collect()
@@ -131,100 +147,104 @@ impl Manifest {
     pub fn channel(&self) -> ChannelName {
         let name = self
             .of_kind(Kind::Cluster)
-            .find_map(|cluster| Field::root(cluster).get("spec.channel").word());
+            .find_map(|cluster| Field::root(cluster).get("spec.channel").nonempty_text());
         name.and_then(|name| name.parse().ok()).unwrap_or_default()
     }
 
     /// The platform that the `Cluster` names, or `local` if it names none that is known.
     pub fn platform(&self) -> Platform {
-        let name = self
-            .of_kind(Kind::Cluster)
-            .find_map(|cluster| Field::root(cluster).get("spec.cloudProvider").word());
+        let name = self.of_kind(Kind::Cluster).find_map(|cluster| {
+            Field::root(cluster)
+                .get("spec.cloudProvider")
+                .nonempty_text()
+        });
         name.as_deref()
             .and_then(Platform::named)
             .unwrap_or(Platform::Local)
     }
 
-    /// Where the keys go, which is known before the cluster has any group.
+    /// Where the keys are stored. This works before the cluster has any group, so that secrets can
+    /// be created first.
     pub fn key_settings(&self) -> Result<KeySettings, Diagnostics> {
-        let mut found = Diagnostics::default();
+        let mut diagnostics = Diagnostics::default();
         let settings = self
             .of_kind(Kind::Cluster)
             .next()
-            .map(|cluster| keys::resolve(&Field::root(cluster).get("spec"), &mut found));
-        if found.has_errors() {
-            Err(found)
+            .map(|cluster| keys::resolve(&Field::root(cluster).get("spec"), &mut diagnostics));
+        if diagnostics.has_errors() {
+            Err(diagnostics)
         } else {
             Ok(settings.unwrap_or_default())
         }
     }
 
-    /// The warnings, if the manifest may be stored. Until the cluster is applied, that includes a `Cluster` whose
-    /// groups are still to come, as kOps' users create them one file at a time.
-    pub fn check(&self, lock: Option<&Lockfile>) -> Result<Diagnostics, Diagnostics> {
-        let mut found = match self.resolve(lock) {
+    /// Checks whether the manifest may be stored, and returns its warnings. Until the cluster is
+    /// first applied, it may lack a control plane, because kOps users create the groups one file at
+    /// a time.
+    pub fn check(&self, lockfile: Option<&Lockfile>) -> Result<Diagnostics, Diagnostics> {
+        let mut diagnostics = match self.resolve(lockfile) {
             Ok((_, warnings)) => return Ok(warnings),
-            Err(found) => found,
+            Err(diagnostics) => diagnostics,
         };
-        for diagnostic in found
+        for diagnostic in diagnostics
             .0
             .iter_mut()
-            .filter(|diagnostic| lock.is_none() && diagnostic.code == Code::NoControlPlane)
+            .filter(|diagnostic| lockfile.is_none() && diagnostic.code == Code::NoControlPlane)
         {
             diagnostic.severity = Severity::Warning;
         }
-        if found.has_errors() {
-            Err(found)
+        if diagnostics.has_errors() {
+            Err(diagnostics)
         } else {
-            Ok(found)
+            Ok(diagnostics)
         }
     }
 }
 
 fn resolve(
     manifest: &Manifest,
-    lock: Option<&Lockfile>,
+    lockfile: Option<&Lockfile>,
     file: Option<&Channel>,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Option<Cluster> {
     let Some(root) = manifest.of_kind(Kind::Cluster).next().map(Field::root) else {
-        found.add(Diagnostic::new(
+        diagnostics.add(Diagnostic::new(
             Code::Missing,
             "there is no document of kind Cluster",
         ));
         return None;
     };
     let spec = root.get("spec");
-    let name: Option<ClusterName> = root.get("metadata.name").parse(found);
-    let platform = read_platform(&spec.get("cloudProvider"), found);
+    let name: Option<ClusterName> = root.get("metadata.name").parse(diagnostics);
+    let platform = read_platform(&spec.get("cloudProvider"), diagnostics);
     let channel = spec
         .get("channel")
-        .word()
-        .and(spec.get("channel").parse(found))
+        .nonempty_text()
+        .and(spec.get("channel").parse(diagnostics))
         .unwrap_or_default();
     let (version, is_portable) = version::resolve(
         &spec.get("kubernetesVersion"),
         platform,
         (&channel, file),
-        lock,
-        found,
+        lockfile,
+        diagnostics,
     );
     let max_nodes = groups::max_nodes(manifest);
     let is_managed = platform.is_some_and(Platform::is_managed);
-    let network = network::resolve(&spec, platform, max_nodes, lock, found);
-    let mut assets = assets::resolve(&spec, platform, &version, lock, found);
+    let network = network::resolve(&spec, platform, max_nodes, lockfile, diagnostics);
+    let mut assets = assets::resolve(&spec, platform, &version, lockfile, diagnostics);
     let context = Context {
         pod_addresses: network::pod_addresses(&network),
         has_containerd_1: catalog::has_containerd_1(&version, &assets),
         ..Context::of(platform)
     };
     let mut bases =
-        [Role::ControlPlane, Role::Node].map(|role| Base::new(&spec, role, context, found));
-    let registry = assets::registry(&spec, &mut bases, found);
-    control_plane::resolve(&mut bases[0].group.settings, &spec, &network, found);
-    etcd::components(&mut bases[0].group.settings, &spec, found);
-    let mut groups = groups::resolve(manifest, &bases, context, found);
-    let mut ssh_keys = keys::ssh_keys(manifest, found);
+        [Role::ControlPlane, Role::Node].map(|role| Base::new(&spec, role, context, diagnostics));
+    let registry = assets::registry(&spec, &mut bases, diagnostics);
+    control_plane::resolve(&mut bases[0].group.settings, &spec, &network, diagnostics);
+    etcd::components(&mut bases[0].group.settings, &spec, diagnostics);
+    let mut groups = groups::resolve(manifest, &bases, context, diagnostics);
+    let mut ssh_keys = keys::ssh_keys(manifest, diagnostics);
     let inputs = Inputs {
         manifest,
         name: name.as_ref(),
@@ -232,11 +252,11 @@ fn resolve(
         network: &network,
         max_nodes,
         ssh_keys: &ssh_keys,
-        is_new: lock.is_none(),
-        running: lock.and_then(|lock| lock.location.as_ref()),
+        is_new: lockfile.is_none(),
+        running: lockfile.and_then(|lockfile| lockfile.location.as_ref()),
     };
-    let resolved =
-        platform.and_then(|platform| (platform.definition().resolve)(&inputs, &mut groups, found));
+    let resolved = platform
+        .and_then(|platform| (platform.definition().resolve)(&inputs, &mut groups, diagnostics));
     if platform.is_some_and(|platform| platform.definition().installs_ssh_keys) {
         ssh_keys.clear();
     }
@@ -245,57 +265,62 @@ fn resolve(
             .iter()
             .all(|(group, _)| group.settings.containerd.skip_install);
     if let Some(platform) = platform {
-        check_platform(&spec, platform, lock, found);
+        check_platform(&spec, platform, lockfile, diagnostics);
     }
-    let mut additional_sans = additional_sans(&spec.get("additionalSans"), found);
+    let mut additional_sans = additional_sans(&spec.get("additionalSans"), diagnostics);
     additional_sans.extend(
         resolved
             .as_ref()
             .and_then(|resolved| resolved.api_name.clone()),
     );
-    let most = |(group, _): &(Group, _)| {
+    let max_with_surge = |(group, _): &(Group, _)| {
         u64::from(group.max_size + group.rolling_update.max_surge.min(group.max_size))
     };
     network::check(
         &spec,
         &network,
-        groups.iter().map(most).sum(),
+        groups.iter().map(max_with_surge).sum(),
         platform,
-        found,
+        diagnostics,
     );
-    // For another version than the running one, the pre-flight reports these.
-    if lock.is_none_or(|lock| lock.kubernetes_version == version) {
-        warn_of_removals(&root, &groups, &version, found);
+    // If the version is about to change, the upgrade's preflight checks report these instead.
+    if lockfile.is_none_or(|lockfile| lockfile.kubernetes_version == version) {
+        warn_of_removals(&root, &groups, &version, diagnostics);
     }
     let workers = groups
         .iter()
         .filter(|(group, _)| group.role == Role::Node)
         .map(|(group, _)| group.size)
         .sum();
-    let (upkeep, backup_store) = upkeep::resolve(&spec, found);
+    let (maintenance, backup_store) = maintenance::resolve(&spec, diagnostics);
     Some(Cluster {
-        addons: match is_managed {
-            true => Addons {
-                spec: spec.normal("Cluster"),
+        addons: if is_managed {
+            Addons {
+                spec: spec.normalized("Cluster"),
                 ..Addons::default()
-            },
-            false => addons::resolve(&spec, platform, &network, &groups, registry, found),
+            }
+        } else {
+            addons::resolve(&spec, platform, &network, &groups, registry, diagnostics)
         },
-        upkeep,
+        maintenance,
         backup_store,
         additional_sans,
         etcd_members: if is_managed {
             [].into()
         } else {
-            etcd::members(&spec, &groups, lock, found)
+            etcd::members(&spec, &groups, lockfile, diagnostics)
         },
-        keys: keys::resolve(&spec, found),
-        has_encryption_config: keys::has_encryption_config(&spec, lock, found),
+        keys: keys::resolve(&spec, diagnostics),
+        has_encryption_config: keys::has_encryption_config(&spec, lockfile, diagnostics),
         ssh_keys,
         kubernetes_version: version,
         is_portable,
         channel,
-        max_concurrent_nodes: rolling::max_concurrent(&spec.get("rollingUpdate"), workers, found),
+        max_concurrent_nodes: rolling::max_concurrent(
+            &spec.get("rollingUpdate"),
+            workers,
+            diagnostics,
+        ),
         groups: groups.into_iter().map(|(group, _)| group).collect(),
         network,
         assets,
@@ -305,13 +330,13 @@ fn resolve(
     })
 }
 
-fn read_platform(field: &Field, found: &mut Diagnostics) -> Option<Platform> {
-    let name = field.required(found).text()?;
+fn read_platform(field: &Field, diagnostics: &mut Diagnostics) -> Option<Platform> {
+    let name = field.required(diagnostics).text()?;
     let platform = Platform::named(&name);
     if platform.is_none() {
         field
             .report(
-                found,
+                diagnostics,
                 Code::Unsupported,
                 format!("cloud {name:?} is not supported"),
             )
@@ -324,17 +349,25 @@ fn read_platform(field: &Field, found: &mut Diagnostics) -> Option<Platform> {
 fn check_platform(
     spec: &Field,
     platform: Platform,
-    lock: Option<&Lockfile>,
-    found: &mut Diagnostics,
+    lockfile: Option<&Lockfile>,
+    diagnostics: &mut Diagnostics,
 ) {
-    if let Some(lock) = lock {
-        keep(&spec.get("cloudProvider"), &platform, &lock.platform, found);
+    if let Some(lockfile) = lockfile {
+        refuse_change(
+            &spec.get("cloudProvider"),
+            &platform,
+            &lockfile.platform,
+            diagnostics,
+        );
     }
     // For a managed cluster, the field check has already reported the section.
     let local = spec.get("local");
     if local.is_set() && !platform.traits().is_local && !platform.is_managed() {
         local
-            .invalid(found, "the cluster is not local")
+            .invalid(
+                diagnostics,
+                "this section applies only to cloudProvider local",
+            )
             .hint("remove it");
     }
 }
@@ -344,25 +377,25 @@ fn warn_of_removals(
     cluster: &Field,
     groups: &[(Group, Field)],
     version: &KubernetesVersion,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
     for (group, spec) in groups {
         for removal in catalog::removals(&group.settings, version) {
             let in_group =
                 Some(spec.get(removal.field.trim_start_matches("spec."))).filter(Field::is_set);
             let message = format!(
-                "{}: {}, and it will not start",
+                "{}: {}, so the component will not start",
                 removal.field, removal.message
             );
             in_group
                 .unwrap_or(cluster.get(&removal.field))
-                .report(found, Code::Risky, message)
+                .report(diagnostics, Code::Risky, message)
                 .hint(removal.fix);
         }
     }
 }
 
-fn additional_sans(list: &Field, found: &mut Diagnostics) -> Vec<String> {
+fn additional_sans(list: &Field, diagnostics: &mut Diagnostics) -> Vec<String> {
     let check = |name: &str| match name.parse::<IpAddr>() {
         Ok(_) => Ok(name.to_owned()),
         Err(_) => {
@@ -371,6 +404,6 @@ fn additional_sans(list: &Field, found: &mut Diagnostics) -> Vec<String> {
     };
     list.items()
         .iter()
-        .filter_map(|item| item.parse_with(found, check))
+        .filter_map(|item| item.parse_with(diagnostics, check))
         .collect()
 }

@@ -1,11 +1,12 @@
-//! Address ranges.
+//! Resolves and checks the address ranges of nodes, pods and Services, and the choice of pod
+//! network.
 
 use ipnet::Ipv4Net;
 
 use crate::diagnostic::{Code, Diagnostics};
 use crate::lockfile::Lockfile;
 use crate::manifest::Field;
-use crate::manifest::readers::keep;
+use crate::manifest::readers::refuse_change;
 use crate::names::check_dns_name;
 use crate::network::{Network, PodNetwork, overlap, parse_range};
 use crate::platform::{NetworkRules, Platform};
@@ -25,7 +26,8 @@ const SERVICE_FIELDS: &[&str] = &[
 ];
 const NODE_PREFIX: &str = "kubeControllerManager.nodeCIDRMaskSize";
 
-/// A manifest that names no known platform is refused. Its ranges are still checked, as those of a local cluster.
+/// A manifest that names no known platform is refused. Its ranges are still checked, as those of a
+/// local cluster.
 fn rules_of(platform: Option<Platform>) -> &'static NetworkRules {
     &platform.unwrap_or(Platform::Local).definition().network
 }
@@ -34,26 +36,30 @@ pub(super) fn resolve(
     spec: &Field,
     platform: Option<Platform>,
     max_nodes: u32,
-    lock: Option<&Lockfile>,
-    found: &mut Diagnostics,
+    lockfile: Option<&Lockfile>,
+    diagnostics: &mut Diagnostics,
 ) -> Network {
     let rules = rules_of(platform);
-    let running = lock.map(|lock| &lock.network);
+    let running = lockfile.map(|lockfile| &lockfile.network);
     let mut range = |names: &[&str], running: Option<Ipv4Net>, default: Ipv4Net| {
         let first = given(spec, names);
         let range = first
-            .parse_with(found, parse_range)
+            .parse_with(diagnostics, parse_range)
             .or(running)
             .unwrap_or(default);
         if let Some(running) = running {
-            keep(&first, &range, &running, found);
+            refuse_change(&first, &range, &running, diagnostics);
         }
         for other in names
             .iter()
             .map(|name| spec.get(name))
             .filter(|other| other.is_set() && other.text() != first.text())
         {
-            other.invalid_with(found, format!("{} says {range}", first.path), "remove it");
+            other.invalid_with(
+                diagnostics,
+                format!("it conflicts with {}, which is {range}", first.path),
+                "remove it",
+            );
         }
         range
     };
@@ -72,8 +78,9 @@ pub(super) fn resolve(
         running.map(|network| network.nodes),
         rules.default_node_range,
     );
-    // An alias range takes its addresses from the whole network. It can't grow, so there is room for twice the nodes.
-    let for_nodes = max_nodes
+    // On GCE, the pods' alias range takes its addresses from the whole network, so it should be
+    // small. It can't grow later, so it gets room for twice the nodes.
+    let node_bits = max_nodes
         .saturating_mul(2)
         .clamp(1024, 1 << 16)
         .next_power_of_two()
@@ -83,7 +90,7 @@ pub(super) fn resolve(
         .count()
         .unwrap_or(24)
         .min(28)
-        .saturating_sub(for_nodes) as u8;
+        .saturating_sub(node_bits) as u8;
     let aliases = Ipv4Net::new(upper_half.network(), length.max(upper_half.prefix_len())).ok();
     let default_pods = aliases
         .filter(|_| spec.get("networking").has("gce"))
@@ -104,25 +111,25 @@ pub(super) fn resolve(
         text.parse()
             .ok()
             .filter(|length| (16..=28).contains(length))
-            .ok_or("it must be from 16 to 28")
+            .ok_or("it must be between 16 and 28")
     };
     let node_prefix = (prefix
         .count()
-        .and_then(|_| prefix.parse_with(found, length)))
+        .and_then(|_| prefix.parse_with(diagnostics, length)))
     .or(running.map(|network| network.node_prefix))
     .unwrap_or(24);
     if let Some(running) = running {
-        keep(&prefix, &node_prefix, &running.node_prefix, found);
+        refuse_change(&prefix, &node_prefix, &running.node_prefix, diagnostics);
     }
 
     let domain = spec.get("clusterDNSDomain");
-    let dns_domain = (domain.parse_with(found, |name| {
+    let dns_domain = (domain.parse_with(diagnostics, |name| {
         check_dns_name(name, 200).map(|()| name.to_owned())
     }))
     .or(running.map(|network| network.dns_domain.clone()))
     .unwrap_or("cluster.local".into());
     if let Some(running) = running {
-        keep(&domain, &dns_domain, &running.dns_domain, found);
+        refuse_change(&domain, &dns_domain, &running.dns_domain, diagnostics);
     }
 
     let section = spec.get("networking");
@@ -135,18 +142,18 @@ pub(super) fn resolve(
         .or(running.map(|network| network.provider))
         .unwrap_or(rules.default_pod_network);
     if let Some(running) = running {
-        keep(&section, &provider, &running.provider, found);
+        refuse_change(&section, &provider, &running.provider, diagnostics);
     }
     for (_, other) in named.iter().skip(1) {
         other
             .invalid(
-                found,
+                diagnostics,
                 format!(
-                    "a cluster has one pod network, and {} names another",
+                    "a cluster can have only one pod network, and {} already selects one",
                     named[0].1.path
                 ),
             )
-            .hint("remove one");
+            .hint("remove one of the two");
     }
 
     Network {
@@ -160,7 +167,8 @@ pub(super) fn resolve(
     }
 }
 
-/// The first of these fields that is set, or else the first.
+/// Returns the first of these fields that is set. If none is, it returns the first, for a
+/// diagnostic to point at.
 fn given<'a>(spec: &Field<'a>, names: &[&str]) -> Field<'a> {
     names
         .iter()
@@ -169,7 +177,8 @@ fn given<'a>(spec: &Field<'a>, names: &[&str]) -> Field<'a> {
         .unwrap_or(spec.get(names[0]))
 }
 
-/// A node's range also holds its own address, its gateway's and that for broadcasts.
+/// How many pod addresses a node has, with a built-in pod network. Three addresses of its range are
+/// taken by the network, the gateway and broadcasts.
 pub(super) fn pod_addresses(network: &Network) -> Option<u64> {
     network
         .provider
@@ -177,39 +186,40 @@ pub(super) fn pod_addresses(network: &Network) -> Option<u64> {
         .then(|| (1 << (32 - network.node_prefix)) - 3)
 }
 
-/// `nodes` is how many the groups may have.
+/// Checks that the ranges work together. `nodes` is the most nodes that the groups may have,
+/// including surge nodes.
 pub(super) fn check(
     spec: &Field,
     network: &Network,
     nodes: u64,
     platform: Option<Platform>,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
     // Without a range of their own, pods have addresses of the nodes' network.
     let has_pod_range = !spec.get("networking").has("amazonvpc")
         && rules_of(platform).has_pod_range
         && spec.get("networking.cilium.ipam").text().as_deref() != Some("eni");
-    check_overlaps(spec, network, has_pod_range, found);
+    check_overlaps(spec, network, has_pod_range, diagnostics);
     check_sizes(
         spec,
         network,
         nodes,
         platform.is_some_and(|platform| platform.traits().is_local),
         has_pod_range,
-        found,
+        diagnostics,
     );
     if network.provider == PodNetwork::Kubenet {
         let allocate = spec.get("kubeControllerManager.allocateNodeCIDRs");
         let proxy = spec.get("kubeProxy.enabled");
         if allocate.flag() == Some(false) {
             allocate
-                .invalid(found, "kubenet needs a range for each node")
+                .invalid(diagnostics, "kubenet needs a range for each node")
                 .hint("remove it");
         }
         if proxy.flag() == Some(false) {
             proxy
                 .report(
-                    found,
+                    diagnostics,
                     Code::Risky,
                     "with kubenet and no kube-proxy, no Service works, DNS included".into(),
                 )
@@ -218,7 +228,12 @@ pub(super) fn check(
     }
 }
 
-fn check_overlaps(spec: &Field, network: &Network, has_pod_range: bool, found: &mut Diagnostics) {
+fn check_overlaps(
+    spec: &Field,
+    network: &Network,
+    has_pod_range: bool,
+    diagnostics: &mut Diagnostics,
+) {
     let ranges = [
         (NODE_FIELDS, network.nodes),
         (POD_FIELDS, network.pods),
@@ -244,10 +259,10 @@ fn check_overlaps(spec: &Field, network: &Network, has_pod_range: bool, found: &
             blamed
                 .0
                 .invalid(
-                    found,
+                    diagnostics,
                     format!("{} overlaps {default}{name} {}", blamed.1, other.1),
                 )
-                .hint("give nodes, pods and Services ranges that are apart");
+                .hint("give nodes, pods and Services ranges that do not overlap");
         }
     }
 }
@@ -258,10 +273,11 @@ fn check_sizes(
     nodes: u64,
     is_local: bool,
     has_pod_range: bool,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
     let addresses = |range: Ipv4Net| 1u64 << (32 - range.prefix_len());
-    // A local machine never gets the address that it had, so each needs two. Three go to the network itself.
+    // A local machine's replacement never reuses its address, so each machine needs two. The
+    // network itself takes three.
     let machines = addresses(network.nodes).saturating_sub(3) / if is_local { 2 } else { 1 };
     let ranges = if has_pod_range {
         addresses(network.pods) >> (32 - network.node_prefix)
@@ -275,33 +291,34 @@ fn check_sizes(
         if capacity < nodes {
             given(spec, names)
                 .invalid(
-                    found,
-                    format!("{range} fits {capacity} nodes, and the groups have up to {nodes}"),
+                    diagnostics,
+                    format!("{range} fits {capacity} nodes, but the groups may have up to {nodes}"),
                 )
                 .hint("use a larger range, or lower the groups' maxSize");
         }
     }
-    // The API server's own limit, and room for the DNS Service's address.
+    // The API server refuses a range larger than a /12, and a range smaller than a /28 has no room
+    // for the DNS Service's address.
     if !(12..=28).contains(&network.services.prefix_len()) {
         given(spec, SERVICE_FIELDS).invalid(
-            found,
+            diagnostics,
             format!("{} is not between /12 and /28", network.services),
         );
     }
-    // The controller manager's limit.
+    // The controller manager refuses to split the pods' range into more than 2^16 node ranges.
     if has_pod_range && network.pods.prefix_len() + 16 < network.node_prefix {
         let pods = network.pods;
-        let most = network.node_prefix - 16;
+        let shortest_prefix = network.node_prefix - 16;
         given(spec, &[POD_FIELDS, &[NODE_PREFIX]].concat())
             .invalid(
-                found,
+                diagnostics,
                 format!(
-                    "with a /{} for each node, the pods' range {pods} is larger than a /{most}",
+                    "with a /{} for each node, the pods' range {pods} is larger than a /{shortest_prefix}",
                     network.node_prefix
                 ),
             )
             .hint(format!(
-                "make podCIDR a /{most} or smaller, or lower {NODE_PREFIX}"
+                "make podCIDR a /{shortest_prefix} or smaller, or lower {NODE_PREFIX}"
             ));
     }
 }

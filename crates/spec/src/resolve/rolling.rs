@@ -1,4 +1,4 @@
-//! The limits of a roll.
+//! Resolves the limits of a rolling update: `maxSurge`, `maxUnavailable` and `maxConcurrentNodes`.
 
 use crate::diagnostic::{Code, Diagnostics};
 use crate::group::{Group, Role, RollingUpdate};
@@ -10,9 +10,9 @@ enum Limit {
     Percent(u32),
 }
 
-fn limit(field: &Field, found: &mut Diagnostics) -> Option<Limit> {
+fn limit(field: &Field, diagnostics: &mut Diagnostics) -> Option<Limit> {
     field.read(crate::fields::Type::Amount)?;
-    field.parse_with(found, |text| {
+    field.parse_with(diagnostics, |text| {
         let limit = match text.strip_suffix('%') {
             Some(percent) => percent
                 .parse()
@@ -31,28 +31,29 @@ fn limit(field: &Field, found: &mut Diagnostics) -> Option<Limit> {
     })
 }
 
-/// A percentage is rounded down, but never to nothing.
-fn at_least_one(limit: Limit, of: u32) -> u32 {
+/// Converts a limit to a number of nodes. A percentage is rounded down, but never to zero.
+fn at_least_one(limit: Limit, total: u32) -> u32 {
     match limit {
         Limit::Nodes(nodes) => nodes,
-        Limit::Percent(percent) => (of.saturating_mul(percent) / 100).max(1),
+        Limit::Percent(percent) => (total.saturating_mul(percent) / 100).max(1),
     }
 }
 
-/// Each field is the group's, or else the cluster's, as in kOps.
-pub(super) fn of_group(
+/// Resolves one group's limits. As in kOps, each field that the group does not set comes from the
+/// cluster.
+pub(super) fn for_group(
     group: &Group,
     section: &Field,
     cluster: &Field,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> RollingUpdate {
     let field = |name| {
         Some(section.get(name))
             .filter(Field::is_set)
             .unwrap_or(cluster.get(name))
     };
-    let surge = limit(&field("maxSurge"), found);
-    let unavailable = limit(&field("maxUnavailable"), found);
+    let surge = limit(&field("maxSurge"), diagnostics);
+    let unavailable = limit(&field("maxUnavailable"), diagnostics);
     let drain_and_terminate = field("drainAndTerminate").flag().unwrap_or(true);
     let is_zero = |limit| matches!(limit, Some(Limit::Nodes(0) | Limit::Percent(0)));
     if group.role == Role::ControlPlane {
@@ -60,8 +61,8 @@ pub(super) fn of_group(
             section
                 .get("maxSurge")
                 .invalid(
-                    found,
-                    "a control plane can't surge, because it has one etcd disk",
+                    diagnostics,
+                    "a control plane can't surge, because its etcd disk can be attached to only one machine",
                 )
                 .hint("remove it");
         }
@@ -69,26 +70,30 @@ pub(super) fn of_group(
             && unavailable.is_some_and(|limit| at_least_one(limit, group.size) != 1)
         {
             let message =
-                "maxUnavailable has no effect here: control planes go one at a time".into();
+                "maxUnavailable has no effect here: control planes are updated one at a time"
+                    .into();
             section
                 .get("maxUnavailable")
-                .report(found, Code::NoEffect, message);
+                .report(diagnostics, Code::NoEffect, message);
         }
         return RollingUpdate {
             drain_and_terminate,
             ..RollingUpdate::default()
         };
     }
-    let stays_whole = unavailable == Some(Limit::Nodes(0));
-    if stays_whole && is_zero(surge) {
+    let forbids_unavailable = unavailable == Some(Limit::Nodes(0));
+    if forbids_unavailable && is_zero(surge) {
         field("maxUnavailable")
-            .invalid(found, "maxSurge is 0 too, so no node could be replaced")
+            .invalid(
+                diagnostics,
+                "maxSurge is 0 too, so no node could be replaced",
+            )
             .hint("raise one of the two");
     }
     let max_surge = match surge {
         Some(Limit::Nodes(nodes)) => nodes,
         Some(Limit::Percent(percent)) => (group.size * percent).div_ceil(100),
-        None => stays_whole.into(),
+        None => forbids_unavailable.into(),
     };
     let max_unavailable = unavailable.map_or((max_surge == 0).into(), |limit| {
         at_least_one(limit, group.size)
@@ -100,15 +105,17 @@ pub(super) fn of_group(
     }
 }
 
-pub(super) fn max_concurrent(section: &Field, workers: u32, found: &mut Diagnostics) -> u32 {
-    // They are checked even if every group has its own.
-    let [field, ..] = ["maxConcurrentNodes", "maxSurge", "maxUnavailable"]
-        .map(|name| (section.get(name), limit(&section.get(name), found)));
-    if field.1 == Some(Limit::Nodes(0)) {
+pub(super) fn max_concurrent(section: &Field, workers: u32, diagnostics: &mut Diagnostics) -> u32 {
+    let field = section.get("maxConcurrentNodes");
+    let max_concurrent = limit(&field, diagnostics);
+    // The cluster's other limits are checked here too, because every group may override them.
+    for name in ["maxSurge", "maxUnavailable"] {
+        limit(&section.get(name), diagnostics);
+    }
+    if max_concurrent == Some(Limit::Nodes(0)) {
         field
-            .0
-            .invalid(found, "no node could be replaced")
+            .invalid(diagnostics, "with 0, no node could be replaced")
             .hint("use 1 or more");
     }
-    at_least_one(field.1.unwrap_or(Limit::Percent(10)), workers)
+    at_least_one(max_concurrent.unwrap_or(Limit::Percent(10)), workers)
 }

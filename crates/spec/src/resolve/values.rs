@@ -1,4 +1,4 @@
-//! Values that a component refuses when it starts, which is a costly place to learn of them.
+//! Reports values with which a component would refuse to start, before they reach a node.
 
 use crate::diagnostic::Diagnostics;
 use crate::fields::{Type, parse_duration};
@@ -18,17 +18,17 @@ const CHOICES: [(&str, &str); 5] = [
     ),
 ];
 
-/// `section` is any component's.
-pub(super) fn check(section: &Field, found: &mut Diagnostics) {
+/// Checks the section of any component. Fields that the component does not have are simply absent.
+pub(super) fn check(section: &Field, diagnostics: &mut Diagnostics) {
     for (name, choices) in CHOICES {
         let field = section.get(name);
         if let Some(word) = field
-            .word()
+            .nonempty_text()
             .filter(|word| !choices.split(", ").any(|choice| choice == word))
         {
             field.invalid_with(
-                found,
-                format!("{word:?} is not known"),
+                diagnostics,
+                format!("{word:?} is not a valid value"),
                 &format!("use one of {choices}"),
             );
         }
@@ -37,7 +37,7 @@ pub(super) fn check(section: &Field, found: &mut Diagnostics) {
         ["imageGCHighThresholdPercent", "imageGCLowThresholdPercent"].map(|name| section.get(name))
     {
         if field.count().is_some_and(|percent| percent > 100) {
-            field.invalid(found, "a percentage is at most 100");
+            field.invalid(diagnostics, "a percentage must be at most 100");
         }
     }
     for field in ["evictionHard", "evictionSoft"].map(|name| section.get(name)) {
@@ -46,11 +46,11 @@ pub(super) fn check(section: &Field, found: &mut Diagnostics) {
                 .is_some_and(|(_, amount)| Type::Amount.read(&amount.trim().into()).is_some())
         };
         if field
-            .word()
+            .nonempty_text()
             .is_some_and(|text| !text.split_terminator(',').all(is_threshold))
         {
             let hint = "write it like memory.available<100Mi,nodefs.available<10%";
-            field.invalid_with(found, "this is not a list of thresholds", hint);
+            field.invalid_with(diagnostics, "this is not a list of thresholds", hint);
         }
     }
     for (_, field) in ["kubeReserved", "systemReserved"]
@@ -58,26 +58,30 @@ pub(super) fn check(section: &Field, found: &mut Diagnostics) {
         .flat_map(|name| section.get(name).entries())
     {
         if field.is_set() && field.read(Type::Number).is_none() {
-            field.invalid_with(found, "this is not an amount", "write it like 100m or 1Gi");
+            field.invalid_with(
+                diagnostics,
+                "this is not an amount",
+                "write it like 100m or 1Gi",
+            );
         }
     }
-    let whole = section.get("shutdownGracePeriod");
+    let total = section.get("shutdownGracePeriod");
     let critical = section.get("shutdownGracePeriodCriticalPods");
     let length = |field: &Field| parse_duration(&field.text()?);
-    if length(&whole)
+    if length(&total)
         .zip(length(&critical))
-        .is_some_and(|(whole, critical)| critical > whole)
+        .is_some_and(|(total, critical)| critical > total)
     {
         critical.invalid_with(
-            found,
+            diagnostics,
             "it is longer than shutdownGracePeriod",
-            "shorten it: it is the last part of that",
+            "shorten it; it is the final part of shutdownGracePeriod",
         );
     }
 }
 
-/// For text that is otherwise free, and the items or entries of `field`.
-pub(super) fn refuse_placeholders(field: &Field, found: &mut Diagnostics) {
+/// Reports an unreplaced `${...}` in a field that takes any string, or in its items or entries.
+pub(super) fn refuse_placeholders(field: &Field, diagnostics: &mut Diagnostics) {
     let parts = field
         .items()
         .into_iter()
@@ -87,7 +91,7 @@ pub(super) fn refuse_placeholders(field: &Field, found: &mut Diagnostics) {
             text.split_once("${")
                 .is_some_and(|(_, rest)| rest.contains('}'))
         }) {
-            part.invalid(found, "it holds a placeholder");
+            part.invalid(diagnostics, "it contains a placeholder");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The version of Kubernetes.
+//! Resolves the cluster's Kubernetes version from the manifest, the lockfile and the channel.
 
 use crate::catalog::{self, Channel, ChannelName};
 use crate::diagnostic::{Code, Diagnostics};
@@ -7,16 +7,17 @@ use crate::manifest::Field;
 use crate::names::KubernetesVersion;
 use crate::platform::Platform;
 
-/// With whether the manifest says `portable`. A managed cluster's has patch 0, since its cloud chooses that.
+/// Returns the version, and whether the manifest says `portable`. A managed cluster's version has
+/// patch 0, because its cloud chooses the patch.
 pub(super) fn resolve(
     field: &Field,
     platform: Option<Platform>,
     (name, file): (&ChannelName, Option<&Channel>),
-    lock: Option<&Lockfile>,
-    found: &mut Diagnostics,
+    lockfile: Option<&Lockfile>,
+    diagnostics: &mut Diagnostics,
 ) -> (KubernetesVersion, bool) {
     let managed = platform.filter(|platform| platform.is_managed());
-    let running = lock.map(|lock| lock.kubernetes_version.clone());
+    let running = lockfile.map(|lockfile| lockfile.kubernetes_version.clone());
     let platform = platform.unwrap_or(Platform::Local);
     let stable = catalog::default_version_on(platform);
     let channel = file
@@ -30,7 +31,8 @@ pub(super) fn resolve(
         let first = patch
             .filter(|_| managed.is_none())
             .unwrap_or(KubernetesVersion::first_of(minor));
-        lock.and_then(|lock| lock.portable.clone())
+        lockfile
+            .and_then(|lockfile| lockfile.portable.clone())
             .or(running.clone().filter(|version| version.minor >= minor))
             .unwrap_or(first)
     };
@@ -42,10 +44,10 @@ pub(super) fn resolve(
     });
     if !field.is_set() && default.is_none() {
         field.report(
-            found,
+            diagnostics,
             Code::Missing,
             format!(
-                "{} is required, because the channel recommends none",
+                "{} is required, because the channel recommends no version",
                 field.path
             ),
         );
@@ -53,25 +55,25 @@ pub(super) fn resolve(
     let given = if is_portable {
         Some(portable())
     } else {
-        given(field, managed, &stable, found)
+        given(field, managed, &stable, diagnostics)
     };
     let version = given.or(default).unwrap_or_else(|| stable.clone());
     match (catalog::minor(&version), managed) {
         _ if running.as_ref() == Some(&version) => {}
-        (Err(error), _) => drop(
+        (Err(error), _) => {
             field
-                .report(found, Code::Invalid, error.0)
-                .hint(format!("the default is {stable}")),
-        ),
+                .report(diagnostics, Code::Invalid, error.0)
+                .hint(format!("the default is {stable}"));
+        }
         (_, Some(platform)) if catalog::offer(platform, version.minor).is_none() => {
             let message = format!(
-                "{platform} did not offer Kubernetes 1.{} on {}",
+                "{platform} did not offer Kubernetes 1.{} when Windlass's catalog was updated on {}",
                 version.minor,
                 catalog::offers().as_of
             );
             field
-                .report(found, Code::Risky, message)
-                .hint("`windlass get versions` lists what it did");
+                .report(diagnostics, Code::Risky, message)
+                .hint("`windlass get versions` lists the versions that it offered");
         }
         _ => {}
     }
@@ -82,7 +84,7 @@ fn given(
     field: &Field,
     managed: Option<Platform>,
     example: &KubernetesVersion,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Option<KubernetesVersion> {
     let text = field.text()?;
     let minor = text
@@ -95,17 +97,17 @@ fn given(
     let hint = format!("write all three numbers, as in {example}");
     let version: KubernetesVersion = text
         .parse()
-        .map_err(|error| field.invalid_with(found, error, &hint))
+        .map_err(|error| field.invalid_with(diagnostics, error, &hint))
         .ok()?;
     let Some(platform) = managed.filter(|_| version.major == 1) else {
         return Some(version);
     };
     let message = format!(
-        "the patch number of {} has no effect: {platform} chooses that",
+        "the patch number of {} has no effect: {platform} chooses the patch",
         field.path
     );
     field
-        .report(found, Code::NoEffect, message)
+        .report(diagnostics, Code::NoEffect, message)
         .hint(format!("write \"1.{}\"", version.minor));
     Some(KubernetesVersion::first_of(version.minor))
 }

@@ -1,7 +1,8 @@
 //! YAML as kubectl and kOps read it, through `sigs.k8s.io/yaml`.
 //!
-//! That library reads only the first document of a text, lets the last of two equal keys win, and types plain scalars
-//! by the rules of YAML 1.1. It also turns keys such as `n` and `on` into `false` and `true`; here they stay as written.
+//! That library reads only the first document of a text, lets the last of two equal keys win, and
+//! types plain scalars by the rules of YAML 1.1. It also turns keys such as `n` and `on` into
+//! `false` and `true`; here they stay as written.
 
 use std::collections::HashMap;
 
@@ -9,16 +10,17 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 use serde_saphyr::granit_parser::{ScalarStyle, Tag};
 
-use super::{Dialect, Places, Reader, join, split_first_document, to_string};
+use super::{Dialect, Positions, Reader, join, split_first_document, to_string};
 use crate::diagnostic::{Diagnostics, Source};
 use crate::names::InvalidValue;
 
 /// The first document of a text, with all that is needed to write the text back after a change.
 #[derive(Debug, Clone)]
 pub struct Document {
-    /// Null if the document is empty.
+    /// The document's contents. It is null if the document is empty.
     pub value: Value,
-    /// Each comment's line, with the [stable path](stable_paths) of the field that it belongs to, if there is one.
+    /// Each comment's line, with the [stable path](stable_paths) of the field that it belongs to,
+    /// if there is one.
     comments: Vec<(Option<String>, String)>,
     later_documents: String,
 }
@@ -28,13 +30,13 @@ impl Document {
         let (first, later_documents) = split_first_document(text);
         let Parsed {
             value,
-            places,
+            positions,
             comments,
         } = parse_one(first)?;
         let source = Source::new("", first.to_owned());
         let mut fields: Vec<(usize, String)> = stable_paths(&value)
             .into_iter()
-            .filter_map(|(path, stable_path)| Some((places.get(&path)?.key.start, stable_path)))
+            .filter_map(|(path, stable_path)| Some((positions.get(&path)?.key.start, stable_path)))
             .collect();
         fields.sort();
         // A comment belongs to the field on its own line, or else to the next one.
@@ -51,15 +53,19 @@ impl Document {
         })
     }
 
-    /// The text with the current `value`. Each comment goes above its field, or to the end if that field is gone.
+    /// The text with the current `value`. Each comment goes above its field, or to the end if that
+    /// field is gone.
     pub fn to_text(&self) -> Result<String, InvalidValue> {
         let plain = to_string(&self.value)?;
-        let places = parse_one(&plain)?.places;
+        let positions = parse_one(&plain)?.positions;
         let source = Source::new("", plain.clone());
         let line_of: HashMap<String, usize> = stable_paths(&self.value)
             .into_iter()
             .filter_map(|(path, stable_path)| {
-                Some((stable_path, source.line_at(places.get(&path)?.key.start).0))
+                Some((
+                    stable_path,
+                    source.line_at(positions.get(&path)?.key.start).0,
+                ))
             })
             .collect();
         let mut comments_above: HashMap<Option<usize>, Vec<&str>> = HashMap::new();
@@ -95,7 +101,7 @@ pub fn documents(text: &str) -> Result<Vec<Value>, InvalidValue> {
 
 struct Parsed {
     value: Value,
-    places: Places,
+    positions: Positions,
     comments: Comments,
 }
 
@@ -104,31 +110,32 @@ pub(super) type Comments = Vec<(usize, String)>;
 
 fn parse_one(text: &str) -> Result<Parsed, InvalidValue> {
     let (mut documents, comments) = parse(text)?;
-    let (value, places) = documents.pop().unwrap_or_default();
+    let (value, positions) = documents.pop().unwrap_or_default();
     Ok(Parsed {
         value,
-        places,
+        positions,
         comments,
     })
 }
 
-fn parse(text: &str) -> Result<(Vec<(Value, Places)>, Comments), InvalidValue> {
+fn parse(text: &str) -> Result<(Vec<(Value, Positions)>, Comments), InvalidValue> {
     let source = Source::new("", text.to_owned());
     let mut unused = Diagnostics::default();
     let mut reader = Reader::new(&source, Dialect::Go, &mut unused);
     let mut documents = Vec::new();
     // The message does not show the line itself, which may hold a key or a password.
-    reader.documents(&mut documents).map_err(|fault| {
+    reader.documents(&mut documents).map_err(|error| {
         InvalidValue(format!(
             "line {}: {}",
-            fault.line().unwrap_or(1),
-            fault.message
+            error.line().unwrap_or(1),
+            error.message
         ))
     })?;
     Ok((documents, reader.comments))
 }
 
-/// The path of each field, with one that names list items by their `name`, and so outlasts the removal of another item.
+/// Returns each field's path together with its stable path. A stable path identifies list items by
+/// their `name`, so it survives the removal of other items.
 fn stable_paths(root: &Value) -> Vec<(String, String)> {
     let mut paths = Vec::new();
     let mut pending = vec![(root, String::new(), String::new())];

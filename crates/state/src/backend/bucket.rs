@@ -1,4 +1,4 @@
-//! A bucket of S3, of a store like it, or of Google Cloud Storage.
+//! The backend for a bucket of S3, of an S3-compatible store, or of Google Cloud Storage.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -20,15 +20,16 @@ impl<T: ObjectStore + MultipartStore> Client for T {}
 pub(super) struct Bucket {
     scheme: String,
     name: String,
-    /// Empty, or with a `/` at its end.
+    /// The path inside the bucket. It is empty, or ends in `/`.
     root: String,
     access: Access,
-    /// With the region.
+    /// The client and the bucket's region, which are set up on first use.
     client: OnceCell<(Box<dyn Client>, Option<String>)>,
     pub uploaded_bytes: AtomicU64,
 }
 
-/// The library's own would keep a command silent for three minutes. These leave time to send a request again that has stalled.
+/// The library's defaults would keep a command silent for three minutes. These limits still leave
+/// time to resend a stalled request.
 pub(super) fn retries() -> RetryConfig {
     RetryConfig {
         max_retries: 5,
@@ -65,6 +66,7 @@ impl Bucket {
         self.scheme == "s3"
     }
 
+    /// Returns the client, connecting it if need be, and the object's full path in the bucket.
     pub async fn open(&self, path: &str) -> Result<(&dyn Client, Path), Error> {
         let connect = async || {
             if self.is_s3() {
@@ -84,7 +86,8 @@ impl Bucket {
         ))
     }
 
-    /// S3 compares entity tags, and Google generations.
+    /// Picks the value that conditional writes compare: the ETag on S3, and the generation on
+    /// Google Cloud Storage.
     fn version(
         &self,
         tag: Option<String>,
@@ -96,7 +99,8 @@ impl Bucket {
             .ok_or_else(|| Error::at(self.place(path))("the store gives objects no version"))
     }
 
-    /// `None` if the object is not there. A bucket that is not there is an error.
+    /// Converts the library's result. A missing object gives `None`, and a missing bucket is an
+    /// error.
     pub fn found<T>(
         &self,
         path: &str,
@@ -118,7 +122,10 @@ impl Bucket {
         let cause = match (&error, between("<Code>", "</Code>")) {
             (_, Some("NoSuchBucket")) => {
                 let message = format!("there is no bucket {}", self.name);
-                let cause = hinted(message, "make it first; Windlass never does");
+                let cause = hinted(
+                    message,
+                    "create the bucket first; Windlass never creates one",
+                );
                 return Err(Error::at(self.place(path))(cause));
             }
             (object_store::Error::NotFound { .. }, _) => return Ok(None),
@@ -139,7 +146,8 @@ impl Bucket {
         Err(Error::at(self.place(path))(cause))
     }
 
-    /// For a call that needs no object to exist, such as a write, to which "not found" is a failure.
+    /// Converts the result of a call that needs no existing object, such as a write. For such a
+    /// call "not found" is a failure.
     pub fn required<T>(&self, path: &str, result: object_store::Result<T>) -> Result<T, Error> {
         self.found(path, result)?
             .ok_or_else(|| Error::at(self.place(path))("the store answers 404 Not Found"))
@@ -153,6 +161,10 @@ impl Bucket {
 
 #[async_trait]
 impl Backend for Bucket {
+    fn is_s3(&self) -> bool {
+        Bucket::is_s3(self)
+    }
+
     fn place(&self, path: &str) -> String {
         format!("{}://{}/{}{path}", self.scheme, self.name, self.root)
             .trim_end_matches('/')
@@ -184,7 +196,8 @@ impl Backend for Bucket {
         let (client, location) = self.open(path).await?;
         let mode = match expected.map(Version::text) {
             None => PutMode::Create,
-            // MinIO takes a condition on an object that is gone as met.
+            // MinIO treats a condition on a deleted object as met, so the object is looked for
+            // first.
             Some(_)
                 if self.is_s3() && self.found(path, client.head(&location).await)?.is_none() =>
             {

@@ -1,4 +1,5 @@
-//! A folder on this host. Writers take turns by a lock on the folder that they write in.
+//! The backend for a directory on this host. A conditional write holds an `flock` on its file's
+//! directory.
 
 use std::fs::{self, File};
 use std::io;
@@ -29,22 +30,22 @@ impl Folder {
     }
 }
 
-/// The turn at the folder of `path`, if the file is at the `expected` version.
-fn turn_if(path: &Path, expected: Option<&Version>) -> io::Result<Option<File>> {
+/// Locks the directory of `path`, and returns the lock if the file is at the `expected` version.
+fn lock_if_unchanged(path: &Path, expected: Option<&Version>) -> io::Result<Option<File>> {
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     loop {
-        // Whoever had the turn before may have removed the folder.
-        let Some(turn) = if_present(make_folder(folder).and_then(|()| File::open(folder)))? else {
+        // The previous holder of the lock may have removed the directory.
+        let Some(lock) = if_present(make_folder(folder).and_then(|()| File::open(folder)))? else {
             continue;
         };
-        turn.lock()?;
+        lock.lock()?;
         if if_present(fs::metadata(folder))?.map(|found| found.ino())
-            == Some(turn.metadata()?.ino())
+            != Some(lock.metadata()?.ino())
         {
-            return Ok(
-                (if_present(fs::read(path))?.map(Version).as_ref() == expected).then_some(turn),
-            );
+            continue;
         }
+        let found = if_present(fs::read(path))?.map(Version);
+        return Ok((found.as_ref() == expected).then_some(lock));
     }
 }
 
@@ -71,7 +72,7 @@ impl Backend for Folder {
         expected: Option<&Version>,
     ) -> Result<Option<Version>, Error> {
         self.with(path, |path| {
-            let Some(_turn) = turn_if(path, expected)? else {
+            let Some(_lock) = lock_if_unchanged(path, expected)? else {
                 return Ok(None);
             };
             write_atomically(path, bytes).map(|()| Some(Version(bytes.into())))
@@ -105,11 +106,11 @@ impl Backend for Folder {
 
     async fn remove_if(&self, path: &str, expected: &Version) -> Result<bool, Error> {
         self.with(path, |path| {
-            let Some(_turn) = turn_if(path, Some(expected))? else {
+            let Some(_lock) = lock_if_unchanged(path, Some(expected))? else {
                 return Ok(false);
             };
             fs::remove_file(path)?;
-            // As in a bucket, a folder goes with its last file.
+            // As in a bucket, a directory disappears with its last file.
             let _ = path.parent().map(fs::remove_dir);
             Ok(true)
         })

@@ -1,7 +1,7 @@
 //! Finding Google's credentials, for its buckets and for its other services.
 //!
-//! The variables and their order are those of Google's provider for Terraform, so that Windlass and the OpenTofu that
-//! it runs act as the same principal.
+//! The variables and their order are those of Google's provider for Terraform, so that Windlass and
+//! the OpenTofu that it runs act as the same principal.
 
 use std::fmt;
 use std::time::Duration;
@@ -27,7 +27,8 @@ use crate::Cause;
 pub const GOOGLE_LOGIN_HINT: &str =
     "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS";
 
-/// Each holds a credentials file's path or its contents. The first that is set counts.
+/// Each of these variables holds a credentials file's path or its contents. The first one that is
+/// set is used.
 const FILE_VARIABLES: [&str; 4] = [
     "GOOGLE_CREDENTIALS",
     "GOOGLE_CLOUD_KEYFILE_JSON",
@@ -37,7 +38,8 @@ const FILE_VARIABLES: [&str; 4] = [
 const GCLOUD_FILE: &str = ".config/gcloud/application_default_credentials.json";
 const METADATA_SERVER: &str = "169.254.169.254";
 
-/// The library sets no time-out of its own. A credentials file may name a program that takes a while to give a token.
+/// The library sets no timeout of its own. A credentials file may name a command that takes a while
+/// to print a token.
 const TOKEN_TIMEOUT: Duration = Duration::from_secs(60);
 /// Outside Google's cloud the address usually does not answer at all.
 const METADATA_TIMEOUT: Duration = Duration::from_secs(10);
@@ -55,7 +57,7 @@ pub struct GoogleLogin {
     source: Source,
     /// The service account that is impersonated with the credentials of `source`.
     impersonated: Option<String>,
-    /// They cache their token, and renew it before it expires.
+    /// The library's credentials cache their token, and renew it before it expires.
     credentials: Mutex<Option<AccessTokenCredentials>>,
 }
 
@@ -75,7 +77,7 @@ impl GoogleLogin {
         })
     }
 
-    /// An access token that has not expired.
+    /// Returns an access token that has not expired.
     pub async fn token(&self) -> Result<String, Cause> {
         let limit = match (&self.source, &self.impersonated) {
             (Source::MetadataServer(_), None) => METADATA_TIMEOUT,
@@ -84,7 +86,8 @@ impl GoogleLogin {
         let mut cached = self.credentials.lock().await;
         let mut backoff = Backoff::with_attempts(ATTEMPTS);
         loop {
-            // The library remembers a failure, some kinds for good, so credentials that have failed are made anew.
+            // The library caches a failure, some kinds forever, so credentials that have failed are
+            // built again.
             let credentials = match cached.take() {
                 Some(credentials) => credentials,
                 None => self.build().map_err(|cause| self.failure(cause))?,
@@ -209,7 +212,7 @@ impl Source {
     }
 }
 
-/// An access token that the user has got elsewhere.
+/// An access token that the operator has set in `GOOGLE_OAUTH_ACCESS_TOKEN`.
 struct FixedToken(String);
 
 impl fmt::Debug for FixedToken {

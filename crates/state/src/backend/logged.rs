@@ -47,6 +47,10 @@ impl Backend for Logged {
         self.0.on_this_host(path)
     }
 
+    fn is_s3(&self) -> bool {
+        self.0.is_s3()
+    }
+
     fn takes_files(&self) -> bool {
         self.0.takes_files()
     }

@@ -1,11 +1,12 @@
-//! The kinds of store, as bytes under paths.
+//! The backends, which store bytes under paths: a directory, a bucket, Vault, or files on other
+//! machines.
 
 mod bucket;
 mod folder;
 mod google;
 mod google_login;
 mod logged;
-mod remembering;
+mod read_cache;
 mod remote;
 mod s3;
 mod s3_region;
@@ -23,15 +24,16 @@ use async_trait::async_trait;
 pub(crate) use folder::Folder;
 pub use google_login::{GOOGLE_LOGIN_HINT, GoogleLogin};
 pub(crate) use logged::Logged;
-pub(crate) use remembering::Remembering;
-pub(crate) use remote::{Elsewhere, Followed};
+pub(crate) use read_cache::ReadCache;
+pub(crate) use remote::{Followed, RemoteBackend};
 pub use remote::{Follower, Remote};
 pub use s3::{s3_bucket_region, s3_custom_endpoint};
 pub(crate) use transfer::upload_target;
 
 use crate::Error;
 
-/// What a document was when it was read. It may be secret, so it has no `Debug`.
+/// The version that a document had when it was read. It has no `Debug`, because in a directory it
+/// is the document's contents, which may be secret.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Version(Vec<u8>);
 
@@ -46,20 +48,21 @@ impl Version {
     }
 }
 
-/// How stores are reached and read.
+/// The credentials and settings with which stores are opened.
 #[derive(Clone, Default)]
 pub struct Access {
     /// The environment, which holds addresses and credentials.
     pub variables: BTreeMap<String, String>,
-    /// Read what a newer Windlass wrote in a format that this one knows.
+    /// Whether to read what a newer Windlass wrote, if this one knows the format.
     pub allow_newer: bool,
     pub kms: Option<Arc<dyn windlass_pki::Kms>>,
-    /// Whether the well-known address of Google's metadata server is asked when there are no other credentials.
+    /// Whether the well-known address of Google's metadata server is asked when there are no other
+    /// credentials.
     pub may_ask_google_metadata: bool,
 }
 
 impl Access {
-    /// An empty one counts as unset.
+    /// Returns an environment variable. An empty one counts as unset.
     pub fn variable(&self, name: &str) -> Option<String> {
         self.variables
             .get(name)
@@ -68,7 +71,7 @@ impl Access {
     }
 }
 
-/// What storing a file does to one of the same name.
+/// What an upload does if a file with that name exists.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum IfExists {
     Keep,
@@ -77,24 +80,32 @@ pub enum IfExists {
 
 const HOLDS_NO_FILES: &str = "this kind of store holds only text, and no files";
 
-/// A path is relative to the store's root. That of a folder is empty or ends in `/`.
+/// One kind of store. Each path is relative to the store's root, and that of a directory is empty
+/// or ends in `/`.
 #[async_trait]
 pub trait Backend: Send + Sync {
-    /// The path or URL, for people.
+    /// Returns the full path or URL, for messages.
     fn place(&self, path: &str) -> String;
 
+    /// Returns the local path, if the store is a directory on this host.
     fn on_this_host(&self, _path: &str) -> Option<PathBuf> {
         None
     }
 
-    /// Otherwise it holds only text.
+    /// Whether the store is an S3 bucket. Unlike [`Self::region`], this makes no call.
+    fn is_s3(&self) -> bool {
+        false
+    }
+
+    /// Whether the store can hold large binary files, and not only text.
     fn takes_files(&self) -> bool {
         true
     }
 
     async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Version)>, Error>;
 
-    /// Writes in one step, if the document is still at `expected`, or still absent. `None` says that it was not.
+    /// Writes atomically if the document is still at `expected`, or still absent if that is `None`.
+    /// Returns `None` if the condition failed.
     async fn put(
         &self,
         path: &str,
@@ -102,21 +113,18 @@ pub trait Backend: Send + Sync {
         expected: Option<&Version>,
     ) -> Result<Option<Version>, Error>;
 
-    /// Writes over whatever is there. A bucket needs no right to read for that.
+    /// Writes without a condition. In a bucket, that needs no permission to read.
     async fn overwrite(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
-        while self
-            .put(
-                path,
-                bytes,
-                self.get(path).await?.map(|(_, version)| version).as_ref(),
-            )
-            .await?
-            .is_none()
-        {}
-        Ok(())
+        loop {
+            let version = self.get(path).await?.map(|(_, version)| version);
+            if self.put(path, bytes, version.as_ref()).await?.is_some() {
+                return Ok(());
+            }
+        }
     }
 
-    /// Fails if the store accepts a write of `bytes` to the document at `path` under a condition that is not met.
+    /// Fails if the store accepts a write of `bytes` to the document at `path` under a condition
+    /// that is not met.
     async fn check_conditions(&self, _path: &str, _bytes: &[u8]) -> Result<(), Error> {
         Ok(())
     }
@@ -131,12 +139,13 @@ pub trait Backend: Send + Sync {
         Err(Error::at(self.place(path))(HOLDS_NO_FILES))
     }
 
-    /// Copies a file of any size to `target`, in bounded memory and in one step. Returns false if there is none.
+    /// Copies a file of any size to `target`, in bounded memory and in one step. Returns false if
+    /// there is none.
     async fn get_file(&self, path: &str, _target: &Path) -> Result<bool, Error> {
         Err(Error::at(self.place(path))(HOLDS_NO_FILES))
     }
 
-    /// How much of large files has been sent to a bucket so far.
+    /// How many bytes of large files have been sent to a bucket so far.
     fn uploaded_bytes(&self) -> u64 {
         0
     }
@@ -146,20 +155,21 @@ pub trait Backend: Send + Sync {
         Duration::ZERO
     }
 
-    /// Of an S3 bucket.
+    /// Returns the region, if the store is an S3 bucket.
     async fn region(&self) -> Result<Option<String>, Error> {
         Ok(None)
     }
 
-    /// Already gone is success.
+    /// Deletes a file. It is no error if the file does not exist.
     async fn remove(&self, path: &str) -> Result<(), Error>;
 
-    /// Returns false, and does nothing, if the document is at another version or the store can't tell in one step.
+    /// Deletes a document that is still at `expected`. It returns false, and does nothing, if the
+    /// version differs or the store has no conditional delete.
     async fn remove_if(&self, _path: &str, _expected: &Version) -> Result<bool, Error> {
         Ok(false)
     }
 
-    /// The names in a folder. Those of folders end in `/`.
+    /// Returns the names in a directory. Those of directories end in `/`.
     async fn list(&self, folder: &str) -> Result<Vec<String>, Error>;
 
     async fn remove_folder(&self, folder: &str) -> Result<(), Error> {
@@ -185,7 +195,7 @@ impl fmt::Debug for dyn Backend {
     }
 }
 
-/// Makes no call, and needs no credentials yet.
+/// Chooses the backend for a location. It makes no call, and needs no credentials yet.
 pub(crate) fn open(location: &str, access: &Access) -> Result<Arc<dyn Backend>, Error> {
     let unsupported = || Error::UnsupportedStore(location.to_owned());
     Ok(

@@ -1,4 +1,5 @@
-//! Files that are on machines which can't reach the store.
+//! Backends for machines that can't reach the store: one for files on those machines, and one that
+//! forwards each change to them.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,40 +10,42 @@ use async_trait::async_trait;
 use super::{Backend, IfExists, Version};
 use crate::{Cause, Error};
 
-/// A folder on other machines. Only the lease's holder writes there, so no write has a condition.
+/// A directory on other machines. Only the lease's holder writes there, so no write has a
+/// condition.
 #[async_trait]
 pub trait Remote: Send + Sync {
     fn place(&self, path: &str) -> String;
 
     async fn get(&self, path: &str) -> Result<Option<Vec<u8>>, Cause>;
 
-    /// `None` removes the file.
+    /// Writes a file, or deletes it if `bytes` is `None`.
     async fn set(&self, path: &str, bytes: Option<&[u8]>) -> Result<(), Cause>;
 
-    /// Copies a file of any size to `target`, in bounded memory and in one step. Returns false if there is none.
+    /// Copies a file of any size to `target`, in bounded memory and in one step. Returns false if
+    /// there is none.
     async fn get_file(&self, path: &str, target: &Path) -> Result<bool, Cause>;
 
     /// Sends a file of any size, in bounded memory.
     async fn put_file(&self, path: &str, source: &Path) -> Result<(), Cause>;
 
-    /// The names of the files in a folder.
+    /// Returns the names of the files in a directory.
     async fn list(&self, folder: &str) -> Result<Vec<String>, Cause>;
 }
 
-/// Hears of each change to a prefix, once the store has it.
+/// A listener that is told of each change to a prefix, after the store has accepted it.
 #[async_trait]
 pub trait Follower: Send + Sync {
-    /// `None` says that the file is removed.
+    /// Reports a written document, or a deleted one if `bytes` is `None`.
     async fn changed(&self, path: &str, bytes: Option<&[u8]>) -> Result<(), Cause>;
 
-    /// For a file of any size, whose contents are at `source`.
+    /// Reports a stored file of any size, whose contents are at `source`.
     async fn added_file(&self, path: &str, source: &Path) -> Result<(), Cause>;
 }
 
-pub(crate) struct Elsewhere(pub Arc<dyn Remote>);
+pub(crate) struct RemoteBackend(pub Arc<dyn Remote>);
 
 #[async_trait]
-impl Backend for Elsewhere {
+impl Backend for RemoteBackend {
     fn place(&self, path: &str) -> String {
         self.0.place(path)
     }
@@ -105,13 +108,13 @@ impl Backend for Elsewhere {
 
 pub(crate) struct Followed {
     pub inner: Arc<dyn Backend>,
-    /// The follower hears paths below this one.
+    /// The follower is given paths relative to this one.
     pub root: String,
     pub follower: Arc<dyn Follower>,
 }
 
 impl Followed {
-    async fn tell(&self, path: &str, bytes: Option<&[u8]>) -> Result<(), Error> {
+    async fn notify(&self, path: &str, bytes: Option<&[u8]>) -> Result<(), Error> {
         let below = path.strip_prefix(&self.root).unwrap_or(path);
         self.follower
             .changed(below, bytes)
@@ -130,6 +133,10 @@ impl Backend for Followed {
         self.inner.on_this_host(path)
     }
 
+    fn is_s3(&self) -> bool {
+        self.inner.is_s3()
+    }
+
     fn takes_files(&self) -> bool {
         self.inner.takes_files()
     }
@@ -146,7 +153,7 @@ impl Backend for Followed {
     ) -> Result<Option<Version>, Error> {
         let version = self.inner.put(path, bytes, expected).await?;
         if version.is_some() {
-            self.tell(path, Some(bytes)).await?;
+            self.notify(path, Some(bytes)).await?;
         }
         Ok(version)
     }
@@ -174,7 +181,7 @@ impl Backend for Followed {
 
     async fn remove(&self, path: &str) -> Result<(), Error> {
         self.inner.remove(path).await?;
-        self.tell(path, None).await
+        self.notify(path, None).await
     }
 
     async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {

@@ -1,4 +1,5 @@
-//! Finding S3's address, region and credentials as AWS's own tools do, or from kOps' `S3_*` variables.
+//! Finding S3's address, region and credentials as AWS's own tools do, or from kOps' `S3_*`
+//! variables.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -21,6 +22,8 @@ use super::{Access, s3_region};
 use crate::{Cause, Error};
 
 const DEFAULT_REGION: &str = "us-east-1";
+/// Credentials are renewed this long before they expire, so that they don't expire during a
+/// request.
 const REFRESH_BEFORE: Duration = Duration::from_secs(120);
 
 pub(super) async fn connect(
@@ -69,7 +72,8 @@ pub(super) async fn connect(
     ))
 }
 
-/// The region of a bucket in the partition of `near_region`. `None` if S3 names none, as for a bucket that does not exist.
+/// Looks up the region of a bucket in the partition of `near_region`. Returns `None` if S3 names
+/// none, as for a bucket that does not exist.
 pub async fn s3_bucket_region(
     bucket: &str,
     near_region: &str,
@@ -95,7 +99,8 @@ async fn sdk_config(access: &Access) -> Option<SdkConfig> {
     if static_keys(access).is_some() {
         return None;
     }
-    // Not the default chain, which would wait for a metadata service on every laptop.
+    // The SDK's default chain is avoided, because it would wait for a metadata service on every
+    // laptop.
     let regions =
         RegionProviderChain::first_try(access.variable("AWS_REGION").map(aws_config::Region::new))
             .or_else(EnvironmentVariableRegionProvider::new())
@@ -116,7 +121,7 @@ fn configured_region(access: &Access, config: Option<&SdkConfig>) -> String {
         .unwrap_or(DEFAULT_REGION.into())
 }
 
-/// The URL at which the operator has told us to reach S3, if there is one.
+/// Returns the S3 endpoint that the operator has configured, if there is one.
 pub fn s3_custom_endpoint(access: &Access, config: Option<&SdkConfig>) -> Option<String> {
     let from_sdk = config.and_then(SdkConfig::endpoint_url).map(str::to_owned);
     let url = access
@@ -138,7 +143,7 @@ fn no_credentials(cause: Option<String>) -> Hinted {
     )
 }
 
-/// The SDK's chain of providers, which remembers nothing by itself.
+/// The SDK's chain of credential providers, with a cache, which it does not have by itself.
 #[derive(Debug)]
 struct Chain {
     provider: SharedCredentialsProvider,

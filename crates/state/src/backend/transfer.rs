@@ -1,8 +1,8 @@
 //! Moving large files to and from a bucket, a part at a time.
 //!
-//! A bucket bills for the parts of an unfinished multipart upload until somebody aborts it. Listing such uploads needs
-//! rights on the whole bucket, which nodes don't have. So each upload keeps its id in a marker object beside its
-//! target, from which a later upload or a deletion aborts it.
+//! A bucket bills for the parts of an unfinished multipart upload until somebody aborts it. Listing
+//! such uploads needs rights on the whole bucket, which nodes don't have. So each upload keeps its
+//! id in a marker object beside its target, from which a later upload or a deletion aborts it.
 
 use std::io::Write;
 use std::path::Path;
@@ -22,23 +22,26 @@ use super::transport::FileBody;
 use super::{Backend, IfExists};
 use crate::{AtomicFile, Error};
 
-/// One part is in memory at a time. S3 and Cloud Storage want at least 5 MiB in each but the last.
+/// One part is in memory at a time. S3 and Cloud Storage need at least 5 MiB in each part but the
+/// last.
 const PART_BYTES: u64 = 8 << 20;
-const MOST_PARTS: u64 = 10_000;
+const MAX_PARTS: u64 = 10_000;
 /// How often in a row a transfer may fail without having made progress.
 const ATTEMPTS: u32 = 6;
 
 const MARKER_ENDING: &str = ".upload";
 const REFRESH_MARKER_EVERY: Duration = Duration::from_secs(300);
-/// An upload whose marker is older than this, by the store's clock, belongs to a process that has ended.
+/// An upload whose marker is older than this, by the store's clock, belongs to a process that has
+/// ended.
 const ABANDONED_AFTER_SECONDS: i64 = 3600;
 
-/// A path's folder, with its `/`, and its name.
+/// Splits a path into its directory, with the `/`, and its name.
 fn split(path: &str) -> (&str, &str) {
     path.split_at(path.rfind('/').map_or(0, |slash| slash + 1))
 }
 
-/// It starts with a dot, so that a prefix does not list it.
+/// Returns the path for a new marker. Its name starts with a dot, so that a prefix does not list
+/// it.
 fn new_marker(target: &str) -> String {
     let (folder, name) = split(target);
     format!(
@@ -47,7 +50,7 @@ fn new_marker(target: &str) -> String {
     )
 }
 
-/// The object that is being uploaded, if `path` is a marker.
+/// Returns the path of the object that is being uploaded, if `path` is a marker.
 pub(crate) fn upload_target(path: &str) -> Option<String> {
     let (folder, name) = split(path);
     let (target, random) = name
@@ -68,7 +71,8 @@ fn is_transient(error: &object_store::Error) -> bool {
     ) && !error.to_string().contains("NoSuchUpload")
 }
 
-/// The library stops retrying some time after a request began, and on a slow line one part takes longer than that.
+/// The library stops retrying some time after a request began, and on a slow connection one part
+/// takes longer than that.
 async fn with_retries<T, F>(request: impl Fn() -> F) -> object_store::Result<T>
 where
     F: Future<Output = object_store::Result<T>>,
@@ -98,7 +102,8 @@ impl Bucket {
             return Ok(());
         }
         let outcome = self.upload_large(path, source, size).await;
-        // The answer to the last request may have been lost, or another writer may have finished the same file.
+        // The answer to the last request may have been lost, or another writer may have finished
+        // the same file.
         if outcome.is_err()
             && if_exists == IfExists::Keep
             && self.size(path).await.ok() == Some(Some(size))
@@ -111,7 +116,8 @@ impl Bucket {
     async fn upload_large(&self, path: &str, source: &Path, size: u64) -> Result<(), Error> {
         let (client, location) = self.open(path).await?;
         let id = match client.create_multipart(&location).await {
-            // On Cloud Storage, multipart uploads have permissions of their own, which a custom role may lack.
+            // On Cloud Storage, multipart uploads have permissions of their own, which a custom
+            // role may lack.
             Err(object_store::Error::PermissionDenied { .. }) if !self.is_s3() => {
                 let mut options = PutOptions::from(PutMode::Overwrite);
                 options.extensions.insert(FileBody {
@@ -144,7 +150,7 @@ impl Bucket {
     ) -> Result<(), Error> {
         self.overwrite(marker, id.as_bytes()).await?;
         let mut marked_at = Instant::now();
-        let rivals = self
+        let competing = self
             .abort_abandoned_uploads(path, marker)
             .await
             .unwrap_or_default();
@@ -153,7 +159,7 @@ impl Bucket {
         let mut file = tokio::fs::File::open(source)
             .await
             .map_err(Error::at(source.display()))?;
-        let part_bytes = PART_BYTES.max(size.div_ceil(MOST_PARTS));
+        let part_bytes = PART_BYTES.max(size.div_ceil(MAX_PARTS));
         let mut parts = Vec::new();
         for index in 0..size.div_ceil(part_bytes) {
             let mut bytes = vec![0; part_bytes.min(size - index * part_bytes) as usize];
@@ -177,17 +183,18 @@ impl Bucket {
         let completed =
             with_retries(|| client.complete_multipart(&location, id, parts.clone())).await;
         self.required(path, completed)?;
-        for rival in rivals {
-            let _ = self.remove(&rival).await;
+        for competing_marker in competing {
+            let _ = self.remove(&competing_marker).await;
         }
         Ok(())
     }
 
-    /// Returns the markers of the other recent uploads to `path`, which are of no use once this one is complete.
+    /// Aborts the uploads in the directory whose markers are old. Returns the markers of the other
+    /// recent uploads to `path`, which are of no use once this one is complete.
     async fn abort_abandoned_uploads(
         &self,
         path: &str,
-        own_marker: &str,
+        this_marker: &str,
     ) -> Result<Vec<String>, Error> {
         let folder = split(path).0;
         let (client, location) = self.open(folder).await?;
@@ -197,21 +204,21 @@ impl Bucket {
             let name = object.location.filename().unwrap_or_default();
             objects.push((format!("{folder}{name}"), object.last_modified.timestamp()));
         }
-        let Some(&(_, now)) = objects.iter().find(|(other, _)| other == own_marker) else {
+        let Some(&(_, now)) = objects.iter().find(|(other, _)| other == this_marker) else {
             return Ok(Vec::new());
         };
-        let mut rivals = Vec::new();
+        let mut competing = Vec::new();
         for (marker, modified) in objects {
             let Some(target) = upload_target(&marker) else {
                 continue;
             };
             if now - modified > ABANDONED_AFTER_SECONDS {
                 self.remove(&marker).await?;
-            } else if target == path && marker != own_marker {
-                rivals.push(marker);
+            } else if target == path && marker != this_marker {
+                competing.push(marker);
             }
         }
-        Ok(rivals)
+        Ok(competing)
     }
 
     /// Aborts the upload that the object at `path` stands for, if it is a marker.
@@ -229,7 +236,7 @@ impl Bucket {
     async fn abort(&self, path: &str, id: &MultipartId) -> Result<(), Error> {
         let (client, location) = self.open(path).await?;
         match client.abort_multipart(&location, id).await {
-            // Lacking this right must not keep a cluster from being deleted.
+            // Lacking this permission must not keep a cluster from being deleted.
             Err(object_store::Error::PermissionDenied { .. }) => Ok(()),
             aborted => self.found(path, aborted).map(drop),
         }
@@ -242,7 +249,8 @@ impl Bucket {
             .map(|object| object.size))
     }
 
-    /// Returns false if there is no such object. After a broken connection it goes on where it has stopped.
+    /// Downloads an object, and resumes after a broken connection. Returns false if there is no
+    /// such object.
     pub(super) async fn download(&self, path: &str, target: &Path) -> Result<bool, Error> {
         let (client, location) = self.open(path).await?;
         let Some(mut response) = self.found(path, client.get(&location).await)? else {

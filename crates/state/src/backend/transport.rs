@@ -1,4 +1,5 @@
-//! The HTTP client of buckets. It times out on a lack of progress, and it waits when the store says to slow down.
+//! The HTTP client for buckets. It times out when no data moves, and it backs off when the store
+//! throttles it.
 
 use std::io;
 use std::path::PathBuf;
@@ -27,13 +28,15 @@ use windlass_retry::Backoff;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A request fails once no byte has moved for this long, however long it has run.
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long a throttled request is sent again. It is half of the lease's term, so that a renewal is not held up for good.
+/// How long a throttled request is retried. This is half of the lease's term, so that one throttled
+/// renewal can't use all of it.
 const THROTTLE_TIMEOUT: Duration = Duration::from_secs(30);
 const CHUNK_BYTES: usize = 64 << 10;
-/// The most that the kernel's and hyper's buffers take without the network having carried it.
+/// The most that the kernel's and hyper's buffers accept before the network has carried any of it.
 const BUFFERED_MIB: u64 = 4;
 
-/// As an extension of a request, it replaces the body with the contents of a file. The body must not be signed.
+/// As an extension of a request, it replaces the body with the contents of a file. The body must
+/// not be signed.
 #[derive(Debug, Clone)]
 pub(super) struct FileBody {
     pub path: PathBuf,
@@ -58,7 +61,7 @@ impl HttpConnector for Connector {
     }
 }
 
-/// Without compression, since an object's size comes from `Content-Length`.
+/// Compression is off, because an object's size is taken from `Content-Length`.
 fn client_builder() -> reqwest::ClientBuilder {
     reqwest::Client::builder()
         .user_agent(concat!("windlass/", env!("CARGO_PKG_VERSION")))
@@ -99,7 +102,8 @@ impl HttpService for Transport {
                 return Ok(HttpResponse::from_parts(response_head, answer.into()));
             }
             if !backoff.wait(&status).await {
-                // Not as a response, since the library takes any 409 for an object that exists.
+                // This is returned as an error, because the library takes any 409 response to mean
+                // that the object exists.
                 return Err(HttpError::new_boxed(
                     HttpErrorKind::Unknown,
                     format!("{status}: {text}").into(),
@@ -109,10 +113,12 @@ impl HttpService for Transport {
     }
 }
 
-/// Whether the store has not carried out the request, and documents that it should be sent again later.
+/// Whether the store has not carried out the request, and documents that it should be sent again
+/// later.
 ///
-/// Cloud Storage answers 429 to more than one write a second to an object. S3 answers 503 `SlowDown` while it scales, and
-/// 409 to a conditional write that has raced with another request, which does not say that the condition has failed.
+/// Cloud Storage answers 429 to more than one write a second to an object. S3 answers 503
+/// `SlowDown` while it scales, and 409 to a conditional write that has raced with another request,
+/// which does not say that the condition has failed.
 fn asks_to_retry(status: StatusCode, body: &str) -> bool {
     let codes = ["SlowDown", "ConditionalRequestConflict", "OperationAborted"];
     status == StatusCode::TOO_MANY_REQUESTS
@@ -151,7 +157,8 @@ impl Transport {
             ));
         }
 
-        // Progress shows only when the buffers take more, so a slow line gets time to empty them.
+        // Progress shows only when the buffers accept more, so a slow connection gets time to empty
+        // them.
         let limit = self.stall_timeout * (1 + (size >> 20).min(BUFFERED_MIB) as u32);
         let mut sending = pin!(request.send());
         let response = loop {
@@ -188,8 +195,9 @@ fn chunks_of_file(file: tokio::fs::File) -> BoxStream<'static, io::Result<Bytes>
     .boxed()
 }
 
-/// The library sends a request again after an error of the kind `Request`, even a conditional write. That is safe,
-/// because [`Prefix::write`](crate::Prefix::write) recognises its own first attempt.
+/// The library sends a request again after an error of the kind `Request`, even a conditional
+/// write. That is safe, because [`Prefix::write`](crate::Prefix::write) recognises its own first
+/// attempt.
 fn failed(error: reqwest::Error) -> HttpError {
     let kind = if error.is_builder() {
         HttpErrorKind::Unknown
@@ -210,7 +218,7 @@ fn stalled(limit: Duration) -> HttpError {
 struct WatchedBody {
     body: reqwest::Body,
     limit: Duration,
-    /// It runs only while the reader waits.
+    /// The timer runs only while the reader waits.
     timer: Option<Pin<Box<Sleep>>>,
 }
 
@@ -251,8 +259,8 @@ mod tests {
     const LIMIT: Duration = Duration::from_millis(400);
     const STEP: Duration = Duration::from_millis(50);
 
-    /// Makes one request to a server that runs `serve` once it has read the head. Both are on one thread, so a busy
-    /// host holds up both alike.
+    /// Makes one request to a server that runs `serve` once it has read the head. Both are on one
+    /// thread, so a busy host holds up both alike.
     async fn exchange(
         body: Vec<u8>,
         serve: impl AsyncFnOnce(&mut BufReader<TcpStream>),

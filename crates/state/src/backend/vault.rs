@@ -1,4 +1,5 @@
-//! Version 2 of Vault's key-value engine, at kOps' URL: `vault://HOST:PORT/MOUNT/PATH[?tls=false]`.
+//! The backend for version 2 of Vault's key-value engine, with kOps' URL:
+//! `vault://HOST:PORT/MOUNT/PATH[?tls=false]`.
 
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ pub(super) struct Vault {
     host: String,
     has_tls: bool,
     mount: String,
-    /// Empty, or with a `/` at its end.
+    /// The path inside the mount. It is empty, or ends in `/`.
     root: String,
     access: Access,
     client: OnceCell<(Client, String)>,
@@ -48,7 +49,7 @@ impl Vault {
         })
     }
 
-    /// The client, and the token.
+    /// Builds the HTTP client, and finds the token.
     fn connect(&self) -> Result<(Client, String), Cause> {
         let saved = || {
             std::fs::read_to_string(format!("{}/.vault-token", self.access.variable("HOME")?)).ok()
@@ -69,7 +70,8 @@ impl Vault {
         Ok((builder.build()?, token.trim().into()))
     }
 
-    /// The answer's `data`, which is null if there is nothing at the path. `None` is a failed check-and-set.
+    /// Makes one call and returns the reply's `data`, which is null if there is nothing at the
+    /// path. It returns `None` if a check-and-set failed.
     async fn call(
         &self,
         method: Method,
@@ -88,17 +90,18 @@ impl Vault {
             if let Some(namespace) = self.access.variable("VAULT_NAMESPACE") {
                 request = request.header("X-Vault-Namespace", namespace);
             }
-            let response = body
-                .iter()
-                .fold(request, |request, body| request.json(body))
-                .send()
-                .await?;
-            let (status, body) = (response.status(), response.bytes().await?);
-            // An answer that is cut off, or is a proxy's own page, must not read as "nothing is there".
+            if let Some(body) = &body {
+                request = request.json(body);
+            }
+            let response = request.send().await?;
+            let status = response.status();
+            let body = response.bytes().await?;
+            // An answer that is cut off, or is a proxy's own page, must not read as "nothing is
+            // there".
             let mut answer = match serde_json::from_slice::<Value>(&body) {
-                Err(_) if status != StatusCode::NO_CONTENT => {
-                    Err(format!("the answer, {status}, is not Vault's"))?
-                }
+                Err(_) if status != StatusCode::NO_CONTENT => Err(format!(
+                    "the reply, with status {status}, is not JSON from Vault"
+                ))?,
                 answer => answer.unwrap_or_default(),
             };
             let errors = answer["errors"]
@@ -165,8 +168,8 @@ impl Backend for Vault {
         let version = self.version(&secret["metadata"]["version"], path)?;
         let deleted = || {
             Error::at(self.place(path))(hinted(
-                "its newest version is deleted",
-                "bring it back with `vault kv undelete`",
+                "the newest version of this secret is deleted in Vault",
+                "restore it with `vault kv undelete`",
             ))
         };
         Ok(Some((

@@ -1,5 +1,7 @@
-//! The copies of the control planes' audit logs. They are beside the backups, where control planes may write and where
-//! they outlive every machine and disk.
+//! The stored copies of the control planes' audit logs.
+//!
+//! They are beside the backups, because control planes may write there, and because that store
+//! outlives every machine and disk.
 
 use std::fs::File;
 
@@ -7,17 +9,20 @@ use windlass_spec::ClusterId;
 
 use crate::{Error, Key, Prefix};
 
-/// How much of each member's log is kept, before compression. A machine's own files hold 400 MiB by default.
+/// How much of each member's log is kept, before compression. A machine's own files hold 400 MiB by
+/// default.
 pub const KEPT_BYTES: u64 = 1 << 30;
 const ENDING: &str = ".log.gz";
 
-/// Some whole lines of one member's log, compressed with gzip. The last one grows: it is stored again with a greater
-/// length, and then the shorter copy is removed.
+/// A run of whole lines from one control plane's log, compressed with gzip.
+///
+/// The newest segment grows: it is stored again with a greater length, and then the shorter copy is
+/// deleted.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Segment {
     /// The control plane's etcd member, whose name passes from each machine to the next.
     pub member: String,
-    /// The offset of its first byte in the member's log.
+    /// The offset of the segment's first byte in the member's log.
     pub start: u64,
     pub length: u64,
 }
@@ -49,7 +54,7 @@ pub fn folder(backups: &Prefix, cluster: &ClusterId) -> Prefix {
     backups.below("audit").below(cluster.as_str())
 }
 
-/// Every segment in a [`folder`], by member and then oldest first.
+/// Lists the segments in a [`folder`], sorted by member and then oldest first.
 pub async fn list(folder: &Prefix) -> Result<Vec<Segment>, Error> {
     let mut segments: Vec<Segment> = folder
         .names_ending(ENDING)
@@ -61,7 +66,8 @@ pub async fn list(folder: &Prefix) -> Result<Vec<Segment>, Error> {
     Ok(segments)
 }
 
-/// The segments that make up the logs: without shorter copies, and without what is older than [`KEPT_BYTES`].
+/// Returns the segments that make up the logs. Shorter copies, and whatever is older than the last
+/// [`KEPT_BYTES`], are left out.
 pub fn current(mut segments: Vec<Segment>) -> Vec<Segment> {
     segments.sort();
     segments.reverse();
@@ -107,7 +113,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn shorter_copies_and_the_oldest_segments_of_each_member_go() {
+    fn shorter_copies_and_the_oldest_segments_of_each_member_are_dropped() {
         let segment = |member: &str, start, length| Segment {
             member: member.into(),
             start,

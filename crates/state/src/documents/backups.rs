@@ -1,4 +1,5 @@
-//! The documents under [`Store::backups_of`](crate::Store::backups_of), which outlive their cluster.
+//! The backups and recovery bundles under [`Store::backups_of`](crate::Store::backups_of), which
+//! outlive their cluster.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -6,41 +7,44 @@ use std::fs::File;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use windlass_pki::Guarded;
+use windlass_pki::PrivateDocument;
 use windlass_plan::retention::{self, Entry, Position};
 use windlass_spec::{ClusterId, KubernetesVersion, Lockfile, Network, Revision};
 
 use super::Inventory;
 use crate::{Error, Key, Prefix};
 
-/// A snapshot of etcd's cluster `main`. This record is written once the file is whole, and removed before it.
+/// The record of a snapshot of the etcd cluster `main`. It is written after the snapshot's file and
+/// deleted before it, so a record always has a complete file.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Backup {
-    /// It starts with the time.
+    /// The ID starts with the time at which the backup was taken.
     pub id: String,
-    /// By the clock of the control plane that took it, which may have been wrong.
+    /// The time by the clock of the control plane that took the backup, which may have been wrong.
     pub when: Timestamp,
-    /// What its order and its age go by. Windlass 0.1.0 recorded none.
+    /// The backup's order and age come from this, because clocks can be wrong. Windlass 0.1.0
+    /// recorded none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub position: Option<Position>,
     pub reason: Reason,
     pub sha256: String,
     pub bytes: u64,
     pub cluster_id: ClusterId,
+    /// The epoch of etcd, which each restore raises.
     pub epoch: u32,
-    /// Of the newest API server that may have written to it.
+    /// The version of the newest API server that may have written to etcd.
     pub kubernetes_version: KubernetesVersion,
     pub etcd_version: Option<KubernetesVersion>,
     pub network: Network,
-    /// The fingerprints of the keys that its Secrets may be under.
+    /// The fingerprints of the keys that the backup's Secrets may be encrypted with.
     pub encryption_keys: Vec<Revision>,
     /// The versions of the secret `encryptionconfig` that were in use.
     pub encryption_configs: Vec<Revision>,
-    /// When a restore last began from it.
+    /// When a restore last began from this backup.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restored_at: Option<Timestamp>,
-    /// The cluster's [`running_seconds`] then. Its retention starts again from there.
+    /// The cluster's [`running_seconds`] at that restore. The retention period restarts from there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restored_after: Option<u64>,
 }
@@ -58,6 +62,7 @@ impl Backup {
     }
 }
 
+/// Why a backup was taken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Reason {
@@ -75,21 +80,25 @@ impl std::fmt::Display for Reason {
     }
 }
 
-/// What is needed to read a cluster's backups, and to make it again, once its state is gone.
+/// Everything that is needed to read a cluster's backups, and to recreate the cluster, once its
+/// state is gone.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RecoveryBundle {
     pub manifest: Vec<Value>,
     pub lock: Lockfile,
     pub inventory: Inventory,
-    /// The items that were with the state, by their `copy`, as encrypted as they were there. The others stay in their stores.
-    pub private: BTreeMap<Revision, Guarded>,
-    /// The state's `hosts.json`. The checkpoint has it too, but is on the hosts that only this document leads to.
+    /// The private documents that were in the state store, by [`Item::copy`](super::Item::copy),
+    /// and encrypted as they were there. Those in a separate key store stay in it.
+    pub private: BTreeMap<Revision, PrivateDocument>,
+    /// The state's `hosts.json`. The checkpoint has it too, but the checkpoint is on the hosts,
+    /// which can't be found without this document.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hosts: Option<Value>,
     /// The earlier values of `backupStore`.
     pub former_stores: BTreeSet<String>,
-    /// Until then it may be a cluster of the same name in another state store, and its keys in use.
+    /// Whether the cluster was deleted. Until it is, the bundle may belong to a running cluster
+    /// with the same name in another state store, whose keys are in use.
     pub is_deleted: bool,
 }
 
@@ -101,7 +110,8 @@ pub fn file(id: &str) -> Key<File> {
     Key::new(format!("{id}.db"))
 }
 
-pub fn kit(cluster: &ClusterId) -> Key<RecoveryBundle> {
+/// The stored path says `kits`, which is the bundles' former name.
+pub fn bundle(cluster: &ClusterId) -> Key<RecoveryBundle> {
     Key::new(format!("kits/{cluster}.json"))
 }
 
@@ -109,7 +119,7 @@ pub async fn ids(backups: &Prefix) -> Result<Vec<String>, Error> {
     backups.names_ending(".json").await
 }
 
-pub async fn kits(backups: &Prefix) -> Result<Vec<ClusterId>, Error> {
+pub async fn clusters_with_bundle(backups: &Prefix) -> Result<Vec<ClusterId>, Error> {
     Ok(backups
         .below("kits")
         .names_ending(".json")
@@ -119,9 +129,11 @@ pub async fn kits(backups: &Prefix) -> Result<Vec<ClusterId>, Error> {
         .collect())
 }
 
-/// Oldest first. The second part has the errors of the records that are damaged, which must not hide the others.
+/// Returns the backups oldest first, and the errors of the damaged records, which must not hide the
+/// others.
 pub async fn all(backups: &Prefix) -> Result<(Vec<Backup>, Vec<Error>), Error> {
-    let (mut found, mut damaged) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut damaged = Vec::new();
     for ids in ids(backups).await?.chunks(16) {
         for read in
             futures::future::join_all(ids.iter().map(async |id| backups.read(&record(id)).await))
@@ -137,7 +149,7 @@ pub async fn all(backups: &Prefix) -> Result<(Vec<Backup>, Vec<Error>), Error> {
     Ok((found, damaged))
 }
 
-/// One cluster's backups, and beside each what the retention needs of it.
+/// Returns one cluster's backups, and for each one the entry that the retention rules work on.
 fn of_cluster<'a>(backups: &'a [Backup], cluster: &ClusterId) -> (Vec<&'a Backup>, Vec<Entry>) {
     backups
         .iter()
@@ -146,7 +158,8 @@ fn of_cluster<'a>(backups: &'a [Backup], cluster: &ClusterId) -> (Vec<&'a Backup
         .unzip()
 }
 
-/// Puts them oldest first. Clusters of one name have no order but their dates, so each one's backups stay together.
+/// Sorts backups oldest first. Clusters with the same name can be ordered only by date, so each
+/// cluster's backups stay together.
 pub fn sort(backups: &mut Vec<Backup>) {
     let mut clusters: Vec<Vec<Backup>> = Vec::new();
     for backup in backups.iter() {
@@ -174,7 +187,8 @@ pub fn sort(backups: &mut Vec<Backup>) {
     *backups = clusters.concat();
 }
 
-/// Those of one cluster whose date is in the future, or contradicts their order. `sorted` is oldest first.
+/// Returns a cluster's backups whose date is in the future or contradicts their order. `sorted`
+/// must be oldest first.
 pub fn misdated<'a>(sorted: &'a [Backup], cluster: &ClusterId) -> Vec<&'a Backup> {
     let (records, entries) = of_cluster(sorted, cluster);
     retention::misdated(&entries, Timestamp::now().as_second())
@@ -209,6 +223,7 @@ pub async fn newest(backups: &Prefix, cluster: &ClusterId) -> Result<Option<Back
         .rfind(|backup| backup.cluster_id == *cluster))
 }
 
+/// Stores a snapshot and then its record.
 pub async fn put(
     backups: &Prefix,
     backup: &Backup,
@@ -228,7 +243,8 @@ pub async fn remove(backups: &Prefix, id: &str) -> Result<(), Error> {
     backups.remove(&file(id)).await
 }
 
-/// Those of one cluster that have passed their retention. An earlier cluster of the same name keeps its own.
+/// Returns a cluster's backups that are past their retention. Those of an earlier cluster with the
+/// same name never expire.
 pub fn expired<'a>(backups: &'a [Backup], cluster: &ClusterId, days: u32) -> Vec<&'a Backup> {
     let (records, entries) = of_cluster(backups, cluster);
     retention::expired(&entries, days)
@@ -244,7 +260,8 @@ mod tests {
     #[test]
     fn neither_a_backup_that_is_being_restored_nor_another_clusters_expires() {
         let day = |day: i64| Timestamp::from_second(day * 86_400).unwrap();
-        let [own, other] = [1, 2].map(|byte| ClusterId::from_random([byte; 8]));
+        let this = ClusterId::from_random([1; 8]);
+        let other = ClusterId::from_random([2; 8]);
         let manifest = windlass_spec::Shape::default()
             .generate(&"dev".parse().unwrap(), "local")
             .unwrap();
@@ -272,15 +289,15 @@ mod tests {
         };
         let all = [
             (1, &other, None),
-            (2, &own, Some(200)),
-            (3, &own, Some(3)),
-            (4, &own, None),
-            (199, &own, None),
-            (200, &own, None),
+            (2, &this, Some(200)),
+            (3, &this, Some(3)),
+            (4, &this, None),
+            (199, &this, None),
+            (200, &this, None),
         ]
         .map(backup);
         assert!(
-            expired(&all, &own, 90)
+            expired(&all, &this, 90)
                 .iter()
                 .map(|backup| &backup.id)
                 .eq(["3", "4"])

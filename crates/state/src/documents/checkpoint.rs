@@ -1,4 +1,5 @@
-//! The copy of the state that the control planes hold, by which an older or incomplete state is noticed and repaired.
+//! The checkpoint, which is the control planes' copy of the state. With it, a state that was rolled
+//! back or has lost a document is noticed and repaired.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +15,8 @@ pub const HOSTS: &str = "hosts.json";
 /// OpenTofu's state.
 pub const OPENTOFU: &str = "private/tofu.json";
 
-/// The documents that commands change and that nothing can observe again, apart from the inventory and the keys.
+/// The documents that commands change and that can't be rebuilt by looking at the cluster. A
+/// checkpoint also has the inventory and the keys.
 pub const DOCUMENTS: [&str; 8] = [
     super::MANIFEST,
     super::LOCK,
@@ -26,20 +28,21 @@ pub const DOCUMENTS: [&str; 8] = [
     OPENTOFU,
 ];
 
-/// Says how far a state has come. It is in the inventory, in the kit beside the backups, and with the control planes.
+/// Identifies one version of the state. The inventory, the recovery bundle and the control planes
+/// each have a stamp, so they can be compared.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Stamp {
-    /// Rises with each checkpoint that differs from the one before.
+    /// The serial rises with each checkpoint that differs from the one before.
     pub serial: u64,
     /// The hash of the checkpoint's contents.
     pub digest: Revision,
-    /// Those of [`DOCUMENTS`] that the state had.
+    /// The paths among [`DOCUMENTS`] that the state had.
     pub documents: Vec<String>,
 }
 
 impl Stamp {
-    /// Whether a state with the stamp `other` lacks something that this one stands for.
+    /// Whether a state with the stamp `other` is older than this one, or has diverged from it.
     pub fn is_ahead_of(&self, other: Option<&Self>) -> bool {
         other.is_none_or(|other| {
             self.serial > other.serial
@@ -48,12 +51,13 @@ impl Stamp {
     }
 }
 
-/// The keys in it are as plain or as encrypted as in the state, and those of a key store are only named.
+/// A copy of the state. Its keys are encrypted just as they are in the state, and those in a
+/// separate key store are only named.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Checkpoint {
     pub cluster_id: ClusterId,
-    /// It has the checkpoint's stamp.
+    /// The inventory also carries the checkpoint's stamp.
     pub inventory: Inventory,
     /// The epoch of etcd, which each restore raises.
     pub epoch: u32,
@@ -73,28 +77,33 @@ impl Checkpoint {
     }
 }
 
-/// Beside the control planes' copy of the keys.
+/// The checkpoint is stored beside the control planes' copy of the keys.
 pub fn key() -> Key<Checkpoint> {
     Key::new("checkpoint.json")
 }
 
-/// Beside the checkpoint, and written after it, so that a plan need not read the whole checkpoint.
+/// The stamp is stored beside the checkpoint and written after it, so that a plan need not read the
+/// whole checkpoint.
 pub fn stamp() -> Key<Stamp> {
     Key::new("stamp.json")
 }
 
-/// In the state. On a cloud, a restored bucket takes the control planes' copy back in time too. They notice, and put
-/// the checkpoint that they have on their own disks here, in a folder that their role may write.
+/// Where control planes return their checkpoint to the state.
+///
+/// On a cloud, restoring the bucket also rolls back the stored checkpoint. The control planes
+/// notice that, and write the one from their own disks here, in a directory that their role may
+/// write.
 pub fn returned() -> Key<Checkpoint> {
     Key::new("etcd/returned-checkpoint.json")
 }
 
-/// Any document, as its data.
+/// The key of any document, to be read as untyped JSON.
 pub fn document(path: &str) -> Key<Value> {
     Key::new(path)
 }
 
-/// Whether a recovery may write this path. A checkpoint comes from a machine, which must not choose any other.
+/// Whether a recovery may write this path. A checkpoint comes from a machine, which must not be
+/// able to make Windlass write anywhere else.
 pub fn is_recoverable(path: &str) -> bool {
     let is_named_by_revision = |folder: &&str| {
         let name = path

@@ -1,5 +1,5 @@
-//! The documents under [`Store::volumes_of`](crate::Store::volumes_of): the lock of each deleted cluster whose
-//! PersistentVolumes still have disks in a cloud.
+//! The documents under [`Store::volumes_of`](crate::Store::volumes_of): the lockfile of each
+//! deleted cluster whose PersistentVolumes still have disks in a cloud.
 
 use windlass_spec::{ClusterId, Lockfile};
 

@@ -33,7 +33,7 @@ pub const FUNCTIONS: &[Function] = &[
         Ok((texts.join(" ") + "\n").into())
     }),
     Function::at_least("printf", 1, |call| {
-        Ok(printf(call.text(0)?, &call.arguments[1..], call.budget)?.into())
+        Ok(printf(call.text(0)?, &call.arguments[1..], call.work_limit)?.into())
     }),
     Function::at_least("urlquery", 0, |call| {
         Ok(escape_query(&text_to_escape(call)?).into())
@@ -59,7 +59,8 @@ fn equals_any(call: &Call) -> Result<bool> {
     Ok(false)
 }
 
-/// Compares the first argument with another. Go refuses to compare an integer with a `float64`, which is allowed here.
+/// Compares the first argument with another. Go refuses to compare an integer with a `float64`,
+/// which is allowed here.
 fn order(call: &Call, other: usize) -> Result<Ordering> {
     let floats = |left: f64, right: f64| left.partial_cmp(&right).unwrap_or(Ordering::Equal);
     Ok(match (&call.arguments[0], &call.arguments[other]) {
@@ -75,7 +76,7 @@ fn order(call: &Call, other: usize) -> Result<Ordering> {
             floats(*left as f64, *right)
         }
         (left, right) => bail!(
-            "it can't compare {} with {}",
+            "can't compare {} with {}",
             left.description(),
             right.description()
         ),
@@ -103,7 +104,10 @@ fn index(call: &Call) -> Result<Value> {
                     .with_context(|| format!("a list of {} has no item {index}", items.len()))?
                     .clone()
             }
-            _ => bail!("it needs a list or a mapping, not {}", value.description()),
+            _ => bail!(
+                "only a list or a mapping can be indexed, not {}",
+                value.description()
+            ),
         };
     }
     Ok(value)

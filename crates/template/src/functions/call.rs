@@ -4,14 +4,15 @@ use std::rc::Rc;
 
 use anyhow::{Result, anyhow};
 
-use crate::limits::Budget;
+use crate::limits::WorkLimit;
 use crate::value::{Map, Value};
 use crate::{Options, print};
 
-/// The number of arguments has been checked against the function's entry, so a function may index them.
+/// One call of a function. The number of arguments has already been checked, so the function may
+/// index them.
 pub struct Call<'a> {
     pub arguments: &'a [Value],
-    pub budget: &'a Budget,
+    pub work_limit: &'a WorkLimit,
     pub options: &'a Options,
 }
 
@@ -20,7 +21,7 @@ impl Call<'_> {
         let Value::Text(text) = &self.arguments[index] else {
             return Err(self.wrong_type(index, "a string"));
         };
-        self.budget.spend_on_text(text.len())?;
+        self.work_limit.count_text(text.len())?;
         Ok(text)
     }
 
@@ -39,11 +40,11 @@ impl Call<'_> {
         let Value::List(list) = &self.arguments[index] else {
             return Err(self.wrong_type(index, "a list"));
         };
-        self.budget.spend(list.items().len())?;
+        self.work_limit.count(list.items().len())?;
         Ok(list.items().clone())
     }
 
-    /// No value counts as an empty mapping, as it does in Go.
+    /// Returns a mapping argument. A missing value counts as an empty mapping, as it does in Go.
     pub fn map(&self, index: usize) -> Result<Rc<Map>> {
         match &self.arguments[index] {
             Value::Map(map) => Ok(map.clone()),
@@ -52,15 +53,16 @@ impl Call<'_> {
         }
     }
 
-    /// An argument that the function will recurse into.
+    /// Returns an argument that the function will recurse into, after checking that it is finite
+    /// and counting the work.
     pub fn walked(&self, index: usize) -> Result<&Value> {
-        self.arguments[index].pay_for_walk(self.budget)?;
+        self.arguments[index].count_traversal(self.work_limit)?;
         Ok(&self.arguments[index])
     }
 
-    /// Any value, as Go prints it.
+    /// Formats any value as Go prints it.
     pub fn print(&self, value: &Value) -> Result<String> {
-        print::to_text(value, self.budget)
+        print::to_text(value, self.work_limit)
     }
 
     /// Reads every argument from `first` on with one of the methods above.

@@ -1,4 +1,4 @@
-//! sprig's functions that change the case of letters and the joints between words.
+//! sprig's functions that change the case of letters and the separators between words.
 
 use super::Function;
 use super::text::ascii;
@@ -47,7 +47,8 @@ fn upper(letter: char) -> char {
     }
 }
 
-/// Rust has no title case. It differs from upper case only for four digraphs, and for Georgian, which has none.
+/// Rust has no title case. It differs from upper case only for four digraphs, and for Georgian,
+/// which has none.
 fn title(letter: char) -> char {
     match letter {
         'Ǆ'..='ǆ' => 'ǅ',
@@ -87,24 +88,27 @@ fn change_first_letters(
     text.chars().zip(previous_characters).map(changed).collect()
 }
 
-fn is_joint(character: char) -> bool {
+fn is_word_separator(character: char) -> bool {
     character == '-' || character == '_' || character.is_whitespace()
 }
 
-/// Drops the one joint before each later word, capitalises the word, and lowers the capitals that follow its first.
+/// Drops the one separator before each later word, capitalises the word, and lowers the capitals
+/// that follow its first.
 fn pascal_case(text: &str) -> String {
-    let words = text.trim_start_matches(is_joint);
+    let words = text.trim_start_matches(is_word_separator);
     let mut output = text[..text.len() - words.len()].to_owned();
     if words.is_empty() {
-        // sprig repeats the last character of a text that has only joints.
+        // sprig repeats the last character of a text that has only separators.
         output.extend(text.chars().last());
     }
     let mut starts_word = true;
     let mut is_in_leading_capitals = false;
     for (index, character) in words.char_indices() {
-        if is_joint(character) {
-            let is_before_word = words[index + 1..].starts_with(|next| !is_joint(next));
-            output.extend((!is_before_word).then_some(character));
+        if is_word_separator(character) {
+            let is_before_word = words[index + 1..].starts_with(|next| !is_word_separator(next));
+            if !is_before_word {
+                output.push(character);
+            }
             starts_word = true;
         } else {
             is_in_leading_capitals =
@@ -125,7 +129,7 @@ enum Word {
     Capitalised,
     Lowercase,
     Number,
-    Joint,
+    Separator,
     Punctuation,
     Symbol,
 }
@@ -135,13 +139,14 @@ fn is_punctuation(character: char) -> bool {
     character.is_ascii_punctuation() && !"$+<=>^`|~".contains(character)
 }
 
-/// The first word of an ASCII text that is not empty, and its length. `HTTPServer` starts with the word `HTTP`.
+/// Returns the kind and length of the first word of a non-empty ASCII text. `HTTPServer` starts
+/// with the word `HTTP`.
 fn first_word(text: &str) -> (Word, usize) {
     let run = |from: usize, belongs: fn(char) -> bool| {
         text.len() - text[from..].trim_start_matches(belongs).len()
     };
     match char::from(text.as_bytes()[0]) {
-        first if is_joint(first) => (Word::Joint, run(0, is_joint)),
+        first if is_word_separator(first) => (Word::Separator, run(0, is_word_separator)),
         first if is_punctuation(first) => (Word::Punctuation, run(0, is_punctuation)),
         'A'..='Z' => {
             let capitals = run(0, char::is_uppercase);
@@ -160,14 +165,15 @@ fn first_word(text: &str) -> (Word, usize) {
         _ => (
             Word::Symbol,
             run(0, |next| {
-                !is_joint(next) && !next.is_alphanumeric() && !is_punctuation(next)
+                !is_word_separator(next) && !next.is_alphanumeric() && !is_punctuation(next)
             }),
         ),
     }
 }
 
-/// A number joins the lowercase letters after it, or else the word before it: `http_2xx`, but `http2_server`.
-fn join_words(text: &str, joint: char) -> String {
+/// Lowers the words and joins them with `separator`. A number attaches to the lowercase letters
+/// after it, or else to the word before it: `http_2xx`, but `http2_server`.
+fn join_words(text: &str, separator: char) -> String {
     let mut words = Vec::new();
     let mut rest = text;
     while !rest.is_empty() {
@@ -177,21 +183,25 @@ fn join_words(text: &str, joint: char) -> String {
     }
 
     let mut output = String::new();
-    let mut previous = Word::Joint;
+    let mut previous = Word::Separator;
     for (index, (kind, word)) in words.iter().copied().enumerate() {
         let is_before_lowercase = words
             .get(index + 1)
             .is_some_and(|(next, _)| *next == Word::Lowercase);
-        let needs_joint = match (previous, kind) {
-            (Word::Joint | Word::Punctuation, _) | (_, Word::Joint | Word::Punctuation) => false,
+        let needs_separator = match (previous, kind) {
+            (Word::Separator | Word::Punctuation, _) | (_, Word::Separator | Word::Punctuation) => {
+                false
+            }
             (Word::Number, Word::Lowercase | Word::Number) => false,
             (_, Word::Number) => is_before_lowercase,
             _ => true,
         };
-        output.extend(needs_joint.then_some(joint));
+        if needs_separator {
+            output.push(separator);
+        }
         output.extend(word.chars().map(|character| {
-            if kind == Word::Joint {
-                joint
+            if kind == Word::Separator {
+                separator
             } else {
                 lower(character)
             }

@@ -9,7 +9,8 @@ use crate::value::Value;
 
 const ISO_DATE: &str = "2006-01-02";
 
-/// The parts of Go's reference time, with `strftime`'s directive for each. A part comes before any that it starts with.
+/// The parts of Go's reference time, with `strftime`'s directive for each. A part comes before any
+/// that it starts with.
 const LAYOUT_PARTS: [(&str, &str); 28] = [
     ("January", "%B"),
     ("Jan", "%b"),
@@ -64,7 +65,8 @@ pub const FUNCTIONS: &[Function] = &[
     Function::new("duration", 1, duration),
 ];
 
-/// For an argument of any other type sprig takes the current time, which is never what was meant.
+/// Returns a time argument in `zone`. Any other type is an error here, because sprig would silently
+/// use the current time.
 fn time(call: &Call, index: usize, zone: &str) -> Result<Zoned> {
     let timestamp = match call.arguments[index] {
         Value::Time(time) => time,
@@ -108,7 +110,8 @@ fn format(layout: &str, time: &Zoned) -> Result<Value> {
     Ok(output.into())
 }
 
-/// Fractions of a second, and zone offsets with seconds or without minutes.
+/// Whether the layout starts with a fraction of a second, or with a zone offset that has seconds or
+/// lacks minutes.
 fn starts_with_unsupported_part(layout: &str) -> bool {
     let is_fraction = |digit: char| {
         let digits = layout
@@ -130,7 +133,8 @@ fn starts_with_unsupported_part(layout: &str) -> bool {
     is_fraction('0') || is_fraction('9') || is_odd_offset
 }
 
-/// Seconds as a Go duration, such as `1h0m5s`. For any type but a string or an `int64`, sprig gives `0s`.
+/// Formats seconds as a Go duration, such as `1h0m5s`. For any type but a string or an `int64`,
+/// sprig gives `0s`.
 fn duration(call: &Call) -> Result<Value> {
     let seconds = match &call.arguments[0] {
         Value::Text(_) => call.text(0)?.parse().unwrap_or(0),

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail};
 use data_encoding::{BASE32, BASE64, Encoding, HEXLOWER};
 use serde_json::Value as Json;
+use windlass_hint::hinted;
 
 use super::{Call, Function};
 use crate::value::{Value, make_numbers_floats};
@@ -30,7 +31,7 @@ pub const FUNCTIONS: &[Function] = &[
     Function::new("mustFromJson", 1, |call| {
         decoded(
             call,
-            serde_json::from_str(call.text(0)?).context("it is not JSON")?,
+            serde_json::from_str(call.text(0)?).context("the argument is not JSON")?,
         )
     }),
     Function::new("toYaml", 1, |call| {
@@ -68,11 +69,11 @@ fn sha2_sum<Hash: sha2::Digest>(call: &Call) -> Result<Value> {
     Ok(HEXLOWER.encode(&Hash::digest(call.text(0)?)).into())
 }
 
-/// For bad input, sprig gives its error message as the value.
+/// Bad input is an error here, whereas sprig returns its error message as the value.
 fn decode(call: &Call, encoding: &Encoding) -> Result<Value> {
     let bytes = encoding
         .decode(call.text(0)?.replace(['\r', '\n'], "").as_bytes())
-        .context("it can't be decoded")?;
+        .context("the argument can't be decoded")?;
     Ok(String::from_utf8(bytes)
         .ok()
         .context("decoded data that is not UTF-8 text is not supported")?
@@ -82,11 +83,11 @@ fn decode(call: &Call, encoding: &Encoding) -> Result<Value> {
 fn decoded(call: &Call, mut json: Json) -> Result<Value> {
     make_numbers_floats(&mut json);
     let value = Value::from_json(&json);
-    value.pay_for_walk(call.budget)?;
+    value.count_traversal(call.work_limit)?;
     Ok(value)
 }
 
-/// The keys are sorted, and a whole `float64` has no fraction.
+/// Formats a value as YAML. The keys are sorted, and a whole `float64` has no fraction.
 pub fn to_yaml(value: &Value) -> Result<String> {
     let json = windlass_spec::yaml::go::first_document(&to_json(value, false)?)?;
     Ok(windlass_spec::yaml::to_string(&json)?)
@@ -119,7 +120,10 @@ fn write_json(value: &Value, line_start: Option<&str>, output: &mut String) -> R
         Value::Text(text) => *output += &serde_json::to_string(&**text)?,
         Value::Version(version) => *output += &format!("\"{version}\""),
         Value::Time(_) => {
-            bail!("a time in JSON or YAML is not supported\nhint: format it with `date`")
+            bail!(hinted(
+                "a time in JSON or YAML is not supported",
+                "format it with `date`"
+            ))
         }
         Value::List(list) if list.is_nil => *output += "null",
         Value::Map(map) if map.is_nil => *output += "null",

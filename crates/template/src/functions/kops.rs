@@ -12,7 +12,8 @@ pub const FUNCTIONS: &[Function] = &[
     Function::new("ChannelRecommendedKopsKubernetesVersion", 0, |call| {
         recommendation(call.options.channel.default_version())
     }),
-    // The recommended patch of a version's minor, unless that is older.
+    // This gives the recommended patch release of the version's minor, or the version itself if
+    // that is newer.
     Function::new("ChannelRecommendedKubernetesUpgradeVersion", 1, |call| {
         let version: KubernetesVersion = call.text(0)?.parse()?;
         recommendation(
@@ -36,7 +37,8 @@ pub const FUNCTIONS: &[Function] = &[
     }),
 ];
 
-/// Unlike sprig's `indent` and `nindent`, it leaves the first line and empty lines alone.
+/// kOps' `indent` leaves the first line and empty lines alone, unlike sprig's `indent` and
+/// `nindent`.
 fn indent(call: &Call) -> Result<Value> {
     let width = call.count(0)?;
     let mut output = String::new();

@@ -100,7 +100,7 @@ fn without_one(parts: Option<(&Value, &[Value])>) -> Value {
 
 fn contains(call: &Call, items: &[Value], wanted: &Value) -> Result<bool> {
     for item in items {
-        if wanted.is_deeply_equal(item, call.budget)? {
+        if wanted.is_deeply_equal(item, call.work_limit)? {
             return Ok(true);
         }
     }
@@ -150,14 +150,15 @@ fn slice(call: &Call) -> Result<Value> {
     Ok(Value::list_of(list.item_type, part.to_vec()))
 }
 
-/// Items without a value are left out, and what is not a list counts as a list of one.
+/// Formats each item of a list. Items without a value are left out, and anything but a list counts
+/// as a list of one.
 fn to_strings(call: &Call, value: &Value) -> Result<Vec<String>> {
     let items = if let Value::List(list) = value {
         list.items().clone()
     } else {
         vec![value.clone()]
     };
-    call.budget.spend(items.len())?;
+    call.work_limit.count(items.len())?;
     items
         .iter()
         .filter(|item| !item.is_nil())
@@ -181,7 +182,8 @@ fn sort_alphabetically(call: &Call) -> Result<Value> {
     Ok(argument.clone())
 }
 
-/// The numbers from `start` up to or down to `end`, without `end`. There are none if `step` leads away from it.
+/// Returns the numbers from `start` up to or down to `end`, without `end`. There are none if `step`
+/// leads away from it.
 fn steps(start: i64, end: i128, step: i64) -> Result<impl Iterator<Item = i64>> {
     let distance = end - i128::from(start);
     let leads_to_end = step != 0 && distance.signum() == i128::from(step.signum());
@@ -195,7 +197,7 @@ fn steps(start: i64, end: i128, step: i64) -> Result<impl Iterator<Item = i64>> 
     Ok(std::iter::successors(Some(start), move |number| number.checked_add(step)).take(count))
 }
 
-/// As the shell's `seq`, it includes the last number. The result is one string.
+/// Like the shell's `seq`, this includes the last number. The result is one string.
 fn sequence(call: &Call) -> Result<Value> {
     let (first, step, last) = match call.each_from(0, Call::integer)?[..] {
         [last] => (1, None, last),
@@ -210,6 +212,6 @@ fn sequence(call: &Call) -> Result<Value> {
         step.unwrap_or(direction),
     )?;
     let texts: Vec<String> = numbers.map(|number| number.to_string()).collect();
-    call.budget.spend(texts.len())?;
+    call.work_limit.count(texts.len())?;
     Ok(texts.join(" ").into())
 }

@@ -49,7 +49,7 @@ pub const FUNCTIONS: &[Function] = &[
     }),
     Function::new("deepEqual", 2, |call| {
         Ok(call.arguments[0]
-            .is_deeply_equal(&call.arguments[1], call.budget)?
+            .is_deeply_equal(&call.arguments[1], call.work_limit)?
             .into())
     }),
 ];

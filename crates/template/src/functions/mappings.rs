@@ -1,4 +1,5 @@
-//! sprig's functions for mappings. `set`, `unset` and the merges change their first argument in place.
+//! sprig's functions for mappings. `set`, `unset` and the merges change their first argument in
+//! place.
 
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -77,7 +78,7 @@ pub const FUNCTIONS: &[Function] = &[
 
 fn entries(call: &Call, index: usize) -> Result<Vec<(Rc<str>, Value)>> {
     let entries = call.map(index)?.to_vec();
-    call.budget.spend(entries.len())?;
+    call.work_limit.count(entries.len())?;
     Ok(entries)
 }
 
@@ -88,14 +89,15 @@ fn filter(call: &Call, keeps_named_keys: bool) -> Result<Value> {
     )))
 }
 
-/// The arguments are keys, a default, and a mapping. The default is only for a key that is missing, not an empty value.
+/// The arguments are keys, a default, and a mapping. The default is only for a key that is missing,
+/// not an empty value.
 fn dig(call: &Call) -> Result<Value> {
     let default_index = call.arguments.len() - 2;
     let mut value = call.arguments[default_index + 1].clone();
     for index in 0..default_index {
         let key = call.text(index)?;
         let Value::Map(map) = &value else {
-            bail!("it can't look up {key:?} in {}", value.description())
+            bail!("can't look up {key:?} in {}", value.description())
         };
         let Some(found) = map.get(key) else {
             return Ok(call.arguments[default_index].clone());
@@ -116,11 +118,12 @@ fn merge_all(call: &Call, overwrites: bool) -> Result<Value> {
     Ok(Value::Map(target))
 }
 
-/// Without `overwrites`, the target wins, unless its value is empty: `false`, `0` and `""` are all replaced.
+/// Without `overwrites`, the target wins, unless its value is empty: `false`, `0` and `""` are all
+/// replaced.
 fn merge(call: &Call, target: &Map, source: &Map, overwrites: bool, depth: usize) -> Result<()> {
     limits::check_value_depth(depth)?;
     for (key, new) in source.to_vec() {
-        call.budget.spend(1)?;
+        call.work_limit.count(1)?;
         let old = target.get(&key).unwrap_or(Value::Nil);
         let is_replaced = match (&old, &new) {
             (Value::Map(old_map), Value::Map(new_map)) if !old_map.is_nil => {

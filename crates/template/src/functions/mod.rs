@@ -20,6 +20,7 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use anyhow::{Result, bail, ensure};
+use windlass_hint::hinted;
 
 pub use call::Call;
 pub use encodings::to_yaml;
@@ -45,23 +46,26 @@ const TOPICS: [&[Function]; 14] = [
     versions::FUNCTIONS,
 ];
 
-/// kOps has these too. They fail only when they are called, so a branch that is not taken may name them.
+/// kOps has these too. They fail only when they are called, so a branch that is not taken may name
+/// them.
 static NOT_SUPPORTED: Function = Function::at_least(
     "ago bcrypt buildCustomCert call dateModify date_modify decryptAES derivePassword durationRound encryptAES genCA \
      genCAWithKey genPrivateKey genSelfSignedCert genSelfSignedCertWithKey genSignedCert genSignedCertWithKey \
      getHostByName hello htpasswd js mustDateModify mustToDate must_date_modify toDate urlJoin",
     0,
     |_| {
-        bail!(
-            "this function is not supported\nhint: compute the value beforehand, and pass it with --set"
-        )
+        bail!(hinted(
+            "this function is not supported",
+            "compute the value beforehand, and pass it with --set"
+        ))
     },
 );
 
 type Body = fn(&Call) -> Result<Value>;
 
 pub struct Function {
-    /// Separated by spaces. sprig's `must` variants differ only in how they fail, so most are aliases here.
+    /// The function's names, separated by spaces. sprig's `must` variants differ only in how they
+    /// fail, so most are aliases here.
     names: &'static str,
     arguments: usize,
     takes_more: bool,
@@ -91,21 +95,21 @@ impl Function {
         let given = call.arguments.len();
         ensure!(
             given == self.arguments || (self.takes_more && given > self.arguments),
-            "it takes {}{} argument{}, not {given}",
+            "this function takes {}{} argument{}, not {given}",
             if self.takes_more { "at least " } else { "" },
             self.arguments,
             if self.arguments == 1 { "" } else { "s" },
         );
-        call.budget.spend(1)?;
+        call.work_limit.count(1)?;
         let result = (self.body)(call)?;
         match &result {
             Value::Text(text) => {
                 limits::check_text(text.len())?;
-                call.budget.spend_on_text(text.len())?;
+                call.work_limit.count_text(text.len())?;
             }
             Value::List(list) => {
                 limits::check_items(list.items().len())?;
-                call.budget.spend(list.items().len())?;
+                call.work_limit.count(list.items().len())?;
             }
             Value::Float(number) => {
                 ensure!(

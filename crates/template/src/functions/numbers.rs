@@ -1,4 +1,5 @@
-//! sprig's arithmetic and conversions. What is not a number counts as 0, and integers wrap around as in Go.
+//! sprig's arithmetic and conversions. What is not a number counts as 0, and integers wrap around
+//! as in Go.
 
 use anyhow::{Context, Result, ensure};
 
@@ -81,7 +82,7 @@ pub fn to_integer(call: &Call, value: &Value) -> Result<i64> {
             .as_integer()
             .context("a number does not fit in 64 bits")?,
         Value::Text(text) => {
-            call.budget.spend_on_text(text.len())?;
+            call.work_limit.count_text(text.len())?;
             let is_digits = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
             let whole_part = text.split_once('.').filter(|(whole, fraction)| {
                 is_digits(whole.strip_prefix(['+', '-']).unwrap_or(whole)) && is_digits(fraction)
@@ -150,7 +151,7 @@ fn round(call: &Call) -> Result<Value> {
     ))
 }
 
-/// sprig computes `addf` and its kin in decimal, so that 0.1 + 0.2 is 0.3.
+/// sprig computes `addf` and its relatives in decimal, so that 0.1 + 0.2 is 0.3.
 fn fold_decimals(
     numbers: &[f64],
     operation: fn(Decimal, Decimal) -> Option<Decimal>,
@@ -168,7 +169,8 @@ fn fold_decimals(
     ))
 }
 
-/// `digits` times ten to the power of `exponent`. An operation gives `None` if its digits do not fit.
+/// `digits` times ten to the power of `exponent`. An operation gives `None` if its digits do not
+/// fit.
 #[derive(Debug, Clone, Copy)]
 struct Decimal {
     digits: i128,
@@ -187,7 +189,7 @@ impl Decimal {
         }
     }
 
-    /// The digits of the same number for an exponent that is no larger.
+    /// Returns the digits of the same number for an exponent that is no larger.
     fn digits_for(self, exponent: i64) -> Option<i128> {
         self.digits
             .checked_mul(10_i128.checked_pow(u32::try_from(self.exponent - exponent).ok()?)?)

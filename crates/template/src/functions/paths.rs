@@ -33,14 +33,16 @@ fn base(path: &str) -> &str {
         .unwrap_or(if path.is_empty() { "." } else { "/" })
 }
 
-/// The shortest path that means the same, judged by its text alone.
+/// Returns the shortest equivalent path, judged by its text alone.
 fn clean(path: &str) -> String {
     let root = if path.starts_with('/') { "/" } else { "" };
     let mut parts = Vec::new();
     for part in path.split('/') {
         match part {
             "" | "." => {}
-            ".." if parts.last().is_some_and(|last| *last != "..") => drop(parts.pop()),
+            ".." if parts.last().is_some_and(|last| *last != "..") => {
+                parts.pop();
+            }
             ".." if !root.is_empty() => {}
             _ => parts.push(part),
         }
@@ -52,7 +54,8 @@ fn clean(path: &str) -> String {
     }
 }
 
-/// The `url` crate is of no use here, because it normalises hosts, ports and paths, which Go leaves as they are.
+/// The `url` crate is of no use here, because it normalises hosts, ports and paths, which Go leaves
+/// as they are.
 fn parse_url(call: &Call) -> Result<Value> {
     static URL: LazyLock<Regex> = LazyLock::new(|| {
         let pattern = concat!(
@@ -83,7 +86,8 @@ fn variable<'a>(call: &'a Call, name: &str) -> &'a str {
         .map_or("", String::as_str)
 }
 
-/// Replaces `$NAME` and `${NAME}`. As in a shell, a digit or one of a few signs is a name by itself.
+/// Replaces `$NAME` and `${NAME}`. As in a shell, a digit or one of a few signs is a name by
+/// itself.
 fn expand_variables(call: &Call) -> Result<Value> {
     static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"\$(?:\{([^}]*)\}|\{|([0-9*#$@!?-]|[[:word:]]+))")

@@ -1,4 +1,5 @@
-//! sprig's random values. They come from the operating system, because templates use them as passwords.
+//! sprig's random values. They come from the operating system, because templates use them as
+//! passwords.
 
 use anyhow::{Result, ensure};
 
@@ -32,7 +33,7 @@ pub const FUNCTIONS: &[Function] = &[
         ))
     }),
     Function::new("shuffle", 1, |call| {
-        call.budget.spend(call.text(0)?.len())?;
+        call.work_limit.count(call.text(0)?.len())?;
         let mut characters: Vec<char> = call.text(0)?.chars().collect();
         for last in 1..characters.len() {
             characters.swap(last, below(last as u64 + 1)? as usize);
@@ -42,13 +43,14 @@ pub const FUNCTIONS: &[Function] = &[
     Function::new("uuidv4", 0, |_| Ok(uuid::Uuid::new_v4().to_string().into())),
 ];
 
+/// Returns a random number that is less than `limit`.
 fn below(limit: u64) -> Result<u64> {
     Ok(((u128::from(getrandom::u64()?) * u128::from(limit)) >> 64) as u64)
 }
 
 fn random_text(call: &Call, is_allowed: fn(&char) -> bool) -> Result<Value> {
     let length = call.count(0)?;
-    call.budget.spend(length)?;
+    call.work_limit.count(length)?;
     let alphabet: Vec<char> = (' '..='~').filter(is_allowed).collect();
     let characters = (0..length).map(|_| Ok(alphabet[below(alphabet.len() as u64)? as usize]));
     Ok(characters.collect::<Result<String>>()?.into())

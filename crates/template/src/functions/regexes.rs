@@ -46,14 +46,16 @@ pub const FUNCTIONS: &[Function] = &[
     Function::new("regexQuoteMeta", 1, |call| {
         let mut quoted = String::new();
         for character in call.text(0)?.chars() {
-            quoted.extend(r"\.+*?()|[]{}^$".contains(character).then_some('\\'));
+            if r"\.+*?()|[]{}^$".contains(character) {
+                quoted.push('\\');
+            }
             quoted.push(character);
         }
         Ok(quoted.into())
     }),
 ];
 
-/// A negative count means all.
+/// Reads the count in the third argument. A negative count means no limit.
 fn max_results(call: &Call) -> Result<usize> {
     Ok(usize::try_from(call.integer(2)?).unwrap_or(usize::MAX))
 }
@@ -63,7 +65,7 @@ fn replace_all(call: &Call, expands_groups: bool) -> Result<Value> {
     let mut output = String::new();
     let mut copied_to = 0;
     for captures in compile(call)?.captures_iter(text) {
-        call.budget.spend(1)?;
+        call.work_limit.count(1)?;
         output += &text[copied_to..captures.get_match().start()];
         copied_to = captures.get_match().end();
         if expands_groups {
@@ -76,7 +78,8 @@ fn replace_all(call: &Call, expands_groups: bool) -> Result<Value> {
     Ok((output + &text[copied_to..]).into())
 }
 
-/// Replaces `$1`, `${1}`, `$name` and `$$`. A name is as long as possible, so `$1x` is the group `1x`, which is empty.
+/// Replaces `$1`, `${1}`, `$name` and `$$`. A name is as long as possible, so `$1x` is the group
+/// `1x`, which is empty.
 fn expand(replacement: &str, captures: &Captures, output: &mut String) -> Result<()> {
     let mut rest = replacement;
     while let Some((text, reference)) = rest.split_once('$') {
@@ -144,7 +147,7 @@ fn split(call: &Call) -> Result<Value> {
 /// Compiles the first argument.
 fn compile(call: &Call) -> Result<Regex> {
     let pattern = call.text(0)?;
-    call.budget.spend(STEPS_TO_COMPILE + pattern.len())?;
+    call.work_limit.count(STEPS_TO_COMPILE + pattern.len())?;
     Regex::new(&translate(pattern)?).map_err(|error| {
         // The lines before the last one show the translated pattern, which the user did not write.
         let cause = error.to_string();
@@ -157,8 +160,9 @@ fn compile(call: &Call) -> Result<Regex> {
     })
 }
 
-/// Rewrites what the `regex` crate reads differently from Go. In Go, `\d`, `\s`, `\w` and `\b` know only ASCII, a brace
-/// that starts no repetition is a plain character, and a class has no nested classes and no set operations.
+/// Rewrites what the `regex` crate reads differently from Go. In Go, `\d`, `\s`, `\w` and `\b` know
+/// only ASCII, a brace that starts no repetition is a plain character, and a class has no nested
+/// classes and no set operations.
 fn translate(pattern: &str) -> Result<String> {
     let mut output = String::new();
     let mut rest = pattern;

@@ -106,11 +106,12 @@ pub const FUNCTIONS: &[Function] = &[
     }),
 ];
 
-/// For the functions that sprig applies byte by byte, which garbles any other character.
+/// Returns an ASCII argument, for the functions that sprig applies byte by byte and that would
+/// garble any other character.
 pub fn ascii<'a>(call: &'a Call, index: usize) -> Result<&'a str> {
     Some(call.text(index)?)
         .filter(|text| text.is_ascii())
-        .context("it is not supported for text that is not ASCII")
+        .context("this function is not supported for text that is not ASCII")
 }
 
 fn replace(text: &str, old: &str, new: &str) -> Result<String> {
@@ -122,7 +123,7 @@ fn replace(text: &str, old: &str, new: &str) -> Result<String> {
     Ok(text.replace(old, new))
 }
 
-/// Arguments without a value are left out.
+/// Formats the arguments and joins them with spaces. Those without a value are left out.
 fn join_arguments(call: &Call, decorate: fn(String) -> String) -> Result<Value> {
     let present = call.arguments.iter().filter(|argument| !argument.is_nil());
     Ok(present
@@ -211,7 +212,7 @@ fn wrap(text: &str, width: i64, line_end: &str, breaks_words: bool) -> Result<St
     Ok(wrapped + rest)
 }
 
-/// Go's `strings.SplitN`, in which an empty separator splits between characters.
+/// Splits as Go's `strings.SplitN` does, in which an empty separator splits between characters.
 fn split<'a>(text: &'a str, separator: &str, max_parts: usize) -> Result<Vec<&'a str>> {
     let max_parts = max_parts.min(limits::MAX_ITEMS + 1);
     let parts: Vec<&str> = if separator.is_empty() {
@@ -233,9 +234,9 @@ fn split<'a>(text: &'a str, separator: &str, max_parts: usize) -> Result<Vec<&'a
     Ok(parts)
 }
 
-/// A mapping with the keys `_0`, `_1` and so on.
+/// Builds a mapping with the keys `_0`, `_1` and so on.
 fn numbered(parts: Vec<&str>, call: &Call) -> Result<Value> {
-    call.budget.spend(parts.len())?;
+    call.work_limit.count(parts.len())?;
     let entries = parts
         .into_iter()
         .enumerate()

@@ -1,4 +1,5 @@
-//! sprig's semantic versions, with the constraints of Masterminds/semver, which are not those of Cargo.
+//! sprig's semantic versions, with the constraints of Masterminds/semver, which are not those of
+//! Cargo.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -26,7 +27,7 @@ pub struct Version {
 }
 
 impl Version {
-    /// It may start with `v`, and lack the minor and patch numbers.
+    /// Parses a version, which may start with `v` and lack the minor and patch numbers.
     fn parse(text: &str) -> Result<Self> {
         let (numbers, suffix) = split_suffix(text);
         let numbers = numbers
@@ -83,7 +84,8 @@ fn satisfies(version: &semver::Version, constraints: &str) -> Result<bool> {
     let mut is_satisfied = false;
     for alternative in constraints.split("||") {
         let comparisons = parse_comparisons(alternative)?;
-        // A prerelease matches only if a comparison names one, which is what the `-0` in `>=1.30-0` is for.
+        // A prerelease matches only if a comparison names one, which is what the `-0` in `>=1.30-0`
+        // is for.
         let allows_prereleases = comparisons
             .iter()
             .any(|comparison| !comparison.bound.pre.is_empty());
@@ -123,7 +125,7 @@ fn parse_comparisons(alternative: &str) -> Result<Vec<Comparison<'_>>> {
 
 struct Comparison<'a> {
     operator: &'a str,
-    /// Numbers that are missing or wildcards are 0 in it.
+    /// The version to compare with. Its missing numbers and wildcards are 0.
     bound: semver::Version,
     /// How many numbers come before the first that is missing or a wildcard.
     given_numbers: usize,

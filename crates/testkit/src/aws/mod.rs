@@ -1,33 +1,34 @@
-//! An account of AWS, on moto, in a network with no way out. The calling thread is in that network until the rig ends.
+//! A mocked AWS account, which moto serves in an isolated network. The calling thread stays in that
+//! network until the account is dropped.
 
-mod front;
 mod permissions;
+mod proxy;
 
 use std::fs;
 use std::path::Path;
 use std::process::{Child, Stdio};
 use std::sync::{Arc, MutexGuard};
 
-pub use front::Front;
 pub use permissions::is_allowed;
+pub use proxy::Proxy;
 use serde_json::{Value, json};
 use windlass_spec::{Platform, catalog};
 
-use crate::cloud::Ground;
-pub use crate::yard::ADDRESS;
+use crate::cloud::CloudEnvironment;
+pub use crate::test_network::ADDRESS;
 use crate::{Outcome, Rig, block_on, eventually};
 
 pub const ACCOUNT: &str = "123456789012";
 pub const REGION: &str = "us-east-1";
-pub const FRONT: &str = "172.20.0.1:4566";
+pub const ENDPOINT: &str = "172.20.0.1:4566";
 const MOTO: &str = "127.0.0.1:5000";
 
 pub struct Aws {
-    /// Its commands reach this account, and keep their state in its bucket `state`.
+    /// The rig's commands reach this account, and store their state in its bucket `state`.
     pub rig: Rig,
-    front: front::Shared,
+    proxy: proxy::Shared,
     moto: Child,
-    ground: Ground,
+    environment: CloudEnvironment,
 }
 
 fn client() -> reqwest::Client {
@@ -39,13 +40,13 @@ fn client() -> reqwest::Client {
 }
 
 fn account() -> Value {
-    block_on(front::account(&client())).expect("the account")
+    block_on(proxy::account(&client())).expect("the account")
 }
 
 impl Aws {
     pub fn start(program: impl AsRef<Path>, name: &str) -> Self {
         let variables = [
-            ("AWS_ENDPOINT_URL", &*format!("http://{FRONT}")),
+            ("AWS_ENDPOINT_URL", &*format!("http://{ENDPOINT}")),
             ("AWS_ACCESS_KEY_ID", "tester"),
             ("AWS_SECRET_ACCESS_KEY", "tester"),
             ("AWS_REGION", REGION),
@@ -57,14 +58,14 @@ impl Aws {
             .fold(Rig::new(&program, name), |rig, (name, value)| {
                 rig.with(name, value)
             });
-        let of_machines = ["AWS_ENDPOINT_URL", "AWS_EC2_METADATA_SERVICE_ENDPOINT"]
-            .map(|name| (name, format!("http://{FRONT}")));
-        let ground = Ground::start(program.as_ref(), &of_machines);
+        let machine_variables = ["AWS_ENDPOINT_URL", "AWS_EC2_METADATA_SERVICE_ENDPOINT"]
+            .map(|name| (name, format!("http://{ENDPOINT}")));
+        let environment = CloudEnvironment::start(program.as_ref(), &machine_variables);
 
         let source = catalog::images()
             .iter()
             .find(|image| image.platform == Platform::Aws)
-            .and_then(|own| own.source.as_ref()?.split_once('/'));
+            .and_then(|image| image.source.as_ref()?.split_once('/'));
         let image = |(id, architecture, word): (&str, &str, &str)| {
             let (owner, name) = source.expect("the catalog's image");
             json!({
@@ -91,37 +92,38 @@ impl Aws {
         let moto = moto.spawn().expect("moto, which scripts/test installs");
         let mut aws = Self {
             rig,
-            front: Arc::default(),
+            proxy: Arc::default(),
             moto,
-            ground,
+            environment,
         };
-        let front = aws.front.clone();
-        aws.ground
-            .serve(FRONT, move |listener| front::serve(listener, front));
+        let proxy = aws.proxy.clone();
+        aws.environment
+            .serve(ENDPOINT, move |listener| proxy::serve(listener, proxy));
         eventually(|| aws.request("s3", "PUT", "/state", &[], ""));
         aws
     }
 
-    /// From now on, every instance is a real machine.
+    /// Starts to boot a real machine for every instance.
     pub fn run_machines(&mut self) {
-        self.ground.run_machines(account);
+        self.environment.run_machines(account);
     }
 
-    pub fn front(&self) -> MutexGuard<'_, Front> {
-        front::lock(&self.front)
+    pub fn proxy(&self) -> MutexGuard<'_, Proxy> {
+        proxy::lock(&self.proxy)
     }
 
-    /// All that the account holds, but for its buckets and keys.
+    /// Returns everything in the account, except for its buckets and KMS keys.
     pub fn account(&self) -> Value {
         account()
     }
 
     /// Runs a shell script on an instance's machine.
     pub fn on(&self, instance: &str, script: &str) -> Outcome {
-        self.ground.on(instance, script)
+        self.environment.on(instance, script)
     }
 
-    /// As somebody else would, past the front.
+    /// Sends a request straight to moto, as another user of the account would. The proxy does not
+    /// see it.
     pub fn request(
         &self,
         service: &str,
@@ -147,7 +149,8 @@ impl Aws {
             .body(body.to_owned());
         block_on(async {
             let answer = request.send().await.map_err(|error| error.to_string())?;
-            let (status, text) = (answer.status(), answer.text().await.unwrap_or_default());
+            let status = answer.status();
+            let text = answer.text().await.unwrap_or_default();
             if status.is_success() {
                 Ok(text)
             } else {
@@ -185,32 +188,32 @@ impl Aws {
         let mut body =
             url::form_urlencoded::Serializer::new(format!("Action={action}&Version={version}"));
         body.extend_pairs(words.filter_map(|word| word.split_once('=')));
-        let (service, form) = (
-            if service.starts_with("elb") {
-                "elasticloadbalancing"
-            } else {
-                service
-            },
-            ("content-type", "application/x-www-form-urlencoded"),
-        );
+        let service = if service.starts_with("elb") {
+            "elasticloadbalancing"
+        } else {
+            service
+        };
+        let form = ("content-type", "application/x-www-form-urlencoded");
         self.request(service, "POST", "/", &[form], &body.finish())
             .expect("the call")
     }
 
-    /// Starts a command on the cluster, and returns once it is held up in its first call of `action`. So it has come
-    /// exactly that far, however slow the machine is. Its calls of `action` hang until `stalls_at` is reset.
+    /// Starts a command on the cluster, and returns once it is held up in its first call of
+    /// `action`. So it has come exactly that far, however slow the machine is. Its calls of
+    /// `action` hang until `stalls_at` is reset.
     #[track_caller]
     pub fn run_until(&self, words: &str, action: &'static str) -> Child {
-        self.front().calls.clear();
-        self.front().stalls_at = Some(action);
+        self.proxy().calls.clear();
+        self.proxy().stalls_at = Some(action);
         let mut command = self.rig.bare(&format!("--name {} {words}", self.rig.name));
         let mut child = command
             .stdout(Stdio::null())
             .stderr(Stdio::piped())
             .spawn()
             .expect("the command");
-        // It either makes the call or exits. How long that takes depends on the machine's load, so it has no limit here.
-        while !self.front().calls.iter().any(|call| call == action) {
+        // It either makes the call or exits. How long that takes depends on the machine's load, so
+        // it has no limit here.
+        while !self.proxy().calls.iter().any(|call| call == action) {
             if child.try_wait().expect("its status").is_some() {
                 panic!(
                     "`{words}` ended before it called {action}: {:?}",
@@ -222,9 +225,9 @@ impl Aws {
         child
     }
 
-    /// Makes a security group and a classic load balancer, both called `name`, as the cloud controller of `cluster` would.
-    /// Returns the group's id.
-    pub fn make_classic_balancer(&self, cluster: &str, name: &str, subnet: &str) -> String {
+    /// Creates a security group and a classic load balancer, both called `name`, as the cloud
+    /// controller of `cluster` would. Returns the security group's id.
+    pub fn create_classic_load_balancer(&self, cluster: &str, name: &str, subnet: &str) -> String {
         let vpc = self.call(&format!("ec2 DescribeSubnets SubnetId.1={subnet}"), "vpcId");
         let group = self.call(
             &format!("ec2 CreateSecurityGroup VpcId={vpc} GroupName={name} GroupDescription=a"),
@@ -242,8 +245,8 @@ impl Aws {
         group
     }
 
-    /// Makes an EBS volume with these tags, and returns its id.
-    pub fn make_volume(&self, tags: &[(&str, &str)]) -> String {
+    /// Creates an EBS volume with these tags, and returns its id.
+    pub fn create_volume(&self, tags: &[(&str, &str)]) -> String {
         let volume = self.call(
             "ec2 CreateVolume AvailabilityZone=us-east-1a Size=1",
             "volumeId",
@@ -256,8 +259,8 @@ impl Aws {
         volume
     }
 
-    /// Returns its id.
-    pub fn make_zone(&self, name: &str) -> String {
+    /// Creates a Route 53 zone, and returns its id.
+    pub fn create_zone(&self, name: &str) -> String {
         let body = format!(
             "<CreateHostedZoneRequest><Name>{name}</Name><CallerReference>{name}</CallerReference></CreateHostedZoneRequest>"
         );
@@ -277,8 +280,8 @@ impl Aws {
             .into()
     }
 
-    /// Returns its ARN.
-    pub fn make_key(&self) -> String {
+    /// Creates a KMS key, and returns its ARN.
+    pub fn create_key(&self) -> String {
         let headers = [
             ("x-amz-target", "TrentService.CreateKey"),
             ("content-type", "application/x-amz-json-1.1"),
@@ -298,7 +301,7 @@ impl Aws {
 
 impl Drop for Aws {
     fn drop(&mut self) {
-        self.ground.stop();
+        self.environment.stop();
         crate::host::kill(&mut self.moto, false);
     }
 }

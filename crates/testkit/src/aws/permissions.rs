@@ -1,4 +1,5 @@
-//! Whether a machine's policies allow a call. It knows as much of IAM as the generated policies use.
+//! Decides whether a machine's IAM policies allow a call. It implements only as much of IAM as the
+//! generated policies use.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,12 +10,12 @@ use serde_json::Value;
 
 use super::{ACCOUNT, Aws, REGION};
 
-const OF_MACHINE: &str = "ASIA";
+const MACHINE_KEY_PREFIX: &str = "ASIA";
 
 /// A machine's access key and its secret.
 pub(super) fn keys(machine: &str) -> (String, String) {
     (
-        format!("{OF_MACHINE}{machine}"),
+        format!("{MACHINE_KEY_PREFIX}{machine}"),
         format!("secret-of-{machine}"),
     )
 }
@@ -23,9 +24,9 @@ pub(super) struct Call {
     key: String,
     pub service: String,
     pub action: String,
-    /// ARNs, with the id of those that have tags.
+    /// The ARN of each resource that the call touches, with its id if it can have tags.
     resources: Vec<(String, Option<String>)>,
-    /// The record that it changes.
+    /// The DNS record that the call changes.
     record: Option<String>,
 }
 
@@ -38,7 +39,7 @@ impl fmt::Display for Call {
 fn header<'a>(head: &'a Parts, name: &str) -> &'a str {
     head.headers
         .get(name)
-        .and_then(|own| own.to_str().ok())
+        .and_then(|value| value.to_str().ok())
         .unwrap_or_default()
 }
 
@@ -52,10 +53,8 @@ impl Call {
             .unwrap_or_default()
             .split('/')
             .collect();
-        let (service, path) = (
-            scope.get(3).copied().unwrap_or("s3"),
-            head.uri.path().replace("%3A", ":"),
-        );
+        let service = scope.get(3).copied().unwrap_or("s3");
+        let path = head.uri.path().replace("%3A", ":");
         let text = if service == "s3" {
             "".into()
         } else {
@@ -98,7 +97,7 @@ impl Call {
             _ if head.headers.contains_key("x-amz-target") => {
                 let key = serde_json::from_str::<Value>(&text)
                     .ok()
-                    .and_then(|own| own["KeyId"].as_str().map(str::to_owned));
+                    .and_then(|request| request["KeyId"].as_str().map(str::to_owned));
                 (
                     header(head, "x-amz-target")
                         .rsplit('.')
@@ -139,7 +138,7 @@ impl Call {
     }
 
     pub fn machine(&self) -> Option<&str> {
-        self.key.strip_prefix(OF_MACHINE)
+        self.key.strip_prefix(MACHINE_KEY_PREFIX)
     }
 }
 
@@ -174,7 +173,8 @@ fn condition_holds(operator: &str, expected: &Value, actual: Option<&str>) -> bo
     }
 }
 
-/// Whether a list of policy documents allows an action on a resource. `context` has the request's condition keys.
+/// Whether a list of policy documents allows an action on a resource. `context` has the request's
+/// condition keys.
 pub fn is_allowed(
     policies: &Value,
     action: &str,
@@ -213,8 +213,8 @@ pub fn is_allowed(
         })
 }
 
-/// The rig treats every bucket and volume as encrypted with a customer managed key. These are the calls that S3 and EC2
-/// then make to KMS, with the rights of their own caller.
+/// The rig treats every bucket and volume as encrypted with a customer managed key. These are the
+/// calls that S3 and EC2 then make to KMS, with the rights of their own caller.
 fn may_use_key(policies: &Value, call: &Call) -> bool {
     let actions: &[&str] = match call.action.as_str() {
         "s3:GetObject" => &["kms:Decrypt"],
@@ -272,7 +272,8 @@ pub(super) fn allows(policies: &Value, call: &Call, user: &str, account: &Value)
 }
 
 impl Aws {
-    /// Whether an instance's policies allow an action, such as `PutObject`, on an object of the bucket `state`.
+    /// Whether an instance's policies allow an action, such as `PutObject`, on an object of the
+    /// bucket `state`.
     pub fn may_access_object(&self, instance: &str, action: &str, object: &str) -> bool {
         let account = self.account();
         let role = &account["instances"][instance]["role"];
@@ -292,10 +293,11 @@ impl Aws {
     }
 }
 
-/// As STS checks it: every header that the signature names must be as it was.
+/// Checks a request's signature as STS does: no header that the signature names may have changed.
 pub(super) fn is_signed(head: &Parts, body: &[u8], machine: &str) -> bool {
     let expected = || {
-        let (authorization, (id, secret)) = (header(head, "authorization"), keys(machine));
+        let authorization = header(head, "authorization");
+        let (id, secret) = keys(machine);
         let names = after(authorization, "SignedHeaders=", ',')?
             .split(';')
             .filter(|name| !["x-amz-date", "x-amz-security-token"].contains(name));

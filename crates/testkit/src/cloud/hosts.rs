@@ -1,4 +1,4 @@
-//! A rig's machines, with a stand-in for cloud-init.
+//! Boots the machines of a mocked cloud, with a stand-in for cloud-init.
 
 use std::fs;
 use std::net::Ipv4Addr;
@@ -7,9 +7,9 @@ use std::process::Command;
 
 use crate::cache::newest_image;
 use crate::run;
-use crate::yard::{SHARED, TestNetwork};
+use crate::test_network::{SHARED, TestNetwork};
 
-/// What a cloud's image has, and that of local nodes lacks.
+/// A cloud's image has these tools, and the image of local nodes does not.
 const TOOLS: [&str; 2] = ["curl", "mkfs.ext4"];
 
 const CLOUD_INIT: &str = r#"#!/bin/bash
@@ -30,7 +30,7 @@ pub(super) fn start(program: &Path, variables: &[(&str, String)]) -> TestNetwork
         .iter()
         .map(|(name, value)| format!("{name}={value}"))
         .collect();
-    let yard = TestNetwork::start(
+    let network = TestNetwork::start(
         program,
         &newest_image(),
         &CLOUD_INIT
@@ -38,7 +38,7 @@ pub(super) fn start(program: &Path, variables: &[(&str, String)]) -> TestNetwork
             .replace("VARIABLES", &variables.join(" ")),
     );
     for name in ["tools", "libraries", "user-data"] {
-        fs::create_dir_all(yard.shared().join(name)).expect("the folder");
+        fs::create_dir_all(network.shared().join(name)).expect("the folder");
     }
     let copy = r#"path=$(PATH=$PATH:/usr/sbin command -v "$0"); cp -L "$path" $(ldd "$path" | grep -o '/[^ ]*') "$1/libraries/"
         printf '#!/bin/sh\nexec %s/ld-linux* --library-path %s %s/%s "$@"\n' "$2" "$2" "$2" "$0" > "$1/tools/$0"; chmod 755 "$1/tools/$0""#;
@@ -46,16 +46,16 @@ pub(super) fn start(program: &Path, variables: &[(&str, String)]) -> TestNetwork
         run(
             Command::new("sh")
                 .args(["-ec", copy, tool])
-                .arg(yard.shared())
+                .arg(network.shared())
                 .arg(format!("{SHARED}/libraries")),
             "",
         )
         .ok();
     }
-    yard
+    network
 }
 
-pub(super) fn boot(yard: &TestNetwork, name: &str, address: Ipv4Addr, user_data: &[u8]) {
-    fs::write(yard.shared().join("user-data").join(name), user_data).expect("the user data");
-    yard.boot(name, address, true);
+pub(super) fn boot(network: &TestNetwork, name: &str, address: Ipv4Addr, user_data: &[u8]) {
+    fs::write(network.shared().join("user-data").join(name), user_data).expect("the user data");
+    network.boot(name, address, true);
 }

@@ -1,4 +1,5 @@
-//! Gives each instance a real machine, each attached volume a loop device, and the balancer a port.
+//! Gives each instance a real machine, each attached volume a loop device, and the load balancer a
+//! port.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -15,61 +16,63 @@ use windlass_protocol::{HEALTH_PORT, PUBLIC_PORT};
 
 use super::hosts;
 use crate::run;
-use crate::yard::TestNetwork;
+use crate::test_network::TestNetwork;
 
 const DISK_BYTES: u64 = 2 << 30;
 
 pub(super) struct Machines {
     pub hosts: Arc<TestNetwork>,
-    /// With their addresses. One that has another is another machine.
+    /// The address of each running machine, by name. An instance whose address has changed is a new
+    /// machine.
     pub running: HashMap<String, Value>,
-    /// By volume.
+    /// The loop device of each volume.
     pub devices: HashMap<String, String>,
-    /// The addresses behind the balancer.
+    /// The addresses behind the load balancer.
     pub targets: Arc<Mutex<Vec<String>>>,
 }
 
 impl Machines {
+    /// Starts and terminates machines, and attaches disks, to match the mock's account.
     pub fn follow(&mut self, account: &Value) {
-        let (instances, text) = (&account["instances"], |value: &Value| {
-            value.as_str().unwrap_or_default().to_owned()
-        });
-        // First, so that two machines never have one disk.
+        let instances = &account["instances"];
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        // Old machines are terminated first, so that two machines never share a disk.
         self.running
             .extract_if(|name, address| instances[name]["address"] != *address)
-            .for_each(|(name, _)| self.hosts.end(&name));
-        for (name, own) in instances
-            .as_object()
-            .into_iter()
-            .flatten()
-            .filter(|(name, own)| {
-                self.running
-                    .insert((*name).clone(), own["address"].clone())
-                    .is_none()
-            })
+            .for_each(|(name, _)| self.hosts.terminate(&name));
+        for (name, instance) in
+            instances
+                .as_object()
+                .into_iter()
+                .flatten()
+                .filter(|(name, instance)| {
+                    self.running
+                        .insert((*name).clone(), instance["address"].clone())
+                        .is_none()
+                })
         {
             let user_data = BASE64_STANDARD
-                .decode(text(&own["userData"]))
+                .decode(text(&instance["userData"]))
                 .expect("Base64");
             hosts::boot(
                 &self.hosts,
                 name,
-                text(&own["address"]).parse().expect("an address"),
+                text(&instance["address"]).parse().expect("an address"),
                 &user_data,
             );
         }
         let volumes = account["volumes"].as_object().into_iter().flatten();
-        for (name, own) in
-            volumes.filter(|(_, own)| self.running.contains_key(&text(&own["instance"])))
+        for (name, volume) in
+            volumes.filter(|(_, volume)| self.running.contains_key(&text(&volume["instance"])))
         {
             let node = self
                 .hosts
-                .process(&format!("node-{}", text(&own["instance"])))
-                .join(format!("root{}", text(&own["device"])));
+                .process(&format!("node-{}", text(&volume["instance"])))
+                .join(format!("root{}", text(&volume["device"])));
             if !node.exists()
                 && ["windlass/etcd-member", "windlass-etcd-member"]
                     .iter()
-                    .any(|key| own["tags"][key].is_string())
+                    .any(|key| volume["tags"][key].is_string())
             {
                 node.parent()
                     .into_iter()
@@ -103,20 +106,22 @@ impl Machines {
             .as_object()
             .into_iter()
             .flatten()
-            .flat_map(|(_, own)| own.as_array().into_iter().flatten());
+            .flat_map(|(_, members)| members.as_array().into_iter().flatten());
         *self.targets.lock().expect("the targets") = behind
             .map(|name| text(&instances[text(name)]["address"]))
-            .filter(|own| !own.is_empty())
+            .filter(|address| !address.is_empty())
             .collect();
     }
 }
 
 impl Drop for Machines {
     fn drop(&mut self) {
-        self.running.keys().for_each(|name| self.hosts.end(name));
-        self.devices
-            .values()
-            .for_each(|device| drop(run(Command::new("losetup").args(["--detach", device]), "")));
+        self.running
+            .keys()
+            .for_each(|name| self.hosts.terminate(name));
+        for device in self.devices.values() {
+            run(Command::new("losetup").args(["--detach", device]), "");
+        }
     }
 }
 

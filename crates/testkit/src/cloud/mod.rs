@@ -1,4 +1,5 @@
-//! What the rigs of all clouds share: a network with no way out, servers on it, and a real machine for each instance.
+//! What the mocks of all clouds share: an isolated network, servers on it, and a real machine for
+//! each instance.
 
 mod hosts;
 pub(crate) mod http;
@@ -15,25 +16,26 @@ use machines::Machines;
 use serde_json::Value;
 use tokio::net::TcpListener;
 
-use crate::yard::{ADDRESS, TestNetwork, Visit};
+use crate::test_network::{ADDRESS, NamespaceGuard, TestNetwork};
 use crate::{Outcome, block_on};
 
-/// The calling thread is in its network until it ends.
-pub(crate) struct Ground {
+/// The network, the servers and the machines of a mocked cloud. The calling thread stays in that
+/// network until this is dropped.
+pub(crate) struct CloudEnvironment {
     hosts: Arc<TestNetwork>,
-    is_ending: Arc<AtomicBool>,
+    is_stopping: Arc<AtomicBool>,
     threads: Vec<JoinHandle<()>>,
-    _visit: Visit,
+    _namespace_guard: NamespaceGuard,
 }
 
-impl Ground {
-    /// Each service of a machine has these `variables`.
+impl CloudEnvironment {
+    /// Every service on the machines gets these environment `variables`.
     pub fn start(program: &Path, variables: &[(&str, String)]) -> Self {
         let hosts = Arc::new(hosts::start(program, variables));
         Self {
-            _visit: hosts.visit(),
+            _namespace_guard: hosts.enter_namespace(),
             hosts,
-            is_ending: Arc::default(),
+            is_stopping: Arc::default(),
             threads: Vec::new(),
         }
     }
@@ -43,13 +45,11 @@ impl Ground {
         address: &str,
         work: impl FnOnce(TcpListener) -> F + Send + 'static,
     ) {
-        let (listener, is_ending) = (
-            std::net::TcpListener::bind(address).expect("the port"),
-            self.is_ending.clone(),
-        );
+        let listener = std::net::TcpListener::bind(address).expect("the port");
+        let is_stopping = self.is_stopping.clone();
         listener.set_nonblocking(true).expect("the port");
         let until_end = async move {
-            while !is_ending.load(Ordering::SeqCst) {
+            while !is_stopping.load(Ordering::SeqCst) {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
         };
@@ -58,7 +58,8 @@ impl Ground {
         }));
     }
 
-    /// From now on, every instance is a real machine. `account` has the `instances`, the `volumes` and the `targetGroups`.
+    /// Starts to boot a real machine for every instance. `account` returns the mock's current
+    /// `instances`, `volumes` and `targetGroups`.
     pub fn run_machines(&mut self, account: impl Fn() -> Value + Send + 'static) {
         let mut machines = Machines {
             hosts: self.hosts.clone(),
@@ -66,12 +67,13 @@ impl Ground {
             devices: [].into(),
             targets: Arc::default(),
         };
-        let (targets, is_ending) = (machines.targets.clone(), self.is_ending.clone());
+        let targets = machines.targets.clone();
+        let is_stopping = self.is_stopping.clone();
         self.serve(&format!("{ADDRESS}:443"), move |listener| {
             machines::balance(listener, targets)
         });
         self.threads.push(std::thread::spawn(move || {
-            while !is_ending.load(Ordering::SeqCst) {
+            while !is_stopping.load(Ordering::SeqCst) {
                 machines.follow(&account());
                 std::thread::sleep(Duration::from_millis(300));
             }
@@ -83,14 +85,14 @@ impl Ground {
     }
 
     pub fn stop(&mut self) {
-        self.is_ending.store(true, Ordering::SeqCst);
-        self.threads
-            .drain(..)
-            .for_each(|thread| drop(thread.join()));
+        self.is_stopping.store(true, Ordering::SeqCst);
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
     }
 }
 
-impl Drop for Ground {
+impl Drop for CloudEnvironment {
     fn drop(&mut self) {
         self.stop();
     }

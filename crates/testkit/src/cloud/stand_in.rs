@@ -1,5 +1,6 @@
-//! What takes the place of a cloud's controller, whose image can't be had: it initialises nodes, gives them pod
-//! ranges where that is its job, forgets those that have ended, and routes `kubenet`.
+//! A stand-in for a cloud controller manager, whose image the tests can't download. It initialises
+//! nodes, gives them pod ranges where that is its job, deletes the Nodes of terminated machines,
+//! and adds the routes of `kubenet`.
 
 use std::fs;
 use std::process::Command;
@@ -8,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{Mirror, run};
 
-/// It runs in the machine's own root. A control plane has the agent's credential.
+/// The script runs in the machine's own root. On a control plane, it uses the agent's credential.
 const SCRIPT: &str = r#"
 set -o pipefail
 export PATH=/opt/windlass/bin:/usr/local/bin:/usr/sbin:/usr/bin
@@ -33,12 +34,11 @@ while sleep 1; do
 done
 "#;
 
-/// Serves its chart from the mirror, and returns the fields of a `Cluster` that put it in the addons' place.
+/// Serves its chart from the mirror, and returns the fields of a `Cluster` that put it in the
+/// addons' place.
 pub fn spec(mirror: &Mirror) -> Value {
-    let (name, folder) = (
-        json!({ "name": "stand-in" }),
-        mirror.file("charts/charts.test"),
-    );
+    let name = json!({ "name": "stand-in" });
+    let folder = mirror.file("charts/charts.test");
     let container = json!({
         "name": "own", "image": "localhost/windlass/catatonit:node", "securityContext": { "privileged": true },
         "command": ["/host/usr/bin/busybox", "sh", "-c", "TOKEN=$(/host/usr/bin/busybox cat /var/run/secrets/kubernetes.io/serviceaccount/token) exec /host/usr/bin/busybox chroot /host bash -c \"$0\"", SCRIPT],
@@ -49,10 +49,9 @@ pub fn spec(mirror: &Mirror) -> Value {
         "hostNetwork": true, "serviceAccountName": "stand-in", "tolerations": [{ "operator": "Exists" }], "terminationGracePeriodSeconds": 0,
         "containers": [container], "volumes": [{ "name": "host", "hostPath": { "path": "/" } }],
     });
-    let (group, account) = (
-        "rbac.authorization.k8s.io",
-        json!({ "kind": "ServiceAccount", "name": "stand-in", "namespace": "kube-system" }),
-    );
+    let group = "rbac.authorization.k8s.io";
+    let account =
+        json!({ "kind": "ServiceAccount", "name": "stand-in", "namespace": "kube-system" });
     let objects = [
         json!({ "apiVersion": "v1", "kind": "ServiceAccount", "metadata": name }),
         json!({ "apiVersion": format!("{group}/v1"), "kind": "ClusterRoleBinding", "metadata": name, "subjects": [account], "roleRef": { "apiGroup": group, "kind": "ClusterRole", "name": "system:node-proxier" } }),
@@ -65,7 +64,7 @@ pub fn spec(mirror: &Mirror) -> Value {
         ),
         (
             "objects.yaml",
-            objects.map(|own| format!("---\n{own}\n")).concat(),
+            objects.map(|object| format!("---\n{object}\n")).concat(),
         ),
         (
             "templates/all.yaml",

@@ -1,4 +1,5 @@
-//! What a project offers before anything is made in it: its quotas, zones and machine types, and its bucket's settings.
+//! What a project offers before anything is created in it: its quotas, zones and machine types, and
+//! its bucket's settings.
 
 use std::collections::BTreeMap;
 

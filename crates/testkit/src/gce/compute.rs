@@ -1,4 +1,4 @@
-//! A project's resources of Compute Engine. A managed group makes its instances at once.
+//! A project's Compute Engine resources. A managed instance group creates its instances at once.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -7,14 +7,14 @@ use serde_json::{Value, json};
 use super::{ADDRESS, PROJECT, items, word};
 
 const ROOT: &str = "https://www.googleapis.com/compute/v1/";
-/// So that every client must turn pages.
+/// Pages are this small, so that every client must follow page tokens.
 const PAGE: usize = 2;
 
 pub(super) type Reply = Result<Value, (u16, String)>;
 
 #[derive(Default)]
 pub struct Compute {
-    /// By path, from `projects/` on.
+    /// The resources by their paths, which start with `projects/`.
     pub resources: BTreeMap<String, Value>,
     /// The path of each instance's group.
     pub members: BTreeMap<String, String>,
@@ -23,7 +23,7 @@ pub struct Compute {
     count: u64,
 }
 
-/// From `projects/` on.
+/// Returns the part of a URL from `projects/` on.
 fn path_of(url: &Value) -> String {
     let text = word(url);
     text.find("projects/")
@@ -38,11 +38,12 @@ fn kind(path: &str) -> &str {
     path.rsplit('/').nth(1).unwrap_or_default()
 }
 
-/// Of conditions in brackets, all of which must hold.
-fn passes(resource: &Value, filter: &str) -> bool {
+/// Whether a resource matches a filter, which is a list of conditions in parentheses that must all
+/// hold.
+fn matches_filter(resource: &Value, filter: &str) -> bool {
     filter
         .split('(')
-        .filter_map(|own| own.split_once(" = "))
+        .filter_map(|condition| condition.split_once(" = "))
         .all(|(path, wanted)| {
             path.split('.').fold(resource, |value, key| &value[key])
                 == wanted.trim_matches(['"', ')', ' '])
@@ -56,7 +57,8 @@ impl Compute {
             .filter(move |(path, _)| kind(path) == wanted)
     }
 
-    /// Makes a resource as a controller or another user would. `collection` is below the project. Returns its URL.
+    /// Creates a resource as a controller or another user would, and returns its URL. `collection`
+    /// is a path below the project.
     pub fn add(&mut self, collection: &str, resource: Value) -> String {
         let path = self
             .insert(&format!("projects/{PROJECT}/{collection}"), resource)
@@ -64,45 +66,41 @@ impl Compute {
         format!("{ROOT}{path}")
     }
 
-    fn insert(&mut self, collection: &str, mut own: Value) -> Result<String, (u16, String)> {
-        let path = format!("{collection}/{}", word(&own["name"]));
+    fn insert(&mut self, collection: &str, mut resource: Value) -> Result<String, (u16, String)> {
+        let path = format!("{collection}/{}", word(&resource["name"]));
         if self.resources.contains_key(&path) {
             return Err((409, format!("{path} already exists")));
         }
         self.count += 1;
-        (own["selfLink"], own["id"], own["creationTimestamp"]) = (
-            json!(format!("{ROOT}{path}")),
-            json!(self.count.to_string()),
-            json!(jiff::Timestamp::now()),
-        );
+        resource["selfLink"] = json!(format!("{ROOT}{path}"));
+        resource["id"] = json!(self.count.to_string());
+        resource["creationTimestamp"] = json!(jiff::Timestamp::now());
         if let Some(scope) = kind(parent(collection))
             .strip_suffix('s')
-            .filter(|own| ["zone", "region"].contains(own))
+            .filter(|scope| ["zone", "region"].contains(scope))
         {
-            own[scope] = json!(format!("{ROOT}{}", parent(collection)));
+            resource[scope] = json!(format!("{ROOT}{}", parent(collection)));
         }
         let given = match kind(&path) {
             "addresses" => json!({ "address": ADDRESS, "status": "RESERVED" }),
             "disks" => {
-                json!({ "status": "READY", "labelFingerprint": "AA==", "sizeGb": own["sizeGb"].as_u64().map_or(own["sizeGb"].clone(), |size| json!(size.to_string())) })
+                json!({ "status": "READY", "labelFingerprint": "AA==", "sizeGb": resource["sizeGb"].as_u64().map_or(resource["sizeGb"].clone(), |size| json!(size.to_string())) })
             }
             "instanceGroupManagers" => json!({
-                "instanceGroup": word(&own["selfLink"]).replace("instanceGroupManagers", "instanceGroups"),
+                "instanceGroup": word(&resource["selfLink"]).replace("instanceGroupManagers", "instanceGroups"),
                 "status": { "isStable": true, "versionTarget": { "isReached": true } },
             }),
             _ => json!({}),
         };
-        windlass_addons::merge(&mut own, given);
-        self.resources.insert(path.clone(), own);
+        windlass_addons::merge(&mut resource, given);
+        self.resources.insert(path.clone(), resource);
         Ok(path)
     }
 
     fn launch(&mut self, group: &str, name: Option<&str>) -> Result<(), (u16, String)> {
         let manager = self.resources[group].clone();
-        let (template, zone) = (
-            &self.resources[&path_of(&manager["instanceTemplate"])]["properties"],
-            parent(parent(group)),
-        );
+        let template = &self.resources[&path_of(&manager["instanceTemplate"])]["properties"];
+        let zone = parent(parent(group));
         let name = name.map_or(
             format!("{}-{:04}", word(&manager["baseInstanceName"]), self.count),
             str::to_owned,
@@ -121,19 +119,18 @@ impl Compute {
         Ok(())
     }
 
-    fn end(&mut self, instance: &str) {
-        (_, _) = (
-            self.resources.remove(instance),
-            self.members.remove(instance),
-        );
+    fn terminate(&mut self, instance: &str) {
+        self.resources.remove(instance);
+        self.members.remove(instance);
         let disks = self
             .resources
             .values_mut()
-            .filter(|own| own["users"][0].is_string() && path_of(&own["users"][0]) == instance);
-        disks.for_each(|own| own["users"] = json!([]));
+            .filter(|disk| disk["users"][0].is_string() && path_of(&disk["users"][0]) == instance);
+        disks.for_each(|disk| disk["users"] = json!([]));
     }
 
-    /// As a group does with one that has failed, or was preempted: it keeps only its name.
+    /// Recreates an instance under its name, as a group does with one that has failed or was
+    /// preempted.
     pub fn recreate(&mut self, name: &str) {
         let (path, group) = self
             .members
@@ -141,40 +138,37 @@ impl Compute {
             .into_iter()
             .find(|(path, _)| path.ends_with(&format!("/{name}")))
             .expect("the instance");
-        self.end(&path);
+        self.terminate(&path);
         self.launch(&group, Some(name)).expect("its successor");
     }
 
     fn members_of(&self, group: &str) -> Vec<String> {
         self.members
             .iter()
-            .filter(|(_, own)| *own == group)
+            .filter(|(_, owner)| *owner == group)
             .map(|(path, _)| path.clone())
             .collect()
     }
 
-    /// Without a `size`, the group takes that of its members.
-    fn settle(&mut self, group: &str, size: Option<u64>) -> Result<(), (u16, String)> {
-        let (members, manager) = (
-            self.members_of(group),
-            self.resources.get_mut(group).expect("the group"),
-        );
+    /// Launches or terminates instances until the group has `size` of them. Without a `size`, the
+    /// group's target becomes its number of members.
+    fn resize(&mut self, group: &str, size: Option<u64>) -> Result<(), (u16, String)> {
+        let members = self.members_of(group);
+        let manager = self.resources.get_mut(group).expect("the group");
         let size = size.unwrap_or(members.len() as u64);
-        (manager["targetSize"], manager["instanceTemplate"]) = (
-            json!(size),
-            manager["versions"][0]["instanceTemplate"].clone(),
-        );
+        manager["targetSize"] = json!(size);
+        manager["instanceTemplate"] = manager["versions"][0]["instanceTemplate"].clone();
         members
             .iter()
             .skip(size as usize)
-            .for_each(|path| self.end(path));
+            .for_each(|path| self.terminate(path));
         (members.len() as u64..size).try_for_each(|_| self.launch(group, None))
     }
 
     fn page(&self, all: Vec<Value>, query: &HashMap<String, String>) -> (Vec<Value>, Value) {
         let start = query
             .get("pageToken")
-            .map_or(0, |own| own.parse().expect("our token"));
+            .map_or(0, |token| token.parse().expect("our token"));
         let next = (start + PAGE < all.len()).then(|| (start + PAGE).to_string());
         (
             all.into_iter().skip(start).take(PAGE).collect(),
@@ -197,33 +191,35 @@ impl Compute {
             path
         };
         // An id does as well as a name.
-        let by_id = self
-            .resources
-            .iter()
-            .find(|(own, all)| named == format!("{}/{}", parent(own), word(&all["id"])));
-        let target = &by_id.map_or(named, |(own, _)| own).to_owned();
+        let by_id = self.resources.iter().find(|(stored_path, all)| {
+            named == format!("{}/{}", parent(stored_path), word(&all["id"]))
+        });
+        let target = &by_id
+            .map_or(named, |(stored_path, _)| stored_path)
+            .to_owned();
         let is_googles = ["zones", "diskTypes", "images", "family"].contains(&kind(path));
         match verb {
             "aggregatedList" => {
-                let (wanted, mut zones) = (path.rsplit('/').next().unwrap_or_default(), json!({}));
+                let wanted = path.rsplit('/').next().unwrap_or_default();
+                let mut zones = json!({});
                 let (page, next) = self.page(
                     self.of_kind(wanted)
-                        .map(|(_, own)| own.clone())
-                        .filter(|own| passes(own, text("filter")))
+                        .map(|(_, resource)| resource.clone())
+                        .filter(|resource| matches_filter(resource, text("filter")))
                         .collect(),
                     query,
                 );
-                for mut own in page {
-                    let list = &mut zones[parent(parent(&path_of(&own["selfLink"])))
+                for mut resource in page {
+                    let list = &mut zones[parent(parent(&path_of(&resource["selfLink"])))
                         .replace(&format!("projects/{PROJECT}/"), "")][wanted];
-                    own.as_object_mut().into_iter().for_each(|own| {
-                        own.retain(|key, _| {
+                    if let Some(fields) = resource.as_object_mut() {
+                        fields.retain(|key, _| {
                             text("fields")
                                 .split(['(', ',', '/', ')'])
                                 .any(|field| field == key)
-                        })
-                    });
-                    *list = items(list).cloned().chain([own]).collect();
+                        });
+                    }
+                    *list = items(list).cloned().chain([resource]).collect();
                 }
                 return Ok(json!({ "items": zones, "nextPageToken": next }));
             }
@@ -231,8 +227,8 @@ impl Compute {
                 let (page, next) = self.page(
                     self.resources
                         .iter()
-                        .filter(|(own, _)| parent(own) == path)
-                        .map(|(_, own)| own.clone())
+                        .filter(|(stored_path, _)| parent(stored_path) == path)
+                        .map(|(_, resource)| resource.clone())
                         .collect(),
                     query,
                 );
@@ -247,9 +243,10 @@ impl Compute {
                 return Ok(json!({ "name": "done", "status": "DONE" }));
             }
             "insert" => {
-                let (size, made) = (body["targetSize"].as_u64(), self.insert(path, body)?);
-                if kind(&made) == "instanceGroupManagers" {
-                    self.settle(&made, size)?;
+                let size = body["targetSize"].as_u64();
+                let created = self.insert(path, body)?;
+                if kind(&created) == "instanceGroupManagers" {
+                    self.resize(&created, size)?;
                 }
             }
             _ if !self.resources.contains_key(target) => {
@@ -295,34 +292,34 @@ impl Compute {
         size: &str,
         body: Value,
     ) -> Result<(), (u16, String)> {
-        let own = self.resources.get_mut(path).expect("the resource");
+        let resource = self.resources.get_mut(path).expect("the resource");
         match verb {
-            "patch" | "update" => windlass_addons::merge(own, body),
+            "patch" | "update" => windlass_addons::merge(resource, body),
             "setLabels"
-                if !own["labelFingerprint"].is_null()
-                    && own["labelFingerprint"] != body["labelFingerprint"] =>
+                if !resource["labelFingerprint"].is_null()
+                    && resource["labelFingerprint"] != body["labelFingerprint"] =>
             {
                 return Err((412, "the fingerprint is old".into()));
             }
             "setLabels" => {
-                (own["labels"], own["labelFingerprint"]) = (
-                    body["labels"].clone(),
-                    json!(format!("{:08}", fastrand::u16(..))),
-                )
+                resource["labels"] = body["labels"].clone();
+                resource["labelFingerprint"] = json!(format!("{:08}", fastrand::u16(..)));
             }
-            "resize" => return self.settle(path, size.parse().ok()),
+            "resize" => return self.resize(path, size.parse().ok()),
             "createInstances" => items(&body["instances"])
-                .try_for_each(|own| self.launch(path, own["name"].as_str()))?,
-            "deleteInstances" => items(&body["instances"]).for_each(|own| self.end(&path_of(own))),
+                .try_for_each(|instance| self.launch(path, instance["name"].as_str()))?,
+            "deleteInstances" => {
+                items(&body["instances"]).for_each(|instance| self.terminate(&path_of(instance)))
+            }
             "attachDisk" => {
-                own["disks"] = items(&own["disks"])
+                resource["disks"] = items(&resource["disks"])
                     .cloned()
                     .chain([body.clone()])
                     .collect();
                 let disk = self
                     .resources
                     .get_mut(&path_of(&body["source"]))
-                    .filter(|own| own["users"][0].is_null());
+                    .filter(|disk| disk["users"][0].is_null());
                 disk.ok_or((400, "the disk is in use".to_owned()))?["users"] =
                     json!([format!("{ROOT}{path}")]);
             }
@@ -331,52 +328,56 @@ impl Compute {
                     path,
                     &path.replace("instanceGroupManagers", "instanceGroups"),
                 ]
-                .map(|own| format!("{own}\""));
-                let user = self.resources.iter().find(|(other, own)| {
-                    *other != path && names.iter().any(|name| own.to_string().contains(name))
+                .map(|name| format!("{name}\""));
+                let user = self.resources.iter().find(|(other, candidate)| {
+                    *other != path
+                        && names
+                            .iter()
+                            .any(|name| candidate.to_string().contains(name))
                 });
                 user.map_or(Ok(()), |(other, _)| {
                     Err((400, format!("{path} is already being used by {other}")))
                 })?;
-                self.members_of(path).iter().for_each(|own| self.end(own));
+                self.members_of(path)
+                    .iter()
+                    .for_each(|member| self.terminate(member));
                 self.resources.remove(path);
                 return Ok(());
             }
             _ => return Err((501, format!("the mock has no {verb}"))),
         }
         if kind(path) == "instanceGroupManagers" {
-            self.settle(path, None)
+            self.resize(path, None)
         } else {
             Ok(())
         }
     }
 
-    /// In the form from which the rig makes machines. `prepare` gives what comes before an instance's start-up script.
+    /// Returns the resources in the form that real machines are booted from. `prepare` returns the
+    /// commands that run before an instance's start-up script.
     pub(super) fn as_account(&self, prepare: impl Fn(&Value) -> &'static str) -> Value {
         use base64::Engine;
-        let (mut instances, mut volumes, mut targets) = (json!({}), json!({}), Vec::new());
+        let mut instances = json!({});
+        let mut volumes = json!({});
+        let mut targets = Vec::new();
         let behind: Vec<String> = self
             .of_kind("backendServices")
-            .flat_map(|(_, own)| items(&own["backends"]))
-            .map(|own| path_of(&own["group"]))
+            .flat_map(|(_, service)| items(&service["backends"]))
+            .map(|backend| path_of(&backend["group"]))
             .collect();
-        for (path, own) in self.of_kind("instances") {
-            let (name, script) = (
-                word(&own["name"]),
-                items(&own["metadata"]["items"]).find(|own| own["key"] == "startup-script"),
-            );
+        for (path, instance) in self.of_kind("instances") {
+            let name = word(&instance["name"]);
+            let script =
+                items(&instance["metadata"]["items"]).find(|item| item["key"] == "startup-script");
             let script = base64::prelude::BASE64_STANDARD.encode(format!(
                 "{}{}",
-                prepare(own),
+                prepare(instance),
                 word(&script.expect("a script")["value"])
             ));
-            instances[name] =
-                json!({ "address": own["networkInterfaces"][0]["networkIP"], "userData": script });
-            for attached in items(&own["disks"]).skip(1) {
-                let (disk, device) = (
-                    &self.resources[&path_of(&attached["source"])],
-                    format!("/dev/disk/by-id/google-{}", word(&attached["deviceName"])),
-                );
+            instances[name] = json!({ "address": instance["networkInterfaces"][0]["networkIP"], "userData": script });
+            for attached in items(&instance["disks"]).skip(1) {
+                let disk = &self.resources[&path_of(&attached["source"])];
+                let device = format!("/dev/disk/by-id/google-{}", word(&attached["deviceName"]));
                 volumes[format!("disk-{}", word(&disk["id"]))] =
                     json!({ "instance": name, "device": device, "tags": disk["labels"] });
             }

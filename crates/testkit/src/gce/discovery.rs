@@ -20,7 +20,7 @@ pub(super) struct Discovery(Vec<Value>);
 pub(super) struct Call<'a> {
     service: &'a Value,
     method: &'a Value,
-    /// Below the service's own path.
+    /// The call's path below the service's own.
     pub path: String,
 }
 
@@ -69,11 +69,11 @@ impl Discovery {
         Self(SERVICES.map(read).map(with_methods).into())
     }
 
-    /// Each service is under its name.
+    /// Finds the method of a request. The mock serves each service under a path with its name.
     pub fn find(&self, verb: &str, path: &str) -> Option<Call<'_>> {
         self.0.iter().find_map(|service| {
             let start = Some(word(&service["servicePath"]).to_owned())
-                .filter(|own| !own.is_empty())
+                .filter(|prefix| !prefix.is_empty())
                 .unwrap_or(format!("{}/", word(&service["name"])));
             let path = path.strip_prefix('/')?.strip_prefix(&start)?;
             let template = |method: &'_ Value| {
@@ -82,10 +82,10 @@ impl Discovery {
                 whole.strip_prefix(&start).unwrap_or(whole).to_owned()
             };
             let fitting = items(&service["all"])
-                .filter(|own| own["httpMethod"] == verb && fits(&template(own), path));
+                .filter(|method| method["httpMethod"] == verb && fits(&template(method), path));
             Some(Call {
                 service,
-                method: fitting.min_by_key(|own| template(own).matches('{').count())?,
+                method: fitting.min_by_key(|method| template(method).matches('{').count())?,
                 path: path.into(),
             })
         })
@@ -93,46 +93,49 @@ impl Discovery {
 }
 
 impl Call<'_> {
-    /// Such as `compute.disks.get`.
+    /// Returns the method's id, such as `compute.disks.get`.
     pub fn id(&self) -> &str {
         word(&self.method["id"])
     }
 
-    pub fn faults_of_request(&self, query: &HashMap<String, String>, body: &Value) -> Vec<String> {
+    pub fn request_problems(&self, query: &HashMap<String, String>, body: &Value) -> Vec<String> {
         let is_known = |name: &&String| {
             [self.method, self.service]
                 .iter()
-                .any(|own| own["parameters"][name].is_object())
+                .any(|owner| owner["parameters"][name].is_object())
         };
         let required = self.method["parameters"]
             .as_object()
             .into_iter()
             .flatten()
-            .filter(|(_, own)| own["required"] == true && own["location"] == "query");
-        let mut faults: Vec<String> = query
+            .filter(|(_, parameter)| {
+                parameter["required"] == true && parameter["location"] == "query"
+            });
+        let mut problems: Vec<String> = query
             .keys()
             .filter(|name| !is_known(name))
             .map(|name| format!("it takes no parameter {name}"))
             .collect();
-        faults.extend(
+        problems.extend(
             required
                 .filter(|(name, _)| !query.contains_key(*name))
                 .map(|(name, _)| format!("it needs the parameter {name}")),
         );
-        if self.method["request"].is_object() || body.as_object().is_some_and(|own| !own.is_empty())
+        if self.method["request"].is_object()
+            || body.as_object().is_some_and(|fields| !fields.is_empty())
         {
-            self.check(&self.method["request"], body, "request", &mut faults);
+            self.check(&self.method["request"], body, "request", &mut problems);
         }
-        faults
+        problems
     }
 
-    pub fn faults_of_reply(&self, body: &Value) -> Vec<String> {
-        let mut faults = Vec::new();
-        self.check(&self.method["response"], body, "reply", &mut faults);
-        faults
+    pub fn reply_problems(&self, body: &Value) -> Vec<String> {
+        let mut problems = Vec::new();
+        self.check(&self.method["response"], body, "reply", &mut problems);
+        problems
     }
 
-    fn check(&self, schema: &Value, value: &Value, at: &str, faults: &mut Vec<String>) {
+    fn check(&self, schema: &Value, value: &Value, at: &str, problems: &mut Vec<String>) {
         let schema = schema["$ref"]
             .as_str()
             .map_or(schema, |name| &self.service["schemas"][name]);
@@ -147,19 +150,20 @@ impl Call<'_> {
             ("string", Value::Number(_))
                 if word(&schema["format"]).ends_with("int64") && at.starts_with("request") => {}
             ("string", Value::String(_))
-                if schema["enum"].is_null() || items(&schema["enum"]).any(|own| own == value) => {}
+                if schema["enum"].is_null()
+                    || items(&schema["enum"]).any(|variant| variant == value) => {}
             ("array", Value::Array(all)) => all
                 .iter()
-                .for_each(|own| self.check(&schema["items"], own, at, faults)),
+                .for_each(|item| self.check(&schema["items"], item, at, problems)),
             ("object", Value::Object(all)) => {
-                for (key, own) in all {
+                for (key, field) in all {
                     let inner = schema["properties"]
                         .get(key)
                         .unwrap_or(&schema["additionalProperties"]);
-                    self.check(inner, own, &format!("{at}.{key}"), faults);
+                    self.check(inner, field, &format!("{at}.{key}"), problems);
                 }
             }
-            _ => faults.push(format!("{at} can't be {value}")),
+            _ => problems.push(format!("{at} can't be {value}")),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A project's zones of Cloud DNS.
+//! A project's Cloud DNS zones and their records.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -10,7 +10,7 @@ use super::{items, word};
 #[derive(Default)]
 pub struct Dns {
     zones: Vec<Value>,
-    /// By zone, name and type.
+    /// The records by zone, name and type.
     records: BTreeMap<[String; 3], Value>,
 }
 
@@ -25,7 +25,7 @@ impl Dns {
         );
     }
 
-    /// Makes or replaces an A record, as somebody else would.
+    /// Creates or replaces an A record, as another user would.
     pub fn point(&mut self, zone: &str, name: &str, address: &str) {
         let record =
             json!({ "name": format!("{name}."), "type": "A", "ttl": 300, "rrdatas": [address] });
@@ -36,7 +36,7 @@ impl Dns {
         self.records.retain(|[_, _, found], _| found != record_type);
     }
 
-    /// Each as its zone, name, type and first value.
+    /// Returns a line for each record, with its zone, name, type and first value.
     pub fn records(&self) -> Vec<String> {
         self.records
             .iter()
@@ -92,7 +92,7 @@ impl Dns {
         }
     }
 
-    /// All or nothing. A deletion must match its record exactly.
+    /// Applies the whole change or none of it. A deletion must match its record exactly.
     fn change(&mut self, zone: &str, change: &Value) -> Result<(), (u16, String)> {
         let mut records = self.records.clone();
         for deletion in items(&change["deletions"]) {

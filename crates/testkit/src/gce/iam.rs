@@ -33,13 +33,13 @@ const ROLES: [(&str, &str); 7] = [
 
 #[derive(Default)]
 pub struct Iam {
-    /// Accounts and roles, by name.
+    /// The service accounts and custom roles, by name.
     pub things: BTreeMap<String, Value>,
     /// The bindings, by resource.
     pub policies: BTreeMap<String, Value>,
 }
 
-/// A permission or a predefined role in a request that Google does not have.
+/// Returns a permission or a predefined role that the request names and Google does not have.
 fn unknown_name(body: &Value) -> Option<&str> {
     let known = permissions::known();
     let listed = [
@@ -75,11 +75,11 @@ impl Iam {
             self.policies.insert(
                 name.clone(),
                 items(&bindings)
-                    .filter(|own| own["members"][0].is_string())
+                    .filter(|binding| binding["members"][0].is_string())
                     .cloned()
                     .collect(),
             );
-            self.policies.retain(|_, own| own[0].is_object());
+            self.policies.retain(|_, bindings| bindings[0].is_object());
         }
         match verb {
             "getIamPolicy" | "setIamPolicy" => {
@@ -94,7 +94,7 @@ impl Iam {
                 Ok(json!({ "accounts": accounts.collect::<Vec<_>>() }))
             }
             "create" => {
-                let (mut own, id) = match body["accountId"]
+                let (mut created, id) = match body["accountId"]
                     .as_str()
                     .map(|id| format!("{id}@{PROJECT}.iam.gserviceaccount.com"))
                 {
@@ -104,16 +104,19 @@ impl Iam {
                     ),
                     None => (body["role"].take(), word(&body["roleId"]).into()),
                 };
-                own["name"] = json!(format!("{name}/{id}"));
+                created["name"] = json!(format!("{name}/{id}"));
                 self.things
-                    .insert(word(&own["name"]).into(), own.clone())
-                    .map_or(Ok(own), |_| Err((409, format!("{id} already exists"))))
+                    .insert(word(&created["name"]).into(), created.clone())
+                    .map_or(Ok(created), |_| Err((409, format!("{id} already exists"))))
             }
             "get" => self.things.get(&name).cloned().ok_or_else(missing),
             "patch" => self
                 .things
                 .get_mut(&name)
-                .map(|own| (windlass_addons::merge(own, body), own.clone()).1)
+                .map(|stored| {
+                    windlass_addons::merge(stored, body);
+                    stored.clone()
+                })
                 .ok_or_else(missing),
             "delete" => self
                 .things
@@ -124,7 +127,8 @@ impl Iam {
         }
     }
 
-    /// By the project's policy or by `resource`'s. `name` is what a condition is about.
+    /// Whether the project's policy or that of `resource` allows the call. `name` is the resource
+    /// name that conditions test.
     pub(super) fn allows(
         &self,
         account: &str,
@@ -132,12 +136,11 @@ impl Iam {
         resource: &str,
         name: &str,
     ) -> bool {
-        let has = |role: &Value| match ROLES.iter().find(|(own, _)| role == own) {
-            Some((_, all)) => all.split(' ').any(|own| own == permission),
-            None => self
-                .things
-                .get(word(role))
-                .is_some_and(|own| items(&own["includedPermissions"]).any(|own| own == permission)),
+        let has = |role: &Value| match ROLES.iter().find(|(known, _)| role == known) {
+            Some((_, all)) => all.split(' ').any(|granted| granted == permission),
+            None => self.things.get(word(role)).is_some_and(|custom_role| {
+                items(&custom_role["includedPermissions"]).any(|granted| granted == permission)
+            }),
         };
         let holds = |condition: &Value| {
             condition.is_null()
@@ -150,12 +153,13 @@ impl Iam {
         let project = format!("projects/{PROJECT}");
         let mut bindings = [&project, resource]
             .into_iter()
-            .filter_map(|own| self.policies.get(own))
+            .filter_map(|scope| self.policies.get(scope))
             .flat_map(items);
-        bindings.any(|own| {
-            has(&own["role"])
-                && holds(&own["condition"])
-                && items(&own["members"]).any(|own| *own == format!("serviceAccount:{account}"))
+        bindings.any(|binding| {
+            has(&binding["role"])
+                && holds(&binding["condition"])
+                && items(&binding["members"])
+                    .any(|member| *member == format!("serviceAccount:{account}"))
         })
     }
 }

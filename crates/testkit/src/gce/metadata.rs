@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{PROJECT, word};
 
-/// What is wrong with the identity tokens that it gives out.
+/// A defect that a test can ask the metadata server to put into its identity tokens.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Flaw {
     Forged,
@@ -15,35 +15,38 @@ pub enum Flaw {
     OfAnotherProject,
     OfAnotherMachine,
     ForAnotherAudience,
-    /// The token is sound, and no group lists its instance.
+    /// The token is valid, but no group lists its instance.
     OfNoGroup,
 }
 
 pub(super) struct Signer {
-    googles: KeyPair,
-    forgers: KeyPair,
+    google_key: KeyPair,
+    forger_key: KeyPair,
 }
 
 impl Signer {
     pub fn new() -> Self {
-        let [googles, forgers] =
+        let [google_key, forger_key] =
             [(); 2].map(|()| KeyPair::generate(KeySize::Rsa2048).expect("a key"));
-        Self { googles, forgers }
+        Self {
+            google_key,
+            forger_key,
+        }
     }
 
     pub fn keys(&self) -> Value {
-        let key = self.googles.public_key();
+        let key = self.google_key.public_key();
         let [n, e] = [
             key.modulus().big_endian_without_leading_zero(),
             key.exponent().big_endian_without_leading_zero(),
         ]
-        .map(|own| BASE64_URL_SAFE_NO_PAD.encode(own));
+        .map(|number| BASE64_URL_SAFE_NO_PAD.encode(number));
         json!({ "keys": [{ "kid": "one", "kty": "RSA", "alg": "RS256", "n": n, "e": e }] })
     }
 
     fn token(&self, instance: &Value, audience: &str, flaw: Option<Flaw>) -> String {
-        let unless = |own: Flaw, value: &str| {
-            if flaw == Some(own) {
+        let unless = |breaking_flaw: Flaw, value: &str| {
+            if flaw == Some(breaking_flaw) {
                 "another".to_owned()
             } else {
                 value.into()
@@ -59,14 +62,12 @@ impl Signer {
         let text = [json!({ "alg": "RS256", "kid": "one" }), claims]
             .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()))
             .join(".");
-        let (key, mut signature) = (
-            if flaw == Some(Flaw::Forged) {
-                &self.forgers
-            } else {
-                &self.googles
-            },
-            [0; 256],
-        );
+        let key = if flaw == Some(Flaw::Forged) {
+            &self.forger_key
+        } else {
+            &self.google_key
+        };
+        let mut signature = [0; 256];
         key.sign(
             &RSA_PKCS1_SHA256,
             &aws_lc_rs::rand::SystemRandom::new(),
@@ -77,7 +78,8 @@ impl Signer {
         format!("{text}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
     }
 
-    /// An access token is the instance's name. Without `format=full`, Google's identity token names no instance.
+    /// An access token is the instance's name. Without `format=full`, Google's identity token names
+    /// no instance.
     pub fn answer(
         &self,
         instance: &Value,
@@ -86,7 +88,7 @@ impl Signer {
         flaw: Option<Flaw>,
     ) -> Option<String> {
         Some(match path.strip_prefix("/computeMetadata/v1/instance/")? {
-            own @ ("name" | "id") => word(&instance[own]).into(),
+            field @ ("name" | "id") => word(&instance[field]).into(),
             "zone" => format!("projects/1/zones/{}", word(&instance["zone"]).rsplit('/').next()?),
             "service-accounts/default/token" => {
                 json!({ "access_token": instance["name"], "expires_in": 3600, "token_type": "Bearer" }).to_string()

@@ -1,10 +1,11 @@
-//! A project of Google's cloud, mocked, in a network with no way out. The calling thread is in that network until the rig ends.
+//! A mocked Google Cloud project in an isolated network. The calling thread stays in that network
+//! until the project is dropped.
 
 mod account;
 mod compute;
 mod discovery;
 mod dns;
-mod front;
+mod endpoint;
 mod iam;
 mod metadata;
 pub mod permissions;
@@ -13,19 +14,19 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use front::Front;
-pub use front::Project;
+use endpoint::MockApi;
+pub use endpoint::Project;
 pub use metadata::Flaw;
 use serde_json::Value;
 
-use crate::cloud::Ground;
+use crate::cloud::CloudEnvironment;
 use crate::gcs::Bucket;
-pub use crate::yard::ADDRESS;
+pub use crate::test_network::ADDRESS;
 use crate::{Outcome, Rig, run};
 
 pub const PROJECT: &str = "project-1";
 pub const METADATA: &str = "172.20.0.2";
-/// Each service is below it, under its name.
+/// Each service is served below this URL, under its name.
 pub const API: &str = "http://172.20.0.1:8080";
 const STORE: &str = "172.20.0.1:8081";
 const KEYS_PATH: &str = "/oauth2/v3/certs";
@@ -40,11 +41,11 @@ fn word(value: &Value) -> &str {
 }
 
 pub struct Gce {
-    /// Its commands reach this project, and keep their state in its bucket `state`.
+    /// The rig's commands reach this project, and store their state in its bucket `state`.
     pub rig: Rig,
-    front: Arc<Front>,
+    api: Arc<MockApi>,
     bucket: Arc<Mutex<Bucket>>,
-    ground: Ground,
+    environment: CloudEnvironment,
 }
 
 impl Gce {
@@ -55,7 +56,7 @@ impl Gce {
             ("GOOGLE_KMS_CUSTOM_ENDPOINT", format!("{API}/cloudkms/v1/")),
             ("WINDLASS_GOOGLE_KEYS_URL", format!("{API}{KEYS_PATH}")),
         ];
-        let of_machines = [
+        let machine_variables = [
             ("GCE_METADATA_HOST", METADATA.into()),
             ("GCE_METADATA_IP", METADATA.into()),
         ];
@@ -69,7 +70,8 @@ impl Gce {
         let rig = Rig::new(&program, name)
             .with("GOOGLE_OAUTH_ACCESS_TOKEN", OPERATOR)
             .with("WINDLASS_STATE_STORE", "gs://state")
-            // Google's provider asks who its user is, and would try for minutes unless that is refused.
+            // Google's provider asks who its user is, and would try for minutes unless that is
+            // refused.
             .with("https_proxy", API)
             .with("no_proxy", format!("{ADDRESS},127.0.0.1"));
         let rig = endpoints.iter().fold(rig, |rig, (name, path)| {
@@ -82,20 +84,21 @@ impl Gce {
             .iter()
             .fold(rig, |rig, (name, value)| rig.with(name, value));
 
-        let (mut ground, front) = (
-            Ground::start(program.as_ref(), &[&shared[..], &of_machines].concat()),
-            Front::new(),
+        let mut environment = CloudEnvironment::start(
+            program.as_ref(),
+            &[&shared[..], &machine_variables].concat(),
         );
+        let api = MockApi::new();
         run(
             Command::new("ip").args(["address", "add", METADATA, "dev", "bridge0"]),
             "",
         )
         .ok();
         for address in [API.trim_start_matches("http://"), &format!("{METADATA}:80")] {
-            let front = front.clone();
-            ground.serve(address, move |listener| front.serve(listener));
+            let api = api.clone();
+            environment.serve(address, move |listener| api.serve(listener));
         }
-        let guard = front.clone();
+        let guard = api.clone();
         let allows = Arc::new(move |caller, method: &str, object: &str| {
             guard.project().permits_object(caller, method, object)
         });
@@ -105,20 +108,20 @@ impl Gce {
         );
         Self {
             rig,
-            front,
+            api,
             bucket,
-            ground,
+            environment,
         }
     }
 
-    /// From now on, every instance is a real machine.
+    /// Starts to boot a real machine for every instance.
     pub fn run_machines(&mut self) {
-        let (front, is_sealed) = (self.front.clone(), |own: &Value| {
-            own["disks"][0].to_string().contains("cos-cloud")
-        });
-        self.ground.run_machines(move || {
-            front.project().compute.as_account(|own| {
-                if is_sealed(own) {
+        let api = self.api.clone();
+        let is_container_optimized =
+            |instance: &Value| instance["disks"][0].to_string().contains("cos-cloud");
+        self.environment.run_machines(move || {
+            api.project().compute.as_account(|instance| {
+                if is_container_optimized(instance) {
                     include_str!("sealed.sh")
                 } else {
                     ""
@@ -128,7 +131,7 @@ impl Gce {
     }
 
     pub fn project(&self) -> MutexGuard<'_, Project> {
-        self.front.project()
+        self.api.project()
     }
 
     /// The contents of a document of the cluster's state, such as `lock.json`.
@@ -148,18 +151,18 @@ impl Gce {
             .put(&name, windlass_state::encode(contents));
     }
 
-    /// The names of the instances that start so.
+    /// Returns the names of the instances that have this prefix.
     pub fn instances(&self, start: &str) -> Vec<String> {
         self.project()
             .compute
             .of_kind("instances")
-            .map(|(_, own)| word(&own["name"]).to_owned())
+            .map(|(_, instance)| word(&instance["name"]).to_owned())
             .filter(|name| name.starts_with(start))
             .collect()
     }
 
     /// Runs a shell script on an instance's machine.
     pub fn on(&self, instance: &str, script: &str) -> Outcome {
-        self.ground.on(instance, script)
+        self.environment.on(instance, script)
     }
 }

@@ -1,4 +1,5 @@
-//! The permissions and predefined roles that Google is known to have. The mock refuses all others, as Google would.
+//! The permissions and predefined roles that Google is known to have. The mock refuses all others,
+//! as Google would.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +13,7 @@ pub fn known() -> BTreeSet<&'static str> {
         .collect()
 }
 
-/// All that the addons of any cluster on GCE ask for.
+/// Returns every permission that the addons of any cluster on GCE ask for.
 pub fn of_addons() -> BTreeSet<String> {
     let mut permissions = BTreeSet::new();
     for (spec, _) in variants::all()

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::Fault;
 
 const PAGE: usize = 1000;
-/// Of each part of a multipart upload but the last.
+/// This is the minimum size of each part of a multipart upload, except for the last.
 const LEAST_PART_BYTES: usize = 5 << 20;
 
 pub(super) struct Request {
@@ -59,9 +59,10 @@ struct Object {
 }
 
 pub struct Bucket {
-    /// An object that was created, replaced or deleted less than this long ago can't be changed. Google's is one second.
+    /// An object that was created, replaced or deleted less than this long ago can't be changed.
+    /// Google's is one second.
     pub write_interval: Duration,
-    /// Each is used up by the first request whose method, path and query contain its text.
+    /// Each failure is used up by the first request whose method, path and query contain its text.
     pub faults: Vec<(String, Fault)>,
     /// How far the bucket's clock is ahead.
     pub clock_offset: Duration,
@@ -97,7 +98,7 @@ impl Bucket {
         self.objects.get(name).map(|object| object.bytes.as_slice())
     }
 
-    /// Returns its generation. No limit applies.
+    /// Stores an object without throttling, and returns its generation.
     pub fn put(&mut self, name: &str, bytes: Vec<u8>) -> u64 {
         self.generation += 1;
         let object = Object {
@@ -251,7 +252,7 @@ impl Bucket {
         }
     }
 
-    /// One page, with the delimiter `/`.
+    /// Returns one page of a listing with the delimiter `/`.
     fn list(&self, query: &HashMap<String, String>) -> String {
         let prefix = query.get("prefix").map_or("", String::as_str);
         let after = query.get("continuation-token").map_or("", String::as_str);

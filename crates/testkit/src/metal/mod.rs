@@ -1,4 +1,5 @@
-//! Bare hosts with a real sshd, and an operator on their network. Only the operator reaches the mirror.
+//! Bare hosts with a real sshd, and an operator on their network. Only the operator reaches the
+//! mirror.
 
 mod virtual_machine;
 
@@ -16,41 +17,37 @@ use windlass_state::Prefix;
 
 pub use self::virtual_machine::VirtualMachine;
 use crate::cache::{self, cache, newest_image};
-pub use crate::yard::ADDRESS;
-use crate::yard::{TestNetwork, Visit};
+pub use crate::test_network::ADDRESS;
+use crate::test_network::{NamespaceGuard, TestNetwork};
 use crate::{Load, Mirror, Outcome, Rig, eventually, host, run};
 
 const RECIPE: &str = include_str!("image.sh");
-/// Not root, and may use sudo.
+/// This user is not root, but may use sudo.
 pub const USER: &str = "operator1";
 
 pub struct Metal {
     pub rig: Rig,
     pub mirror: Mirror,
     names: Vec<String>,
-    yard: TestNetwork,
-    _visit: Visit,
+    network: TestNetwork,
+    _namespace_guard: NamespaceGuard,
 }
 
-/// All that a host has, a line for each thing.
-pub struct Picture(BTreeSet<String>);
+/// The state of a host, with a line for each thing that Windlass could leave behind.
+pub struct HostSnapshot(BTreeSet<String>);
 
-/// The archive of a bare host's files, which is made once.
+/// Returns the archive of a bare host's files, which is built once.
 fn image() -> PathBuf {
     let archive = cache().root().join(format!(
         "hosts/{}.tar",
         Revision::of(&(newest_image(), RECIPE))
     ));
-    let (checksum, _turn) = (
-        archive.with_added_extension("sha256"),
-        crate::block_on(Cache::wait_for_turn(&archive)),
-    );
+    let checksum = archive.with_added_extension("sha256");
+    let _cache_lock = crate::block_on(Cache::lock_entry(&archive));
     if !checksum.exists() {
-        let (root, script) = (
-            crate::scratch(),
-            r#"tar -xf "$0" --numeric-owner; cp -L /etc/resolv.conf /etc/hosts etc/
-            chroot . bash -c "$2"; chmod 755 .; tar -cf "$1" --numeric-owner ."#,
-        );
+        let root = crate::scratch();
+        let script = r#"tar -xf "$0" --numeric-owner; cp -L /etc/resolv.conf /etc/hosts etc/
+            chroot . bash -c "$2"; chmod 755 .; tar -cf "$1" --numeric-owner ."#;
         let mut command = Command::new("unshare");
         command
             .args(["--mount", "--pid", "--fork", "sh", "-ec", script])
@@ -73,8 +70,9 @@ impl Metal {
         let rig = Rig::new(&program, name)
             .with_version("1.33.4")
             .with_version(&Rig::default_version());
-        let yard = TestNetwork::start(program.as_ref(), &image(), "");
-        let (_visit, home) = (yard.visit(), rig.home.path().to_owned());
+        let network = TestNetwork::start(program.as_ref(), &image(), "");
+        let _namespace_guard = network.enter_namespace();
+        let home = rig.home.path().to_owned();
         let mirror = Mirror::start();
         mirror.add_version("1.33.4");
 
@@ -85,7 +83,7 @@ impl Metal {
             "",
         )
         .ok();
-        fs::copy(rig.path("key.pub"), yard.shared().join("key.pub")).expect("the key");
+        fs::copy(rig.path("key.pub"), network.shared().join("key.pub")).expect("the key");
         // `ssh` finds its config by the user's entry in /etc/passwd, whatever HOME says.
         let real = run(Command::new("sh").args(["-c", "command -v ssh"]), "").ok();
         fs::create_dir(rig.path("bin")).expect("the folder");
@@ -114,13 +112,13 @@ impl Metal {
             rig,
             mirror,
             names: hosts.iter().map(|&name| name.into()).collect(),
-            yard,
-            _visit,
+            network,
+            _namespace_guard,
         };
         metal.configure_ssh("");
         hosts
             .iter()
-            .for_each(|name| metal.yard.boot(name, metal.address(name), true));
+            .for_each(|name| metal.network.boot(name, metal.address(name), true));
         hosts.iter().for_each(|name| metal.await_boot(name));
         metal
     }
@@ -151,7 +149,7 @@ impl Metal {
             10 + self
                 .names
                 .iter()
-                .position(|own| own == name)
+                .position(|known| known == name)
                 .expect("a host") as u8,
         )
     }
@@ -166,7 +164,8 @@ impl Metal {
         });
     }
 
-    /// Writes `cluster.yaml`, with these control planes and workers. The workers are reached through sudo.
+    /// Writes `cluster.yaml`, with these control planes and workers. The workers are reached
+    /// through sudo.
     pub fn write_manifest(&self, fields: Value, control_planes: &[&str], workers: &[&str]) {
         let mut spec = self.mirror.spec();
         // The hosts share this machine's kernel and disk.
@@ -198,7 +197,7 @@ impl Metal {
         self.rig.write_manifest(spec, &groups);
     }
 
-    /// Downloads the programs of `cluster.yaml` into the operator's cache.
+    /// Downloads the binaries that `cluster.yaml` needs into the operator's cache.
     pub fn fill_cache(&self) {
         let manifest = Manifest::parse(
             "cluster.yaml",
@@ -207,7 +206,7 @@ impl Metal {
         let (cluster, _) = manifest
             .and_then(|manifest| manifest.resolve(None))
             .expect("the cluster");
-        let own = Cache::new(self.rig.path("cache"), false);
+        let operator_cache = Cache::new(self.rig.path("cache"), false);
         for asset in catalog::assets(
             &cluster.kubernetes_version,
             &cluster.assets,
@@ -215,24 +214,24 @@ impl Metal {
         )
         .expect("assets")
         {
-            crate::block_on(own.fetch(&asset, &Silent)).expect("the download");
+            crate::block_on(operator_cache.fetch(&asset, &Silent)).expect("the download");
         }
     }
 
     /// Runs a shell script on a host, without SSH.
     pub fn on(&self, name: &str, script: &str) -> Outcome {
-        self.yard.on(name, script)
+        self.network.on(name, script)
     }
 
     /// Installs files of the node image on a host, as its owner might have.
     pub fn install(&self, name: &str, paths: &[&str]) {
         let paths: Vec<String> = paths.iter().map(|&path| path.into()).collect();
-        cache::extract_from_image(&paths, &self.yard.shared());
+        cache::extract_from_image(&paths, &self.network.shared());
         self.on(
             name,
             &format!(
                 "cd {}; for path in {}; do cp .$path $path; done",
-                crate::yard::SHARED,
+                crate::test_network::SHARED,
                 paths.join(" ")
             ),
         )
@@ -251,7 +250,7 @@ impl Metal {
     }
 
     pub fn cut_power(&self, name: &str) {
-        host::kill_cgroup(&format!("{}-node-{name}", self.yard.id));
+        host::kill_cgroup(&format!("{}-node-{name}", self.network.id));
     }
 
     pub fn power_on(&self, name: &str) {
@@ -260,16 +259,16 @@ impl Metal {
         run(
             Command::new("sh")
                 .args(["-ec", keep])
-                .current_dir(self.yard.home().join("machines").join(name).join("root")),
+                .current_dir(self.network.home().join("machines").join(name).join("root")),
             "",
         )
         .ok();
-        self.yard.boot(name, self.address(name), false);
+        self.network.boot(name, self.address(name), false);
         self.await_boot(name);
     }
 
-    pub fn picture(&self, name: &str) -> Picture {
-        Picture(
+    pub fn host_snapshot(&self, name: &str) -> HostSnapshot {
+        HostSnapshot(
             self.on(name, include_str!("picture.sh"))
                 .ok()
                 .lines()
@@ -279,8 +278,8 @@ impl Metal {
     }
 
     #[track_caller]
-    pub fn assert_as_before(&self, name: &str, Picture(before): &Picture) {
-        let Picture(now) = self.picture(name);
+    pub fn assert_as_before(&self, name: &str, HostSnapshot(before): &HostSnapshot) {
+        let HostSnapshot(now) = self.host_snapshot(name);
         assert!(before.len() > 3000, "{}", before.len());
         assert!(
             now == *before,
@@ -291,15 +290,13 @@ impl Metal {
     }
 
     pub fn load(&self, service: &str) -> Load {
-        Load::start_on(&self.rig, service, self.yard.id.clone())
+        Load::start_on(&self.rig, service, self.network.id.clone())
     }
 
-    /// Starts a balancer of the operator's own at [`ADDRESS`], once the cluster is applied.
+    /// Starts the operator's own load balancer at [`ADDRESS`]. The cluster must have been applied.
     pub fn balance(&self, port: u16) {
-        let (listener, discovery) = (
-            TcpListener::bind((ADDRESS, port)).expect("the port"),
-            self.rig.state().join("hosts/discovery"),
-        );
+        let listener = TcpListener::bind((ADDRESS, port)).expect("the port");
+        let discovery = self.rig.state().join("hosts/discovery");
         listener.set_nonblocking(true).expect("the port");
         let serve = async move || {
             windlass_protocol::forward(

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 use windlass_spec::ClusterName;
-use windlass_state::{Author, Error, Key, Term, documents};
+use windlass_state::{Author, Error, Key, LeaseTerm, documents};
 use windlass_testkit::TestStore;
 use windlass_testkit::gcs::Fault;
 
@@ -42,7 +42,7 @@ async fn the_lease_is_written_only_for_news_and_steps_share_a_write() {
         command: "test".into(),
     };
     // So long that no renewal falls due.
-    let term = Term {
+    let term = LeaseTerm {
         length: Duration::from_secs(3600),
         is_brief: false,
     };

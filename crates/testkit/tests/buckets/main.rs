@@ -1,4 +1,5 @@
-//! The bucket stores against the limits and failures that S3 and Cloud Storage document, and Google's logins.
+//! The bucket stores against the limits and failures that S3 and Cloud Storage document, and
+//! Google's logins.
 
 mod google_login;
 mod large_files;

@@ -1,14 +1,15 @@
-//! Has OpenTofu carry out steps of the plan that was shown, and stores its state as it goes.
+//! Has OpenTofu apply steps of the plan that was shown, and stores each new state that it writes.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
+use windlass_hint::hinted;
 use windlass_plan::{Action, ResourceKind, Step};
 use windlass_provider::OpenTofuRunner;
 use windlass_state::{Lease, documents};
@@ -28,7 +29,7 @@ const LEASE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 #[async_trait(?Send)]
 impl OpenTofuRunner for Tofu {
     async fn run(&self, steps: &[&Step], lease: &Lease) -> Result<()> {
-        // Another backend has previewed this deletion, so it is planned again here.
+        // A deletion may have been previewed through another backend, so it is planned again here.
         if self.planned.borrow().is_none() {
             self.observe(&self.state.require(&documents::lock()).await?.id)
                 .await?;
@@ -38,7 +39,7 @@ impl OpenTofuRunner for Tofu {
         };
         ensure!(
             !planned.destroys || steps.iter().all(|step| step.action == Action::Delete),
-            "these steps were not planned"
+            "OpenTofu has planned a deletion, and was asked to apply other steps"
         );
         let outcome = self.apply(&mut planned, steps, lease).await;
         planned.known = attributes(&planned.loaded.record.state);
@@ -62,33 +63,66 @@ impl OpenTofuRunner for Tofu {
             ..before.clone()
         };
         if !resources(&record.state).is_empty() {
-            self.ui.warn("warning: Windlass has made resources of this cluster itself, which your state of Terraform must import first");
+            self.ui.warn(
+                "warning: Windlass has already created resources of this cluster; import \
+                     them into your Terraform state before you apply these files",
+            );
         }
         if record != before {
             lease.confirm().await?;
             self.state
                 .write(&record::key(), &record, version.as_ref())
                 .await
-                .context("can't store the module")?;
+                .context("can't store the Terraform module")?;
         }
         Ok(())
     }
 }
 
+impl ReviewedPlan {
+    /// Writes into the record what the run is about to do, so that the next command can find the
+    /// resources that an interrupted run has created.
+    fn record_intent(&mut self) {
+        let record = &mut self.loaded.record;
+        let blocks = by_address(&self.module, &self.addresses);
+        let stored = resources(&record.state);
+        record
+            .groups
+            .retain(|address, _| stored.contains_key(address));
+        record.groups.extend(
+            blocks
+                .iter()
+                .filter_map(|(address, block)| Some((address.to_string(), block.group.clone()?))),
+        );
+        record.pending = self
+            .reviewed
+            .iter()
+            .filter(|change| change.creates())
+            .filter_map(|change| Some(blocks.get(change.address.as_str())?.identity.clone()))
+            .collect();
+        record.tags_to_remove = tags::to_remove(&self.wanted, record);
+        record.module = self.wanted.clone();
+    }
+}
+
 impl Tofu {
-    /// Leaves the workspace with a plan of these addresses, and returns whether that does anything.
+    /// Saves a plan for only these addresses in the workspace, and returns whether it changes
+    /// anything. It fails if that plan has a change that the operator was not shown.
     async fn plan_targets(
         &self,
         planned: &mut ReviewedPlan,
         targets: &BTreeSet<&str>,
     ) -> Result<bool> {
-        let is_whole = planned
+        let covers_whole_plan = planned
             .reviewed
             .iter()
             .all(|change| targets.contains(change.address.as_str()));
-        if !std::mem::replace(&mut planned.is_plan_used, true) && is_whole {
+        let can_reuse_plan = !planned.is_plan_used && covers_whole_plan;
+        planned.is_plan_used = true;
+        if can_reuse_plan {
             return Ok(!planned.reviewed.is_empty());
-        } else if targets.is_empty() {
+        }
+        if targets.is_empty() {
             return Ok(false);
         }
         let flags = targets
@@ -113,8 +147,13 @@ impl Tofu {
                 && (targets.contains(address.as_str()) || !change.deletes());
             ensure!(
                 is_allowed,
-                "OpenTofu would now {} {address}, which is not in the plan\nhint: run `windlass update cluster`",
-                actions.join(" ")
+                hinted(
+                    format!(
+                        "OpenTofu would now {} {address}, which is not in the plan",
+                        actions.join(" ")
+                    ),
+                    "run `windlass update cluster` to see a new plan"
+                )
             );
         }
         Ok(!changes.is_empty())
@@ -126,42 +165,19 @@ impl Tofu {
         steps: &[&Step],
         lease: &Lease,
     ) -> Result<()> {
-        let has_changes = self
-            .plan_targets(
-                planned,
-                &steps
-                    .iter()
-                    .filter_map(|step| step.facts.terraform_address.as_deref())
-                    .collect(),
-            )
-            .await?;
+        let targets = steps
+            .iter()
+            .filter_map(|step| step.facts.terraform_address.as_deref())
+            .collect();
+        let has_changes = self.plan_targets(planned, &targets).await?;
+        planned.record_intent();
         let ReviewedPlan {
             loaded: LoadedRecord {
                 record, version, ..
             },
-            wanted,
             module,
-            addresses,
-            reviewed,
             ..
         } = planned;
-        let blocks = by_address(module, addresses);
-        let stored = resources(&record.state);
-        record
-            .groups
-            .retain(|address, _| stored.contains_key(address));
-        record.groups.extend(
-            blocks
-                .iter()
-                .filter_map(|(address, block)| Some((address.to_string(), block.group.clone()?))),
-        );
-        record.pending = reviewed
-            .iter()
-            .filter(|change| change.creates())
-            .filter_map(|change| Some(blocks.get(change.address.as_str())?.identity.clone()))
-            .collect();
-        record.tags_to_remove = tags::to_remove(wanted, record);
-        record.module = wanted.clone();
 
         let state = record.state.clone();
         let held = Mutex::new((record, version));
@@ -177,23 +193,24 @@ impl Tofu {
             anyhow::Ok(())
         };
         lease.confirm().await?;
+        // The intent is stored before OpenTofu changes anything.
         store(&|_| ()).await?;
         steps
             .iter()
             .filter(|step| step.resource.kind == ResourceKind::OpenTofuState)
             .for_each(|step| self.ui.finished(step));
         if has_changes {
-            let unstored = RefCell::new(None);
+            // OpenTofu only learns that a write was refused, so the cause is kept here.
+            let store_error = RefCell::new(None);
             let write = async |state: Value| {
                 store(&|record| record.state = state.clone())
                     .await
-                    .map_err(|error| unstored.replace(Some(error)))
+                    .map_err(|error| store_error.replace(Some(error)))
                     .is_ok()
             };
+            let workspace = self.workspace(module).await?;
             self.ui.catch_interrupt(true);
-            let outcome = self
-                .workspace(module)
-                .await?
+            let outcome = workspace
                 .apply(
                     &state,
                     write,
@@ -203,13 +220,13 @@ impl Tofu {
                 .await;
             self.ui.catch_interrupt(false);
             outcome.map_err(|error| {
-                unstored
+                store_error
                     .take()
                     .map_or(error, |cause| cause.context("can't store OpenTofu's state"))
             })?;
         }
-        // The lease is polled only now and then, so it may have been lost since, and another
-        // command may be at work.
+        // The lease is checked only at intervals, so it may have been lost since, and another
+        // command may be running.
         lease.confirm().await.context(
             "OpenTofu has finished, but another command may have changed the cluster since",
         )?;
@@ -241,17 +258,20 @@ impl Tofu {
         }
     }
 
+    /// Waits until the operator interrupts the command or the lease is lost, and returns that as an
+    /// error.
     async fn reason_to_stop(&self, lease: &Lease) -> anyhow::Error {
         let mut last_asked = Instant::now();
         let mut last_confirmed = Instant::now();
         while !self.ui.is_interrupted() {
             tokio::time::sleep(INTERRUPT_CHECK_INTERVAL).await;
             if last_asked.elapsed() > LEASE_CHECK_INTERVAL {
-                // A store that misses one call has not taken the lease away.
+                // One failed call to the store does not mean that the lease is lost.
                 match lease.confirm().await {
                     Ok(()) => last_confirmed = Instant::now(),
                     Err(windlass_state::Error::Unusable { .. })
-                        if last_confirmed.elapsed() < windlass_state::Term::LONG.length / 3 => {}
+                        if last_confirmed.elapsed()
+                            < windlass_state::LeaseTerm::LONG.length / 3 => {}
                     Err(error) => {
                         return anyhow::Error::from(error).context("OpenTofu was stopped");
                     }
@@ -259,6 +279,10 @@ impl Tofu {
                 last_asked = Instant::now();
             }
         }
-        anyhow!("OpenTofu was interrupted\nhint: the same command goes on")
+        hinted(
+            "OpenTofu was interrupted",
+            "run the same command again to continue",
+        )
+        .into()
     }
 }

@@ -1,4 +1,4 @@
-//! Plans a module, and carries out what was planned and no more.
+//! Plans a module, and applies what was planned and nothing more.
 
 mod applying;
 mod planning;
@@ -24,7 +24,7 @@ use crate::steps::PlannedChange;
 use crate::workspace::Workspace;
 use crate::{adoption, record, state};
 
-/// What the store holds. It may be out of date, because the cloud was not asked.
+/// What the state store holds. It may be out of date, because the cloud was not asked.
 pub struct Recorded {
     pub attributes: Attributes,
     /// The module that was last applied or written to files.
@@ -37,7 +37,9 @@ pub struct Tofu {
     cache: Cache,
     ui: Rc<dyn ProviderUi>,
     workspace: OnceCell<Workspace>,
+    /// The plan that the operator was shown.
     planned: RefCell<Option<ReviewedPlan>>,
+    /// The addresses that are left out of the state when it is loaded.
     forgotten: RefCell<BTreeSet<String>>,
     types: SpecialTypes,
 }
@@ -45,31 +47,36 @@ pub struct Tofu {
 /// The types of resource in a provider's modules that need special handling.
 #[derive(Default)]
 pub struct SpecialTypes {
-    /// The deletion of a cluster has no steps for these.
+    /// The cloud deletes these together with another resource, so a cluster's deletion has no steps
+    /// for them.
     pub parts: &'static [Part],
-    /// These grant a role. A resource that was created after one goes on existing if it is revoked.
+    /// These types grant a role. A resource that was created after a grant still exists if the
+    /// grant is revoked.
     pub grants: &'static [&'static str],
 }
 
-/// The record, with all that was found added to its state.
+/// The record, with the adopted resources added to its state.
 struct LoadedRecord {
     record: Record,
     version: Option<Version>,
+    /// The addresses of the adopted resources.
     adopted: Vec<String>,
 }
 
+/// A plan that the operator was shown, with everything that is needed to apply it.
 struct ReviewedPlan {
     loaded: LoadedRecord,
-    /// What the manifest asks for.
+    /// The module that the manifest asks for.
     wanted: Module,
-    /// What OpenTofu gets: the same, with the tags that others have added.
+    /// The module that OpenTofu gets: `wanted`, plus the tags that other people have added.
     module: Module,
     addresses: Addresses,
     destroys: bool,
+    /// The resources' attributes, as the plan has refreshed them.
     known: Attributes,
-    /// What the plan that was shown does.
+    /// The changes that the operator was shown. No others may be applied.
     reviewed: BTreeSet<PlannedChange>,
-    /// The workspace no longer has that plan.
+    /// Whether the workspace's saved plan has been applied or overwritten.
     is_plan_used: bool,
 }
 
@@ -94,8 +101,8 @@ impl Tofu {
         }
     }
 
-    /// What the last survey has found in the cloud.
-    pub fn surveyed(&self) -> Attributes {
+    /// Returns the attributes that the last plan has read from the cloud.
+    pub fn refreshed_attributes(&self) -> Attributes {
         self.planned
             .borrow()
             .as_ref()
@@ -111,7 +118,8 @@ impl Tofu {
         })
     }
 
-    /// Leaves a resource that has become somebody else's out of the state, from the next plan on.
+    /// Leaves a resource out of the state from the next plan on, because it is no longer the
+    /// cluster's.
     pub fn forget(&self, address: &str) {
         self.forgotten.borrow_mut().insert(address.into());
     }
@@ -135,7 +143,8 @@ impl Tofu {
         let (mut record, version) = self.stored().await?;
         let mut found = BTreeMap::new();
         if !adoption::candidates(&record).is_empty() {
-            self.ui.doing("looking for resources that the state lacks");
+            self.ui
+                .doing("looking for resources that are missing from OpenTofu's state");
             found = adoption::find(
                 self.workspace(&record.module).await?,
                 &record,

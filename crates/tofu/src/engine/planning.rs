@@ -1,7 +1,8 @@
-//! Has OpenTofu plan, and turns its plan into desired and observed resources. Nothing is changed.
+//! Runs OpenTofu's plan, and turns it into desired and observed resources. This changes nothing.
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
+use windlass_hint::hinted;
 use windlass_plan::{Condition, Desired, Observed, ResourceId, ResourceKind};
 use windlass_spec::ClusterId;
 use windlass_terraform::{Addresses, Module};
@@ -15,7 +16,7 @@ use crate::{adoption, replacement, state, steps, tags};
 impl Tofu {
     /// Plans the module that `model` returns, and changes nothing. `model` is given what exists,
     /// such as a size that an autoscaler has set.
-    pub async fn survey(
+    pub async fn inventory(
         &self,
         id: &ClusterId,
         model: impl Fn(&Attributes) -> Result<Module>,
@@ -28,6 +29,8 @@ impl Tofu {
             tags::with_foreign_tags(&expected, &loaded.record, &attributes(&loaded.record.state));
         let mut addresses = self.plan(&module, &mut loaded.record.state, &[]).await?;
         let found = attributes(&self.workspace(&module).await?.found()?);
+        // The first plan has refreshed the state. If the module depends on something that has
+        // changed in the cloud, it is planned again.
         let wanted = model(&found)?;
         let fresh = tags::with_foreign_tags(&wanted, &loaded.record, &found);
         if fresh != module {
@@ -37,15 +40,15 @@ impl Tofu {
         self.review(loaded, wanted, module, addresses, false).await
     }
 
-    /// Returns all that a deletion would destroy.
+    /// Returns everything that a deletion would destroy.
     pub async fn observe(&self, id: &ClusterId) -> Result<Vec<Observed>> {
         let mut loaded = self.load(id).await?;
         if resources(&loaded.record.state).is_empty() {
             return Ok(Vec::new());
         }
         leave_out(self.types.parts, &mut loaded.record.state);
-        // The module has only the providers, so that no look-up of something that has gone can
-        // fail.
+        // The module has only the providers, so that no data source can fail on a resource that has
+        // been deleted.
         let module = Module {
             blocks: Vec::new(),
             outputs: Vec::new(),
@@ -70,7 +73,8 @@ impl Tofu {
         if adoption::candidates(&search).is_empty() {
             return Ok(());
         }
-        self.ui.doing("looking for resources that the state lacks");
+        self.ui
+            .doing("looking for resources that are missing from OpenTofu's state");
         let found = adoption::find(
             self.workspace(wanted).await?,
             &search,
@@ -111,13 +115,17 @@ impl Tofu {
             let name = refusal
                 .mentioned_address(|word| blocks.contains_key(word))
                 .unwrap_or("a resource");
-            bail!(
-                "this change would destroy {name}, and its data with it, so nothing was changed\nhint: set the manifest back"
-            );
+            bail!(hinted(
+                format!(
+                    "this change would destroy {name}, and its data with it, so nothing was changed"
+                ),
+                "undo the change in the manifest"
+            ));
         }
         Err(failed.into())
     }
 
+    /// Translates the workspace's plan, and remembers it as the one that the operator was shown.
     async fn review(
         &self,
         loaded: LoadedRecord,
@@ -133,10 +141,10 @@ impl Tofu {
             steps::translate(&shown, state, &by_address(&module, &addresses), groups);
         if !loaded.adopted.is_empty() && !destroys {
             let id = ResourceId::new(ResourceKind::OpenTofuState, "own");
-            let cause = format!(
-                "it lacks {} resources of the cluster that exist",
-                loaded.adopted.len()
-            );
+            let cause = match loaded.adopted.len() {
+                1 => "it lacks 1 existing resource of the cluster".to_owned(),
+                count => format!("it lacks {count} existing resources of the cluster"),
+            };
             desired.insert(
                 0,
                 Desired::new(id.clone(), json!({ "gains": loaded.adopted }), ""),

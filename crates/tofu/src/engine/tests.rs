@@ -1,3 +1,5 @@
+//! Tests that a run notices the loss of its lease.
+
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -7,7 +9,7 @@ use windlass_assets::Progress;
 use windlass_plan::{Desired, ResourceId, ResourceKind, Step};
 use windlass_provider::ProviderUi;
 use windlass_spec::ClusterName;
-use windlass_state::{Access, Author, Store, Term};
+use windlass_state::{Access, Author, LeaseTerm, Store};
 use windlass_terraform::{Addresses, Module};
 
 use windlass_provider::OpenTofuRunner;
@@ -16,7 +18,8 @@ use super::*;
 use crate::record::Record;
 use crate::state::Attributes;
 
-/// Does what `windlass unlock --yes` does to a folder store, just as the last step finishes.
+/// Does what `windlass unlock --yes` does to a store in a directory, just as the last step
+/// finishes.
 struct UnlocksAtTheEnd {
     lease_file: PathBuf,
 }
@@ -47,7 +50,7 @@ async fn a_run_that_loses_its_lease_at_the_last_moment_fails() {
         who: "tester".into(),
         command: "up".into(),
     };
-    let lease = store.lease(&name, &author, Term::LONG).await.unwrap();
+    let lease = store.lease(&name, &author, LeaseTerm::LONG).await.unwrap();
     let planned = ReviewedPlan {
         loaded: LoadedRecord {
             record: Record::default(),

@@ -1,7 +1,7 @@
-//! AWS's cloud controller.
+//! Defines the cloud-controller-manager for AWS, with the IAM permissions that it needs.
 
 use crate::cloud_controller;
-use crate::definition::{ALL, Definition, Source};
+use crate::definition::{ANY_MINOR, Definition, Source};
 use crate::draft::{CONTROL_PLANES, Draft};
 use crate::needs::Scope;
 
@@ -14,7 +14,7 @@ pub(super) const CLOUD_CONTROLLER: Definition = Definition {
         Source::Published(
             "https://kubernetes.github.io/cloud-provider-aws",
             "aws-cloud-controller-manager",
-            &[("0.0.11", ALL)],
+            &[("0.0.11", ANY_MINOR)],
         ),
         fill_cloud_controller,
     )
@@ -48,7 +48,8 @@ fn fill_cloud_controller(draft: &mut Draft) {
         Scope::Creating,
         "elb:Create{LoadBalancer,Listener,TargetGroup} elb:AddTags ec2:Create{SecurityGroup,Tags}",
     );
-    // Elastic Load Balancing makes these calls with the controller's rights when it creates a load balancer.
+    // Elastic Load Balancing makes these calls with the controller's rights when it creates a load
+    // balancer.
     draft.grant(
         CONTROL_PLANES,
         Scope::Any,

@@ -1,11 +1,12 @@
-//! The controllers of AWS's disks, load balancers and identities.
+//! Defines the EBS CSI driver, the AWS Load Balancer Controller, the pod identity webhook and the
+//! IAM authenticator.
 
 use serde_json::json;
 
 use super::{EKS_CHARTS, MADE_BY, VOLUME_KEY_ACTIONS, partition, region};
 use crate::TOKEN_WEBHOOK_CONFIG;
-use crate::definition::{ALL, Definition, Source};
-use crate::draft::{BOTH, CONTROL_PLANES, Draft, RESOURCES, text};
+use crate::definition::{ANY_MINOR, Definition, Source};
+use crate::draft::{ALL_ROLES, CONTROL_PLANES, Draft, RESOURCES, text};
 use crate::needs::{Scope, Traffic};
 
 pub(super) const EBS_CSI_DRIVER: Definition = Definition {
@@ -16,9 +17,9 @@ pub(super) const EBS_CSI_DRIVER: Definition = Definition {
         Source::Published(
             "https://kubernetes-sigs.github.io/aws-ebs-csi-driver",
             "aws-ebs-csi-driver",
-            &[("2.64.0", ALL)],
+            &[("2.64.0", ANY_MINOR)],
         ),
-        disks,
+        ebs_csi_driver,
     )
 };
 
@@ -28,9 +29,9 @@ pub(super) const LOAD_BALANCER_CONTROLLER: Definition = Definition::new(
     Source::Published(
         EKS_CHARTS,
         "aws-load-balancer-controller",
-        &[("3.5.0", ALL)],
+        &[("3.5.0", ANY_MINOR)],
     ),
-    load_balancers,
+    load_balancer_controller,
 );
 
 pub(super) const POD_IDENTITY_WEBHOOK: Definition = Definition::new(
@@ -53,7 +54,7 @@ pub(super) const IAM_AUTHENTICATOR: Definition = Definition::new(
     authenticator,
 );
 
-fn disks(draft: &mut Draft) {
+fn ebs_csi_driver(draft: &mut Draft) {
     let name = &draft.cluster.name;
     let has_snapshots = draft.cluster.addons.enabled.contains("snapshot-controller");
     draft.add(json!({
@@ -70,7 +71,7 @@ fn disks(draft: &mut Draft) {
     }));
     draft.pin_to_control_planes("controller.");
     draft.on_host_network = vec!["ebs-csi-controller".into()];
-    draft.take("", "volumeAttachLimit=node.volumeAttachLimit podAnnotations=controller.podAnnotations podAnnotations=node.podAnnotations");
+    draft.copy_fields("", "volumeAttachLimit=node.volumeAttachLimit podAnnotations=controller.podAnnotations podAnnotations=node.podAnnotations");
     let [rate, burst] =
         ["kubeAPIQPS", "kubeAPIBurst"].map(|field| draft.section.get(field).map(text));
     if rate.is_some() || burst.is_some() {
@@ -78,7 +79,8 @@ fn disks(draft: &mut Draft) {
             format!("--kube-api-qps={}", rate.as_deref().unwrap_or("20")),
             format!("--kube-api-burst={}", burst.as_deref().unwrap_or("100")),
         ];
-        // Either flag makes the chart drop its number of workers too.
+        // Setting these arguments replaces the chart's default number of workers, so that is
+        // repeated here.
         for (sidecar, workers) in [
             ("provisioner", "worker-threads"),
             ("attacher", "worker-threads"),
@@ -124,7 +126,7 @@ fn disks(draft: &mut Draft) {
     }
 }
 
-fn load_balancers(draft: &mut Draft) {
+fn load_balancer_controller(draft: &mut Draft) {
     let name = &draft.cluster.name;
     draft.add(json!({
         "clusterName": name,
@@ -138,14 +140,14 @@ fn load_balancers(draft: &mut Draft) {
         "enableWaf": draft.is_on("enableWAF"),
         "enableWafv2": draft.is_on("enableWAFv2"),
         "enableShield": draft.is_on("enableShield"),
-        // With it, no Service could be made while the controller is down.
+        // With this webhook, no Service could be created while the controller is down.
         "enableServiceMutatorWebhook": false,
         "keepTLSSecret": true,
         "resources": draft.requests((100, 20), (200, 50)),
     }));
     draft.pin_to_control_planes("");
     draft.set("vpcId", draft.spec("networkID"));
-    draft.take("", RESOURCES);
+    draft.copy_fields("", RESOURCES);
     draft.needs.ports.insert(Traffic::Tcp(9443));
     draft.grant(
         CONTROL_PLANES,
@@ -175,7 +177,8 @@ fn load_balancers(draft: &mut Draft) {
          elb:Set{IpAddressType,SecurityGroups,Subnets} elb:{Add,Remove}Tags elb:{Add,Remove}ListenerCertificates \
          elb:{Register,Deregister}Targets",
     );
-    // IAM gives this action no condition keys, so a statement with a tag's condition would never apply.
+    // IAM gives this action no condition keys, so a statement with a tag's condition would never
+    // apply.
     draft.grant(CONTROL_PLANES, Scope::Any, "elb:SetRulePriorities");
     let features = [
         (
@@ -192,11 +195,9 @@ fn load_balancers(draft: &mut Draft) {
         ),
     ];
     for (field, actions) in features {
-        draft.grant(
-            CONTROL_PLANES,
-            Scope::Any,
-            if draft.is_on(field) { actions } else { "" },
-        );
+        if draft.is_on(field) {
+            draft.grant(CONTROL_PLANES, Scope::Any, actions);
+        }
     }
 }
 
@@ -204,25 +205,25 @@ fn pod_identity(draft: &mut Draft) {
     draft.add(json!({
         "image": { "repository": "docker.io/amazon/amazon-eks-pod-identity-webhook", "tag": "v0.5.7" },
         "region": region(draft.cluster),
-        "replicas": draft.replicas(BOTH),
+        "replicas": draft.replicas(ALL_ROLES),
         "tolerations": draft.tolerations(),
         "resources": draft.requests((10, 5), (32, 16)),
     }));
-    draft.take("", "replicas");
+    draft.copy_fields("", "replicas");
 }
 
 fn authenticator(draft: &mut Draft) {
-    let backends = draft.word("backendMode").unwrap_or("MountedFile");
+    let backends = draft.string("backendMode").unwrap_or("MountedFile");
     draft.add(json!({
         "image": { "repository": "public.ecr.aws/eks-distro/kubernetes-sigs/aws-iam-authenticator", "tag": "v0.6.20-eks-1-30-7" },
         "backends": backends,
-        // It refuses tokens for the STS endpoints of any other partition.
+        // The authenticator refuses tokens for the STS endpoints of any other partition.
         "partition": partition(draft.cluster).0,
-        // With a file, the id is in that.
+        // With the MountedFile backend, the cluster's id comes from that file.
         "clusterID": if backends.contains("MountedFile") { "" } else { draft.cluster.name.as_str() },
         "resources": { "requests": { "cpu": "10m", "memory": "20Mi" } },
     }));
-    draft.take("", &format!("clusterID identityMappings {RESOURCES}"));
+    draft.copy_fields("", &format!("clusterID identityMappings {RESOURCES}"));
     let server = json!({ "server": "https://127.0.0.1:21362/authenticate", "certificate-authority": "/etc/kubernetes/pki/ca.crt" });
     let config = json!({
         "apiVersion": "v1",

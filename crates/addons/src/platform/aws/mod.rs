@@ -63,10 +63,10 @@ const CONTROLLERS: [(&str, &str); 7] = [
 /// What EC2 asks of KMS for a role that creates or attaches a volume under a customer managed key.
 pub const VOLUME_KEY_ACTIONS: &str = "kms:CreateGrant kms:Decrypt kms:DescribeKey kms:GenerateDataKeyWithoutPlaintext kms:ReEncryptFrom kms:ReEncryptTo";
 
-/// The tag, with the cluster's id, of the disks and load balancers that its controllers make.
+/// The tag, with the cluster's id, of the disks and load balancers that its controllers create.
 pub const MADE_BY: &str = "windlass/made-by";
 
-/// The queue of the cloud's notices that it will terminate a machine.
+/// The name of the SQS queue in which AWS announces that it will terminate a machine.
 pub fn queue_name(cluster: &ClusterName) -> String {
     format!("{}-nth", shortened(&cluster.dashed(), 76))
 }

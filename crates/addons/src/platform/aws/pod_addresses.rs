@@ -1,10 +1,11 @@
-//! Pods with addresses of the VPC: the Amazon VPC CNI, and Cilium's ENI mode.
+//! Defines the pod networks that give pods VPC addresses: the Amazon VPC CNI, and Cilium's ENI
+//! mode.
 
 use serde_json::json;
 
 use super::{EKS_CHARTS, region};
-use crate::definition::{ALL, Definition, Source};
-use crate::draft::{BOTH, CONTROL_PLANES, Draft, items};
+use crate::definition::{ANY_MINOR, Definition, Source};
+use crate::draft::{ALL_ROLES, CONTROL_PLANES, Draft, items};
 use crate::needs::{ComponentFlag, Scope, Traffic};
 
 pub(super) const VPC_CNI: Definition = Definition {
@@ -14,30 +15,35 @@ pub(super) const VPC_CNI: Definition = Definition {
     ..Definition::new(
         "aws-vpc-cni",
         "networking.amazonvpc",
-        Source::Published(EKS_CHARTS, "aws-vpc-cni", &[("1.22.4", ALL)]),
+        Source::Published(EKS_CHARTS, "aws-vpc-cni", &[("1.22.4", ANY_MINOR)]),
         amazon_vpc,
     )
 };
 
-/// Sets `max-pods` from a table, so that no node has to ask the cloud about its own type. A mixed group gets its smallest type's limit.
+/// Sets `max-pods` from a table, so that no node has to ask the cloud about its own type. A mixed
+/// group gets its smallest type's limit.
 fn limit_pods(draft: &mut Draft) {
-    let limit_of = |kind: &str| {
+    let limit_of = |machine_type: &str| {
         let mut lines = include_str!("../../../pod-limits.txt").lines();
         lines.find_map(|line| {
             line.split_once(' ')
-                .filter(|(_, kinds)| kinds.split(' ').any(|listed| listed == kind))?
+                .filter(|(_, machine_types)| {
+                    machine_types
+                        .split(' ')
+                        .any(|listed| listed == machine_type)
+                })?
                 .0
                 .parse::<u32>()
                 .ok()
         })
     };
     for (name, spec) in &draft.cluster.addons.groups {
-        let kinds = [&spec["machineType"]]
+        let machine_types = [&spec["machineType"]]
             .into_iter()
             .chain(items(&spec["mixedInstancesPolicy"]["instances"]));
-        let limit = kinds
-            .filter_map(|kinds| kinds.as_str())
-            .flat_map(|kinds| kinds.split(','))
+        let limit = machine_types
+            .filter_map(|machine_types| machine_types.as_str())
+            .flat_map(|machine_types| machine_types.split(','))
             .filter_map(limit_of)
             .min();
         draft.needs.flags.extend(limit.map(|limit| ComponentFlag {
@@ -49,7 +55,8 @@ fn limit_pods(draft: &mut Draft) {
     }
 }
 
-/// The ECR registry with the VPC CNI's images, where the chart's own can't be used: a login holds in one partition.
+/// The ECR registry for the VPC CNI's images, in the regions that can't use the chart's default.
+/// ECR credentials are valid in only one partition.
 fn vpc_cni_registry(region: &str) -> Option<serde_json::Value> {
     let (account, region, domain) = match region {
         "cn-north-1" | "cn-northwest-1" => ("961992271922", "cn-northwest-1", "amazonaws.com.cn"),
@@ -77,19 +84,19 @@ fn amazon_vpc(draft: &mut Draft) {
                 .map(|name| json!({ name: variable["value"].as_str().unwrap_or_default() })),
         );
     }
-    draft.take(
+    draft.copy_fields(
         "",
         "imageName=image.override initImageName=init.image.override networkPolicyAgentImage=nodeAgent.image.override",
     );
     draft.grant(
-        BOTH,
+        ALL_ROLES,
         Scope::Any,
         "ec2:{Assign,Unassign}PrivateIpAddresses ec2:{Attach,Detach,Create,Delete}NetworkInterface ec2:ModifyNetworkInterfaceAttribute \
          ec2:Describe{Instances,InstanceTypes,NetworkInterfaces,SecurityGroups,Subnets,Tags} \
          ecr:{GetAuthorizationToken,BatchGetImage,GetDownloadUrlForLayer,BatchCheckLayerAvailability}",
     );
     draft.grant(
-        BOTH,
+        ALL_ROLES,
         Scope::Resource("network-interface/*".into()),
         "ec2:CreateTags",
     );
@@ -103,7 +110,7 @@ fn amazon_vpc(draft: &mut Draft) {
 }
 
 pub(super) fn cilium_eni(draft: &mut Draft) {
-    if draft.word("ipam") != Some("eni") {
+    if draft.string("ipam") != Some("eni") {
         return;
     }
     let replaces_kube_proxy =
@@ -112,10 +119,10 @@ pub(super) fn cilium_eni(draft: &mut Draft) {
         "eni",
         json!({ "enabled": true, "eniTags": { "KubernetesCluster": draft.cluster.name } }),
     );
-    let by_bpf = draft.section["enableBPFMasquerade"]
+    let masquerades_with_bpf = draft.section["enableBPFMasquerade"]
         .as_bool()
         .unwrap_or(replaces_kube_proxy);
-    draft.add(if by_bpf {
+    draft.add(if masquerades_with_bpf {
         json!({ "bpf": { "masquerade": true } })
     } else {
         json!({ "egressMasqueradeInterfaces": "en+" })

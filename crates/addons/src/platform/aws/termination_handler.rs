@@ -1,10 +1,10 @@
-//! The handler that drains a node before AWS terminates its machine.
+//! Defines the AWS Node Termination Handler, which drains a node before AWS terminates its machine.
 
 use serde_json::json;
 use windlass_spec::ACCOUNT;
 
 use super::{partition, queue_name, region};
-use crate::definition::{ALL, Definition, Source};
+use crate::definition::{ANY_MINOR, Definition, Source};
 use crate::draft::{CONTROL_PLANES, Draft, RESOURCES};
 use crate::needs::Scope;
 
@@ -16,22 +16,23 @@ pub(super) const DEFINITION: Definition = Definition::new(
     Source::Published(
         "oci://public.ecr.aws/aws-ec2/helm",
         HANDLER,
-        &[("0.27.6", ALL)],
+        &[("0.27.6", ANY_MINOR)],
     ),
     termination_handler,
 );
 
 fn termination_handler(draft: &mut Draft) {
     draft.add(json!({ "excludeFromLoadBalancers": true, "rbac": { "pspEnabled": false }, "resources": { "requests": { "cpu": "50m", "memory": "64Mi" } } }));
-    draft.take(
+    draft.copy_fields(
         "",
         "enableSpotInterruptionDraining enableScheduledEventDraining enableRebalanceMonitoring enableRebalanceDraining enableOutOfServiceTaint \
          taintNode podTerminationGracePeriod webhookURL webhookTemplate excludeFromLoadBalancers \
          deleteSQSMsgIfNodeNotFound=deleteSqsMsgIfNodeNotFound managedASGTag=managedTag prometheusEnable=enablePrometheusServer",
     );
-    draft.take("", RESOURCES);
+    draft.copy_fields("", RESOURCES);
     if draft.section["enableSQSTerminationDraining"] == false {
-        return draft.set("linuxDnsPolicy", "Default");
+        draft.set("linuxDnsPolicy", "Default");
+        return;
     }
     let queue = queue_name(&draft.cluster.name);
     let region = region(draft.cluster);
@@ -59,7 +60,7 @@ fn termination_handler(draft: &mut Draft) {
     );
     draft.needs.queue = Some(queue);
     let tag = draft
-        .word("managedASGTag")
+        .string("managedASGTag")
         .unwrap_or("aws-node-termination-handler/managed");
     draft.needs.group_tags = draft
         .cluster

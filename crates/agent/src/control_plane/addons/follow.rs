@@ -1,5 +1,7 @@
-//! Follows the published addon list. Every control plane applies its core objects, which is safe at once, and reports on
-//! its releases, which only one installs.
+//! Follows the published list of addons.
+//!
+//! Every control plane applies the list's core objects, which is safe to do concurrently, and
+//! reports on its Helm releases, which only the leader installs.
 
 use std::time::Duration;
 
@@ -20,7 +22,7 @@ use crate::core::{Agent, BackgroundTask};
 use crate::join::REVISION_ANNOTATION;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-const RESTORE_EVERY: Duration = Duration::from_secs(30);
+const REAPPLY_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(crate) async fn keep_applied(
     agent: &Agent,
@@ -28,14 +30,15 @@ pub(crate) async fn keep_applied(
     client: &kube::Client,
     view: Receiver<View>,
 ) -> ! {
-    let (wanted, heard) = watch::channel(None);
+    let (wanted, updates) = watch::channel(None);
     tokio::select! {
         never = follow(agent, state, client, view, &wanted) => never,
-        never = releases::manage(agent, client, heard) => never,
+        never = releases::manage(agent, client, updates) => never,
     }
 }
 
-/// An object is written only if it is missing or the list has another form of it, so an operator's edits stay till then.
+/// An object is written only if it is missing or the list has another form of it, so an operator's
+/// edits stay till then.
 async fn follow(
     agent: &Agent,
     state: &Prefix,
@@ -46,13 +49,14 @@ async fn follow(
     let status = &agent.status;
     let account = agent.cloud.as_ref().map_or("", |cloud| cloud.account());
     let mut reader = RecordReader::new(client);
-    let mut checked = Instant::now();
+    let mut applied_at = Instant::now();
     loop {
         let _ = view.wait_for(|view| view.routes.is_some()).await;
         let round = async {
-            // A leader that can't read the list must make way for one that can, and not go by an old one.
+            // A leader that can't read the list must make way for one that can, and must not use an
+            // old list.
             let forget = |_: &_| _ = wanted.send_if_modified(|known| known.take().is_some());
-            let revision = documents::require_published(state)
+            let revision = documents::require_active_revisions(state)
                 .await
                 .inspect_err(forget)?
                 .addons;
@@ -60,7 +64,7 @@ async fn follow(
             let is_known = wanted.borrow().is_some();
             if before.addons.as_ref() != Some(&revision)
                 || !is_known
-                || checked.elapsed() >= RESTORE_EVERY
+                || applied_at.elapsed() >= REAPPLY_INTERVAL
             {
                 let list = state
                     .require(&documents::addons(&revision))
@@ -74,7 +78,7 @@ async fn follow(
                 for object in objects {
                     apply(client, object).await?;
                 }
-                checked = Instant::now();
+                applied_at = Instant::now();
             } else if before.releases.is_empty() {
                 return Ok(());
             }
@@ -96,7 +100,12 @@ async fn follow(
 async fn apply(client: &kube::Client, object: Value) -> Result<()> {
     let revision = windlass_spec::Revision::of(&object).to_string();
     let mut object: DynamicObject = serde_json::from_value(object)?;
-    let kind = GroupVersionKind::try_from(object.types.as_ref().context("an object has no kind")?)?;
+    let kind = GroupVersionKind::try_from(
+        object
+            .types
+            .as_ref()
+            .context("an addon's object has no kind")?,
+    )?;
     let resource = ApiResource::from_gvk(&kind);
     let api: Api<DynamicObject> = match object.namespace() {
         Some(namespace) => Api::namespaced_with(client.clone(), &namespace, &resource),

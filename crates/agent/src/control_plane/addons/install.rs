@@ -17,7 +17,8 @@ use crate::core::credentials::AGENT;
 use crate::host::Files;
 use crate::{paths, services};
 
-/// Ends the revision of a release that was put in place and not waited for.
+/// This suffix marks the revision of a release that was installed without waiting for it to be
+/// ready. The next round upgrades it again, and waits.
 const UNCHECKED: &str = "-unchecked";
 
 pub(super) struct Installer {
@@ -33,9 +34,9 @@ impl Installer {
         files.write_generated(&kubeconfig)?;
         let logins = files.locate(paths::REGISTRY_LOGINS);
         let helm = Helm {
-            program: files.locate(paths::program("helm")),
+            program: files.locate(paths::binary("helm")),
             home: files.locate(paths::data("helm")),
-            logins: logins.exists().then_some(logins),
+            logins: Some(logins).filter(|file| file.exists()),
         };
         Ok(Self {
             records: Records::new(client),
@@ -51,24 +52,25 @@ impl Installer {
                 &[arguments, &[&self.kubeconfig, "--namespace", namespace]].concat(),
                 input,
             )
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 
-    /// A failure of the release is recorded, and is no error.
+    /// Installs or upgrades a release. If Helm fails, that goes into the release's record, and is
+    /// not returned as an error.
     pub async fn install(
         &self,
         release: &Release,
         history: &History,
-        before: Option<&ReleaseReport>,
+        previous: Option<&ReleaseReport>,
         waits: bool,
     ) -> Result<()> {
         let mut record = ReleaseReport::new(release, ReleaseState::Installing, Timestamp::now());
-        if let Some(before) =
-            before.filter(|earlier| earlier.revision == record.revision && earlier.failures > 0)
+        if let Some(previous) =
+            previous.filter(|earlier| earlier.revision == record.revision && earlier.failures > 0)
         {
-            record.failures = before.failures;
-            record.message = before.message.clone();
+            record.failures = previous.failures;
+            record.message = previous.message.clone();
         }
         self.records.set(&release.name, Some(&record)).await?;
         let prepared = async {
@@ -87,7 +89,7 @@ impl Installer {
                 Err(error) => self.undo(release, error).await?,
             },
         };
-        tracing::warn!("release {}: {cause:#}", release.name);
+        tracing::warn!("Helm release {} failed: {cause:#}", release.name);
         let failed = ReleaseReport {
             state,
             message: Some(format!("{cause:#}")),
@@ -98,7 +100,7 @@ impl Installer {
         self.records.set(&release.name, Some(&failed)).await
     }
 
-    /// Helm refuses to touch a release that a killed Helm has left.
+    /// Helm refuses to touch a release that a killed Helm has left pending, so this cleans it up.
     async fn clear_pending(&self, release: &Release, history: &History) -> Result<()> {
         let Some(last) = history.0.last() else {
             return Ok(());
@@ -107,10 +109,12 @@ impl Installer {
             return self
                 .run(&release.namespace, &["uninstall", &release.name], "")
                 .await;
-        } else if last.status != VersionStatus::Pending {
+        }
+        if last.status != VersionStatus::Pending {
             return Ok(());
-        } else if let Some(deployed) = history.deployed() {
-            // That takes away what only the abandoned version had.
+        }
+        if let Some(deployed) = history.deployed() {
+            // The rollback deletes the objects that only the abandoned version had.
             self.roll_back(release, deployed.number).await?;
         }
         let secrets = Api::<Secret>::namespaced(self.client.clone(), &release.namespace);
@@ -144,7 +148,9 @@ impl Installer {
         ]);
         let options = windlass_helm::postrender_options(release);
         arguments.extend(["--post-renderer-args", &options]);
-        arguments.extend(waits.then_some("--wait=watcher"));
+        if waits {
+            arguments.push("--wait=watcher");
+        }
         self.run(&release.namespace, &arguments, &release.values.to_string())
             .await
     }
@@ -161,7 +167,8 @@ impl Installer {
         self.run(&release.namespace, &arguments, "").await
     }
 
-    /// Goes back to the last version that worked. A first install stays, since it may be the pod network.
+    /// Rolls back to the last version that worked. A first install stays, since it may be the pod
+    /// network.
     async fn undo(
         &self,
         release: &Release,
@@ -197,7 +204,7 @@ impl Installer {
         &self,
         name: &str,
         namespace: &str,
-        before: Option<&ReleaseReport>,
+        previous: Option<&ReleaseReport>,
     ) -> Result<()> {
         let Err(error) = self
             .run(
@@ -219,11 +226,11 @@ impl Installer {
             revision: Revision::of(&name),
             state: ReleaseState::Removing,
             message: Some(format!("{error:#}")),
-            failures: 1 + before
+            failures: 1 + previous
                 .filter(|earlier| earlier.state == ReleaseState::Removing)
                 .map_or(0, |earlier| earlier.failures),
             since: Timestamp::now(),
-            after: before
+            after: previous
                 .map(|earlier| earlier.after.clone())
                 .unwrap_or_default(),
         };

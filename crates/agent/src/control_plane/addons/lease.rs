@@ -1,4 +1,5 @@
-//! Choosing the control plane that runs Helm. No two clocks are compared.
+//! Elects the control plane that runs Helm, with a Lease. The election never compares two machines'
+//! clocks, so clock skew can't produce two leaders.
 
 use std::time::Duration;
 
@@ -10,8 +11,9 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 use windlass_k8s::{call, call_if_found};
 
-const RENEW_EVERY: Duration = Duration::from_secs(2);
-/// A leader that could not renew for this long ends its Helm, well before another may start.
+const RENEW_INTERVAL: Duration = Duration::from_secs(2);
+/// A leader that could not renew for this long kills its Helm process, well before another may
+/// start.
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 const LEASE_DURATION: Duration = Duration::from_secs(15);
 
@@ -33,7 +35,7 @@ impl Leadership {
         }
     }
 
-    /// Takes or renews it, unless another holds it.
+    /// Takes or renews the Lease, and returns false if another control plane holds it.
     pub async fn claim(&mut self) -> Result<bool> {
         let found = call_if_found(self.api.get(super::NAME)).await?;
         let version = found
@@ -72,7 +74,7 @@ impl Leadership {
         loop {
             let renew = async {
                 loop {
-                    sleep(RENEW_EVERY).await;
+                    sleep(RENEW_INTERVAL).await;
                     if let Ok(is_ours) = self.claim().await {
                         break is_ours;
                     }

@@ -1,4 +1,5 @@
-//! What must be there before Helm runs, and stays after it: a release's namespace, and the CRDs in its `crds/`.
+//! Creates what a Helm release needs before it is installed, and what stays after it is
+//! uninstalled: its namespace, and the CRDs in its chart's `crds/`.
 
 use std::path::Path;
 use std::time::Duration;
@@ -24,7 +25,8 @@ pub(super) async fn prepare(
     chart: &Path,
 ) -> Result<()> {
     let version = call(client.apiserver_version()).await?.git_version;
-    // Only a rendering leaves out the subcharts that are switched off. A chart that needs the cluster for it has none.
+    // Only a rendering leaves out the subcharts that are switched off. A chart that can't be
+    // rendered without a cluster falls back to `helm show crds`.
     let (crds, templates) = match helm.template(release, chart, &version).await {
         Ok(text) => split(&text),
         Err(_) => (
@@ -33,9 +35,9 @@ pub(super) async fn prepare(
             String::new(),
         ),
     };
-    make_namespace(client, release, &templates)
+    create_namespace(client, release, &templates)
         .await
-        .context("can't make its namespace")?;
+        .with_context(|| format!("can't create namespace {}", release.namespace))?;
     for document in documents(&crds) {
         for crd in yaml::documents(document)?
             .iter()
@@ -44,13 +46,13 @@ pub(super) async fn prepare(
             let name = crd["metadata"]["name"].as_str().unwrap_or_default();
             apply_crd(client, name, crd)
                 .await
-                .with_context(|| format!("can't apply the definition {name}"))?;
+                .with_context(|| format!("can't apply CRD {name}"))?;
         }
     }
     Ok(())
 }
 
-/// A rendering's files from `crds/`, and its templates.
+/// Splits a rendered chart into its files from `crds/` and its templates.
 fn split(rendered: &str) -> (String, String) {
     let is_crd = |file: &&str| {
         file.lines()
@@ -68,8 +70,9 @@ fn split(rendered: &str) -> (String, String) {
     (join(crds), join(templates))
 }
 
-/// Helm's own way would write over a namespace that is there, and with that over the mark that keeps it.
-async fn make_namespace(client: &kube::Client, release: &Release, templates: &str) -> Result<()> {
+/// Helm's `--create-namespace` would overwrite an existing namespace, and with it the annotation
+/// that protects it from deletion.
+async fn create_namespace(client: &kube::Client, release: &Release, templates: &str) -> Result<()> {
     let namespaces = Api::<Namespace>::all(client.clone());
     if call_if_found(namespaces.get_metadata(&release.namespace))
         .await?
@@ -94,7 +97,8 @@ async fn make_namespace(client: &kube::Client, release: &Release, templates: &st
     Ok(())
 }
 
-/// Helm would install it once, and never upgrade it. One that somebody else has made stays theirs.
+/// Helm would install a CRD once, and never upgrade it. A CRD that somebody else has created is
+/// left alone.
 async fn apply_crd(client: &kube::Client, name: &str, crd: &Value) -> Result<()> {
     let api = Api::<CustomResourceDefinition>::all(client.clone());
     let found = call_if_found(api.get_metadata(name)).await?;
@@ -119,7 +123,7 @@ async fn apply_crd(client: &kube::Client, name: &str, crd: &Value) -> Result<()>
         if crd.is_some_and(is_established) {
             Ok(())
         } else {
-            Err("the API does not serve it")
+            Err("the CRD is not established yet")
         }
     };
     wait_for_object(api, name, ESTABLISH_TIMEOUT, |_| {}, check).await
@@ -138,7 +142,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_files_of_a_crds_folder_are_definitions() {
+    fn only_the_files_of_a_crds_folder_are_crds() {
         let file = |path: &str, text: &str| format!("---\n# Source: {path}\n{text}\n");
         let files = [
             file("a/crds/x.yaml", "n: 1\n---\nn: 2"),

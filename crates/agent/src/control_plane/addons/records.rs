@@ -1,4 +1,5 @@
-//! The leader's account of each release, in a ConfigMap. Every control plane reports it, and the next leader goes on from it.
+//! The leader's record of each Helm release, in a ConfigMap. Every control plane copies the records
+//! into its report, and the next leader continues from them.
 
 use std::collections::BTreeMap;
 
@@ -78,7 +79,8 @@ fn parse(config_map: Option<ConfigMap>) -> BTreeMap<String, ReleaseReport> {
         .collect()
 }
 
-/// A record of another revision says nothing about the wanted one.
+/// Builds the report of each release. A record of another revision is ignored, because it says
+/// nothing about the wanted one.
 pub(super) fn report(
     wanted: &[Release],
     mut records: BTreeMap<String, ReleaseReport>,

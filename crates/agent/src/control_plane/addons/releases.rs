@@ -1,6 +1,10 @@
-//! Bringing the cluster's Helm releases to the published list. The leader may be killed at any point: each round starts
-//! from what Helm has recorded.
+//! Reconciles the cluster's Helm releases with the published list. The leader may be killed at any
+//! point, so each round starts from what Helm has recorded.
+//!
+//! An early release, such as the pod network, is one without which others can't become ready. It is
+//! first installed without waiting for it, and is waited for in a later round.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,7 +15,7 @@ use tokio::time::sleep;
 use windlass_addons::Release;
 use windlass_protocol::{ReleaseReport, ReleaseState};
 
-use super::history;
+use super::history::{self, History};
 use super::install::Installer;
 use super::lease::Leadership;
 use crate::core::Agent;
@@ -41,7 +45,7 @@ pub(super) async fn manage(
                 let work = async {
                     let outcome = round(agent.files(), client, &releases).await;
                     if let Err(error) = &outcome {
-                        tracing::warn!("releases: {error:#}");
+                        tracing::warn!("can't reconcile the Helm releases: {error:#}");
                     }
                     sleep(if outcome.unwrap_or(false) {
                         IDLE_INTERVAL
@@ -50,7 +54,7 @@ pub(super) async fn manage(
                     })
                     .await;
                 };
-                // A new list ends the wait for one that may never get ready.
+                // A new list ends the wait for one that may never become ready.
                 tokio::select! { () = work => {}, _ = wanted.changed() => {} }
             }
         };
@@ -58,14 +62,16 @@ pub(super) async fn manage(
     }
 }
 
-/// Whether the pause after its last failure is over. Each try of a failed upgrade disturbs the workload again.
+/// Whether the pause after its last failure is over. Each try of a failed upgrade disturbs the
+/// workload again.
 fn is_due(record: &ReleaseReport) -> bool {
-    let (first, most) = if record.state == ReleaseState::RolledBack {
-        (1800, 86_400)
+    let seconds: std::ops::RangeInclusive<i64> = if record.state == ReleaseState::RolledBack {
+        1800..=86_400
     } else {
-        (2, 300)
+        2..=300
     };
-    let pause = (first << record.failures.saturating_sub(1).min(16)).min(most);
+    let doublings = record.failures.saturating_sub(1).min(16);
+    let pause: i64 = (*seconds.start() << doublings).min(*seconds.end());
     let has_failed = record.failures > 0 && record.state != ReleaseState::Installing;
     !has_failed
         || Timestamp::now()
@@ -75,123 +81,187 @@ fn is_due(record: &ReleaseReport) -> bool {
             >= pause
 }
 
-/// Returns whether all is as wanted.
+/// Returns whether every release is as wanted.
 async fn round(files: &Files, client: &kube::Client, wanted: &[Release]) -> Result<bool> {
     let installer = Installer::new(files, client)?;
-    let histories = history::read(client).await?;
-    let records = installer.records.all().await?;
-    let is_wanted = |name: &str, namespace: &str| {
-        wanted
-            .iter()
-            .any(|release| release.name == name && release.namespace == namespace)
+    let round = Round {
+        histories: history::read(client).await?,
+        records: installer.records.all().await?,
+        no_history: History::default(),
+        installer,
+        wanted,
     };
-    let leaving: Vec<_> = histories
-        .iter()
-        .filter(|((name, namespace), history)| history.is_ours() && !is_wanted(name, namespace))
-        .map(|(key, _)| key)
-        .collect();
-    let is_needed = |name: &String| {
-        leaving
+    round.uninstall_unwanted().await?;
+    round.install_wanted().await?;
+    Ok(round.unwanted().is_empty() && wanted.iter().all(|release| round.is_deployed(release)))
+}
+
+/// One pass over the releases, with what the cluster had when it began.
+struct Round<'a> {
+    installer: Installer,
+    wanted: &'a [Release],
+    /// The keys are the releases' names and namespaces.
+    histories: BTreeMap<(String, String), History>,
+    records: BTreeMap<String, ReleaseReport>,
+    no_history: History,
+}
+
+impl Round<'_> {
+    /// The names and namespaces of the releases that Windlass has installed, and that the list no
+    /// longer has.
+    fn unwanted(&self) -> Vec<&(String, String)> {
+        let is_wanted = |name: &str, namespace: &str| {
+            self.wanted
+                .iter()
+                .any(|release| release.name == name && release.namespace == namespace)
+        };
+        self.histories
             .iter()
-            .filter_map(|(other, _)| records.get(other))
-            .any(|other| other.after.contains(name))
-    };
-    for (name, namespace) in leaving.iter().filter(|(name, _)| !is_needed(name)) {
-        let record = records
-            .get(name)
-            .filter(|record| record.state == ReleaseState::Removing);
-        if record.is_none_or(is_due) {
-            installer.remove(name, namespace, records.get(name)).await?;
-        }
-    }
-    let is_leaving = |name: &String| leaving.iter().any(|(other, _)| other == name);
-    for name in records
-        .keys()
-        .filter(|name| !is_leaving(name) && !wanted.iter().any(|release| release.name == **name))
-    {
-        installer.records.set(name, None).await?;
+            .filter(|((name, namespace), history)| history.is_ours() && !is_wanted(name, namespace))
+            .map(|(key, _)| key)
+            .collect()
     }
 
-    let nothing = history::History::default();
-    let history_of = |release: &Release| {
-        histories
-            .get(&(release.name.clone(), release.namespace.clone()))
-            .unwrap_or(&nothing)
-    };
-    let is_deployed = |release: &Release| history_of(release).is_at(release.revision().as_str());
-    let is_in_place =
-        |release: &Release| !release.is_early || history_of(release).deployed().is_some();
-    let mut due = Vec::new();
-    let mut lacks_early = false;
-    for release in wanted.iter().filter(|release| !is_leaving(&release.name)) {
-        let record = records.get(&release.name);
-        let current = record.filter(|record| record.revision == release.revision());
-        let is_rival = |((name, _), other): &(&(String, String), &history::History)| {
-            *name == release.name && !other.is_ours() && !history_of(release).is_ours()
-        };
-        // An early one waits only until those before it are in place, since they can't get ready without it.
-        let blocks = |other: &&Release| {
-            release.after.contains(&other.name)
-                && !if is_in_place(release) {
-                    is_deployed(other)
-                } else {
-                    history_of(other).deployed().is_some()
-                }
-        };
-        let rival = histories.iter().find(is_rival);
-        lacks_early |= rival.is_none() && !is_in_place(release);
-        let (state, message) = match (rival, wanted.iter().find(blocks)) {
-            _ if is_deployed(release) => (ReleaseState::Deployed, None),
-            (Some(((_, namespace), _)), _) => {
-                let message = format!(
-                    "somebody else has installed it in namespace {namespace}; uninstall that, or take it out of the manifest"
-                );
-                (ReleaseState::Foreign, Some(message))
+    fn is_being_removed(&self, name: &str) -> bool {
+        self.unwanted().iter().any(|(other, _)| other == name)
+    }
+
+    /// A release is uninstalled only after the unwanted releases that depend on it.
+    async fn uninstall_unwanted(&self) -> Result<()> {
+        let unwanted = self.unwanted();
+        for (name, namespace) in &unwanted {
+            let is_needed = unwanted
+                .iter()
+                .filter_map(|(other, _)| self.records.get(other))
+                .any(|other| other.after.contains(name));
+            let record = self.records.get(name);
+            let last_attempt = record.filter(|record| record.state == ReleaseState::Removing);
+            if !is_needed && last_attempt.is_none_or(is_due) {
+                self.installer.remove(name, namespace, record).await?;
             }
-            (None, Some(other)) => (
-                ReleaseState::Pending,
-                Some(format!("it waits for {}", other.name)),
-            ),
-            (None, None) => {
-                due.extend(current.is_none_or(is_due).then_some((release, record)));
+        }
+        for name in self.records.keys() {
+            let is_wanted = self.wanted.iter().any(|release| release.name == *name);
+            if !is_wanted && !self.is_being_removed(name) {
+                self.installer.records.set(name, None).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn install_wanted(&self) -> Result<()> {
+        let mut due = Vec::new();
+        let mut lacks_early = false;
+        for release in self.wanted {
+            if self.is_being_removed(&release.name) {
                 continue;
             }
-        };
-        if current.is_none_or(|record| {
-            record.state != state || record.message != message || record.after != release.after
-        }) {
-            installer
+            lacks_early |=
+                self.foreign_namespace(release).is_none() && self.needs_early_install(release);
+            let record = self
                 .records
-                .set(
-                    &release.name,
-                    Some(&ReleaseReport {
-                        message,
-                        ..ReleaseReport::new(release, state, Timestamp::now())
-                    }),
-                )
-                .await?;
+                .get(&release.name)
+                .filter(|record| record.revision == release.revision());
+            match self.reason_to_skip(release) {
+                Some(report) => {
+                    let is_recorded = record.is_some_and(|record| {
+                        record.state == report.state
+                            && record.message == report.message
+                            && record.after == report.after
+                    });
+                    if !is_recorded {
+                        self.installer
+                            .records
+                            .set(&release.name, Some(&report))
+                            .await?;
+                    }
+                }
+                None if record.is_none_or(is_due) => due.push(release),
+                None => {}
+            }
         }
+        // While an early release is missing, Helm would wait for any other in vain, and that would
+        // keep the next round from installing the early one.
+        if lacks_early {
+            due.retain(|release| {
+                let precedes_early = self
+                    .wanted
+                    .iter()
+                    .any(|other| other.is_early && other.after.contains(&release.name));
+                self.needs_early_install(release) || (!release.is_early && precedes_early)
+            });
+        }
+        let installs = stream::iter(due).map(|release| self.install(release));
+        let outcomes: Vec<Result<()>> = installs.buffer_unordered(CONCURRENCY).collect().await;
+        outcomes.into_iter().collect()
     }
-    // Any other would be waited for in vain, and keep the next round from putting that one in place.
-    if lacks_early {
-        let is_before_early = |name| {
-            wanted
-                .iter()
-                .any(|other| other.is_early && other.after.contains(name))
+
+    async fn install(&self, release: &Release) -> Result<()> {
+        let record = self.records.get(&release.name);
+        let waits = !self.needs_early_install(release);
+        self.installer
+            .install(release, self.history_of(release), record, waits)
+            .await
+    }
+
+    /// Returns the report of a release that Helm must not touch in this round.
+    fn reason_to_skip(&self, release: &Release) -> Option<ReleaseReport> {
+        let report = |state, message| ReleaseReport {
+            message,
+            ..ReleaseReport::new(release, state, Timestamp::now())
         };
-        due.retain(|(release, _)| {
-            !is_in_place(release) || (!release.is_early && is_before_early(&release.name))
-        });
+        if self.is_deployed(release) {
+            return Some(report(ReleaseState::Deployed, None));
+        }
+        if let Some(namespace) = self.foreign_namespace(release) {
+            let message = format!(
+                "a Helm release of this name was installed outside Windlass in namespace \
+                 {namespace}; uninstall that release, or remove the addon from the manifest"
+            );
+            return Some(report(ReleaseState::Foreign, Some(message)));
+        }
+        let dependency = self.missing_dependency(release)?;
+        let message = format!("waiting for release {}", dependency.name);
+        Some(report(ReleaseState::Pending, Some(message)))
     }
-    let install = |(release, record)| {
-        installer.install(release, history_of(release), record, is_in_place(release))
-    };
-    stream::iter(due)
-        .map(install)
-        .buffer_unordered(CONCURRENCY)
-        .collect::<Vec<_>>()
-        .await
-        .into_iter()
-        .collect::<Result<()>>()?;
-    Ok(leaving.is_empty() && wanted.iter().all(is_deployed))
+
+    /// Finds a release of the same name that somebody else has installed.
+    fn foreign_namespace(&self, release: &Release) -> Option<&str> {
+        if self.history_of(release).is_ours() {
+            return None;
+        }
+        let ((_, namespace), _) = self
+            .histories
+            .iter()
+            .find(|((name, _), history)| *name == release.name && !history.is_ours())?;
+        Some(namespace.as_str())
+    }
+
+    /// The first install of an early release needs its dependencies only to be installed, because
+    /// they can't become ready without it.
+    fn missing_dependency(&self, release: &Release) -> Option<&Release> {
+        let is_satisfied = |dependency: &Release| {
+            if self.needs_early_install(release) {
+                self.history_of(dependency).deployed().is_some()
+            } else {
+                self.is_deployed(dependency)
+            }
+        };
+        self.wanted
+            .iter()
+            .find(|other| release.after.contains(&other.name) && !is_satisfied(other))
+    }
+
+    fn history_of(&self, release: &Release) -> &History {
+        let key = (release.name.clone(), release.namespace.clone());
+        self.histories.get(&key).unwrap_or(&self.no_history)
+    }
+
+    fn is_deployed(&self, release: &Release) -> bool {
+        self.history_of(release).is_at(release.revision().as_str())
+    }
+
+    fn needs_early_install(&self, release: &Release) -> bool {
+        release.is_early && self.history_of(release).deployed().is_none()
+    }
 }

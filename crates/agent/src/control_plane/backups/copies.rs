@@ -1,5 +1,5 @@
-//! Backups that are on the control planes' own disks. Each fetches those of the others, so that any
-//! one has them all.
+//! Copies backups between SSH hosts, which store them on their own disks. Each control plane
+//! fetches those of the others, so that any one of them has them all.
 
 use std::future::pending;
 use std::io::Write;
@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use windlass_protocol::join::{BackupPartRequest, Operation, View};
 use windlass_state::Prefix;
 use windlass_state::documents::backups::{self, Backup};
-use windlass_state::documents::require_published;
+use windlass_state::documents::require_active_revisions;
 
 use crate::control_plane::context::ControlPlane;
 use crate::core::{checksum, credentials};
@@ -92,9 +92,9 @@ impl Copier<'_> {
             .call_at(peer, Operation::ListBackups, &known)
             .await?;
         all.extend(missing.iter().cloned());
-        let days = require_published(&storage.state)
+        let days = require_active_revisions(&storage.state)
             .await?
-            .upkeep
+            .maintenance
             .backup_retention_days;
         let expired = backups::expired(&all, &agent.boot.cluster_id, days);
         for backup in &expired {
@@ -125,7 +125,7 @@ impl Copier<'_> {
         }
         ensure!(
             checksum(file.path()).await? == backup.sha256,
-            "backup {} is corrupt on {peer}",
+            "backup {} on control plane {peer} does not match its checksum",
             backup.id
         );
         backups::put(&self.plane.storage.backups, backup, file.path()).await?;
@@ -146,9 +146,9 @@ impl Copier<'_> {
         }
         let file = storage.backups.file(&backups::file(&backup.id))?;
         backups::put(bucket, &backup, &file).await?;
-        let days = require_published(&storage.state)
+        let days = require_active_revisions(&storage.state)
             .await?
-            .upkeep
+            .maintenance
             .backup_retention_days;
         for expired in backups::expired(&backups::all(bucket).await?.0, cluster_id, days) {
             backups::remove(bucket, &expired.id).await?;

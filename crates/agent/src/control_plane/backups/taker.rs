@@ -1,4 +1,4 @@
-//! Taking backups, and dropping those that have expired.
+//! Taking backups, and deleting those that have expired.
 
 use std::time::Duration;
 
@@ -61,9 +61,9 @@ impl<'a> BackupTaker<'a> {
             let may_take = |main: &MemberStatus| {
                 main.is_leader && !main.alarms.iter().any(|alarm| alarm == CORRUPT)
             };
-            let is_in_charge = report.stage == Stage::Running
+            let takes_scheduled_backups = report.stage == Stage::Running
                 && report.etcd.get(etcd::MAIN.name).is_some_and(may_take);
-            let outcome = if is_in_charge {
+            let outcome = if takes_scheduled_backups {
                 self.take_if_due().await
             } else {
                 Ok(())
@@ -73,10 +73,10 @@ impl<'a> BackupTaker<'a> {
     }
 
     async fn take_if_due(&self) -> Result<()> {
-        let upkeep = documents::require_published(&self.plane.storage.state)
+        let maintenance = documents::require_active_revisions(&self.plane.storage.state)
             .await?
-            .upkeep;
-        let interval = Duration::from_secs(upkeep.backup_interval_seconds.into());
+            .maintenance;
+        let interval = Duration::from_secs(maintenance.backup_interval_seconds.into());
         let is_due = || !interval.is_zero() && self.timer.elapsed() >= interval;
         if is_due() {
             // Another control plane may have taken one meanwhile.
@@ -115,9 +115,9 @@ impl<'a> BackupTaker<'a> {
         let taken = self.save(reason).await.context("can't take a backup");
         let _ = agent.files().remove(paths::data(SNAPSHOT));
         let id = taken?;
-        let days = documents::require_published(&storage.state)
+        let days = documents::require_active_revisions(&storage.state)
             .await?
-            .upkeep
+            .maintenance
             .backup_retention_days;
         let all = backups::all(&storage.backups).await?.0;
         for expired in backups::expired(&all, &agent.boot.cluster_id, days) {
@@ -140,7 +140,7 @@ impl<'a> BackupTaker<'a> {
             !client.has_alarm(CORRUPT).await?,
             KnownFailure::new(
                 FailureCause::CorruptionAlarm,
-                "etcd has the alarm CORRUPT, so this member's data may be wrong"
+                "etcd has raised the alarm CORRUPT, so a backup could hold wrong data"
             )
         );
         // The records are read before the timer looks, so that it never counts from an older backup
@@ -163,7 +163,7 @@ impl<'a> BackupTaker<'a> {
 
         let mut kubernetes_version = node.config.kubernetes_version.clone();
         let mut encryption_configs = Vec::new();
-        for pin in documents::require_published(&storage.state)
+        for pin in documents::require_active_revisions(&storage.state)
             .await?
             .pins
             .values()
@@ -237,9 +237,9 @@ impl<'a> BackupTaker<'a> {
         let arguments = arguments.each_ref().map(String::as_str);
         self.plane
             .host()
-            .programs()
-            .run(&paths::program("etcdctl"), &arguments)
-            .await
-            .map(drop)
+            .binaries()
+            .run(&paths::binary("etcdctl"), &arguments)
+            .await?;
+        Ok(())
     }
 }

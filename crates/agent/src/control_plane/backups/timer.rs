@@ -1,7 +1,9 @@
-//! How long ago the last backup appeared, by the monotonic clock. The schedule and the retention both go by this.
+//! Measures the time since the last backup by the monotonic clock. The schedule and the retention
+//! both use this, so a wrong wall clock neither stops backups nor deletes them.
 //!
-//! Every control plane keeps one, since any may lead etcd next. It is saved on the member's disk, so that agents which
-//! restart, or machines which are replaced, more often than the interval still come to take a backup.
+//! Every control plane has a timer, because any may lead etcd next. It is saved on the member's
+//! disk, so that backups are still taken if agents restart, or machines are replaced, more often
+//! than the backup interval.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -52,7 +54,7 @@ impl BackupTimer {
             .saturating_add(self.counting_since.get().elapsed())
     }
 
-    /// Starts over if the cluster has a backup that was not there at the last look.
+    /// Resets the timer if the cluster has a backup that was not there at the last look.
     pub async fn look_for_new_backups(&self, store: &Prefix, cluster: &ClusterId) -> Result<()> {
         let ids = BTreeSet::from_iter(backups::ids(store).await?);
         let new_ids = &ids - &*self.seen_ids.borrow();
@@ -84,7 +86,8 @@ impl BackupTimer {
 
     /// A full disk must not stop the backups, so a failure is only logged.
     fn save(&self) {
-        // Without its folder the disk is lost or not set up yet, and must not be made to look otherwise.
+        // Without its folder the disk is lost or not set up yet, and must not be made to look
+        // otherwise.
         if !self
             .file
             .parent()

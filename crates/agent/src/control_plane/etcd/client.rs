@@ -18,7 +18,7 @@ pub(super) const LOCAL: &str = "127.0.0.1";
 pub(super) const NO_SPACE: &str = "NOSPACE";
 pub(crate) const CORRUPT: &str = "CORRUPT";
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
-/// For the calls that go through the whole database.
+/// The timeout of the calls that go through the whole database.
 const MAINTENANCE_TIMEOUT: Duration = Duration::from_secs(600);
 /// A member that needs longer to serve a read counts as lagging.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
@@ -27,7 +27,7 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) struct ListedMember {
     #[serde(rename = "ID")]
     pub id: String,
-    /// Empty until the member has started once.
+    /// The name is empty until the member has started once.
     #[serde(default)]
     pub name: String,
     #[serde(rename = "peerURLs")]
@@ -37,7 +37,8 @@ pub(crate) struct ListedMember {
 }
 
 impl ListedMember {
-    /// One that has never started has no name yet, and one that is not ours still has a vote.
+    /// Returns the member's name from its peer URL, because a member that has never started has no
+    /// name yet. A member that Windlass did not add still has a vote, so it is listed by its id.
     pub fn name_in(&self, cluster: EtcdCluster) -> String {
         self.peer_urls
             .iter()
@@ -112,7 +113,7 @@ pub(crate) struct EtcdClient {
     /// Where this process reaches the local member.
     local_socket: SocketAddr,
     port: u16,
-    /// The other members.
+    /// The names of the other members.
     peers: Vec<String>,
 }
 
@@ -131,14 +132,14 @@ impl EtcdClient {
     pub async fn members(&self) -> Result<Vec<ListedMember>> {
         // A member that is cut off from the quorum would answer from a list that may be old.
         Ok(self
-            .ask_peers::<Members>("cluster/member/list", json!({ "linearizable": true }))
+            .call_peers::<Members>("cluster/member/list", json!({ "linearizable": true }))
             .await?
             .members)
     }
 
     pub async fn add_learner(&self, peer_url: &str) -> Result<Vec<ListedMember>> {
         Ok(self
-            .ask_peers::<Members>(
+            .call_peers::<Members>(
                 "cluster/member/add",
                 json!({ "peerURLs": [peer_url], "isLearner": true }),
             )
@@ -147,9 +148,9 @@ impl EtcdClient {
     }
 
     pub async fn remove(&self, id: &str) -> Result<()> {
-        self.ask_peers::<Value>("cluster/member/remove", json!({ "ID": id }))
-            .await
-            .map(drop)
+        self.call_peers::<Value>("cluster/member/remove", json!({ "ID": id }))
+            .await?;
+        Ok(())
     }
 
     /// Makes this machine's member a voter, if it is a learner.
@@ -159,7 +160,7 @@ impl EtcdClient {
             anyhow!("etcd is starting, or has no quorum: {}", error.root_cause())
         })?;
         if status["isLearner"] == true {
-            self.ask_peers::<Value>(
+            self.call_peers::<Value>(
                 "cluster/member/promote",
                 json!({ "ID": status["header"]["member_id"] }),
             )
@@ -173,7 +174,7 @@ impl EtcdClient {
     }
 
     pub async fn status_of(&self, host: &str) -> Result<Value> {
-        self.ask(host, "maintenance/status", &json!({})).await
+        self.call(host, "maintenance/status", &json!({})).await
     }
 
     pub async fn revision(&self) -> Result<u64> {
@@ -186,7 +187,7 @@ impl EtcdClient {
     /// The names of the voting members, according to the first member that has a quorum.
     pub async fn voters(&self, cluster: EtcdCluster) -> Result<Vec<String>> {
         let members = match self
-            .ask::<Members>(
+            .call::<Members>(
                 LOCAL,
                 "cluster/member/list",
                 &json!({ "linearizable": true }),
@@ -210,11 +211,13 @@ impl EtcdClient {
             .any(|alarm| alarm.name == name))
     }
 
-    /// Each member raises an alarm of its own, and the cluster is limited until all of them are gone.
+    /// Each member raises an alarm of its own, and the cluster is limited until all of them are
+    /// gone.
     pub async fn disarm(&self, name: &str) -> Result<()> {
-        // Unlike the status, this list goes through the leader, so it has the alarms that were raised a moment ago.
+        // Unlike the status, this list goes through the leader, so it has the alarms that were
+        // raised a moment ago.
         let raised: Value = self
-            .ask(
+            .call(
                 LOCAL,
                 "maintenance/alarm",
                 &json!({ "action": "GET", "alarm": name }),
@@ -223,19 +226,20 @@ impl EtcdClient {
         for alarm in raised["alarms"].as_array().into_iter().flatten() {
             let member_id = alarm["memberID"].as_str().unwrap_or("0");
             let request = json!({ "action": "DEACTIVATE", "memberID": member_id, "alarm": name });
-            self.ask::<Value>(LOCAL, "maintenance/alarm", &request)
+            self.call::<Value>(LOCAL, "maintenance/alarm", &request)
                 .await?;
         }
         Ok(())
     }
 
-    /// Drops all but the current revision, and returns once this machine's member has freed their pages.
+    /// Drops all but the current revision, and returns once this machine's member has freed their
+    /// pages.
     pub async fn compact(&self) -> Result<()> {
         self.compact_to(self.revision().await?).await
     }
 
-    /// Each member frees its pages at its own pace. A request for a revision that is compacted already is refused only
-    /// once this machine's member has finished the earlier compactions.
+    /// Each member frees its pages at its own pace. A request for a revision that is compacted
+    /// already is refused only once this machine's member has finished the earlier compactions.
     pub async fn wait_for_compactions(&self) -> Result<()> {
         self.compact_to(1).await
     }
@@ -243,7 +247,7 @@ impl EtcdClient {
     async fn compact_to(&self, revision: u64) -> Result<()> {
         let request = json!({ "revision": revision.to_string(), "physical": true });
         match self
-            .ask_within::<Value>(MAINTENANCE_TIMEOUT, LOCAL, "kv/compaction", &request)
+            .call_within::<Value>(MAINTENANCE_TIMEOUT, LOCAL, "kv/compaction", &request)
             .await
         {
             Err(error) if matches!(error.downcast_ref(), Some(Refusal::AlreadyCompacted(_))) => {
@@ -255,20 +259,21 @@ impl EtcdClient {
 
     /// The member answers no read and no write until this is done.
     pub async fn defragment(&self) -> Result<()> {
-        self.ask_within::<Value>(
+        self.call_within::<Value>(
             MAINTENANCE_TIMEOUT,
             LOCAL,
             "maintenance/defragment",
             &json!({}),
         )
-        .await
-        .map(drop)
+        .await?;
+        Ok(())
     }
 
-    /// The same on two members only if they have the same revisions, with the same keys and values.
+    /// Returns a hash that is the same on two members only if they have the same revisions, with
+    /// the same keys and values.
     pub async fn hash_of(&self, host: &str) -> Result<String> {
         let answer: Value = self
-            .ask_within(MAINTENANCE_TIMEOUT, host, "maintenance/hashkv", &json!({}))
+            .call_within(MAINTENANCE_TIMEOUT, host, "maintenance/hashkv", &json!({}))
             .await?;
         let revision = answer["header"]["revision"]
             .as_str()
@@ -282,7 +287,7 @@ impl EtcdClient {
     /// Creates `key` unless it exists, and returns the id of the lease with which it expires.
     pub async fn try_lock(&self, key: &str) -> Result<Option<String>> {
         let granted: Value = self
-            .ask(
+            .call(
                 LOCAL,
                 "lease/grant",
                 &json!({ "TTL": MAINTENANCE_TIMEOUT.as_secs() }),
@@ -297,45 +302,50 @@ impl EtcdClient {
             "compare": [{ "key": key, "target": "CREATE", "result": "EQUAL", "create_revision": "0" }],
             "success": [{ "request_put": { "key": key, "lease": lease } }],
         });
-        if self.ask::<Value>(LOCAL, "kv/txn", &request).await?["succeeded"] == true {
+        if self.call::<Value>(LOCAL, "kv/txn", &request).await?["succeeded"] == true {
             return Ok(Some(lease));
         }
-        self.unlock(&lease).await.map(|()| None)
+        self.unlock(&lease).await?;
+        Ok(None)
     }
 
     pub async fn unlock(&self, lease: &str) -> Result<()> {
-        self.ask::<Value>(LOCAL, "lease/revoke", &json!({ "ID": lease }))
-            .await
-            .map(drop)
+        self.call::<Value>(LOCAL, "lease/revoke", &json!({ "ID": lease }))
+            .await?;
+        Ok(())
     }
 
     /// Succeeds only on a voter that has a quorum, and has applied all that was committed before.
     pub async fn read_through(&self, host: &str) -> Result<()> {
         let read = json!({ "key": "aGVhbHRo", "count_only": true });
-        tokio::time::timeout(CATCH_UP_TIMEOUT, self.ask::<Value>(host, "kv/range", &read))
-            .await?
-            .map(drop)
+        tokio::time::timeout(
+            CATCH_UP_TIMEOUT,
+            self.call::<Value>(host, "kv/range", &read),
+        )
+        .await??;
+        Ok(())
     }
 
     /// Fails unless this machine's member has caught up with the cluster.
     pub async fn local_view(&self) -> Result<LocalView> {
         self.read_through(LOCAL).await?;
         let members = self
-            .ask::<Members>(LOCAL, "cluster/member/list", &json!({}))
+            .call::<Members>(LOCAL, "cluster/member/list", &json!({}))
             .await?
             .members;
         let has_alarm = !self.status().await?["errors"].is_null();
         Ok(LocalView { members, has_alarm })
     }
 
-    /// Deletes every key that starts with `prefix`, whose last character is not the highest.
+    /// Deletes every key that starts with `prefix`, whose last byte must be below 255.
     pub async fn delete_all(&self, prefix: &str) -> Result<()> {
         let mut end = prefix.as_bytes().to_vec();
-        end.last_mut().into_iter().for_each(|last| *last += 1);
+        if let Some(last) = end.last_mut() {
+            *last += 1;
+        }
         let range = json!({ "key": BASE64_STANDARD.encode(prefix), "range_end": BASE64_STANDARD.encode(end) });
-        self.ask::<Value>(LOCAL, "kv/deleterange", &range)
-            .await
-            .map(drop)
+        self.call::<Value>(LOCAL, "kv/deleterange", &range).await?;
+        Ok(())
     }
 
     pub async fn is_listening(&self) -> bool {
@@ -343,7 +353,7 @@ impl EtcdClient {
         !connected.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
     }
 
-    /// Has this machine's member take another out.
+    /// Removes another member from the cluster, through this machine's member.
     pub async fn remove_peer(&self, peer_url: &String) -> Result<()> {
         for listed in self
             .local_view()
@@ -352,14 +362,15 @@ impl EtcdClient {
             .iter()
             .filter(|listed| listed.peer_urls.contains(peer_url))
         {
-            self.ask::<Value>(LOCAL, "cluster/member/remove", &json!({ "ID": listed.id }))
+            self.call::<Value>(LOCAL, "cluster/member/remove", &json!({ "ID": listed.id }))
                 .await?;
         }
         Ok(())
     }
 
-    /// If this machine's member leads, makes a healthy one lead instead. By name, that is one which has rolled already.
-    pub async fn hand_over_leadership(&self) -> Result<()> {
+    /// If this machine's member is the leader, makes a healthy member the leader instead. The first
+    /// by name is chosen, because a rolling update has updated that one already.
+    pub async fn transfer_leadership(&self) -> Result<()> {
         let status = self.status().await?;
         let local_id = &status["header"]["member_id"];
         let mut others = if status["leader"] == *local_id {
@@ -375,7 +386,7 @@ impl EtcdClient {
             if self.read_through(&host_name(&other.name)).await.is_ok() {
                 let target = json!({ "targetID": other.id });
                 return self
-                    .ask::<Value>(LOCAL, "maintenance/transfer-leadership", &target)
+                    .call::<Value>(LOCAL, "maintenance/transfer-leadership", &target)
                     .await
                     .map(drop);
             }
@@ -383,31 +394,31 @@ impl EtcdClient {
         Ok(())
     }
 
-    async fn ask_peers<T: DeserializeOwned>(&self, operation: &str, request: Value) -> Result<T> {
+    async fn call_peers<T: DeserializeOwned>(&self, operation: &str, request: Value) -> Result<T> {
         let mut failures = Vec::new();
         for peer in &self.peers {
-            match self.ask(&host_name(peer), operation, &request).await {
+            match self.call(&host_name(peer), operation, &request).await {
                 Ok(answer) => return Ok(answer),
                 Err(error) => failures.push(format!("{peer}: {}", error.root_cause())),
             }
         }
         bail!(
-            "no etcd member accepts {operation} ({})",
+            "etcd's call {operation} failed on every other member ({})",
             failures.join("; ")
         )
     }
 
-    async fn ask<T: DeserializeOwned>(
+    async fn call<T: DeserializeOwned>(
         &self,
         host: &str,
         operation: &str,
         request: &Value,
     ) -> Result<T> {
-        self.ask_within(CALL_TIMEOUT, host, operation, request)
+        self.call_within(CALL_TIMEOUT, host, operation, request)
             .await
     }
 
-    async fn ask_within<T: DeserializeOwned>(
+    async fn call_within<T: DeserializeOwned>(
         &self,
         limit: Duration,
         host: &str,

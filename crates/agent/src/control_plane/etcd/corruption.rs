@@ -12,8 +12,9 @@ use crate::host::{UnitAction, UnitPhase};
 use crate::services::AGENT_SERVICE;
 use crate::services::etcd::host_name;
 
-/// What etcd 3.4 to 3.6 say when they exit because of their database, their snapshots or their write-ahead log.
-/// An exit over an inconsistency with its peers is no sign, because the peer may be the corrupt one.
+/// What etcd 3.4 to 3.6 say when they exit because of their database, their snapshots or their
+/// write-ahead log. An exit over an inconsistency with its peers is no sign, because the peer may
+/// be the corrupt one.
 const SIGNS_OF_DAMAGE: [&str; 12] = [
     "failed to open database",
     "go.etcd.io/bbolt",
@@ -28,7 +29,7 @@ const SIGNS_OF_DAMAGE: [&str; 12] = [
     "walpb: ",
     "proto: ",
 ];
-/// With these the files may be whole, and a new member would fail in the same way.
+/// With these the files may be intact, and a new member would fail in the same way.
 const SIGNS_OF_OTHER_CAUSES: [&str; 4] = [
     "no space left on device",
     "read-only file system",
@@ -37,7 +38,8 @@ const SIGNS_OF_OTHER_CAUSES: [&str; 4] = [
 ];
 /// systemd logs this each time that etcd has exited.
 const EXIT_MARK: &str = "Main process exited";
-/// On a busy machine the journal can have the mark before etcd's last lines, which then seem to be the next run's.
+/// On a busy machine the journal can have the mark before etcd's last lines, which then seem to be
+/// the next run's.
 const EXITS_TO_READ: u32 = 3;
 
 impl LocalMember<'_> {
@@ -78,7 +80,8 @@ impl LocalMember<'_> {
 
     async fn exits_with_damaged_files(&self) -> Result<bool> {
         let unit = self.cluster.service.name();
-        // Stopping the unit and starting it again resets the count, so a new member is not judged by its predecessor's log.
+        // Stopping the unit and starting it again resets the count, so a new member is not judged
+        // by its predecessor's log.
         let states = self.host.services().states(&[unit]).await?;
         let Some(exits) = states
             .iter()
@@ -92,7 +95,7 @@ impl LocalMember<'_> {
         Ok(last_exits_show_damage(&journal, exits.min(EXITS_TO_READ)))
     }
 
-    /// Asks each voter now, since the reports that the command went by may be old.
+    /// Asks each voter now, since the reports that the command relied on may be old.
     async fn integrity_of_voters(&self) -> Result<BTreeMap<String, Integrity>> {
         let mut voters = BTreeMap::new();
         for name in self.client.voters(self.cluster).await? {
@@ -108,8 +111,9 @@ impl LocalMember<'_> {
         Ok(voters)
     }
 
-    /// Sets the member's files aside, and restarts the agent. Its boot then finds a blank disk, takes the old member out of
-    /// etcd, and joins as a learner. That also happens if the machine crashes in between.
+    /// Sets the member's files aside, and restarts the agent. Its boot then finds a blank disk,
+    /// removes the old member from etcd, and joins as a learner. That also happens if the machine
+    /// crashes in between.
     pub async fn replace_if_corrupt(&self) -> Result<()> {
         let integrity = self.integrity().await;
         // The restarted agent hears the same request again.
@@ -122,7 +126,11 @@ impl LocalMember<'_> {
             Repair::Replace { members, .. } if members.contains(&self.member.name) => {}
             Repair::Replace { .. } | Repair::NotNeeded => return Ok(()),
             Repair::NoMajority { .. } => {
-                bail!("etcd {} has no healthy majority", self.cluster.name)
+                bail!(
+                    "etcd cluster {} has no healthy majority, so replacing this member could \
+                     lose data",
+                    self.cluster.name
+                )
             }
         }
         self.set_files_aside().await?;
@@ -143,12 +151,12 @@ impl LocalMember<'_> {
         let silent: Vec<&str> = silent.map(|(name, _)| name.as_str()).collect();
         ensure!(
             silent.is_empty(),
-            "the data of member {} can't be compared with the others' yet",
+            "can't compare the etcd members' data yet: there is no hash from {}",
             silent.join(", ")
         );
         ensure!(
             all_hold_the_same_data(&voters),
-            "the members of etcd {} hold different data",
+            "the members of etcd cluster {} hold different data, so the alarm stays raised",
             self.cluster.name
         );
         self.client.disarm(CORRUPT).await
@@ -170,8 +178,10 @@ fn last_exits_show_damage(journal: &str, exits: u32) -> bool {
         };
         if mentions(&SIGNS_OF_OTHER_CAUSES) {
             Some(false)
+        } else if mentions(&SIGNS_OF_DAMAGE) {
+            Some(true)
         } else {
-            mentions(&SIGNS_OF_DAMAGE).then_some(true)
+            None
         }
     };
     journal

@@ -1,4 +1,5 @@
-//! Giving back the free space in an etcd member's database: on request, on a schedule, and after a restore.
+//! Defragments an etcd member's database, which returns its free space: on request, on a schedule,
+//! and after a restore.
 
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use crate::services::etcd::host_name;
 const QUORUM_TIMEOUT: Duration = Duration::from_secs(30);
 /// Beside the copy of the database, etcd's log must be able to grow by two files.
 const WAL_HEADROOM_BYTES: u64 = 128 << 20;
-const CHECK_EVERY: Duration = Duration::from_secs(15);
+const CHECK_INTERVAL: Duration = Duration::from_secs(15);
 /// The least time between two scheduled attempts on one member.
 const SCHEDULED_PAUSE: Duration = Duration::from_secs(3600);
 /// The lock is in etcd itself, so that only one member is blocked at a time.
@@ -37,8 +38,8 @@ impl LocalMember<'_> {
         self.defragment().await
     }
 
-    /// A snapshot has the file's free space and the cluster's alarms in it. With NOSPACE, the restored member would never
-    /// become healthy.
+    /// A snapshot has the file's free space and the cluster's alarms in it. With NOSPACE, the
+    /// restored member would never become healthy.
     pub async fn defragment_after_restore(&self) -> Result<()> {
         if !self.client.has_alarm(NO_SPACE).await? && !self.size().await?.is_over_quota() {
             return Ok(());
@@ -53,11 +54,11 @@ impl LocalMember<'_> {
         self.client.disarm(NO_SPACE).await
     }
 
-    /// `is_cluster_busy` says whether a command, such as a roll, is counting on this member. The API server compacts every
-    /// five minutes, so nothing is compacted here.
+    /// `is_cluster_busy` says whether a command, such as a roll, is counting on this member. The
+    /// API server compacts every five minutes, so nothing is compacted here.
     pub async fn keep_defragmenting(&self, is_cluster_busy: impl Fn() -> bool) -> ! {
         loop {
-            sleep(CHECK_EVERY).await;
+            sleep(CHECK_INTERVAL).await;
             // A member that is not healthy is reported as such, and is left alone.
             if is_cluster_busy() || !self.is_defragmentation_due().await.unwrap_or(false) {
                 continue;
@@ -106,7 +107,8 @@ impl LocalMember<'_> {
         }
         ensure!(
             may_block_a_member(voters.len(), healthy),
-            "etcd {} would lose its quorum while member {} is defragmented: {healthy} of the other {} members are healthy",
+            "etcd {} would lose its quorum while member {} is defragmented (other members that \
+             are healthy: {healthy} of {})",
             self.cluster.name,
             self.member.name,
             voters.len().saturating_sub(1)
@@ -120,12 +122,13 @@ impl LocalMember<'_> {
         let available = self.host.disks().space(&folder)?.available_bytes;
         ensure!(
             available >= needed,
-            "defragmenting needs {needed} bytes free in {}, and there are {available}",
+            "defragmenting needs {needed} bytes free in {}, but only {available} are available",
             folder.display()
         );
-        // A leader that is blocked holds up the whole cluster, but that is no reason to leave it full.
-        if let Err(error) = self.client.hand_over_leadership().await {
-            tracing::warn!("can't move etcd's leadership: {error:#}");
+        // A leader that is blocked holds up the whole cluster, but that is no reason to leave it
+        // full.
+        if let Err(error) = self.client.transfer_leadership().await {
+            tracing::warn!("can't transfer etcd's leadership: {error:#}");
         }
         self.client.defragment().await?;
         self.size().await
@@ -154,7 +157,7 @@ impl LocalMember<'_> {
             .await?;
         ensure!(
             metrics.status.is_success(),
-            "{url} answers {}",
+            "GET {url} failed with HTTP {}",
             metrics.status
         );
         let value = metrics
@@ -162,9 +165,13 @@ impl LocalMember<'_> {
             .lines()
             .find_map(|line| line.strip_prefix("etcd_server_quota_backend_bytes "));
         let quota: f64 = value
-            .context("etcd's metrics lack its quota")?
+            .context("etcd's metrics do not include etcd_server_quota_backend_bytes")?
             .trim()
             .parse()?;
-        Ok((quota > 0.0).then_some(quota as u64))
+        Ok(if quota > 0.0 {
+            Some(quota as u64)
+        } else {
+            None
+        })
     }
 }

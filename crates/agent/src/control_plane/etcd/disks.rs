@@ -12,7 +12,8 @@ use crate::services::Member;
 /// Each check counts against the cloud's rate limit, so it needs a longer pause than other waits.
 const ATTACH_PAUSE: Duration = Duration::from_secs(1);
 
-/// Whoever has a member's disk is that member, so this waits for as long as an earlier machine has it.
+/// Attaches and mounts the disk, and formats a new one. The machine that has a member's disk is
+/// that member, so this waits for as long as an earlier machine has it.
 pub(crate) async fn mount(
     agent: &Agent,
     cloud: &dyn CloudMachine,
@@ -39,7 +40,8 @@ pub(crate) async fn mount(
             // It may only be that the disk can't be read just now.
             ensure!(
                 !was_formatted,
-                "the disk of etcd {etcd} has lost its file system, and is not formatted again"
+                "the disk of etcd {etcd} was formatted before, but now shows no file system; the \
+                 agent will not format it again, because it may still hold data"
             );
             disks.format(&device).await?;
         }

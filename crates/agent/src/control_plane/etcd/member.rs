@@ -29,8 +29,8 @@ impl<'a> LocalMember<'a> {
         })
     }
 
-    /// Stops the member, and leaves its disk blank. A person may still get data out of the files,
-    /// so they are kept.
+    /// Stops the member, and leaves its disk blank. The files are renamed and not deleted, because
+    /// an operator may still recover data from them.
     pub(super) async fn set_files_aside(&self) -> Result<()> {
         self.host
             .services()
@@ -45,8 +45,12 @@ impl<'a> LocalMember<'a> {
                 "set-aside-{}",
                 jiff::Timestamp::now().as_millisecond()
             ));
-            fs::rename(&data, aside)
-                .with_context(|| format!("can't set {} aside", data.display()))?;
+            fs::rename(&data, aside).with_context(|| {
+                format!(
+                    "can't move the etcd data directory {} aside",
+                    data.display()
+                )
+            })?;
         }
         Ok(())
     }

@@ -57,7 +57,7 @@ impl LocalMember<'_> {
             _ => self.integrity().await,
         };
         let outcome = if integrity == Integrity::Unreadable {
-            let message = "the member's database is corrupt, and etcd can't open it";
+            let message = "this member's database is corrupt, and etcd can't open it";
             Err(KnownFailure::new(FailureCause::CorruptMember, message).into())
         } else {
             Ok(())

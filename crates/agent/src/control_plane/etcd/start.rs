@@ -1,4 +1,8 @@
-//! Starting one of this control plane's etcd members, as [`next_start`] decides.
+//! Starts one of this control plane's etcd members, as [`next_start`] decides.
+//!
+//! The decision compares the state's record of the etcd cluster with the stamp, a file on the
+//! member's disk that says which cluster, member and epoch the data belongs to. Each restore from a
+//! backup begins a new epoch.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -20,14 +24,15 @@ use crate::{paths, snapshot};
 
 /// A backup has the leases of API servers and controllers that are gone. Services would send
 /// requests to the first, and the others would hold up their successors.
-const STALE_LEASES: [&str; 4] = [
+const OBSOLETE_LEASES: [&str; 4] = [
     "/registry/masterleases/",
     "/registry/leases/kube-system/apiserver-",
     "/registry/leases/kube-system/kube-controller-manager",
     "/registry/leases/kube-system/kube-scheduler",
 ];
 
-/// An only member has nobody to wait for, and would still sit out an election time-out of up to a second.
+/// A single member has nobody to wait for, but would still sit out an election timeout of up to a
+/// second.
 const SINGLE_MEMBER_TIMING: [(&str, u32); 2] = [
     ("ETCD_HEARTBEAT_INTERVAL", 50),
     ("ETCD_ELECTION_TIMEOUT", 250),
@@ -50,7 +55,7 @@ struct Starter<'a> {
 
 /// Returns once the member is a healthy voter, and the state says that the cluster is initialised.
 pub(crate) async fn start(plane: ControlPlane<'_>, cluster: EtcdCluster) -> Result<()> {
-    let pins = documents::require_published(&plane.storage.state)
+    let pins = documents::require_active_revisions(&plane.storage.state)
         .await?
         .pins;
     let peers = pins
@@ -91,7 +96,7 @@ impl Starter<'_> {
             epoch: record.epoch,
             has_served: false,
         };
-        status.edit(|report| report.is_timed_alone |= self.has_single_member_timing);
+        status.edit(|report| report.has_single_member_timing |= self.has_single_member_timing);
         self.prepare(&decision, &record, &stamp).await?;
         agent.start(&[cluster.service]).await?;
         if decision == Start::Initialize && record.backup.is_some() {
@@ -146,7 +151,8 @@ impl Starter<'_> {
             Start::Resume => {
                 let has_changed =
                     self.write_environment(stamp, ClusterState::Existing, self.only_this_member())?;
-                // A host outlives the timing that its member started with.
+                // An SSH host is not replaced when the number of members changes, so its etcd must
+                // restart to get the new timeouts.
                 if has_changed && self.plane.node.config.is_in_place {
                     host.services()
                         .control(UnitAction::RestartIfRunning, &[cluster.service])
@@ -176,7 +182,7 @@ impl Starter<'_> {
                 return Err(KnownFailure::new(FailureCause::LostDisk, reason).into());
             }
             Start::Refuse(reason) | Start::Wait(reason) => bail!("{reason}"),
-            Start::Claim => bail!("the initialisation of etcd is not claimed"),
+            Start::Claim => bail!("no control plane has been chosen to initialize etcd yet"),
         }
         Ok(())
     }
@@ -207,7 +213,7 @@ impl Starter<'_> {
             .await?;
         ensure!(
             checksum(&file).await? == backup.sha256,
-            "its checksum is wrong"
+            "the snapshot does not match its checksum"
         );
         let name = &member.name;
         let url = cluster.peer_url(name);
@@ -222,7 +228,7 @@ impl Starter<'_> {
     }
 
     async fn prepare_restored_data(&self) -> Result<()> {
-        for prefix in STALE_LEASES {
+        for prefix in OBSOLETE_LEASES {
             self.local.client.delete_all(prefix).await?;
         }
         self.local.defragment_after_restore().await
@@ -249,7 +255,7 @@ impl Starter<'_> {
             if let Start::Wait(reason) = decision {
                 bail!("{reason}");
             }
-            let stored = stored.context("the state has no record of etcd")?;
+            let stored = stored.context("the state store has no record of the etcd cluster")?;
             if decision != Start::Claim {
                 return Ok((decision, stored.value));
             }
@@ -328,7 +334,7 @@ impl Starter<'_> {
             cluster
                 .member_of(url)
                 .map(str::to_owned)
-                .with_context(|| format!("{url} is not a member of ours"))
+                .with_context(|| format!("etcd has a member at {url} that Windlass did not add"))
         })
         .collect()
     }

@@ -1,4 +1,4 @@
-//! containerd, through `ctr`.
+//! Loads images into containerd and kills its containers, through `ctr`.
 
 use std::io::BufWriter;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,8 @@ use crate::host::ContainerRuntime;
 use crate::paths;
 use crate::services::{Node, containerd};
 
-/// The assets that become images, with their entry points. `catatonit -P` sleeps and reaps, as `pause` does.
+/// The assets that become images, with their entry points. `catatonit -P` sleeps and reaps, as
+/// `pause` does.
 const BUILT_IN: [(&str, &[&str]); 2] =
     [("catatonit", &["/pause", "-P"]), ("coredns", &["/coredns"])];
 
@@ -42,18 +43,18 @@ impl ContainerRuntime for Containerd {
     }
 }
 
-/// Whether a node can do without this asset, because the agent has a program that takes its place.
+/// Whether a node can do without this asset, because the agent has a built-in pause binary.
 pub(super) fn is_optional(asset: &str, architecture: Architecture) -> bool {
     asset == "catatonit" && architecture == Architecture::Arm64
 }
 
-/// The agent's pause program, if it must take the place of the asset's `program`.
+/// Writes the agent's built-in pause binary to a file, if the asset's `binary` is missing.
 fn substitute(
     asset: &str,
-    program: &Path,
+    binary: &Path,
     architecture: Architecture,
 ) -> std::io::Result<Option<NamedTempFile>> {
-    if !is_optional(asset, architecture) || program.exists() {
+    if !is_optional(asset, architecture) || binary.exists() {
         return Ok(None);
     }
     let file = NamedTempFile::new()?;
@@ -79,9 +80,9 @@ async fn ctr(node: &Node, arguments: &[&str]) -> Result<String> {
 
 /// `ctr` is the command line up to these words.
 pub(super) async fn run_ctr(ctr: &[String], words: &[&str]) -> Result<String> {
-    let (program, flags) = ctr.split_first().context("containerd was never started")?;
+    let (binary, flags) = ctr.split_first().context("containerd was never started")?;
     process::run(
-        program,
+        binary,
         &flags
             .iter()
             .map(String::as_str)
@@ -91,7 +92,7 @@ pub(super) async fn run_ctr(ctr: &[String], words: &[&str]) -> Result<String> {
     .await
 }
 
-/// The names of all tasks, containers or images.
+/// Lists the names of all tasks, containers or images.
 pub(super) async fn listed(ctr: &[String], kind: &str) -> Result<Vec<String>> {
     Ok(
         run_ctr(ctr, &["--connect-timeout=3s", kind, "list", "--quiet"])
@@ -104,9 +105,8 @@ pub(super) async fn listed(ctr: &[String], kind: &str) -> Result<Vec<String>> {
 
 /// No registry has these images, so kubelet must never collect them.
 async fn pin(node: &Node, name: &str) -> Result<()> {
-    ctr(node, &["label", name, "io.cri-containerd.pinned=pinned"])
-        .await
-        .map(drop)
+    ctr(node, &["label", name, "io.cri-containerd.pinned=pinned"]).await?;
+    Ok(())
 }
 
 async fn load_built_in(node: &Node) -> Result<()> {
@@ -115,34 +115,35 @@ async fn load_built_in(node: &Node) -> Result<()> {
         let (reader, writer) = std::io::pipe()?;
         let import = command(node, &["import", "-"]).stdin(reader).spawn();
         let image = name.clone();
-        let program = PathBuf::from(paths::program(asset));
+        let binary = PathBuf::from(paths::binary(asset));
         let written = tokio::task::spawn_blocking(move || {
             let out = BufWriter::with_capacity(1 << 16, writer);
-            let substitute = substitute(asset, &program, architecture())?;
-            let program = substitute
+            let substitute = substitute(asset, &binary, architecture())?;
+            let binary = substitute
                 .as_ref()
-                .map_or(program.as_path(), NamedTempFile::path);
-            windlass_assets::write_image(&image, program, entrypoint, architecture(), out)
+                .map_or(binary.as_path(), NamedTempFile::path);
+            windlass_assets::write_image(&image, binary, entrypoint, architecture(), out)
         });
         let imported = process::finish("ctr", import.context("can't run ctr")?).await;
         match written.await? {
-            // ctr stops reading at the archive's end mark, and has its own message if it stopped earlier.
+            // ctr stops reading at the archive's end mark, and has its own message if it stopped
+            // earlier.
             Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
             _ => imported,
         }
-        .with_context(|| format!("can't load {name}"))?;
+        .with_context(|| format!("can't load image {name}"))?;
         pin(node, &name).await
     };
-    let has_program =
+    let has_binary =
         |asset: &str| node.config.assets.contains_key(asset) || is_optional(asset, architecture());
     futures::future::try_join_all(
         BUILT_IN
             .into_iter()
-            .filter(|(asset, _)| has_program(asset))
+            .filter(|(asset, _)| has_binary(asset))
             .map(load),
     )
-    .await
-    .map(drop)
+    .await?;
+    Ok(())
 }
 
 #[cfg(test)]
@@ -150,7 +151,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_arm64_machine_without_catatonit_gets_the_agents_pause_program() {
+    fn an_arm64_machine_without_catatonit_gets_the_built_in_pause_binary() {
         let missing = Path::new("/nonexistent/catatonit");
         let file = substitute("catatonit", missing, Architecture::Arm64)
             .unwrap()

@@ -17,7 +17,7 @@ pub(super) struct LinuxDisks;
 impl Disks for LinuxDisks {
     fn space(&self, folder: &Path) -> Result<DiskSpace> {
         let disk = rustix::fs::statvfs(folder)
-            .with_context(|| format!("can't measure the disk of {}", folder.display()))?;
+            .with_context(|| format!("can't get the free space of {}", folder.display()))?;
         Ok(DiskSpace {
             available_bytes: disk.f_bavail.saturating_mul(disk.f_frsize),
             is_out_of_inodes: disk.f_files > 0 && disk.f_favail == 0,
@@ -52,14 +52,13 @@ impl Disks for LinuxDisks {
     }
 
     async fn format(&self, device: &Path) -> Result<()> {
-        run("mkfs.ext4", &["-q", "-m", "1", &device.to_string_lossy()])
-            .await
-            .map(drop)
+        run("mkfs.ext4", &["-q", "-m", "1", &device.to_string_lossy()]).await?;
+        Ok(())
     }
 
     async fn mount(&self, device: &Path, folder: &Path) -> Result<()> {
         std::fs::create_dir_all(folder)
-            .with_context(|| format!("can't make {}", folder.display()))?;
+            .with_context(|| format!("can't create {}", folder.display()))?;
         let device = device.to_string_lossy();
         run(
             "mount",

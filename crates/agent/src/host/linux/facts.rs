@@ -46,8 +46,8 @@ pub(super) async fn detect(address: Option<Ipv4Addr>) -> Result<MachineFacts> {
             .filter_map(move |entry| Some((link, entry["local"].as_str()?)))
     });
     let (link, address) = found.next().with_context(|| match address {
-        Some(address) => format!("no link has the address {address}"),
-        None => "the link of the default route has no address".into(),
+        Some(address) => format!("no network interface has the node's address {address}"),
+        None => "the network interface of the default route has no IPv4 address".into(),
     })?;
     let status = FILES.read("/proc/self/status")?;
     let capabilities = status.lines().find_map(|line| line.strip_prefix("CapBnd:"));
@@ -68,7 +68,8 @@ pub(super) async fn detect(address: Option<Ipv4Addr>) -> Result<MachineFacts> {
         has_run_without_reserved_memory: !kubelet_config.is_empty()
             && !kubelet_config.contains("kubeReserved"),
         mtu: link["mtu"].as_u64().unwrap_or(1500),
-        cgroups: CgroupVersion::detect(&mounts).context("no cgroups are mounted")?,
+        cgroups: CgroupVersion::detect(&mounts)
+            .context("no cgroups are mounted at /sys/fs/cgroup")?,
         can_measure_disk: can_measure_disk(&mounts, |device| Path::new(device).exists()),
         can_lower_oom_score: capabilities & (1 << CAP_SYS_RESOURCE) != 0,
         resolver: if Path::new(RESOLVED_UPSTREAMS).exists() {
@@ -87,7 +88,8 @@ fn total_memory(meminfo: &str) -> Option<u64> {
     Some(kibibytes * 1024)
 }
 
-/// On Btrfs and ZFS, kubelet needs the device to measure its disk, and a container has none. It would not start.
+/// On Btrfs and ZFS, kubelet needs the device to measure its disk, and a container has none. It
+/// would not start.
 fn can_measure_disk(mounts: &str, exists: impl Fn(&str) -> bool) -> bool {
     !mounts
         .lines()

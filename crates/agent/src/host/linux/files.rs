@@ -35,5 +35,5 @@ pub(super) fn link(target: &Path, path: &Path) -> Result<()> {
     fs::create_dir_all(path.parent().unwrap_or(path))
         .and_then(|()| symlink(target, &staging))
         .and_then(|()| fs::rename(&staging, path))
-        .with_context(|| format!("can't link {}", path.display()))
+        .with_context(|| format!("can't create the symbolic link {}", path.display()))
 }

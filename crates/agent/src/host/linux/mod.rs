@@ -1,5 +1,6 @@
 //! The real machine: Linux with systemd, on which the agent runs as root.
 
+mod binaries;
 mod containerd;
 mod disks;
 mod facts;
@@ -9,7 +10,6 @@ mod nat;
 mod network;
 mod packages;
 pub(crate) mod process;
-mod programs;
 mod proxy_chains;
 mod reset;
 mod routes;
@@ -22,7 +22,7 @@ pub use proxy_chains::delete_emptied_chains;
 pub use reset::reset;
 
 use super::{
-    ContainerRuntime, Disks, Files, Host, Ledger, Network, Programs, Routing, ServiceManager,
+    Binaries, ContainerRuntime, Disks, Files, Host, Ledger, Network, Routing, ServiceManager,
     System,
 };
 
@@ -37,8 +37,8 @@ impl Host for Linux {
         &systemd::Systemd
     }
 
-    fn programs(&self) -> &dyn Programs {
-        &programs::LinuxPrograms
+    fn binaries(&self) -> &dyn Binaries {
+        &binaries::LinuxBinaries
     }
 
     fn containers(&self) -> &dyn ContainerRuntime {

@@ -1,4 +1,4 @@
-//! The agent's own rules for addresses and ports: in nftables or, on a machine without `nft`, through iptables.
+//! The agent's NAT rules, in nftables or, on a machine without `nft`, in iptables.
 
 use anyhow::Result;
 use ipnet::Ipv4Net;
@@ -43,9 +43,8 @@ async fn replace_chain(
         "*nat\n:{chain} - [0:0]\n{}COMMIT\n",
         rules.collect::<String>()
     );
-    run_with_input("iptables-restore", &["--wait", "--noflush"], &text)
-        .await
-        .map(drop)
+    run_with_input("iptables-restore", &["--wait", "--noflush"], &text).await?;
+    Ok(())
 }
 
 pub(super) async fn masquerade(pods: Ipv4Net, exempt: Ipv4Net) -> Result<()> {

@@ -66,12 +66,12 @@ impl Network for LinuxNetwork {
                 Ok(Ok(length)) if answer[..length].ends_with(&expected.octets()) => {
                     return Ok(());
                 }
-                Ok(Ok(_)) => bail!("DNS at {server} does not know {name}"),
-                Ok(Err(error)) => bail!("DNS at {server} does not answer: {error}"),
+                Ok(Ok(_)) => bail!("cluster DNS at {server} does not resolve {name} to {expected}"),
+                Ok(Err(error)) => bail!("cluster DNS at {server} does not answer: {error}"),
                 Err(_) => {}
             }
         }
-        bail!("DNS at {server} does not answer in time")
+        bail!("cluster DNS at {server} does not answer in time")
     }
 }
 

@@ -26,17 +26,24 @@ pub(super) async fn install(settings: &NodeSettings) -> Result<()> {
     if packages.is_empty() && is_automatic.is_none() {
         Ok(())
     } else if Path::new("/usr/bin/apt-get").exists() {
-        packages.extend((is_automatic == Some(true)).then_some("unattended-upgrades"));
+        if is_automatic == Some(true) {
+            packages.push("unattended-upgrades");
+        }
         with_apt(&packages, is_automatic).await
     } else if Path::new("/usr/bin/dnf").exists() {
-        packages.extend((is_automatic == Some(true)).then_some("dnf-automatic"));
+        if is_automatic == Some(true) {
+            packages.push("dnf-automatic");
+        }
         with_dnf(&packages, is_automatic).await
     } else {
-        bail!("packages and updatePolicy need apt or dnf, and this machine has neither")
+        bail!(
+            "the manifest's packages and updatePolicy need apt or dnf, and this machine has \
+             neither; remove those fields, or use another image"
+        )
     }
 }
 
-/// A machine that has them all needs no network to boot.
+/// apt runs only if a package is missing, so a machine that has them all boots without a network.
 async fn with_apt(packages: &[&str], is_automatic: Option<bool>) -> Result<()> {
     if !has_debs(packages).await {
         // An earlier attempt may have been cut short, and one source that is down need not matter.

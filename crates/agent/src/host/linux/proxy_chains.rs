@@ -1,7 +1,8 @@
-//! Clearing up after the last kube-proxy, before the next starts.
+//! Deletes the nftables chains that the last kube-proxy left empty, before the next one starts.
 //!
-//! kube-proxy empties the chain of an endpoint that has gone, and deletes it at its next update. One that starts in between
-//! takes the chain for a full one if the endpoint is back, as the API's is after its restart, and all traffic to it is lost.
+//! kube-proxy empties the chain of an endpoint that is gone, and deletes it at its next sync. If
+//! kube-proxy restarts in between and the endpoint is back, as the API server's is after its
+//! restart, it assumes that the chain has its rules. All traffic to that endpoint is then lost.
 
 use std::collections::HashSet;
 
@@ -20,8 +21,8 @@ pub async fn delete_emptied_chains() -> Result<()> {
         &["--file", "-"],
         &commands(&serde_json::from_str(&table)?),
     )
-    .await
-    .map(drop)
+    .await?;
+    Ok(())
 }
 
 /// The chains of Services that are gone are emptied too, so nothing leads to these.
@@ -42,7 +43,7 @@ mod tests {
     use serde_json::json;
 
     #[test]
-    fn only_the_empty_chain_of_an_endpoint_goes() {
+    fn only_the_empty_chain_of_an_endpoint_is_deleted() {
         let chain = |name| json!({ "chain": { "name": name } });
         let items = json!([chain("endpoint-a"), chain("endpoint-b"), chain("services"), { "rule": { "chain": "endpoint-a" } }]);
         assert_eq!(

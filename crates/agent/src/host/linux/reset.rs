@@ -1,11 +1,12 @@
-//! Taking a node off its host. It needs no API, and is safe to repeat.
+//! `windlass node reset` removes a node from its SSH host, and restores the host from the ledger.
+//! It needs no Kubernetes API, and is safe to repeat.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use windlass_retry::{Pace, Poller, retry_until};
 
 use super::files::remove_lines;
@@ -18,7 +19,8 @@ use crate::services::etcd::HOSTS_MARK;
 
 const CONTAINERD: &str = "containerd.service";
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(20);
-/// How the names start that Kubernetes and the pod networks give to links, to nftables' tables and to iptables' chains.
+/// The prefixes of the names that Kubernetes and the pod networks give to network interfaces, to
+/// nftables tables and to iptables chains.
 const LINKS: [&str; 8] = [
     "cali",
     "vxlan.calico",
@@ -49,13 +51,13 @@ pub async fn reset() -> Result<()> {
             .iter()
             .flat_map(|(folder, before)| &entries(folder) - before);
         added
-            .chain(starting("/var/log", "kube-apiserver-audit"))
+            .chain(entries_with_prefix("/var/log", "kube-apiserver-audit"))
             .try_for_each(|path| remove(&path))?;
-        ledger.modes.iter().for_each(|(path, mode)| {
-            drop(fs::set_permissions(path, fs::Permissions::from_mode(*mode)))
-        });
-        for path in ledger.made.iter().rev() {
-            // One that holds something of the operator's by now stays.
+        for (path, mode) in &ledger.modes {
+            let _ = fs::set_permissions(path, fs::Permissions::from_mode(*mode));
+        }
+        for path in ledger.created.iter().rev() {
+            // A path is kept if the operator has put something into it since.
             let _ = fs::remove_dir(path).or_else(|_| {
                 if path.metadata()?.len() == 0 {
                     fs::remove_file(path)
@@ -79,7 +81,7 @@ pub async fn reset() -> Result<()> {
         .try_for_each(|path| remove(&path))
 }
 
-fn starting(folder: impl AsRef<Path>, start: &str) -> impl Iterator<Item = PathBuf> {
+fn entries_with_prefix(folder: impl AsRef<Path>, start: &str) -> impl Iterator<Item = PathBuf> {
     entries(folder.as_ref()).into_iter().filter(move |path| {
         path.file_name()
             .is_some_and(|name| name.to_string_lossy().starts_with(start))
@@ -97,11 +99,13 @@ fn remove(path: &Path) -> Result<()> {
     let mounted = ledger::mounts()?
         .into_iter()
         .find(|mount| mount.starts_with(real.as_deref().unwrap_or(path)));
-    ensure!(
-        mounted.is_none(),
-        "{} is still mounted\nhint: unmount it",
-        mounted.unwrap_or_default().display()
-    );
+    if let Some(mount) = mounted {
+        bail!(
+            "can't remove {}, because {} is still mounted; unmount it, and run the command again",
+            path.display(),
+            mount.display()
+        );
+    }
     if found.is_dir() {
         fs::remove_dir_all(path)
     } else {
@@ -110,7 +114,8 @@ fn remove(path: &Path) -> Result<()> {
     .with_context(|| format!("can't remove {}", path.display()))
 }
 
-/// All of them are in Kubernetes' own namespace of containerd. One that is down can't be asked, so their cgroups go too.
+/// Removes the containers of containerd's namespace `k8s.io`. A containerd that is down can't be
+/// asked, so the pods' cgroups are removed too.
 async fn remove_containers(ledger: &OriginalState) -> Result<()> {
     let listed = async |kind| {
         containerd::listed(&ledger.ctr, kind)
@@ -122,7 +127,8 @@ async fn remove_containers(ledger: &OriginalState) -> Result<()> {
             let _ = containerd::run_ctr(&ledger.ctr, &[words, &[&name]].concat()).await;
         }
     };
-    // `tasks delete` would wait for ever on the pipes that containerd reads. It deletes a task that has ended by itself.
+    // `tasks delete` would wait for ever on the pipes that containerd reads. It deletes a task that
+    // has ended by itself.
     let kill = async || ctr(&["tasks", "kill", "--signal=KILL"], listed("tasks").await).await;
     kill().await;
     let _ = systemctl("stop", &["kubepods.slice"]).await;
@@ -144,20 +150,19 @@ async fn remove_containers(ledger: &OriginalState) -> Result<()> {
     });
     ctr(&["images", "delete"], added).await;
     if ledger.units().any(|unit| unit == CONTAINERD) {
-        // Its shims outlive it.
-        let _ = (
-            systemctl("stop", &[CONTAINERD]).await,
-            systemctl("kill", &["--signal=KILL", CONTAINERD]).await,
-        );
+        // containerd's shims keep running when it stops, so they are killed too.
+        let _ = systemctl("stop", &[CONTAINERD]).await;
+        let _ = systemctl("kill", &["--signal=KILL", CONTAINERD]).await;
     } else if ledger.images.is_some() {
-        // Only then does it forget the pods, and remove their folders.
+        // The operator's containerd forgets the pods, and removes their directories, only when it
+        // restarts.
         systemctl("try-restart", &[CONTAINERD]).await?;
     }
     let hierarchies = entries(Path::new("/sys/fs/cgroup"))
         .into_iter()
         .chain(["/sys/fs/cgroup".into()]);
     for cgroup in hierarchies
-        .flat_map(|hierarchy| starting(hierarchy, "kubepods"))
+        .flat_map(|hierarchy| entries_with_prefix(hierarchy, "kubepods"))
         .collect::<Vec<_>>()
     {
         let _ = run(
@@ -170,7 +175,7 @@ async fn remove_containers(ledger: &OriginalState) -> Result<()> {
 }
 
 fn unmount(ledger: &OriginalState) -> Result<()> {
-    let namespaces: Vec<PathBuf> = starting(NAMESPACES, "cni-").collect();
+    let namespaces: Vec<PathBuf> = entries_with_prefix(NAMESPACES, "cni-").collect();
     let folders: Vec<PathBuf> = ledger
         .folders
         .keys()
@@ -179,24 +184,24 @@ fn unmount(ledger: &OriginalState) -> Result<()> {
         .collect();
     let mut mounts = ledger::mounts()?;
     for before in &ledger.mounts {
-        mounts
-            .iter()
-            .position(|mount| mount == before)
-            .map(|at| mounts.remove(at));
+        if let Some(index) = mounts.iter().position(|mount| mount == before) {
+            mounts.remove(index);
+        }
     }
     for mount in mounts
         .iter()
         .rev()
         .filter(|mount| folders.iter().any(|folder| mount.starts_with(folder)))
     {
-        // It may have gone with another. One that stays is found before its folder is removed.
+        // It may have been unmounted with its parent. If it stays mounted, `remove` refuses to
+        // delete its directory.
         #[cfg(target_os = "linux")]
         let _ = rustix::mount::unmount(mount, rustix::mount::UnmountFlags::DETACH);
     }
     namespaces.iter().try_for_each(|path| remove(path))
 }
 
-/// `ip` fails if a route goes meanwhile, as those of pods do with their links.
+/// `ip` fails if a route disappears meanwhile, as those of pods do with their links.
 async fn flush_routes(key: &str, value: &str) -> Result<()> {
     let flush = async || run("ip", &["route", "flush", key, value]).await.map(drop);
     retry_until(CLEANUP_TIMEOUT, |_| {}, flush).await
@@ -212,11 +217,11 @@ async fn clear_network(ledger: &OriginalState) -> Result<()> {
         .difference(&ledger.links)
         .filter(|link| LINKS.iter().any(|prefix| link.starts_with(prefix)))
     {
-        // It may have gone with its peer.
+        // A veth may have been deleted with its peer.
         let _ = run("ip", &["link", "delete", link]).await;
     }
-    for program in ["iptables", "ip6tables"] {
-        let rules = run(&format!("{program}-save"), &[])
+    for binary in ["iptables", "ip6tables"] {
+        let rules = run(&format!("{binary}-save"), &[])
             .await
             .unwrap_or_default();
         let kept: String = rules
@@ -224,12 +229,12 @@ async fn clear_network(ledger: &OriginalState) -> Result<()> {
             .filter(|line| !CHAINS.iter().any(|prefix| line.contains(prefix)))
             .collect();
         if kept != rules {
-            run_with_input(&format!("{program}-restore"), &[], &kept).await?;
+            run_with_input(&format!("{binary}-restore"), &[], &kept).await?;
         }
     }
     for table in ledger::tables().await.difference(&ledger.tables) {
         let words: Vec<&str> = table.split(' ').collect();
-        // iptables makes its tables on first use, and never removes them.
+        // iptables creates its tables on first use, and never removes them.
         let has_rules = run("nft", &[&["--json", "list"], &words[..]].concat())
             .await?
             .contains(r#"{"rule":"#);

@@ -1,4 +1,5 @@
-//! Kernel settings: the defaults that busy nodes need, and the manifest's `sysctlParameters` over them.
+//! Kernel settings: the defaults that busy nodes need, and the manifest's `sysctlParameters` over
+//! them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,9 +18,10 @@ enum Wanted {
     Exactly(u64),
 }
 
-/// For every machine that has a kernel of its own.
+/// These minimums apply to every machine that has a kernel of its own.
 const LIMITS: [(&str, &[u64]); 11] = [
-    // Root's pods, their shims and kubelet all draw on one user's inotify limits, of 128 instances by default.
+    // Root's pods, their shims and kubelet all draw on one user's inotify limits, of 128 instances
+    // by default.
     ("fs.inotify.max_user_instances", &[8192]),
     ("fs.inotify.max_user_watches", &[524_288]),
     ("fs.file-max", &[2_097_152]),
@@ -40,7 +42,8 @@ const CLOUD_SETTINGS: [(&str, u64); 5] = [
     ("kernel.softlockup_all_cpu_backtrace", 1),
     ("net.ipv4.tcp_slow_start_after_idle", 0),
     ("net.ipv4.tcp_tw_reuse", 1),
-    // Clouds reuse addresses. With fewer ARP entries than this threshold, the kernel never drops the stale ones.
+    // Clouds reuse addresses. With fewer ARP entries than this threshold, the kernel never drops
+    // the stale ones.
     ("net.ipv4.neigh.default.gc_thresh1", 0),
 ];
 
@@ -137,7 +140,7 @@ fn relative_path(key: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::services::tests::shaped;
+    use crate::services::tests::control_plane_with;
 
     const KERNEL: [(&str, &str); 5] = [
         ("fs.inotify.max_user_instances", "128\n"),
@@ -161,7 +164,7 @@ mod tests {
 
     #[test]
     fn limits_are_raised_and_never_lowered_and_the_manifest_wins() {
-        let mut node = shaped("{sysctlParameters: [net/core/somaxconn=99]}");
+        let mut node = control_plane_with("{sysctlParameters: [net/core/somaxconn=99]}");
         assert_eq!(
             values_after_boot(&node),
             [
@@ -178,7 +181,7 @@ mod tests {
 
     #[test]
     fn a_container_leaves_the_shared_kernel_alone() {
-        let mut node = shaped("{}");
+        let mut node = control_plane_with("{}");
         node.facts.is_container = true;
         node.config.is_in_cloud = true;
         assert_eq!(

@@ -47,9 +47,9 @@ impl System for LinuxSystem {
         let settings = &node.config.settings;
         packages::install(settings).await?;
         for module in &settings.kernel_modules {
-            run("modprobe", &[module])
-                .await
-                .with_context(|| format!("an addon needs the kernel module {module}"))?;
+            run("modprobe", &[module]).await.with_context(|| {
+                format!("can't load the kernel module {module}, which an addon needs")
+            })?;
         }
         sysctls::apply(node, Path::new(sysctls::ROOT))?;
         ssh_keys::authorize(&node.config)

@@ -9,9 +9,8 @@ use super::process::run;
 use crate::host::{ServiceManager, UnitAction, UnitPhase, UnitState};
 
 pub(super) async fn systemctl(verb: &str, arguments: &[&str]) -> Result<()> {
-    run("systemctl", &[&[verb], arguments].concat())
-        .await
-        .map(drop)
+    run("systemctl", &[&[verb], arguments].concat()).await?;
+    Ok(())
 }
 
 /// Has logind read its drop-ins again. A machine where it does not run has nothing to reload.
@@ -32,7 +31,8 @@ impl ServiceManager for Systemd {
             UnitAction::RestartInBackground => &["restart", "--no-block"],
             UnitAction::Disable => &["disable", "--now"],
         };
-        run("systemctl", &[words, units].concat()).await.map(drop)
+        run("systemctl", &[words, units].concat()).await?;
+        Ok(())
     }
 
     async fn reload_units(&self) -> Result<()> {

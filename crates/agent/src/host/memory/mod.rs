@@ -19,13 +19,13 @@ use windlass_protocol::{CgroupVersion, ExecProcess};
 use windlass_spec::Asset;
 
 use super::{
-    ContainerRuntime, Diagnostic, DiskSpace, Disks, Files, Host, Ledger, Network, Programs,
+    Binaries, ContainerRuntime, Diagnostic, DiskSpace, Disks, Files, Host, Ledger, Network,
     Routing, ServiceManager, System, UnitAction, UnitPhase, UnitState,
 };
 use crate::paths;
 use crate::services::{MachineFacts, Node};
 
-/// Is told of each change to the machine, apart from those to its files.
+/// The observer is told of each change to the machine, apart from those to its files.
 type Observer = Box<dyn Fn(String)>;
 
 pub(crate) struct MemoryHost {
@@ -87,7 +87,7 @@ impl Host for MemoryHost {
         self
     }
 
-    fn programs(&self) -> &dyn Programs {
+    fn binaries(&self) -> &dyn Binaries {
         self
     }
 
@@ -185,14 +185,14 @@ impl ServiceManager for MemoryHost {
 }
 
 #[async_trait(?Send)]
-impl Programs for MemoryHost {
+impl Binaries for MemoryHost {
     async fn install(&self, _asset: &Asset) -> Result<()> {
         self.record("install an asset".into());
         Ok(())
     }
 
-    async fn run(&self, program: &str, _arguments: &[&str]) -> Result<String> {
-        bail!("can't run {program}")
+    async fn run(&self, binary: &str, _arguments: &[&str]) -> Result<String> {
+        bail!("can't run {binary}")
     }
 
     fn start_command(&self, _command: &[String]) -> Result<ExecProcess> {

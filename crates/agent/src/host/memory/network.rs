@@ -83,7 +83,7 @@ impl Network for MemoryHost {
 
     async fn check_dns(&self, server: Ipv4Addr, _name: &str, _expected: Ipv4Addr) -> Result<()> {
         let has_proxy = self.running.borrow().contains(Service::KubeProxy.name());
-        ensure!(has_proxy, "DNS at {server} does not answer in time");
+        ensure!(has_proxy, "cluster DNS at {server} does not answer in time");
         Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! Finding the APIs that the new version removes, and that are still requested or have objects stored in them.
+//! Finding the APIs that the new version removes, and that are still requested or have objects
+//! stored in them.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -19,7 +20,8 @@ use crate::session::Session;
 
 /// A finding names this many objects, and counts the rest.
 const SHOWN_OBJECTS: usize = 5;
-/// A load balancer picks the API server of each connection, so reaching all of them takes several tries.
+/// A load balancer picks the API server of each connection, so reaching all of them takes several
+/// tries.
 const CONNECTIONS_PER_SERVER: usize = 8;
 
 /// What the API servers' metrics say about requests for APIs that the new version removes.
@@ -47,7 +49,7 @@ pub(super) async fn removed_apis(
     let requested = read_metrics(session, lock, question).await?;
     if requested.servers_heard < *api_servers {
         let message = format!(
-            "only {} of {api_servers} API servers could be asked which removed APIs are requested",
+            "only {} of {api_servers} API servers could be checked for requests to removed APIs",
             requested.servers_heard
         );
         findings.push(
@@ -59,7 +61,8 @@ pub(super) async fn removed_apis(
             .iter()
             .find(|entry| entry.api == api && entry.resources().any(|name| name == resource));
         let message = format!(
-            "{resource} of {api} were requested since an API server started, and {to} does not serve them"
+            "{resource} of {api} were requested since an API server started, and Kubernetes {to} \
+             does not serve them"
         );
         let fix = format!(
             "{}; the audit log names the clients, under k8s.io/removed-release",
@@ -82,7 +85,8 @@ pub(super) async fn removed_apis(
     Ok(findings)
 }
 
-/// Each API server counts for itself, so this makes new connections until it has heard from all of them.
+/// Each API server counts for itself, so this makes new connections until it has heard from all of
+/// them.
 async fn read_metrics(
     session: &Session,
     lock: &Lockfile,
@@ -168,8 +172,9 @@ async fn stored_objects(
     to: &KubernetesVersion,
 ) -> Result<Option<Finding>> {
     let api = &entry.api;
-    // Listing through the removed version would itself be found as a request the next time. Only beta APIs announce
-    // their removal in the metrics, and for those the metrics have already covered this.
+    // Listing through the removed version would itself be found as a request the next time. Only
+    // beta APIs announce their removal in the metrics, and for those the metrics have already
+    // covered this.
     let other_version = other_version_of(client, api, &resource.name).await?;
     let can_list = resource.verbs.iter().any(|verb| verb == "list");
     if !can_list || (other_version.is_none() && api.contains("beta")) {
@@ -198,14 +203,15 @@ async fn stored_objects(
     if is_storage_version {
         return Ok(Some(Finding::new(
             Check::RemovedApi,
-            format!("{subject} are stored as {api}, which {to} does not serve"),
-            "save and delete them, and make them again after the upgrade",
+            format!("{subject} are stored as {api}, which Kubernetes {to} does not serve"),
+            "export and delete them, and recreate them after the upgrade",
         )));
     }
-    // An object that is stored in another version stays readable, and only its manifest is out of date.
+    // An object that is stored in another version stays readable, and only its manifest is out of
+    // date.
     let finding = Finding::new(
         Check::RemovedApi,
-        format!("{subject} were written through {api}, which {to} does not serve"),
+        format!("{subject} were written through {api}, which Kubernetes {to} does not serve"),
         format!(
             "{}, apply them again, and run `windlass upgrade storage --yes`",
             migration_advice(Some(entry))
@@ -270,7 +276,8 @@ mod tests {
     fn only_what_the_new_minor_lacks_counts_as_requested() {
         let line = |group, release| {
             format!(
-                "apiserver_requested_deprecated_apis{{group=\"{group}\",removed_release=\"{release}\",resource=\"things\",subresource=\"\",version=\"v1beta1\"}} 1\n"
+                "apiserver_requested_deprecated_apis{{group=\"{group}\",removed_release=\"{release}\",resource=\"things\",subresource=\"\",version=\"v1beta1\"}} \
+                 1\n"
             )
         };
         let metrics = [line("a.io", "1.34"), line("b.io", "1.35"), line("", "")].concat();

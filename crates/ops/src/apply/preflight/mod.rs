@@ -13,14 +13,14 @@ use windlass_spec::{KubernetesVersion, Lockfile};
 
 use self::apis::removed_apis;
 use crate::api_client::api;
-use crate::health::certificates::ending;
+use crate::health::certificates::expiry_warnings;
 use crate::keystore::inventory;
 use crate::nodes::node_set::NodeSet;
 use crate::rollout::{Forecast, ObstacleKind};
 use crate::session::Session;
 
-/// An API that can't be asked is a finding and not an error, so the operator still sees the plan, and can overrule it.
-/// A managed cluster has no `node_set`, and no certificates of ours.
+/// An API that can't be asked is a finding and not an error, so the operator still sees the plan,
+/// and can overrule it. A managed cluster has no `node_set`, and no certificates of ours.
 pub(super) async fn answer(
     session: &Session,
     lock: &Lockfile,
@@ -31,15 +31,13 @@ pub(super) async fn answer(
     if let Err(error) = ask_api(session, lock, question, &mut answer).await {
         answer.findings.push(Finding::new(
             Check::Api,
-            format!(
-                "removed APIs and budgets could not be checked: {}",
-                crate::first_line(&error)
-            ),
-            "get the cluster healthy on its present version first",
+            format!("removed APIs and PodDisruptionBudgets could not be checked: {error:#}"),
+            "make the cluster healthy on its current version first; `windlass status` shows what \
+             is wrong",
         ));
     }
     if let Some(node_set) = node_set {
-        for warning in ending(&inventory(session).await?, node_set.machines.values()) {
+        for warning in expiry_warnings(&inventory(session).await?, node_set.machines.values()) {
             answer.findings.push(
                 Finding::new(Check::Certificates, warning.message, warning.fix).required_if(false),
             );
@@ -64,7 +62,8 @@ async fn ask_api(
     Ok(())
 }
 
-/// An upgrade drains every node, so any PodDisruptionBudget that allows no eviction would stop it halfway.
+/// An upgrade drains every node, so any PodDisruptionBudget that allows no eviction would stop it
+/// halfway.
 fn blocking_disruption_budgets(forecast: &Forecast) -> Vec<Finding> {
     forecast
         .nodes

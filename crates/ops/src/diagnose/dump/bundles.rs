@@ -1,4 +1,4 @@
-//! Gathering the bundles that nodes upload.
+//! Gathering the bundles that nodes upload for a dump. A bundle is an archive of one node's logs.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
@@ -25,9 +25,10 @@ struct Upload {
     name: String,
 }
 
-/// A local machine has a folder to itself. All others upload side by side, so that one listing finds them all.
+/// A local machine has a folder to itself. All others upload side by side, so that one listing
+/// finds them all.
 async fn uploads(dumps: &Prefix, id: &Revision, awaited: &BTreeSet<String>) -> Result<Vec<Upload>> {
-    let has_own_folder = |node: &str| {
+    let has_private_folder = |node: &str| {
         dumps
             .below(node)
             .folder()
@@ -36,7 +37,7 @@ async fn uploads(dumps: &Prefix, id: &Revision, awaited: &BTreeSet<String>) -> R
     let mut found = Vec::new();
     for name in requests::finished(dumps, id).await? {
         let node = name.rsplit(':').next().unwrap_or_default().to_owned();
-        if awaited.contains(&node) && !has_own_folder(&node) {
+        if awaited.contains(&node) && !has_private_folder(&node) {
             found.push(Upload {
                 node,
                 prefix: dumps.clone(),
@@ -44,7 +45,7 @@ async fn uploads(dumps: &Prefix, id: &Revision, awaited: &BTreeSet<String>) -> R
             });
         }
     }
-    for node in awaited.iter().filter(|node| has_own_folder(node)) {
+    for node in awaited.iter().filter(|node| has_private_folder(node)) {
         let prefix = dumps.below(node);
         if requests::finished(&prefix, id).await?.contains(node) {
             found.push(Upload {
@@ -57,16 +58,18 @@ async fn uploads(dumps: &Prefix, id: &Revision, awaited: &BTreeSet<String>) -> R
     Ok(found)
 }
 
-/// Unpacks each node's bundle into its folder below `folder`, until none has come for `patience`. Each pass is one
-/// listing, however many nodes there are. Returns why each of the others is missing.
+/// Unpacks each node's bundle into its folder below `folder`, until none has come for `timeout`.
+/// Each pass is one listing, however many nodes there are. Returns why each of the others is
+/// missing.
 ///
-/// `verify` gets a node's name and an upload. Its inner error says why that is not the node's, which is then still waited for.
+/// `verify` gets a node's name and an upload. Its inner error says why that is not the node's,
+/// which is then still waited for.
 pub async fn collect_bundles(
     dumps: &Prefix,
     id: &Revision,
     mut awaited: BTreeSet<String>,
     folder: &Path,
-    patience: Duration,
+    timeout: Duration,
     on_pass: &dyn Fn(usize),
     verify: impl AsyncFn(&str, &[u8]) -> Result<Result<()>>,
 ) -> Result<Vec<(String, String)>> {
@@ -78,7 +81,8 @@ pub async fn collect_bundles(
         std::fs::remove_file(&file)?;
         let verdict = verify(&upload.node, &bytes).await?;
         if verdict.is_ok() {
-            unpack(&bytes, &folder.join(&upload.node)).context("its bundle is damaged")?;
+            unpack(&bytes, &folder.join(&upload.node))
+                .context("the archive of logs that the node uploaded is damaged")?;
         }
         upload.prefix.remove(&key).await?;
         anyhow::Ok(verdict)
@@ -86,7 +90,7 @@ pub async fn collect_bundles(
     let mut reasons: BTreeMap<String, String> = BTreeMap::new();
     let mut seen: HashSet<String> = HashSet::new();
     let mut last_arrival = Instant::now();
-    while !awaited.is_empty() && last_arrival.elapsed() <= patience {
+    while !awaited.is_empty() && last_arrival.elapsed() <= timeout {
         tokio::time::sleep(LIST_INTERVAL).await;
         let mut new = uploads(dumps, id, &awaited).await?;
         new.retain(|upload| seen.insert(upload.name.clone()));
@@ -108,12 +112,16 @@ pub async fn collect_bundles(
                 continue;
             }
             match outcome {
-                Ok(Ok(())) => drop(reasons.remove(node)),
-                Err(error) => drop(reasons.insert(node.clone(), format!("{error:#}"))),
+                Ok(Ok(())) => {
+                    reasons.remove(node);
+                }
+                Err(error) => {
+                    reasons.insert(node.clone(), format!("{error:#}"));
+                }
                 Ok(Err(cause)) => {
                     reasons.insert(
                         node.clone(),
-                        format!("a bundle under its name was ignored: {cause:#}"),
+                        format!("an upload under the node's name was ignored: {cause:#}"),
                     );
                     continue;
                 }
@@ -123,7 +131,9 @@ pub async fn collect_bundles(
         }
     }
     for node in awaited {
-        reasons.entry(node).or_insert("it did not answer".into());
+        reasons
+            .entry(node)
+            .or_insert("the node's agent did not answer".into());
     }
     Ok(reasons.into_iter().collect())
 }
@@ -168,7 +178,8 @@ mod tests {
         windlass_state::write_atomically(&path, bytes.as_slice()).unwrap();
     }
 
-    /// Returns the author of the bundle that was taken for each of the nodes `a` and `b`, or why there is none.
+    /// Returns the author of the bundle that was taken for each of the nodes `a` and `b`, or why
+    /// there is none.
     async fn collect(store: &Path) -> [String; 2] {
         let target = tempfile::tempdir().unwrap();
         let verify = async |_: &str, upload: &[u8]| {
@@ -206,7 +217,10 @@ mod tests {
         upload(store.path(), "1:a", "a", SIGNATURE);
         assert_eq!(
             collect(store.path()).await,
-            ["a", "a bundle under its name was ignored: it is not signed"]
+            [
+                "a",
+                "an upload under the node's name was ignored: it is not signed"
+            ]
         );
     }
 
@@ -217,6 +231,9 @@ mod tests {
         upload(&store.path().join("a"), "a", "a", SIGNATURE);
         upload(&store.path().join("a"), "b", "a", SIGNATURE);
         upload(store.path(), "b", "somebody else", SIGNATURE);
-        assert_eq!(collect(store.path()).await, ["a", "it did not answer"]);
+        assert_eq!(
+            collect(store.path()).await,
+            ["a", "the node's agent did not answer"]
+        );
     }
 }

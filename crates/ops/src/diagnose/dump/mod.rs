@@ -43,7 +43,8 @@ pub struct Dumped {
     pub api_error: Option<String>,
 }
 
-/// It stops waiting for the nodes once none has answered for `timeout`.
+/// Writes the dump into `folder`. It stops waiting for the nodes once none has answered for
+/// `timeout`.
 pub async fn dump(
     session: &Session,
     folder: &Path,
@@ -55,7 +56,7 @@ pub async fn dump(
         .recursive(true)
         .mode(0o700)
         .create(folder)
-        .with_context(|| format!("can't make {}", folder.display()))?;
+        .with_context(|| format!("can't create the directory {}", folder.display()))?;
     let backend = session.self_hosted(&lock)?;
     let status = status(session).await;
     let machines = backend.machines.list(&lock).await?;
@@ -88,7 +89,12 @@ pub async fn dump(
 
     let uploads = backend.storage.node_storage(&lock).dumps;
     let nodes_folder = folder.join("nodes");
-    let progress = |left: usize| session.ui.doing(&format!("waiting for {left} nodes"));
+    let progress = |left: usize| {
+        let nodes = if left == 1 { "node" } else { "nodes" };
+        session
+            .ui
+            .doing(&format!("waiting for logs from {left} {nodes}"));
+    };
     let verify =
         async |node: &str, upload: &[u8]| backend.verify_upload(&lock, &id, node, upload).await;
     let bundles = collect_bundles(

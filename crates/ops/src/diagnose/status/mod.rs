@@ -11,14 +11,14 @@ use jiff::Timestamp;
 use serde::Serialize;
 use windlass_plan::Change;
 use windlass_plan::nodes::StaleNode;
-use windlass_protocol::{Explanation, ReleaseState};
+use windlass_protocol::{Explanation, ReleaseState, Report};
 use windlass_spec::{ClusterName, Group, KubernetesVersion, Role};
 use windlass_state::documents::backups::Backup;
 use windlass_state::documents::{self, ActiveRevisions};
 
 use self::etcd::Member;
 pub use self::problems::Problem;
-use super::validate::{Patience, validate};
+use super::validate::{WaitLimits, validate};
 use crate::api_client::api_url;
 use crate::backup::last_backup;
 use crate::checkpoint::require_current_state;
@@ -30,9 +30,6 @@ use crate::nodes::agent_updates::{self, AgentVersion};
 use crate::nodes::configs::Configs;
 use crate::nodes::node_set::NodeSet;
 use crate::session::Session;
-
-/// The key under which a control plane reports its trouble with the core addons.
-const ADDONS_TASK: &str = "addons";
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -89,12 +86,13 @@ impl GroupStatus {
 #[derive(Debug, Serialize)]
 pub struct AddonStatus {
     pub name: String,
-    /// The state of its Helm release. `core` has none, and is `deployed`, `pending` or `failed`.
+    /// The state of the addon's Helm release. `core` has none, and is `deployed`, `pending` or
+    /// `failed`.
     pub state: ReleaseState,
 }
 
 pub async fn status(session: &Session) -> Result<Status> {
-    let no_waiting = Patience {
+    let no_waiting = WaitLimits {
         limit: Duration::ZERO,
         fail_fast: false,
     };
@@ -128,7 +126,8 @@ pub async fn status(session: &Session) -> Result<Status> {
     let mut warnings = validation.warnings;
     if !unapplied_changes.is_empty() {
         warnings.push(
-            "the stored manifest has edits that were not applied; `windlass up` shows their plan"
+            "the stored manifest has edits that were not applied; run `windlass up` to \
+             preview them"
                 .into(),
         );
     }
@@ -176,7 +175,7 @@ fn addons(node_set: &NodeSet, active: &ActiveRevisions) -> Vec<AddonStatus> {
     let reports = || machines().filter_map(|machine| machine.report.as_ref());
     let state = if reports().any(|report| report.addons.as_ref() == Some(&active.addons)) {
         ReleaseState::Deployed
-    } else if reports().any(|report| report.problems.contains_key(ADDONS_TASK)) {
+    } else if reports().any(|report| report.problems.contains_key(Report::ADDONS_TASK)) {
         ReleaseState::Failed
     } else {
         ReleaseState::Pending

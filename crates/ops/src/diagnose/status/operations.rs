@@ -15,11 +15,11 @@ enum Operation {
 impl Operation {
     fn describe(&self) -> String {
         match self {
-            Self::Restore { backup } => format!("the restore of {backup}"),
+            Self::Restore { backup } => format!("the restore of backup {backup}"),
             Self::Rotation(Rotation { of, stage, .. }) => {
                 format!("the rotation of {of}, in stage {stage}")
             }
-            Self::Roll { nodes } => format!("the roll of {}", nodes.join(", ")),
+            Self::Roll { nodes } => format!("the rolling update of {}", nodes.join(", ")),
         }
     }
 
@@ -33,7 +33,7 @@ impl Operation {
             }
             Self::Roll { .. } => "up".into(),
         };
-        format!("{subject} is unfinished; run `windlass {command} --yes`")
+        format!("{subject} is unfinished; run `windlass {command} --yes` to finish it")
     }
 }
 
@@ -66,7 +66,7 @@ pub(super) async fn list(
             .map(Operation::describe_as_unfinished)
             .collect());
     };
-    let mut lines = vec![format!("held by {holder}")];
+    let mut lines = vec![format!("the cluster is locked by {holder}")];
     lines.extend(operations.iter().map(Operation::describe));
     Ok(lines)
 }

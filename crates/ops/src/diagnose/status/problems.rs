@@ -32,69 +32,94 @@ fn next_move(failure: &Failure, cluster: &ClusterName, has_shell: bool) -> Strin
     let restore = command("backup restore latest");
     let dump = command(&format!("toolbox dump --dir {cluster}-dump"));
     let node = failure.node();
-    let look_at = |what: &str, program: &str| match node {
-        Some(node) => format!("`windlass exec --name {cluster} {node} -- {program}` shows {what}"),
-        _ => format!("{dump} collects {what}"),
+    let look_at = |what: &str, command: &str| match node {
+        Some(node) => {
+            format!("run `windlass exec --name {cluster} {node} -- {command}` to see {what}")
+        }
+        None => format!("run {dump} to collect {what}"),
     };
     let agent_log = look_at("the agent's log", "journalctl -u windlass-agent");
     let service = failure.service.as_deref();
     let place = node.unwrap_or("the nodes");
     match (failure.cause, node, service) {
-        (Cause::FullDisk, ..) => format!("make room there; {}", look_at("the disks' usage", "df -h")),
-        (Cause::ClockSkew, ..) => format!("set the clock of {place}, or of this host"),
+        (Cause::FullDisk, ..) => {
+            let usage = look_at("the disk usage", "df -h");
+            format!("free some disk space on {place}; {usage}")
+        }
+        (Cause::ClockSkew, ..) => format!("correct the clock of {place}, or of this computer"),
         (Cause::CorruptMember | Cause::CorruptionAlarm, ..) => format!(
-            "{up} replaces the corrupt member from the healthy majority; without one, {restore} previews a restore"
+            "if most etcd members are healthy, run {up} to replace the corrupt member; \
+             otherwise run {restore} to preview a restore from backup"
         ),
-        (Cause::EtcdAlarm, ..) => {
-            format!("`windlass etcd defragment --name {cluster} --yes` frees space and clears the alarm")
+        (Cause::EtcdAlarm, ..) => format!(
+            "run `windlass etcd defragment --name {cluster} --yes` to free space in etcd and \
+             clear the alarm"
+        ),
+        (Cause::LostDisk, ..) => format!(
+            "if etcd still has quorum, run {up} to replace the member that lost its disk; \
+             otherwise run {restore} to preview a restore from backup"
+        ),
+        (Cause::LostQuorum, ..) => format!(
+            "run {up} to start the stopped control planes; if their etcd data is lost, run \
+             {restore} to preview a restore from backup"
+        ),
+        (Cause::RejectedFlag, ..) => {
+            format!("correct the manifest setting that the log names, and run {up}")
         }
-        (Cause::LostDisk, ..) => {
-            format!("with a quorum, {up} gives it a new member; without one, {restore} previews a restore")
+        (Cause::FailedDownload, ..) => format!(
+            "check that {place} can reach that address, or set spec.assets.fileRepository to \
+             a mirror; the agent keeps retrying"
+        ),
+        (Cause::RefusedJoin, Some(node), _) => {
+            let replace = command(&format!("delete instance {node} --yes"));
+            format!("run {replace} to replace the machine with one that is allowed to join")
         }
-        (Cause::LostQuorum, ..) => {
-            format!("{up} starts stopped members; if their data is gone, {restore} previews a restore")
-        }
-        (Cause::RejectedFlag, ..) => format!("correct the manifest, and run {up}"),
-        (Cause::FailedDownload, ..) => {
+        (Cause::ExpiredCertificate, ..) => {
+            let list = command("get certificates");
             format!(
-                "check the way from {place} to that address, or set spec.assets.fileRepository; the agent keeps trying"
+                "the node renews its certificates by itself once it can reach a control \
+                 plane; run {list} to see when each expires"
             )
         }
-        (Cause::RefusedJoin, Some(node), _) => {
-            format!("{} replaces the machine with one that may join", command(&format!("delete instance {node} --yes")))
-        }
-        (Cause::ExpiredCertificate, ..) => format!(
-            "the node renews by itself once a control plane answers; {} lists the dates",
-            command("get certificates")
-        ),
-        (Cause::FailedHook, ..) => format!("correct the hook, and run {up}"),
+        (Cause::FailedHook, ..) => format!("correct the hook in the manifest, and run {up}"),
         (Cause::NodesTooSmall, ..) => {
-            "the nodes are too small for the system's pods: use larger or more of them, or lower kubelet's reservations"
+            "the nodes are too small for the system pods: use larger or more nodes, or lower \
+             the kubelet's kubeReserved and systemReserved"
                 .into()
         }
         (Cause::UnreachableHost, Some(node), _) => {
-            format!(
-                "make ssh to it work again; if it is gone for good, run {}",
-                command(&format!("metal give-up {node}"))
-            )
+            let give_up = command(&format!("metal give-up {node}"));
+            format!("restore SSH access to {node}; if the host is permanently lost, run {give_up}")
         }
-        (Cause::StoppedMachine, ..) => format!("{up} starts it"),
+        (Cause::StoppedMachine, ..) => format!("run {up} to start the machine"),
         (Cause::StoppedService, _, Some(service)) if Restarting::SERVICES.contains(&service) => {
-            format!("{} starts it", command(&format!("restart --service {service} --yes")))
+            let restart = command(&format!("restart --service {service} --yes"));
+            format!("run {restart} to start the service")
         }
         (Cause::SilentAgent, Some(node), _) => {
             let replace = command(&format!("delete instance {node} --yes"));
             // An agent that is silent runs no command, and uploads no dump.
-            let look = if has_shell { agent_log } else { "the machine's console in the cloud shows its boot".into() };
-            format!("{look}; {replace} replaces the machine")
+            let look = if has_shell {
+                agent_log
+            } else {
+                "read the machine's boot log in your cloud's console".into()
+            };
+            format!("{look}, or run {replace} to replace the machine")
         }
-        (Cause::Unapplied, ..) => format!("{up} makes the machines match the manifest"),
+        (Cause::Unapplied, ..) => format!("run {up} to make the machines match the manifest"),
         (Cause::Addon, ..) => {
-            format!("{} shows its values; correct or revert the manifest, and run {up}", command("get addons -o yaml"))
+            let show = command("get addons -o yaml");
+            format!(
+                "run {show} to see the addon's values, then correct or revert the manifest, \
+                 and run {up}"
+            )
         }
         (_, _, Some(service)) => look_at("the whole log", &format!("journalctl -u {service}")),
         _ if failure.kind == FailureKind::Machine => agent_log,
-        _ => format!("fix what is listed before this; {dump} collects everything"),
+        _ => format!(
+            "fix any problems listed above first, since they may cause this one; run {dump} \
+             to collect all logs"
+        ),
     }
 }
 

@@ -72,7 +72,7 @@ impl Heartbeats {
                 heartbeat.changed_at = now;
                 heartbeat.is_fresh = true;
             }
-            let is_out_of_reach = machine.out_of_reach.is_some();
+            let is_out_of_reach = machine.read_failure.is_some();
             if now - heartbeat.changed_at > silence {
                 liveness.silent.push(name.clone());
                 liveness.is_stuck |= is_out_of_reach;

@@ -36,22 +36,22 @@ impl Validation {
 
 /// How long to wait for the cluster to become valid.
 #[derive(Debug, Clone, Copy)]
-pub struct Patience {
+pub struct WaitLimits {
     pub limit: Duration,
     /// Whether to give up as soon as a node is known not to get better by itself.
     pub fail_fast: bool,
 }
 
-/// Waits until the cluster is valid or the patience has run out. A cluster that is not valid is no
+/// Waits until the cluster is valid or the time limit has passed. A cluster that is not valid is no
 /// error: the result lists its failures.
-pub async fn validate(session: &Session, patience: Patience) -> Result<Validation> {
+pub async fn validate(session: &Session, limits: WaitLimits) -> Result<Validation> {
     let lock = stored::applied_lock(session).await?;
     let (cluster, _) = manifest(session).await?.resolve(Some(&lock))?;
-    tracing::info!(timeout = ?patience.limit, "validating the cluster");
+    tracing::info!(timeout = ?limits.limit, "validating the cluster");
     let validation = if cluster.platform.is_managed() {
-        managed::validate(session, &cluster, &lock, patience.limit).await?
+        managed::validate(session, &cluster, &lock, limits.limit).await?
     } else {
-        self_hosted::validate(session, &cluster, &lock, patience).await?
+        self_hosted::validate(session, &cluster, &lock, limits).await?
     };
     tracing::info!(
         failures = validation.failures.len(),

@@ -15,7 +15,7 @@ use windlass_state::{Prefix, documents};
 
 use super::heartbeats::{Heartbeats, SILENCE};
 use super::objects::{ObjectWatch, Objects};
-use super::{Patience, Progress, Validation};
+use super::{Progress, Validation, WaitLimits};
 use crate::api_client::{api, api_url};
 use crate::backup::last_backup;
 use crate::health::{self, Failure, FailureKind, InstanceSummary};
@@ -52,7 +52,7 @@ pub(super) async fn validate(
     session: &Session,
     cluster: &Cluster,
     lock: &Lockfile,
-    patience: Patience,
+    limits: WaitLimits,
 ) -> Result<Validation> {
     let backend = session.self_hosted(lock)?;
     let mut watch = ObjectWatch::new(&api(session, lock).await?);
@@ -77,7 +77,7 @@ pub(super) async fn validate(
             is_current,
             is_stuck,
         } = reader.read().await?;
-        let gives_up = start.elapsed() >= patience.limit || (patience.fail_fast && is_stuck);
+        let gives_up = start.elapsed() >= limits.limit || (limits.fail_fast && is_stuck);
         let is_last = is_current && gives_up;
 
         // The API is spared while the nodes themselves say that they are not ready.
@@ -126,9 +126,10 @@ pub(super) async fn validate(
 impl ReportReader<'_> {
     async fn read(&mut self) -> Result<Reading> {
         let mut machines = self.backend.machines.list(self.lock).await?;
-        // An autoscaler's scale-in is no failure, and a machine on its way out does not fill its group.
+        // An autoscaler's scale-in is no failure, and a machine on its way out does not fill its
+        // group.
         machines.retain(|machine| !machine.is_terminating());
-        let active = documents::published(self.state).await?;
+        let active = documents::read_active_revisions(self.state).await?;
         let active = active.as_ref();
         let liveness = self
             .heartbeats
@@ -161,7 +162,7 @@ impl ReportReader<'_> {
         };
         for failure in failures {
             if failure.kind == FailureKind::InstanceGroup {
-                let reason = groups.vacancy(self.lock, &failure.name).await?;
+                let reason = groups.shortfall(self.lock, &failure.name).await?;
                 failure.log.extend(reason.map(|reason| reason.to_string()));
             }
         }
@@ -172,9 +173,9 @@ impl ReportReader<'_> {
 async fn warnings(session: &Session, lock: &Lockfile, machines: &[Machine]) -> Result<Vec<String>> {
     let mut warnings = match last_backup(session, lock).await {
         Ok((_, warnings)) => warnings,
-        Err(error) => vec![format!("the backups can't be listed: {error:#}")],
+        Err(error) => vec![format!("can't list the etcd backups: {error:#}")],
     };
-    for expiry in health::certificates::ending(&inventory(session).await?, machines) {
+    for expiry in health::certificates::expiry_warnings(&inventory(session).await?, machines) {
         warnings.push(format!("{}; {}", expiry.message, expiry.fix));
     }
     warnings.extend(

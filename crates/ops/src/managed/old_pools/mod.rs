@@ -44,7 +44,7 @@ impl fmt::Display for PoolWait<'_> {
                 let GroupSize { group, min_size } = wanted;
                 write!(
                     f,
-                    "group {group} has {ready} of its {min_size} new nodes Ready"
+                    "only {ready} of {min_size} new nodes in group {group} are Ready"
                 )
             }
             Self::Draining { node, reason } => write!(f, "draining {node}: {reason}"),

@@ -147,7 +147,7 @@ async fn no_old_node_is_touched_while_the_new_ones_are_not_ready() {
     .await;
     assert_eq!(
         outcome.unwrap_err().to_string(),
-        "group nodes has 0 of its 1 new nodes Ready"
+        "only 0 of 1 new nodes in group nodes are Ready"
     );
     assert!(log.is_empty(), "{log:?}");
 }

@@ -14,7 +14,8 @@ const CONCURRENT_DRY_RUNS: usize = 16;
 const MAX_REFUSALS: usize = 16;
 
 impl Forecast {
-    /// The result names one pod of each workload. With `replaces_daemons`, the pods of DaemonSets count too.
+    /// The result names one pod of each workload. With `replaces_daemons`, the pods of DaemonSets
+    /// count too.
     pub async fn refusals(
         &self,
         client: &kube::Client,
@@ -35,13 +36,13 @@ impl Forecast {
         let dry_runs = samples.map(|&(node, pod)| async move {
             // A dry run that fails for another reason than a refusal is made again by the drain.
             let refusal = Workload::refusal_of(client, pod).await.ok()??;
-            let problem = format!("could not be created again, so the drain would stop: {refusal}");
+            let problem = format!("could not be recreated, so the drain would stop: {refusal}");
             Some(Obstacle::new(
                 ObstacleKind::Refused,
                 node,
                 pod,
                 &problem,
-                "repair or remove what refuses the pod",
+                "fix or remove the admission webhook, policy or quota that refuses the pod",
             ))
         });
         let refused = stream::iter(dry_runs)
@@ -52,7 +53,8 @@ impl Forecast {
         let webhooks = Webhooks::read(client).await?;
         for (node, pod) in pods.iter().filter(|(_, pod)| must_move(pod)) {
             if let Some(dependence) = webhooks.dependence_on(client, pod).await? {
-                let fix = "run a second replica of the webhook, or exempt its pods with a namespaceSelector";
+                let fix = "run a second replica of the webhook, or exempt its pods with a \
+                           namespaceSelector";
                 obstacles.push(Obstacle::new(
                     ObstacleKind::Refused,
                     node,

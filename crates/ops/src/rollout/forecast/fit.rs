@@ -1,7 +1,8 @@
 //! Whether a pod fits on another node.
 //!
-//! This follows the scheduler's commonest filters: node selectors and affinity, taints, anti-affinity between pods on
-//! one node, host ports and requests. It does not weigh volumes or topology spread constraints.
+//! This follows the scheduler's commonest filters: node selectors and affinity, taints,
+//! anti-affinity between pods on one node, host ports and requests. It does not weigh volumes or
+//! topology spread constraints.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -31,8 +32,8 @@ pub(super) enum Misfit {
 impl fmt::Display for Misfit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Unschedulable => "there is no other node that takes pods",
-            Self::NodeSelector => "it selects no other node",
+            Self::Unschedulable => "no other node is Ready and schedulable",
+            Self::NodeSelector => "its nodeSelector or node affinity selects no other node",
             Self::Taint => "it does not tolerate the other nodes' taints",
             Self::AntiAffinity => "its anti-affinity keeps it off the other nodes",
             Self::HostPort => "its host port is taken on the other nodes",
@@ -66,7 +67,8 @@ impl<'a> Placement<'a> {
             surge_node: None,
             placed: HashMap::new(),
         };
-        // A surge node is like the drained one, under another name, and with only the pods of its DaemonSets.
+        // A surge node is like the drained one, under another name, and with only the pods of its
+        // DaemonSets.
         if has_surge_node && let Some(node) = nodes.iter().find(|node| node.name_any() == drained) {
             let name = format!("surge node for {drained}");
             let daemons = placement

@@ -107,7 +107,8 @@ impl Forecast {
         self.pods.get(node).map_or(&[], Vec::as_slice)
     }
 
-    /// The obstacles to one node's drain. With `has_surge_node`, an empty node like this one is launched first.
+    /// The obstacles to one node's drain. With `has_surge_node`, an empty node like this one is
+    /// launched first.
     pub fn of_node(&self, node: &str, has_surge_node: bool) -> Vec<Obstacle> {
         let mut obstacles = Vec::new();
         let mut placement = Placement::new(&self.nodes, &self.pods, node, has_surge_node);
@@ -131,8 +132,8 @@ impl Forecast {
                 obstacles.push(obstacle);
             }
             if controller(pod).is_none() {
-                let problem = "has no controller, so nothing will make it again";
-                let fix = "run it under a Deployment, or make it again afterwards";
+                let problem = "has no controller, so nothing will recreate it";
+                let fix = "run it under a Deployment, or recreate it yourself afterwards";
                 obstacles.push(Obstacle::new(
                     ObstacleKind::Unmanaged,
                     node,
@@ -185,11 +186,13 @@ impl Forecast {
             [] => return None,
             [budget] => budget,
             _ => {
-                let problem = format!("can't be evicted, because both budgets {listed} select it");
+                let problem = format!(
+                    "can't be evicted, because the PodDisruptionBudgets {listed} overlap on it"
+                );
                 return obstacle(
                     ObstacleKind::Blocked,
                     problem,
-                    "let only one budget select it",
+                    "let only one PodDisruptionBudget select the pod",
                 );
             }
         };
@@ -212,17 +215,18 @@ impl Forecast {
             None
         } else if desired >= status.expected_pods {
             let problem = format!(
-                "would block the drain: budget {listed} needs {desired} of {} pods",
+                "would block the drain: PodDisruptionBudget {listed} needs {desired} of {} pods",
                 status.expected_pods
             );
             obstacle(
                 ObstacleKind::Blocked,
                 problem,
-                "add a replica, or loosen the budget",
+                "add a replica, or loosen the PodDisruptionBudget",
             )
         } else {
             let problem = format!(
-                "would delay the drain: budget {listed} needs {desired} ready pods, and has {healthy}"
+                "would delay the drain: PodDisruptionBudget {listed} needs {desired} of its \
+                 pods ready, and has {healthy}"
             );
             obstacle(
                 ObstacleKind::Delayed,

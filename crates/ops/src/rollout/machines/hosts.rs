@@ -1,19 +1,21 @@
 //! Rolling hosts, which stay and get each new config in place.
 //!
-//! A host can fetch nothing, so the command first stages the binaries. It then hands the agent an assignment, which is
-//! a config with a random id. The agent validates the config by itself, and rolls back if the node is not healthy.
+//! A host can fetch nothing, so the command first stages the binaries. It then hands the agent an
+//! assignment, which is a config with a random id. The agent validates the config by itself, and
+//! rolls back if the node is not healthy.
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
+use windlass_hint::{Hinted, hinted};
 use windlass_k8s::{NEEDS_UPDATE, call_if_found};
 use windlass_plan::roll::Mark;
 use windlass_protocol::{Assignment, AssignmentFailure, Report, Stage};
 use windlass_provider::Hosts;
 use windlass_retry::{Pace, Poller};
-use windlass_spec::{Instance, NodeConfig, Revision, SecretName};
+use windlass_spec::{Instance, NodeConfig, Revision, Role, SecretName};
 use windlass_state::documents::{self, ActiveRevisions};
 
 use super::launch::{self, NewMachine};
@@ -24,11 +26,13 @@ use crate::nodes::records;
 use crate::nodes::revisions::active_revisions;
 use crate::rollout::context::{LeasedCluster, OUTAGE_TIMEOUT, RETRY_TIMEOUT, Roll};
 use crate::rollout::preview::outline::NodeUpdate;
+use crate::rollout::taints;
 use crate::rollout::target::StepTarget;
 use crate::session::Session;
 use crate::wait::{OnWait, Wait, wait_until};
 
-/// All hosts get their binaries before the first is touched, so that no node is out of service during a transfer.
+/// All hosts get their binaries before the first is touched, so that no node is out of service
+/// during a transfer.
 pub(super) async fn stage_updates(
     cluster: &LeasedCluster<'_>,
     hosts: &dyn Hosts,
@@ -51,15 +55,19 @@ pub(super) async fn stage_updates(
             .map(&stage),
     )
     .await;
-    let errors: Vec<String> = outcomes
-        .into_iter()
-        .filter_map(Result::err)
-        .map(|error| format!("{error:#}"))
-        .collect();
+    let mut errors = Vec::new();
+    let mut hints = Vec::new();
+    for error in outcomes.into_iter().filter_map(Result::err) {
+        let explanation = windlass_protocol::Explanation::of(&error);
+        errors.push(explanation.summary());
+        hints.extend(explanation.hints);
+    }
     ensure!(
         errors.is_empty(),
-        "the roll has not begun: {}",
-        errors.join("\n")
+        Hinted::new(
+            format!("the rolling update has not begun: {}", errors.join("\n")),
+            hints
+        )
     );
     Ok(())
 }
@@ -83,7 +91,7 @@ pub(super) async fn launch(
         None => revisions.groups.get(group),
     };
     let config = configs
-        .get(revision.with_context(|| format!("{name} has no config"))?)
+        .get(revision.with_context(|| format!("the state store has no node config for {name}"))?)
         .await?;
     hosts.stage(cluster.lock, name, &config).await?;
     let assignment = new_assignment(cluster.session, &config, false).await?;
@@ -110,7 +118,8 @@ pub(super) async fn update_in_place(
     let name = &target.instance.name;
     let next = next_revision(roll, &target.instance).await?;
     let config = roll.configs.get(&next).await?;
-    // A control plane's intermediate config is made by the roll, so neither copy of the state may have it yet.
+    // A control plane's intermediate config is made by the roll, so neither copy of the state may
+    // have it yet.
     for state in [&cluster.session.state(), &cluster.state] {
         state
             .create_once(&documents::node_config(&next), &*config)
@@ -131,34 +140,46 @@ pub(super) async fn update_in_place(
     // An agent that restarts brings its API server back by itself.
     roll.agent_client.cancel_step_down();
 
-    if let Some(setback) = await_validation(roll, name, &assignment.id, on_wait).await? {
-        if setback.has_gone_back {
+    if let Some(assignment_failure) = await_validation(roll, name, &assignment.id, on_wait).await? {
+        if assignment_failure.has_rolled_back {
             records::change(&cluster.state, name, |record| {
                 record.mark = None;
                 record.granted.clone_from(&target.record.granted);
             })
             .await?;
         }
-        bail!(describe_failure(&setback));
+        bail!(describe_failure(&assignment_failure));
     }
     pin_config(roll, &target.instance, &next).await?;
     // The Node stays, so its annotation would ask every later roll for the same update.
     if target.has_replacement_reason && target.has_api {
         remove_needs_update_annotation(roll, name, on_wait).await?;
     }
-    // A request for a replacement names a generation, so the next one says that the request has been met.
+    // A request for a replacement names a generation, so the next one says that the request has
+    // been met.
     records::change(&cluster.state, name, |record| record.generation += 1).await
 }
 
-/// A roll that was killed during [`update_in_place`] has left the pin to the roll that validates the host.
-pub(super) async fn pin_reported_config(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
-    match &target.revision {
-        Some(revision) => pin_config(roll, &target.instance, revision).await,
-        None => Ok(()),
+/// Does what no later roll would know to do once the host's mark is gone.
+pub(super) async fn finish_update(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
+    // A roll that was killed during the update has left the pin to the roll that validates the
+    // host.
+    if let Some(revision) = &target.revision {
+        pin_config(roll, &target.instance, revision).await?;
     }
+    // A host keeps its Node, and with it the taint that turns evicted pods away. A failure is no
+    // reason to stop, because the roll looks for taints again when it ends.
+    if target.has_api
+        && target.instance.role == Role::Node
+        && let Err(error) = taints::remove(&roll.client, &target.instance.name).await
+    {
+        tracing::debug!(node = %target.instance.name, "the taint was not removed: {error:#}");
+    }
+    Ok(())
 }
 
-/// A control plane is pinned to a config only once it runs that for good, since the pins decide how new a kubelet may be.
+/// A control plane is pinned to a config only once it runs that for good, since the pins decide how
+/// new a kubelet may be.
 async fn pin_config(roll: &Roll<'_>, instance: &Instance, revision: &Revision) -> Result<()> {
     let Some(member) = &instance.etcd_member else {
         return Ok(());
@@ -182,7 +203,7 @@ async fn next_revision(roll: &Roll<'_>, instance: &Instance) -> Result<Revision>
         }
         None => revisions.groups.get(&instance.group).cloned(),
     };
-    next.context("it has no config to change to")
+    next.with_context(|| format!("the state store has no node config for {}", instance.name))
 }
 
 async fn new_assignment(
@@ -217,9 +238,9 @@ async fn read_report(
         let Some(machine) = cluster.find_machine(name).await? else {
             return Ok(None);
         };
-        match machine.out_of_reach {
-            Some(fault) => bail!(Wait::HostUnreachable {
-                cause: fault.message
+        match machine.read_failure {
+            Some(failure) => bail!(Wait::HostUnreachable {
+                cause: failure.message
             }),
             None => Ok(machine.report),
         }
@@ -227,8 +248,8 @@ async fn read_report(
     wait_until(OUTAGE_TIMEOUT, on_wait, read).await
 }
 
-/// Waits for the agent's judgement of an assignment, and returns its failure if it has one. A host that rolls back is
-/// given time to serve again first.
+/// Waits for the agent's judgement of an assignment, and returns its failure if it has one. A host
+/// that rolls back is given time to serve again first.
 async fn await_validation(
     roll: &Roll<'_>,
     name: &str,
@@ -241,15 +262,20 @@ async fn await_validation(
         let has_timed_out = poller.has_timed_out();
         let wait = match report.filter(|report| report.assignment.as_ref() == Some(assignment)) {
             None => Wait::ConfigNotReceived,
-            Some(report) => match &report.setback {
-                Some(setback) if !setback.has_gone_back || is_healthy(&report) || has_timed_out => {
-                    return Ok(Some(setback.clone()));
+            Some(report) => match &report.assignment_failure {
+                Some(assignment_failure)
+                    if !assignment_failure.has_rolled_back
+                        || is_healthy(&report)
+                        || has_timed_out =>
+                {
+                    return Ok(Some(assignment_failure.clone()));
                 }
-                Some(setback) => Wait::HostRollingBack {
-                    cause: setback.cause.clone(),
+                Some(assignment_failure) => Wait::HostRollingBack {
+                    cause: assignment_failure.cause.clone(),
                 },
-                None if !report.is_on_trial => return Ok(None),
-                // Without the API the agent's validation can never end, so it is enough that the config is in use.
+                None if !report.is_validating => return Ok(None),
+                // Without the API the agent's validation can never end, so it is enough that the
+                // config is in use.
                 None if roll.options.is_cloud_only && report.revision.is_some() => return Ok(None),
                 None => {
                     let failure = of_report(name, &report).into_iter().next();
@@ -288,15 +314,15 @@ fn is_healthy(report: &Report) -> bool {
             .all(|service| service.problem.is_none())
 }
 
-fn describe_failure(setback: &AssignmentFailure) -> String {
-    let outcome = if setback.has_gone_back {
-        "it went back to its last config"
+fn describe_failure(assignment_failure: &AssignmentFailure) -> Hinted {
+    let outcome = if assignment_failure.has_rolled_back {
+        "the host rolled back to its previous config"
     } else {
-        "it has no config to go back to"
+        "the host has no previous config to roll back to"
     };
-    let mut text = format!("{}; {outcome}", setback.cause);
-    for line in &setback.log {
+    let mut text = format!("{}; {outcome}", assignment_failure.cause);
+    for line in &assignment_failure.log {
         text += &format!("\n    | {line}");
     }
-    text + "\nhint: correct or revert the manifest"
+    hinted(text, "correct or revert the manifest")
 }

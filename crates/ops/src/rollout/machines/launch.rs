@@ -81,7 +81,7 @@ pub(super) async fn settle_inherited_intent(
 ) -> Result<()> {
     let intent = ResourceId::instance(&instance.name).to_string();
     if cluster.lease.inherited().contains(&intent) {
-        cluster.lease.settle(&intent).await?;
+        cluster.lease.finish_intent(&intent).await?;
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! All that a roll does differently for the three kinds of machines.
 //!
-//! Each function here is one decision, and matches exhaustively on [`Machines`]. The work itself is in one file for
-//! each kind, and `launch` has what named machines and hosts share.
+//! Each function here is one decision, and matches exhaustively on [`Machines`]. The work itself is
+//! in one file for each kind, and `launch` has what named machines and hosts share.
 
 mod hosts;
 mod launch;
@@ -170,17 +170,21 @@ pub(super) async fn update_in_place(
     on_wait: OnWait<'_>,
 ) -> Result<()> {
     match &roll.cluster.backend.machines {
-        Machines::Named(_) | Machines::ScalingGroups(_) => bail!("it has no config to change to"),
+        Machines::Named(_) | Machines::ScalingGroups(_) => bail!(
+            "{} is not a host, so it can't be updated in place",
+            target.instance.name
+        ),
         Machines::Hosts(hosts) => hosts::update_in_place(roll, &**hosts, target, on_wait).await,
     }
 }
 
-/// Runs when a node has passed its validation.
-pub(super) async fn record_validated_config(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
+/// Runs when a node has passed its validation, and before its mark is removed.
+pub(super) async fn finish_update(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
     match &roll.cluster.backend.machines {
-        // A control plane was pinned to its new config when its old machine was terminated.
+        // When the old machine was terminated, a control plane was pinned to its new config, and
+        // the Node was deleted with its taint.
         Machines::Named(_) | Machines::ScalingGroups(_) => Ok(()),
-        Machines::Hosts(_) => hosts::pin_reported_config(roll, target).await,
+        Machines::Hosts(_) => hosts::finish_update(roll, target).await,
     }
 }
 

@@ -23,8 +23,8 @@ pub(in crate::rollout) async fn await_full_group(
     timeout: Duration,
     on_wait: OnWait<'_>,
 ) -> Result<()> {
-    let is_full = async || match groups.vacancy(lock, group).await? {
-        Some(vacancy) => bail!(Wait::GroupNotFull(vacancy)),
+    let is_full = async || match groups.shortfall(lock, group).await? {
+        Some(shortfall) => bail!(Wait::GroupNotFull(shortfall)),
         None => Ok(()),
     };
     wait_for_cloud(timeout, on_wait, is_full).await
@@ -37,7 +37,7 @@ pub(super) async fn await_pending_replacements(
     groups: &dyn ScalingGroups,
     timeout: Duration,
 ) -> Result<()> {
-    let records = documents::admissions(&cluster.state).await?;
+    let records = documents::node_records(&cluster.state).await?;
     let machines = cluster.list_machines().await?;
     let on_wait = |wait: &Wait| cluster.session.ui.doing(&wait.to_string());
     for (name, record) in &records {
@@ -48,10 +48,10 @@ pub(super) async fn await_pending_replacements(
                 .any(|machine| machine.instance.name == *name)
         {
             await_full_group(groups, cluster.lock, &record.group, timeout, &on_wait).await?;
-            cluster.state.remove(&documents::admission(name)).await?;
+            cluster.state.remove(&documents::node_record(name)).await?;
             cluster
                 .lease
-                .settle(&ResourceId::instance(name).to_string())
+                .finish_intent(&ResourceId::instance(name).to_string())
                 .await?;
         }
     }
@@ -100,12 +100,12 @@ pub(super) async fn await_replacement(
         };
         cluster
             .state
-            .update(&documents::admission(name), validating)
+            .update(&documents::node_record(name), validating)
             .await?;
     }
     cluster
         .state
-        .remove(&documents::admission(&instance.name))
+        .remove(&documents::node_record(&instance.name))
         .await?;
     Ok(replacement.map_or(StepOutcome::Done, |name| StepOutcome::MachineFound { name }))
 }

@@ -18,7 +18,8 @@ use crate::rollout::forecast::{Forecast, Obstacle, ObstacleKind};
 use crate::rollout::options::RollOptions;
 use crate::session::Session;
 
-/// Previews the roll that follows a plan. `stale_nodes` are those that the plan leaves stale, bastions included.
+/// Previews the roll that follows a plan. `stale_nodes` are those that the plan leaves stale,
+/// bastions included.
 pub(crate) async fn preview_roll_after_plan(
     session: &Session,
     planned: PlannedCluster<'_>,
@@ -51,7 +52,8 @@ pub(crate) async fn preview_roll_after_plan(
     Ok(preview)
 }
 
-/// A worker that the plan launches while its group's config is held back starts with the old config, and rolls too.
+/// A worker that the plan launches while its group's config is held back starts with the old
+/// config, and rolls too.
 fn add_workers_with_old_config(node_set: &mut NodeSet, planned: PlannedCluster<'_>) {
     let revisions = planned.active_revisions;
     for instance in planned.cluster.instances() {
@@ -72,7 +74,8 @@ fn add_workers_with_old_config(node_set: &mut NodeSet, planned: PlannedCluster<'
     }
 }
 
-/// The plan of a cloud reads nothing for each machine, but a roll needs their marks and their reports.
+/// The plan of a cloud reads nothing for each machine, but a roll needs their marks and their
+/// reports.
 fn add_records_and_reports(node_set: &mut NodeSet, mut complete: NodeSet) {
     for (name, record) in &mut node_set.node_records {
         if let Some(stored) = complete.node_records.remove(name) {
@@ -108,8 +111,7 @@ pub(crate) async fn forecast_removals(
         .await
         .unwrap_or_else(|error| {
             session.ui.warn(&format!(
-                "warning: what would block a drain is not known: {}",
-                crate::first_line(&error)
+                "warning: can't check which pods would block a drain: {error}"
             ));
             Vec::new()
         })

@@ -58,8 +58,9 @@ pub(super) async fn describe_roll(
             stale.insert(node.name.clone(), node);
         }
     }
-    // The planner's input compares a worker with the config that it would get now. By the time of its turn, the control
-    // planes will have rolled and the held configs will be released, so every stale node goes.
+    // The planner's input compares a worker with the config that it would get now. By the time of
+    // its update, the control planes will have rolled and the held configs will be released, so
+    // every stale node goes.
     let configs_stay_held = !is_restart && leaves_a_control_plane_behind(&named.input);
     if !configs_stay_held {
         for node in named
@@ -88,8 +89,7 @@ pub(super) async fn describe_roll(
         match forecast_drains(session, planned, &order).await {
             Ok(found) => obstacles = found,
             Err(error) => warnings.push(format!(
-                "what would block a drain is not known: {}",
-                crate::first_line(&error)
+                "can't check which pods would block a drain: {error}"
             )),
         }
     }

@@ -7,6 +7,7 @@ mod selection;
 mod warnings;
 
 use anyhow::{Result, bail};
+use windlass_hint::hinted;
 use windlass_plan::{Condition, ResourceKind};
 use windlass_provider::{Bastion, Machines, SelfHosted};
 use windlass_spec::{Cluster, Group, Lockfile, NodeConfig};
@@ -65,7 +66,8 @@ pub async fn preview_roll(session: &Session, options: &RollOptions) -> Result<Ro
     if let Some(force) = force {
         if force.is_resumed {
             preview.warnings.push(format!(
-                "this goes on with the --force of {:.0}, and spares the nodes that it replaced",
+                "this continues the --force rolling update that began at {:.0}, and skips the \
+                 nodes that it has already replaced",
                 force.roll.since
             ));
         }
@@ -73,7 +75,9 @@ pub async fn preview_roll(session: &Session, options: &RollOptions) -> Result<Ro
     }
     if has_unapplied_changes {
         preview.warnings.push(
-            "the manifest has changes that are not applied, and are no part of this roll; `reconcile cluster` does both".into(),
+            "the manifest has changes that are not applied, and this rolling update leaves \
+             them out; run `windlass reconcile cluster` to apply them and update the nodes"
+                .into(),
         );
     }
     preview.add_bastions(selection::select_bastions(
@@ -102,11 +106,13 @@ async fn require_working_infrastructure(
         .filter(|resource| resource.id.kind != ResourceKind::Instance)
     {
         if let Condition::NeedsRepair(cause) = &resource.condition {
-            bail!(
-                "{} needs repair: {cause}\nhint: run `windlass update cluster --name {} --yes` first",
-                resource.id,
-                session.name
-            );
+            bail!(hinted(
+                format!("{} needs repair: {cause}", resource.id),
+                format!(
+                    "run `windlass update cluster --name {} --yes` first",
+                    session.name
+                )
+            ));
         }
     }
     Ok(())

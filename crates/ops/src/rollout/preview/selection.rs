@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use jiff::{SignedDuration, Timestamp};
+use windlass_hint::hinted;
 use windlass_k8s::list_nodes;
 use windlass_plan::diff;
 use windlass_plan::nodes::StaleNode;
@@ -38,9 +39,10 @@ pub(super) fn require_valid(
     let cluster_name = &session.name;
     let require_group = |group: &String| {
         if !revisions.groups.contains_key(group) {
-            bail!(
-                "cluster {cluster_name} has no group {group:?}\nhint: `windlass get instancegroups --name {cluster_name}` lists them"
-            );
+            bail!(hinted(
+                format!("cluster {cluster_name} has no instance group {group:?}"),
+                format!("run `windlass get instancegroups --name {cluster_name}` to list them")
+            ));
         }
         Ok(())
     };
@@ -55,8 +57,10 @@ pub(super) fn require_valid(
                 .collect();
             ensure!(
                 names.contains(&name.as_str()),
-                "cluster {cluster_name} has no instance {name:?}\nhint: it has {}",
-                names.join(", ")
+                hinted(
+                    format!("cluster {cluster_name} has no instance {name:?}"),
+                    format!("its instances are: {}", names.join(", "))
+                )
             );
         }
         Selection::Stale { groups, roles, .. } => {
@@ -67,7 +71,10 @@ pub(super) fn require_valid(
                 .try_for_each(require_group)?;
             ensure!(
                 *roles != [GroupRole::Bastion] || !bastion_groups.is_empty(),
-                "cluster {cluster_name} has no bastions\nhint: use the role control-plane or node"
+                hinted(
+                    format!("cluster {cluster_name} has no bastions"),
+                    "use the role control-plane or node"
+                )
             );
         }
         Selection::Restart(restarting) => restarting.groups.iter().try_for_each(require_group)?,
@@ -107,7 +114,8 @@ pub(super) async fn request_replacements(
     Ok(None)
 }
 
-/// Asks for the replacement of every selected machine, except those that an interrupted `--force` has already replaced.
+/// Asks for the replacement of every selected machine, except those that an interrupted `--force`
+/// has already replaced.
 async fn request_all(
     session: &Session,
     node_set: &mut NodeSet,
@@ -192,7 +200,7 @@ fn stale_bastion(bastion: &Bastion, request: Option<ReplacementReason>) -> Optio
         reasons.push(reason.to_change());
     }
     if !bastion.template.is_null() {
-        reasons.extend(diff("", &bastion.made_with, &bastion.template));
+        reasons.extend(diff("", &bastion.launched_with, &bastion.template));
     }
     (!reasons.is_empty()).then(|| StaleNode {
         name: bastion.name.clone(),
@@ -212,7 +220,7 @@ mod tests {
         let bastion = |name: &str, image: &str| Bastion {
             name: name.into(),
             group: "bastions".into(),
-            made_with: json!({ "spec.image": image }),
+            launched_with: json!({ "spec.image": image }),
             template: json!({ "spec.image": "new" }),
             problem: None,
         };

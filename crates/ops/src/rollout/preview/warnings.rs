@@ -42,22 +42,25 @@ pub(super) async fn collect(facts: &RollFacts<'_>) -> Result<Vec<String>> {
         && takes_the_api_down(facts, only)
     {
         warnings.push(format!(
-            "{} is the only control plane, so the API will be down during its turn; pods keep running",
+            "{} is the only control plane, so the API will be down while it is updated; pods \
+             keep running",
             only.name
         ));
     }
     if is_minor_upgrade(facts).await? && control_planes.len() > 1 {
         let verb = if control_planes[0].in_place.is_some() {
-            "changed"
+            "updated"
         } else {
             "replaced"
         };
         warnings.push(format!(
-            "all control planes but the last are {verb} twice, so that no kubelet is newer than an API server"
+            "all control planes but the last are {verb} twice, so that no kubelet is newer \
+             than an API server"
         ));
     }
     if facts.configs_stay_held && order.len() + left_stale.len() > control_planes.len() {
-        warnings.push("workers keep the old version until every control plane has rolled".into());
+        warnings
+            .push("workers keep the old version until every control plane has been updated".into());
     }
     let groups_left_stale: BTreeSet<&String> =
         left_stale.values().map(|node| &node.group).collect();
@@ -66,7 +69,7 @@ pub(super) async fn collect(facts: &RollFacts<'_>) -> Result<Vec<String>> {
         .filter(|group| !scope.may_replace_in(group))
     {
         warnings.push(format!(
-            "group {group} keeps its stale nodes, because its drainAndTerminate is false"
+            "group {group} keeps its outdated nodes, because its drainAndTerminate is false"
         ));
     }
     for node in &input.nodes {
@@ -75,7 +78,7 @@ pub(super) async fn collect(facts: &RollFacts<'_>) -> Result<Vec<String>> {
             && node.action == NodeAction::Keep
         {
             warnings.push(format!(
-                "an earlier roll made {}, which must turn Ready first",
+                "an earlier rolling update created or restarted {}, which must become Ready first",
                 node.name
             ));
         }
@@ -84,7 +87,9 @@ pub(super) async fn collect(facts: &RollFacts<'_>) -> Result<Vec<String>> {
         && order.iter().any(|update| update.in_place.is_none());
     if options.is_cloud_only && terminates_machines {
         warnings.push(
-            "--cloudonly ends machines with their pods on them, whatever their budgets say".into(),
+            "--cloudonly terminates machines without draining them, and ignores \
+             PodDisruptionBudgets"
+                .into(),
         );
     }
     Ok(warnings)

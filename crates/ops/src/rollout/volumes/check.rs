@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1::PersistentVolume;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use windlass_hint::hinted;
 use windlass_spec::Lockfile;
 
 use super::locate::{NodeVolume, Storage};
@@ -19,7 +20,8 @@ pub struct VolumeCheck {
     /// Why the API could not be asked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_volumes_error: Option<String>,
-    /// The groups in which the cloud terminates machines by itself, so that no later check can stop it.
+    /// The groups in which the cloud terminates machines by itself, so that no later check can stop
+    /// it.
     #[serde(skip)]
     pub(super) unguarded_groups: Vec<String>,
     /// The nodes about which the API could not be asked.
@@ -35,7 +37,7 @@ impl VolumeCheck {
                 ..Self::default()
             },
             Err(error) => Self {
-                node_volumes_error: Some(crate::first_line(&error)),
+                node_volumes_error: Some(error.to_string()),
                 ..Self::default()
             },
         }
@@ -48,7 +50,8 @@ impl VolumeCheck {
         require_no_volumes(&self.node_volumes).context("nothing was changed")
     }
 
-    /// Fails if a plan, or the roll that follows it, would destroy data or might do so, and no flag has asked for that.
+    /// Fails if a plan, or the roll that follows it, would destroy data or might do so, and no flag
+    /// has asked for that.
     pub(crate) fn require_consent_for_plan(
         &self,
         of_roll: Option<&Self>,
@@ -63,16 +66,21 @@ impl VolumeCheck {
             && !self.unguarded_groups.is_empty()
             && !drain.is_cloud_only
         {
-            bail!(
-                "nothing was changed, because the cloud would terminate nodes of group {} and their volumes can't be checked: {cause}\n\
-                 hint: get the API to answer, or add --cloudonly to terminate them with whatever is on them",
-                self.unguarded_groups.join(", ")
-            );
+            bail!(hinted(
+                format!(
+                    "nothing was changed, because the cloud would terminate nodes of group {} \
+                     and their volumes can't be checked: {cause}",
+                    self.unguarded_groups.join(", ")
+                ),
+                "bring the Kubernetes API back, or add --cloudonly to terminate the nodes \
+                 with any data that is on them"
+            ));
         }
         Ok(())
     }
 
-    /// If the API could not be asked, a restore goes by the PersistentVolumes that its backup holds.
+    /// If the API could not be asked, a restore goes by the PersistentVolumes that its backup
+    /// holds.
     pub(crate) fn require_consent_by_backup(
         &self,
         volumes: &[Value],
@@ -109,10 +117,14 @@ pub(super) fn require_no_volumes<'a>(
     if listed.is_empty() {
         return Ok(());
     }
-    bail!(
-        "a node that holds the data of a PersistentVolume is replaced or removed only with --delete-node-volumes:{listed}\n\
-         hint: move the data and delete each claim and its PersistentVolume, or add --delete-node-volumes to give the data up"
-    )
+    bail!(hinted(
+        format!(
+            "a node that holds the data of a PersistentVolume is replaced or removed only \
+             with --delete-node-volumes:{listed}"
+        ),
+        "move the data and delete each claim and its PersistentVolume, or add \
+         --delete-node-volumes to delete the data with the node"
+    ))
 }
 
 pub(super) async fn find_volumes(

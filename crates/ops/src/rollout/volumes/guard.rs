@@ -1,6 +1,7 @@
 //! The last check of a machine's volumes, right before it is drained or terminated.
 
 use anyhow::{Context, Result};
+use windlass_hint::{ContextWithHint, Hinted, hinted};
 use windlass_plan::roll::StepKind;
 use windlass_spec::Lockfile;
 
@@ -13,8 +14,13 @@ use crate::rollout::target::StepTarget;
 use crate::session::Session;
 use crate::wait::{OnWait, wait_until};
 
-const VOLUMES_UNKNOWN: &str = "the machine was kept, because its PersistentVolumes can't be checked\n\
-    hint: get the API to answer, or add --delete-node-volumes to give up whatever data is on the machine";
+fn volumes_unknown(name: &str) -> Hinted {
+    hinted(
+        format!("{name} was not terminated, because its PersistentVolumes can't be checked"),
+        "bring the Kubernetes API back, or add --delete-node-volumes to delete any data that \
+         is on the machine",
+    )
+}
 
 /// Fails if a roll's step would lead to the loss of a volume.
 pub(in crate::rollout) async fn guard_step(
@@ -27,7 +33,8 @@ pub(in crate::rollout) async fn guard_step(
     let terminates = matches!(kind, StepKind::Terminate | StepKind::Decommission);
     let prepares_termination = matches!(kind, StepKind::StepDown | StepKind::RemoveEtcdMember);
     let nodes = if kind == StepKind::Drain {
-        // All machines that have yet to go are checked, so that the roll does not begin what it can't finish.
+        // All machines that have yet to go are checked, so that the roll does not begin what it
+        // can't finish.
         target.nodes_to_terminate.as_slice()
     } else if (terminates || prepares_termination) && target.nodes_to_terminate.contains(name) {
         std::slice::from_ref(name)
@@ -40,16 +47,16 @@ pub(in crate::rollout) async fn guard_step(
     if roll.options.deletes_node_volumes {
         if target.has_api && terminates {
             for volume in find_volumes(&roll.client, nodes).await.unwrap_or_default() {
-                roll.cluster
-                    .session
-                    .ui
-                    .warn(&format!("warning: giving up a volume: {volume}"));
+                roll.cluster.session.ui.warn(&format!(
+                    "warning: deleting a volume's data with its node: {volume}"
+                ));
             }
         }
         return Ok(());
     }
 
-    // The only control plane takes the API with it when it steps down, and it was checked before that.
+    // The only control plane takes the API with it when it steps down, and it was checked before
+    // that.
     let may_go_unchecked = kind != StepKind::Drain
         && (roll.options.is_cloud_only
             || roll.agent_client.has_stepped_down(&target.instance)
@@ -58,17 +65,18 @@ pub(in crate::rollout) async fn guard_step(
         let find = async || find_volumes(&roll.client, nodes).await;
         wait_until(RETRY_TIMEOUT, on_wait, find)
             .await
-            .context(VOLUMES_UNKNOWN)?
+            .context_with_hint(|| volumes_unknown(name))?
     } else if target.has_api {
         find_volumes(&roll.client, nodes).await.unwrap_or_default()
     } else {
         Vec::new()
     };
-    require_no_volumes(&volumes).context("the machine was kept")
+    require_no_volumes(&volumes).with_context(|| format!("{name} was not terminated"))
 }
 
-/// Fails if replacing a machine outside a roll would destroy a volume. A restore does that to a worker whose kubelet is
-/// too new. The API may still be starting then, and it has the volumes of the backup.
+/// Fails if replacing a machine outside a roll would destroy a volume. A restore does that to a
+/// worker whose kubelet is too new. The API may still be starting then, and it has the volumes of
+/// the backup.
 pub(crate) async fn guard_replacement(
     session: &Session,
     lock: &Lockfile,
@@ -93,11 +101,11 @@ pub(crate) async fn guard_replacement(
     }
     let client = await_api(session, lock, drain.timeout)
         .await
-        .context(VOLUMES_UNKNOWN)?;
+        .context_with_hint(|| volumes_unknown(name))?;
     let nodes = [name.to_owned()];
     let find = async || find_volumes(&client, &nodes).await;
     let volumes = wait_until(RETRY_TIMEOUT, &|wait| session.ui.waiting(wait), find)
         .await
-        .context(VOLUMES_UNKNOWN)?;
-    require_no_volumes(&volumes).context("the machine was kept")
+        .context_with_hint(|| volumes_unknown(name))?;
+    require_no_volumes(&volumes).with_context(|| format!("{name} was not terminated"))
 }

@@ -33,7 +33,8 @@ pub struct NodeVolume {
     /// The claim was deleted, and the volume is retained.
     #[serde(rename = "released")]
     pub is_released: bool,
-    /// This is false for a volume that has no node affinity and that no pod uses, whose data may be on any node.
+    /// This is false for a volume that has no node affinity and that no pod uses, whose data may be
+    /// on any node.
     #[serde(rename = "certain")]
     pub is_certain: bool,
 }
@@ -73,7 +74,7 @@ impl fmt::Display for NodeVolume {
             "{subject} {claim} {verb} data on {node} (PersistentVolume {volume}, {kind} {location})"
         )?;
         if !self.is_certain {
-            f.write_str(": it has no node affinity, and no pod shows where it was used")?;
+            f.write_str(": it has no node affinity, and no pod shows which node it was used on")?;
         }
         Ok(())
     }
@@ -134,8 +135,8 @@ fn is_released(volume: &PersistentVolume) -> bool {
     )
 }
 
-/// The namespace and name of the claim whose data the volume holds. Deleting a claim gives up its data, unless the
-/// reclaim policy is `Retain`.
+/// The namespace and name of the claim whose data the volume holds. Deleting a claim gives up its
+/// data, unless the reclaim policy is `Retain`.
 fn claim(volume: &PersistentVolume) -> Option<(&str, &str)> {
     let spec = volume.spec.as_ref()?;
     let is_given_up = is_released(volume)
@@ -150,8 +151,9 @@ fn claim(volume: &PersistentVolume) -> Option<(&str, &str)> {
     ))
 }
 
-/// Whether the affinity singles out the node by its name. A CSI driver for local disks does that, under a label of
-/// its own. A network disk has the affinity of a zone, even if that zone has only one node.
+/// Whether the affinity singles out the node by its name. A CSI driver for local disks does that,
+/// under a label of its own. A network disk has the affinity of a zone, even if that zone has only
+/// one node.
 fn names_node(affinity: &NodeSelector, node: &Node) -> bool {
     let names = [node.metadata.name.as_ref(), node.labels().get(HOSTNAME)];
     let names_it = |term: &NodeSelectorTerm| {
@@ -280,7 +282,8 @@ impl Storage {
             Some(affinity) if kind == VolumeKind::Csi => names_node(affinity, node),
             Some(affinity) => matches_node(affinity, node) || names_node(affinity, node),
             None if kind == VolumeKind::Csi => false,
-            // Its data is wherever its pods have run. A new claim may have the name of one that was released.
+            // Its data is wherever its pods have run. A new claim may have the name of one that was
+            // released.
             None => match self
                 .used_on
                 .get(&format!("{namespace}/{claim_name}"))
@@ -316,7 +319,8 @@ mod tests {
         json!({ "required": { "nodeSelectorTerms": [{ "matchExpressions": [rule] }] } })
     }
 
-    /// The nodes that the volume is found on, with `?` if that is not certain. Only `a` and `b` have a Node.
+    /// The nodes that the volume is found on, with `?` if that is not certain. Only `a` and `b`
+    /// have a Node.
     fn found_on(mut spec: Value, phase: &str, claim: &str) -> String {
         if !claim.is_empty() {
             spec["claimRef"] = json!({ "namespace": "n", "name": claim });

@@ -35,23 +35,23 @@ fn kept_names(planned: &ClusterPlan) -> Vec<&str> {
 #[test]
 fn scaling_changes_only_the_machines_that_come_or_go() {
     let world = World::running(&with_workers(2));
+    // With fewer than two workers the addon list changes too, because CoreDNS gets fewer replicas.
     let cases = [
         (3, vec!["create instance nodes-3"]),
-        (1, vec!["delete instance nodes-2"]),
+        (1, vec!["update config dev", "delete instance nodes-2"]),
         (
             0,
-            vec!["delete instance nodes-2", "delete instance nodes-1"],
+            vec![
+                "update config dev",
+                "delete instance nodes-2",
+                "delete instance nodes-1",
+            ],
         ),
     ];
     for (count, expected) in cases {
         let planned = world.plan(&with_workers(count));
-        let steps = outline(&planned.plan);
-        // Without workers, cluster DNS moves to the control planes.
-        let steps: Vec<&String> = steps
-            .iter()
-            .filter(|step| count > 0 || *step != "update config dev")
-            .collect();
-        assert_eq!(steps, expected, "{count} workers");
+        assert_eq!(outline(&planned.plan), expected, "{count} workers");
+        assert!(planned.stale_nodes.is_empty(), "{count} workers");
         assert_eq!(kept_names(&planned).len() as u32, 1 + count.min(2));
     }
 }
@@ -70,18 +70,20 @@ fn a_wanted_instance_is_repaired_or_replaced_for_what_is_wrong_with_it() {
         ),
         (
             |world| world.node("nodes-1").mark = Some(Mark::Removing),
-            "replace instance nodes-1: its removal was begun, and can't be undone",
+            "replace instance nodes-1: an earlier command began to remove it, which can't be \
+             undone",
         ),
         (
             |world| {
                 world.node("nodes-1").mark = Some(Mark::Removing);
                 world.lose_machine("nodes-1");
             },
-            "replace instance nodes-1: its removal was begun, and can't be undone",
+            "replace instance nodes-1: an earlier command began to remove it, which can't be \
+             undone",
         ),
         (
             |world| world.lose_machine("nodes-1"),
-            "create instance nodes-1: group nodes calls for it",
+            "create instance nodes-1: group nodes has minSize 2",
         ),
         (
             |world| world.node("nodes-1").is_cordoned = true,
@@ -96,11 +98,11 @@ fn a_wanted_instance_is_repaired_or_replaced_for_what_is_wrong_with_it() {
         ),
         (
             |world| world.node("nodes-1").instance.group = "old".into(),
-            "update instance nodes-1: it leaves group old",
+            "update instance nodes-1: it moves out of group old",
         ),
         (
             |world| world.node("nodes-1").is_surge = true,
-            "update instance nodes-1: it was a roll's spare, and now stays",
+            "update instance nodes-1: it was a surge node, and its group has grown to include it",
         ),
     ];
     let cluster = local("");

@@ -3,7 +3,8 @@ use crate::upgrade::{Check, Finding};
 
 fn gke(minor: &str) -> Cluster {
     let spec = format!(
-        "cloudProvider: gke, project: p, subnets: [{{name: a, region: us-east1}}], kubernetesVersion: '{minor}'"
+        "cloudProvider: gke, project: p, subnets: [{{name: a, region: us-east1}}], \
+         kubernetesVersion: '{minor}'"
     );
     cluster(&spec, &[TWO_WORKERS])
 }
@@ -69,7 +70,7 @@ fn a_replaced_pool_is_drained_after_its_successor_exists_and_says_why_it_goes() 
         reasons,
         [
             "the group needs it",
-            "they are drained first, one at a time, under their PodDisruptionBudgets",
+            "the pool's nodes are drained first, one at a time, respecting PodDisruptionBudgets",
             "a new pool of group nodes replaces it",
         ]
     );

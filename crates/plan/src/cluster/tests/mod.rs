@@ -31,7 +31,8 @@ const AGENT: &str = "0123456789abcdef";
 fn cluster(spec: &str, groups: &[(&str, &str)]) -> Cluster {
     let document = |kind: &str, name: &str, spec: &str| {
         format!(
-            "apiVersion: windlass/v1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {{{spec}}}\n"
+            "apiVersion: windlass/v1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: \
+             {{{spec}}}\n"
         )
     };
     let mut documents = vec![document("Cluster", "dev", spec)];
@@ -99,7 +100,8 @@ fn node(instance: &Instance, revision: &Revision) -> NodeState {
     }
 }
 
-/// A cluster's store and machines. The snapshot's configs and addon lists stand for all that the store has.
+/// A cluster's store and machines. The snapshot's configs and addon lists stand for all that the
+/// store has.
 struct World {
     snapshot: SelfHostedSnapshot,
 }

@@ -7,11 +7,12 @@ use aws_credential_types::provider::ProvideCredentials;
 use aws_sigv4::http_request::{
     PayloadChecksumKind, SignableBody, SignableRequest, SigningSettings, sign,
 };
+use windlass_hint::hinted;
 use windlass_provider::{AccountCheck, Subject};
 use windlass_spec::Lockfile;
 use windlass_state::{Access, Store, s3_custom_endpoint};
 
-use crate::account::failures::{cause_and_hint, unchecked};
+use crate::account::failures::{failed, unchecked};
 use crate::api::cluster::ClusterClient;
 use crate::api::logging::send_signed;
 
@@ -33,15 +34,14 @@ pub(super) async fn check(
             checks.push(AccountCheck::failed(
                 Subject::Bucket,
                 finding,
-                "use a bucket, as in s3://BUCKET",
+                "use an S3 bucket, as in s3://BUCKET",
             ));
             continue;
         };
         let region = match region_if_readable(client, store, location).await {
             Ok(region) => region,
             Err(error) => {
-                let (cause, hint) = cause_and_hint(&error);
-                checks.push(AccountCheck::failed(Subject::Bucket, cause, hint));
+                checks.push(failed(Subject::Bucket, &error));
                 continue;
             }
         };
@@ -49,7 +49,8 @@ pub(super) async fn check(
             Subject::Bucket,
             format!("Bucket {bucket} is in {region}, and can be listed."),
         ));
-        // With kOps' S3_ENDPOINT the store is not AWS's, and these credentials are not for it.
+        // With S3_ENDPOINT, which kOps has too, the store is not on AWS, and these credentials must
+        // not be sent to it.
         if *location == state && store.access().variable("S3_ENDPOINT").is_none() {
             checks.push(check_versioning(client, store.access(), bucket, &region).await);
         }
@@ -81,7 +82,8 @@ async fn check_versioning(
         Ok(false) => AccountCheck::unknown(
             Subject::Bucket,
             format!(
-                "Bucket {bucket} has no versioning, so what is deleted from it by mistake is lost."
+                "Bucket {bucket} has no versioning, so an object that is deleted by mistake \
+                 can't be recovered."
             ),
             format!(
                 "run `aws s3api put-bucket-versioning --bucket {bucket} --versioning-configuration Status=Enabled`, and \
@@ -96,8 +98,8 @@ async fn check_versioning(
     }
 }
 
-/// The state's own client can't read a bucket's settings, and one call is not worth building S3's
-/// whole SDK.
+/// Signs the request by hand, because the state store's client can't read a bucket's settings, and
+/// one call is not worth compiling S3's whole SDK.
 async fn is_versioned(
     client: &ClusterClient,
     access: &Access,
@@ -114,7 +116,7 @@ async fn is_versioned(
 
     let identity = config
         .credentials_provider()
-        .context("there are no credentials")?
+        .context("no AWS credentials were found")?
         .provide_credentials()
         .await?
         .into();
@@ -156,9 +158,10 @@ async fn is_versioned(
             .await
             .context("S3 GetBucketVersioning failed")?
             .contains("<Status>Enabled</Status>")),
-        403 => bail!(
-            "S3 GetBucketVersioning failed with HTTP 403\nhint: allow s3:GetBucketVersioning on the bucket"
-        ),
+        403 => bail!(hinted(
+            "S3 GetBucketVersioning failed with HTTP 403",
+            "allow s3:GetBucketVersioning on the bucket"
+        )),
         status => bail!("S3 GetBucketVersioning failed with HTTP {status}"),
     }
 }

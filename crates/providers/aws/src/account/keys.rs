@@ -1,9 +1,9 @@
 //! Read-only checks of the KMS keys that a cluster uses.
 //!
-//! Auto Scaling launches machines with a service-linked role, whose IAM policy nobody can add to.
-//! Unless the key itself admits that role, every instance with a volume under a customer managed
-//! key is terminated as it starts. Admitting it opens the key to all groups in the account, so that
-//! is left to the key's owner.
+//! Auto Scaling launches machines with a service-linked role, whose IAM policy can't be extended.
+//! Unless a customer managed key itself allows that role, every instance with a volume under the
+//! key is terminated as it starts. Allowing the role opens the key to all Auto Scaling groups in
+//! the account, so Windlass leaves that to the key's owner.
 
 use std::collections::BTreeMap;
 
@@ -18,23 +18,26 @@ use windlass_spec::aws::Aws;
 use crate::account::failures::unchecked;
 use crate::api::clients::Api;
 use crate::api::errors::if_found;
-use crate::properties::Read;
+use crate::properties::Properties;
 
 const SUBJECT: Subject = Subject::EncryptionKeys;
 const SCALING_ROLE: &str = "AWSServiceRoleForAutoScaling";
-const SCALING_OPERATIONS: &str = "Encrypt Decrypt ReEncryptFrom ReEncryptTo GenerateDataKey GenerateDataKeyWithoutPlaintext DescribeKey CreateGrant";
+const SCALING_OPERATIONS: &str = "Encrypt Decrypt ReEncryptFrom ReEncryptTo GenerateDataKey \
+         GenerateDataKeyWithoutPlaintext DescribeKey CreateGrant";
 const MANAGED_BY_AWS: &str = "alias/aws/ebs";
 
-/// Each asks more of its key than the one before.
+/// What a key is used for. Each usage needs more checks than the one before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Usage {
+    /// The key encrypts the cluster's keys and secrets in the state store.
     Keyring,
     EtcdVolume,
     /// A volume that Auto Scaling creates with its machine.
     GroupVolume,
 }
 
-/// `None` stands for the account's default key for EBS.
+/// Returns each key with its most demanding usage. `None` stands for the account's default key for
+/// EBS.
 fn keys_in_use(cluster: &Cluster, aws: &Aws) -> BTreeMap<Option<String>, Usage> {
     let mut keys = BTreeMap::new();
     // A later usage of a key takes the place of an earlier one.
@@ -100,7 +103,7 @@ async fn check_key(
     if name.ends_with(MANAGED_BY_AWS) {
         return Ok(AccountCheck::passed(
             SUBJECT,
-            "Volumes without a key of yours get the key that AWS manages.",
+            "Volumes that name no KMS key are encrypted with the AWS managed key.",
         ));
     }
     let key_region = name.split(':').nth(3).unwrap_or(region);
@@ -109,14 +112,15 @@ async fn check_key(
         return Ok(AccountCheck::failed(
             SUBJECT,
             finding,
-            format!("name a key in {region}"),
+            format!("use a key in {region}"),
         ));
     }
     let kms = Api::connect(key_region).await.kms();
     let Some(key) =
-        if_found(send!(kms.describe_key().key_id(&name)))?.and_then(|answer| answer.key_metadata)
+        if_found(send!(kms.describe_key().key_id(&name)))?.and_then(|reply| reply.key_metadata)
     else {
-        let fix = format!("name one of those that `aws kms list-keys --region {key_region}` lists");
+        let fix =
+            format!("use one of the keys that `aws kms list-keys --region {key_region}` lists");
         return Ok(AccountCheck::failed(
             SUBJECT,
             format!("The key {name} does not exist."),
@@ -132,7 +136,7 @@ async fn check_key(
         return Ok(AccountCheck::failed(
             SUBJECT,
             finding,
-            "enable the key in KMS, or name another",
+            "enable the key in KMS, or use another key",
         ));
     }
     if usage != Usage::Keyring
@@ -140,12 +144,13 @@ async fn check_key(
             .key_spec()
             .is_some_and(|spec| *spec != KeySpec::SymmetricDefault)
     {
-        let finding =
-            format!("The key {name} is not a symmetric encryption key, and EBS takes no other.");
+        let finding = format!(
+            "The key {name} is not a symmetric encryption key, and EBS accepts no other kind."
+        );
         return Ok(AccountCheck::failed(
             SUBJECT,
             finding,
-            "name a key whose spec is SYMMETRIC_DEFAULT",
+            "use a key whose spec is SYMMETRIC_DEFAULT",
         ));
     }
     if usage != Usage::GroupVolume || key.key_manager() == Some(&KeyManagerType::Aws) {
@@ -169,17 +174,20 @@ async fn check_auto_scaling(
         api.account().await?
     );
     let mut fix = format!(
-        "run `aws kms create-grant --region {} --key-id {key} --grantee-principal {role} --operations {SCALING_OPERATIONS}`",
+        "run `aws kms create-grant --region {} --key-id {key} --grantee-principal {role} \
+         --operations {SCALING_OPERATIONS}`",
         aws.location.region
     );
     let passed = AccountCheck::passed(SUBJECT, format!("Auto Scaling may use the key {key}."));
-    // An account gets the role with its first group, and no grant can name it before.
+    // AWS creates the role with the account's first Auto Scaling group, and no grant can name it
+    // before that.
     if matches!(
         if_found(send!(api.iam.get_role().role_name(SCALING_ROLE))),
         Ok(None)
     ) {
         fix = format!(
-            "run `aws iam create-service-linked-role --aws-service-name autoscaling.amazonaws.com`, then {fix}"
+            "run `aws iam create-service-linked-role --aws-service-name \
+             autoscaling.amazonaws.com`, then {fix}"
         );
     } else {
         let grants = all!(kms.list_grants().key_id(key).grantee_principal(&role))?;
@@ -194,27 +202,30 @@ async fn check_auto_scaling(
     let policy = send!(kms.get_key_policy().key_id(key).policy_name("default"));
     let policy = policy
         .ok()
-        .and_then(|answer| answer.policy?.parse::<Value>().ok());
-    let consequence = "and without that right no machine with a volume under it can start.";
-    Ok(match policy.and_then(|policy| admits(&policy, &role)) {
-        Some(true) => passed,
-        Some(false) => AccountCheck::failed(
-            SUBJECT,
-            format!("Auto Scaling may not use the key {key}, {consequence}"),
-            fix,
-        ),
-        None => {
-            let finding = format!(
-                "It is not clear whether Auto Scaling may use the key {key}, {consequence}"
-            );
-            AccountCheck::unknown(SUBJECT, finding, fix)
-        }
-    })
+        .and_then(|reply| reply.policy?.parse::<Value>().ok());
+    let consequence =
+        "and without that permission no machine with a volume under this key can start.";
+    Ok(
+        match policy.and_then(|policy| allows_role(&policy, &role)) {
+            Some(true) => passed,
+            Some(false) => AccountCheck::failed(
+                SUBJECT,
+                format!("Auto Scaling may not use the key {key}, {consequence}"),
+                fix,
+            ),
+            None => {
+                let finding = format!(
+                    "It is not clear whether Auto Scaling may use the key {key}, {consequence}"
+                );
+                AccountCheck::unknown(SUBJECT, finding, fix)
+            }
+        },
+    )
 }
 
-/// Whether a key policy names the role. `None` if that depends on the conditions of a statement for
-/// anybody.
-fn admits(policy: &Value, role: &str) -> Option<bool> {
+/// Returns whether a key policy allows the role. It returns `None` if that depends on the
+/// conditions of a statement that applies to every principal.
+fn allows_role(policy: &Value, role: &str) -> Option<bool> {
     let statements = policy["Statement"]
         .as_array()
         .map_or(std::slice::from_ref(&policy["Statement"]), Vec::as_slice);
@@ -222,17 +233,20 @@ fn admits(policy: &Value, role: &str) -> Option<bool> {
         .iter()
         .filter(|statement| statement["Effect"] == "Allow")
         .collect();
-    let names = |statement: &Value, principal: &str| {
+    let has_principal = |statement: &Value, principal: &str| {
         statement["Principal"]
             .to_string()
             .contains(&format!("\"{principal}\""))
     };
-    if allowing.iter().any(|statement| names(statement, role)) {
+    if allowing
+        .iter()
+        .any(|statement| has_principal(statement, role))
+    {
         return Some(true);
     }
     let is_for_anybody = allowing
         .iter()
-        .any(|statement| names(statement, "*") || statement["Principal"].is_null());
+        .any(|statement| has_principal(statement, "*") || statement["Principal"].is_null());
     (!is_for_anybody).then_some(false)
 }
 
@@ -243,7 +257,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_policy_that_cannot_admit_auto_scaling_is_a_certain_failure() {
+    fn only_a_policy_that_cannot_allow_auto_scaling_is_a_certain_failure() {
         let role = format!(
             "arn:aws:iam::1:role/aws-service-role/autoscaling.amazonaws.com/{SCALING_ROLE}"
         );
@@ -268,12 +282,12 @@ mod tests {
         ] {
             let statement = json!({ "Effect": effect, "Principal": principal });
             assert_eq!(
-                admits(&json!({ "Statement": [statement] }), &role),
+                allows_role(&json!({ "Statement": [statement] }), &role),
                 expected,
                 "{statement}"
             );
             assert_eq!(
-                admits(&json!({ "Statement": statement }), &role),
+                allows_role(&json!({ "Statement": statement }), &role),
                 expected,
                 "{statement}"
             );

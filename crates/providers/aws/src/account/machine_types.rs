@@ -21,7 +21,8 @@ pub(super) async fn describe(
     needs: &Needs,
 ) -> Result<HashMap<String, InstanceTypeInfo>> {
     let mut types = HashMap::new();
-    // By a filter, since a list of names fails as a whole if one of them is unknown.
+    // This uses a filter, because a request with a list of names fails as a whole if one is
+    // unknown.
     for names in Vec::from_iter(needs.machine_types()).chunks(MAX_FILTER_VALUES) {
         for info in all!(
             client
@@ -76,8 +77,8 @@ pub(super) async fn check(client: &ClusterClient, needs: &Needs) -> Result<Vec<A
     Ok(checks)
 }
 
-/// Windlass tells a machine type's architecture from its name, and chooses the image and the
-/// binaries by that.
+/// Windlass infers a machine type's architecture from its name, and chooses the image and the
+/// binaries by that. This reports a type for which that guess is wrong.
 fn architecture_problem(
     group: &GroupNeeds,
     types: &HashMap<String, InstanceTypeInfo>,
@@ -116,13 +117,13 @@ fn offering_problem(
         .flatten()
         .map(String::as_str)
         .collect();
-    let lacking: Vec<&str> = group
+    let missing_zones: Vec<&str> = group
         .zones
         .iter()
         .map(String::as_str)
         .filter(|zone| !offered.contains(zone))
         .collect();
-    let Some(zone) = lacking.first() else {
+    let Some(zone) = missing_zones.first() else {
         let unknown = group
             .machine_types
             .iter()
@@ -134,14 +135,14 @@ fn offering_problem(
         return Some(AccountCheck::unknown(
             Subject::MachineTypes,
             finding,
-            "remove it from mixedInstancesPolicy.instances",
+            "remove that type from the group's spec.mixedInstancesPolicy.instances",
         ));
     };
     let finding = format!(
         "Machine type {} of group {} is not offered in {}.",
         group.machine_types.join(" or "),
         group.name,
-        lacking.join(", ")
+        missing_zones.join(", ")
     );
     let mut fix = format!(
         "use a type that `aws ec2 describe-instance-type-offerings --region {region} --location-type availability-zone \
@@ -154,13 +155,11 @@ fn offering_problem(
         );
     }
     // Auto Scaling launches in a group's other zones, if it has any.
-    Some(
-        if lacking.len() == group.zones.len() && group.min_size > 0 {
-            AccountCheck::failed(Subject::MachineTypes, finding, fix)
-        } else {
-            AccountCheck::unknown(Subject::MachineTypes, finding, fix)
-        },
-    )
+    if missing_zones.len() == group.zones.len() && group.min_size > 0 {
+        Some(AccountCheck::failed(Subject::MachineTypes, finding, fix))
+    } else {
+        Some(AccountCheck::unknown(Subject::MachineTypes, finding, fix))
+    }
 }
 
 #[cfg(test)]

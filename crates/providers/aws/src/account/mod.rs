@@ -10,15 +10,16 @@ mod quotas;
 
 use anyhow::Result;
 use aws_sdk_ec2::types::{AvailabilityZone, AvailabilityZoneOptInStatus, AvailabilityZoneState};
+use windlass_protocol::Explanation;
 use windlass_provider::{AccountCheck, Subject};
 use windlass_spec::aws::Aws;
 use windlass_spec::{Cluster, Lockfile};
 use windlass_state::Store;
 
 use self::needs::Needs;
-use crate::account::failures::{cause_and_hint, unchecked};
+use crate::account::failures::{fix_for, unchecked};
 use crate::api::cluster::{ClusterClient, LazyClient};
-use crate::api::errors::{Fault, fault, is_call_error};
+use crate::api::errors::{ErrorKind, error_kind, is_call_error};
 use crate::lookups::images;
 
 pub(crate) async fn check(
@@ -34,10 +35,15 @@ pub(crate) async fn check(
     let region = &client.location.region;
     let caller = match send!(client.api.sts().get_caller_identity()) {
         Ok(caller) => caller,
-        Err(error) if fault(&error) == Fault::Denied => {
-            let (cause, hint) = cause_and_hint(&error);
+        Err(error) if error_kind(&error) == ErrorKind::Denied => {
+            let explanation = Explanation::of(&error);
+            let hint = fix_for(&explanation);
             let fix = format!("{hint}; if {region} is an opt-in region, enable it for the account");
-            return vec![AccountCheck::failed(Subject::Credentials, cause, fix)];
+            return vec![AccountCheck::failed(
+                Subject::Credentials,
+                explanation.summary(),
+                fix,
+            )];
         }
         Err(error) => return vec![unchecked(Subject::Credentials, "The credentials", &error)],
     };
@@ -48,7 +54,8 @@ pub(crate) async fn check(
     )];
 
     let needs = Needs::of(cluster);
-    let self_hosted = async {
+    // EKS needs no bucket that its nodes can read, and chooses their images itself.
+    let buckets_and_image = async {
         match cluster.aws() {
             Some(aws) => (
                 bucket::check(client, store, lock).await,
@@ -58,7 +65,7 @@ pub(crate) async fn check(
         }
     };
     let ((buckets, images), zones, machine_types, quotas) = tokio::join!(
-        self_hosted,
+        buckets_and_image,
         check_zones(client, &needs),
         machine_types::check(client, &needs),
         quotas::check(client, &needs, caller.account().unwrap_or_default()),
@@ -87,7 +94,7 @@ async fn check_images(client: &ClusterClient, aws: &Aws) -> AccountCheck {
         Ok(images) => {
             let names: Vec<String> = images
                 .iter()
-                .map(|(name, (id, _))| format!("{name} ({id})"))
+                .map(|(name, image)| format!("{name} ({})", image.id))
                 .collect();
             let finding = format!(
                 "Each group's image exists, and has its machine type's architecture: {}.",
@@ -102,16 +109,16 @@ async fn check_images(client: &ClusterClient, aws: &Aws) -> AccountCheck {
 /// A call that fails says nothing about the image, unless AWS replies that its SSM parameter does
 /// not exist.
 fn image_problem(error: &anyhow::Error) -> AccountCheck {
-    if is_call_error(error) && fault(error) != Fault::NotFound {
+    if is_call_error(error) && error_kind(error) != ErrorKind::NotFound {
         return unchecked(Subject::Image, "The images", error);
     }
     let fix =
         "set the group's spec.image to an image of this region that is built for its machine type";
-    AccountCheck::failed(Subject::Image, cause_and_hint(error).0, fix)
+    AccountCheck::failed(Subject::Image, Explanation::of(error).summary(), fix)
 }
 
 async fn check_zones(client: &ClusterClient, needs: &Needs) -> Result<Vec<AccountCheck>> {
-    let answer = send!(
+    let reply = send!(
         client
             .api
             .ec2
@@ -119,7 +126,7 @@ async fn check_zones(client: &ClusterClient, needs: &Needs) -> Result<Vec<Accoun
             .all_availability_zones(true)
     )?;
     let problem =
-        |zone: &String| zone_problem(&client.location.region, zone, answer.availability_zones());
+        |zone: &String| zone_problem(&client.location.region, zone, reply.availability_zones());
     let mut checks: Vec<AccountCheck> = needs.zones.iter().filter_map(problem).collect();
     if checks.is_empty() {
         let zones = Vec::from_iter(needs.zones.iter().map(String::as_str)).join(", ");
@@ -150,7 +157,8 @@ fn zone_problem(region: &str, name: &str, all: &[AvailabilityZone]) -> Option<Ac
     };
     if needs_opt_in(zone) {
         let fix = format!(
-            "run `aws ec2 modify-availability-zone-group --region {region} --group-name {} --opt-in-status opted-in`",
+            "run `aws ec2 modify-availability-zone-group --region {region} --group-name {} \
+             --opt-in-status opted-in`",
             zone.group_name().unwrap_or_default()
         );
         return Some(AccountCheck::failed(

@@ -1,4 +1,4 @@
-//! What a cluster takes of an account, going by its manifest.
+//! What a cluster needs from an AWS account, according to its manifest.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +7,7 @@ use windlass_spec::aws::{Aws, MachineGroup, Subnet, SubnetKind};
 use windlass_spec::managed::{Managed, Pool};
 use windlass_spec::{Architecture, Cluster, shortened};
 
-use crate::properties::Read;
+use crate::properties::Properties;
 
 const LONGEST_EKS_NAME: usize = 100;
 
@@ -17,10 +17,10 @@ pub(super) struct Needs {
     pub groups: Vec<GroupNeeds>,
     pub creates_vpc: bool,
     pub elastic_ips: usize,
-    /// How many each zone gets.
+    /// The number of NAT gateways in each zone.
     pub nat_gateways: BTreeMap<String, usize>,
-    /// The most rules that the access lists put into one security group. AWS counts IPv4 and IPv6
-    /// apart.
+    /// The largest number of rules that the manifest's access lists put into one security group.
+    /// AWS counts IPv4 and IPv6 rules separately.
     pub security_group_rules: usize,
     /// The cluster's name in EKS, by which its nodes are tagged.
     pub eks_name: Option<String>,
@@ -29,20 +29,20 @@ pub(super) struct Needs {
 #[derive(Debug, Clone)]
 pub(super) struct GroupNeeds {
     pub name: String,
-    /// Any of them will do.
+    /// Auto Scaling may launch any of these types.
     pub machine_types: Vec<String>,
     pub architecture: Architecture,
     pub zones: BTreeSet<String>,
     pub min_size: u32,
     pub max_size: u32,
-    /// So many instances are On-Demand, and `on_demand_percentage` of the others. The rest are Spot
-    /// instances.
+    /// This many instances are On-Demand, and so are `on_demand_percentage` of the others. The rest
+    /// are Spot instances.
     pub on_demand_base: u32,
     pub on_demand_percentage: u32,
 }
 
 impl GroupNeeds {
-    /// How many of `size` instances are On-Demand. Auto Scaling rounds in their favour.
+    /// Returns how many of `size` instances are On-Demand. Auto Scaling rounds that number up.
     pub fn on_demand(&self, size: u32) -> u32 {
         let base = size.min(self.on_demand_base);
         base + (size - base)
@@ -113,7 +113,7 @@ impl Needs {
         }
     }
 
-    /// Every machine type of any group.
+    /// Returns the machine types of all groups.
     pub fn machine_types(&self) -> BTreeSet<&String> {
         self.groups
             .iter()
@@ -122,10 +122,11 @@ impl Needs {
     }
 
     fn self_hosted(aws: &Aws, spec: &Value) -> Self {
+        // With a certificate, the load balancer has a second port for clients that have their own.
         let api_ports = if aws
             .load_balancer
             .as_ref()
-            .is_some_and(|balancer| balancer.has_certificate)
+            .is_some_and(|load_balancer| load_balancer.has_certificate)
         {
             2
         } else {
@@ -202,7 +203,7 @@ impl Needs {
 
 #[cfg(test)]
 impl GroupNeeds {
-    /// On-Demand instances for amd64, in the zones `a` and `b`.
+    /// Returns a group of On-Demand instances for amd64, in the zones `a` and `b`.
     pub fn sample(machine_types: &[&str], size: u32) -> Self {
         Self {
             name: "nodes".into(),

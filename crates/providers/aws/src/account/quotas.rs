@@ -1,5 +1,5 @@
-//! Compares what the cluster needs with the account's quotas, less what other workloads use of
-//! them.
+//! Compares what the cluster needs with the account's quotas, minus what other workloads already
+//! use.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -34,21 +34,22 @@ const VCPU_QUOTAS: [(&str, &[&str], &str, &str); 8] = [
     ("X", &["x"], "L-7295265B", "L-E3A00192"),
 ];
 
-/// What the cluster asks of one quota.
+/// How much of one quota the cluster needs.
 #[derive(Debug, Clone, Default)]
 struct Demand {
-    /// The service's code and the quota's, in Service Quotas.
+    /// `service` and `code` identify the quota in Service Quotas.
     service: &'static str,
     code: &'static str,
     /// What is counted, in the plural.
     unit: String,
     needed: usize,
     /// What the cluster needs with every group at its maxSize.
-    at_most: usize,
+    needed_at_max_size: usize,
     used_by_others: usize,
 }
 
 impl Demand {
+    /// Returns a demand that does not grow when groups scale up.
     fn fixed(
         service: &'static str,
         code: &'static str,
@@ -61,42 +62,43 @@ impl Demand {
             code,
             unit: unit.into(),
             needed,
-            at_most: needed,
+            needed_at_max_size: needed,
             used_by_others,
         }
     }
 
-    fn judge(&self, region: &str, quota: usize) -> AccountCheck {
+    fn compare_with_quota(&self, region: &str, quota: usize) -> AccountCheck {
         let Self {
             service,
             code,
             unit,
             needed,
-            at_most,
+            needed_at_max_size,
             used_by_others,
         } = self;
         let free = quota.saturating_sub(*used_by_others);
-        let room = format!("the quota is {quota}, of which others use {used_by_others}");
+        let usage = format!("the quota is {quota}, of which other workloads use {used_by_others}");
         let fix = format!(
             "use fewer, or run `aws service-quotas request-service-quota-increase --region {region} --service-code {service} \
              --quota-code {code} --desired-value {}`",
-            used_by_others + at_most
+            used_by_others + needed_at_max_size
         );
         if *needed > free {
             AccountCheck::failed(
                 Subject::Quotas,
-                format!("{unit}: the cluster needs {needed}, and {room}."),
+                format!("{unit}: the cluster needs {needed}, and {usage}."),
                 fix,
             )
-        } else if *at_most > free {
+        } else if *needed_at_max_size > free {
             let finding = format!(
-                "{unit}: the cluster needs {at_most} with its groups at their maxSize, and {room}."
+                "{unit}: the cluster needs {needed_at_max_size} with its groups at their \
+                 maxSize, and {usage}."
             );
             AccountCheck::unknown(Subject::Quotas, finding, fix)
         } else {
             AccountCheck::passed(
                 Subject::Quotas,
-                format!("{unit}: the cluster needs {needed}, and {room}."),
+                format!("{unit}: the cluster needs {needed}, and {usage}."),
             )
         }
     }
@@ -139,34 +141,34 @@ pub(super) async fn check(
             0,
         ));
     }
-    let judge = async |demand: &Demand| match quota(client, demand).await {
-        Ok(quota) => demand.judge(&client.location.region, quota),
+    let compare_with_quota = async |demand: &Demand| match quota(client, demand).await {
+        Ok(quota) => demand.compare_with_quota(&client.location.region, quota),
         Err(error) => unchecked(
             Subject::Quotas,
             &format!("The quota \"{}\"", demand.unit),
             &error,
         ),
     };
-    checks.extend(join_all(demands.iter().map(judge)).await);
+    checks.extend(join_all(demands.iter().map(compare_with_quota)).await);
     checks
 }
 
 async fn quota(client: &ClusterClient, demand: &Demand) -> Result<usize> {
     let quotas = client.api.quotas();
-    let answer = send!(
+    let reply = send!(
         quotas
             .get_service_quota()
             .service_code(demand.service)
             .quota_code(demand.code)
     )?;
-    let value = answer
+    let value = reply
         .quota()
         .and_then(|quota| quota.value())
-        .context("Service Quotas GetServiceQuota gave no value")?;
+        .context("Service Quotas GetServiceQuota returned no value")?;
     Ok(value as usize)
 }
 
-/// The name of a machine type's class, and the code of the quota that it counts against.
+/// Returns the name of a machine type's class, and the code of the quota that it counts against.
 fn vcpu_quota(machine_type: &str, is_spot: bool) -> Option<(&'static str, &'static str)> {
     let letters = machine_type
         .split(|character: char| !character.is_ascii_alphabetic())
@@ -181,14 +183,14 @@ fn vcpu_quota(machine_type: &str, is_spot: bool) -> Option<(&'static str, &'stat
 /// smallest, so that no need is overstated.
 fn vcpu_demands(
     groups: &[GroupNeeds],
-    sizes: &HashMap<String, usize>,
+    vcpus_by_type: &HashMap<String, usize>,
 ) -> BTreeMap<&'static str, Demand> {
     let mut demands = BTreeMap::<&'static str, Demand>::new();
     for group in groups {
         let Some(vcpus) = group
             .machine_types
             .iter()
-            .filter_map(|name| sizes.get(name))
+            .filter_map(|name| vcpus_by_type.get(name))
             .min()
         else {
             continue;
@@ -222,7 +224,7 @@ fn vcpu_demands(
                 ..Demand::default()
             });
             demand.needed += count(group.min_size) as usize * vcpus;
-            demand.at_most += count(group.max_size) as usize * vcpus;
+            demand.needed_at_max_size += count(group.max_size) as usize * vcpus;
         }
     }
     demands
@@ -237,10 +239,10 @@ async fn vcpus(client: &ClusterClient, needs: &Needs) -> Result<Vec<Demand>> {
     let (types, reservations) = tokio::try_join!(machine_types::describe(client, needs), async {
         all!(running.max_results(1000))
     })?;
-    let sizes = types
+    let vcpus_by_type = types
         .into_iter()
         .filter_map(|(name, info)| Some((name, info.v_cpu_info?.default_v_cpus? as usize)));
-    let mut demands = vcpu_demands(&needs.groups, &sizes.collect());
+    let mut demands = vcpu_demands(&needs.groups, &vcpus_by_type.collect());
 
     let is_ours = |instance: &Instance| {
         tag(instance, tags::ID) == Some(client.cluster_id.as_str())
@@ -301,8 +303,8 @@ async fn elastic_ips(client: &ClusterClient, needs: &Needs) -> Result<Vec<Demand
         return Ok(Vec::new());
     }
     let listed = send!(client.api.ec2.describe_addresses())?;
-    // The account's own ranges don't count, and neither do the addresses that AWS gives to load
-    // balancers.
+    // Addresses from the account's own IP ranges don't count, and neither do those that AWS gives
+    // to load balancers.
     let others = listed.addresses().iter().filter(|address| {
         address
             .public_ipv4_pool()
@@ -370,13 +372,15 @@ mod tests {
 
     #[test]
     fn vcpus_count_by_class_and_by_the_way_they_are_bought() {
-        let sizes = [
+        let vcpus_by_type = [
             ("m5.large", 2),
             ("m5.xlarge", 4),
             ("inf2.xlarge", 4),
             ("hpc7a.12xlarge", 24),
         ];
-        let sizes = sizes.map(|(name, vcpus)| (name.to_owned(), vcpus)).into();
+        let vcpus_by_type = vcpus_by_type
+            .map(|(name, vcpus)| (name.to_owned(), vcpus))
+            .into();
         let groups = [
             GroupNeeds::sample(&["m5.xlarge"], 1),
             GroupNeeds {
@@ -390,9 +394,14 @@ mod tests {
             },
             GroupNeeds::sample(&["hpc7a.12xlarge"], 1),
         ];
-        let demands = vcpu_demands(&groups, &sizes).into_values();
+        let demands = vcpu_demands(&groups, &vcpus_by_type).into_values();
         let demands: Vec<String> = demands
-            .map(|demand| format!("{} {} {}", demand.unit, demand.needed, demand.at_most))
+            .map(|demand| {
+                format!(
+                    "{} {} {}",
+                    demand.unit, demand.needed, demand.needed_at_max_size
+                )
+            })
             .collect();
         let expected = [
             "vCPUs of standard On-Demand instances 10 10",
@@ -405,17 +414,18 @@ mod tests {
     #[test]
     fn a_quota_fails_only_if_the_smallest_cluster_does_not_fit() {
         let demand = Demand {
-            at_most: 8,
+            needed_at_max_size: 8,
             ..Demand::fixed("ec2", "L-1", "vCPUs", 4, 2)
         };
-        let outcomes = [5, 6, 10].map(|quota| demand.judge("us-east-1", quota).outcome);
+        let outcomes =
+            [5, 6, 10].map(|quota| demand.compare_with_quota("us-east-1", quota).outcome);
         assert_eq!(
             outcomes,
             [Outcome::Failed, Outcome::Unknown, Outcome::Passed]
         );
         assert!(
             demand
-                .judge("us-east-1", 5)
+                .compare_with_quota("us-east-1", 5)
                 .fix
                 .unwrap()
                 .ends_with("--quota-code L-1 --desired-value 10`")

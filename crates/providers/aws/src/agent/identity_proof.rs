@@ -1,4 +1,7 @@
-//! Proving who a machine is: it signs a request to STS, and a control plane sends it.
+//! Proves a machine's identity when it joins the cluster.
+//!
+//! The machine signs a GetCallerIdentity request with its instance role, and passes only the
+//! signature on. A control plane sends that request to STS, whose reply says who signed it.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -14,10 +17,12 @@ use windlass_spec::aws::CloudLocation;
 use crate::api::logging::send_signed;
 
 const BODY: &str = "Action=GetCallerIdentity&Version=2011-06-15";
-/// The signature covers it, so a proof is of no use for another cluster or other keys.
-const CLAIM: &str = "x-windlass-claim";
-/// Only these headers are taken from a proof. The address and the body are the verifier's own.
-const SIGNATURE: [&str; 3] = ["authorization", "x-amz-date", "x-amz-security-token"];
+/// This header has the hash of the join message. The signature covers it, so a proof can't be
+/// reused for another cluster or other keys.
+const CLAIM_HEADER: &str = "x-windlass-claim";
+/// Only these headers are taken from a proof. The verifier chooses the URL and the body, so that a
+/// machine can't make it send any other request.
+const SIGNATURE_HEADERS: [&str; 3] = ["authorization", "x-amz-date", "x-amz-security-token"];
 
 pub(super) struct Caller {
     pub account: String,
@@ -25,18 +30,19 @@ pub(super) struct Caller {
     pub user: String,
 }
 
-fn url(config: &SdkConfig) -> String {
+fn sts_url(config: &SdkConfig) -> String {
     let location = CloudLocation {
         region: config.region().map(ToString::to_string).unwrap_or_default(),
         ..CloudLocation::default()
     };
-    format!(
-        "{}/",
-        config.endpoint_url().map_or(
-            format!("https://sts.{}.{}", location.region, location.partition().1),
-            |endpoint| endpoint.trim_end_matches('/').into()
-        )
-    )
+    match config.endpoint_url() {
+        Some(endpoint) => format!("{}/", endpoint.trim_end_matches('/')),
+        None => format!(
+            "https://sts.{}.{}/",
+            location.region,
+            location.partition().1
+        ),
+    }
 }
 
 fn headers(message: &str) -> [(&'static str, String); 3] {
@@ -44,14 +50,15 @@ fn headers(message: &str) -> [(&'static str, String); 3] {
     [
         ("content-type", "application/x-www-form-urlencoded".into()),
         ("accept", "application/xml".into()),
-        (CLAIM, claim),
+        (CLAIM_HEADER, claim),
     ]
 }
 
+/// Returns the signature headers for `message`, as a JSON object.
 pub(super) async fn prove(config: &SdkConfig, message: &str) -> Result<Value> {
     let identity = config
         .credentials_provider()
-        .context("the machine has no role")?
+        .context("this instance has no IAM role")?
         .provide_credentials()
         .await?
         .into();
@@ -68,34 +75,35 @@ pub(super) async fn prove(config: &SdkConfig, message: &str) -> Result<Value> {
     let headers = headers(message);
     let request = SignableRequest::new(
         "POST",
-        url(config),
+        sts_url(config),
         headers.iter().map(|(name, value)| (*name, value.as_str())),
         SignableBody::Bytes(BODY.as_bytes()),
     )?;
     Ok(sign(request, &parameters)?.output().headers().collect())
 }
 
-/// The inner error says why STS does not know the caller.
+/// Returns who has signed the proof. The inner error says why the proof is rejected, and the outer
+/// error why it could not be checked.
 pub(super) async fn verify(
     config: &SdkConfig,
     message: &str,
     proof: &Value,
 ) -> Result<Result<Caller, String>> {
-    let signature: BTreeMap<&str, &str> = SIGNATURE
+    let signature: BTreeMap<&str, &str> = SIGNATURE_HEADERS
         .into_iter()
         .filter_map(|name| Some((name, proof[name].as_str()?)))
         .collect();
-    let lists: Vec<&str> = signature
+    let signed_header_lists: Vec<&str> = signature
         .get("authorization")
         .into_iter()
         .flat_map(|header| header.split("SignedHeaders=").skip(1))
         .collect();
-    let covers = |list: &str| {
+    let covers_claim = |list: &str| {
         list.split([',', ' '])
             .next()
-            .is_some_and(|names| names.split(';').any(|name| name == CLAIM))
+            .is_some_and(|names| names.split(';').any(|name| name == CLAIM_HEADER))
     };
-    if !matches!(lists[..], [list] if covers(list)) {
+    if !matches!(signed_header_lists[..], [list] if covers_claim(list)) {
         return Ok(Err("the signature does not cover the claim".into()));
     }
     let client = reqwest::Client::builder()
@@ -107,12 +115,12 @@ pub(super) async fn verify(
         .map(|(name, value)| (name, value.to_owned()))
         .chain(headers(message));
     let request = all.fold(
-        client.post(url(config)).body(BODY),
+        client.post(sts_url(config)).body(BODY),
         |request, (name, value)| request.header(name, value),
     );
-    let answer = send_signed("STS", "GetCallerIdentity", request).await?;
-    let status = answer.status();
-    let text = answer.text().await?;
+    let reply = send_signed("STS", "GetCallerIdentity", request).await?;
+    let status = reply.status();
+    let text = reply.text().await?;
     let field = |name: &str| {
         Some(
             text.split_once(&format!("<{name}>"))?
@@ -128,9 +136,12 @@ pub(super) async fn verify(
             field("Code").unwrap_or_default()
         )));
     }
-    ensure!(status.is_success(), "STS answers {status}");
+    ensure!(
+        status.is_success(),
+        "STS GetCallerIdentity failed with HTTP {status}"
+    );
     let (account, user) = field("Account")
         .zip(field("UserId"))
-        .context("STS names no caller")?;
+        .context("STS GetCallerIdentity returned no account and user")?;
     Ok(Ok(Caller { account, user }))
 }

@@ -1,4 +1,5 @@
-//! What the agent of an instance does on AWS.
+//! The calls to AWS that the agent on an instance makes: verifying nodes that join, attaching etcd
+//! disks, updating the API's DNS record, and logging in to ECR.
 
 mod identity_proof;
 
@@ -6,12 +7,13 @@ use std::collections::{BTreeSet, HashSet};
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use aws_sdk_ec2::types::{Instance, Volume, VolumeState};
 use aws_sdk_route53::types::{ChangeAction, RrType};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_protocol::{AttachedDisk, CloudMachine, VerifiedMachine};
 use windlass_spec::{ClusterId, Revision};
 
@@ -19,14 +21,16 @@ use crate::api::clients::Api;
 use crate::api::ec2_requests::{ec2_tags, filter, tagged};
 use crate::api::instances;
 use crate::api::instances::{AUTO_SCALING_GROUP_TAG, tag};
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::resources::dns;
 use crate::tags;
 
+/// The instance on which this agent runs.
 pub struct Machine {
     api: Api,
     cluster: ClusterId,
     account: String,
+    /// The id of the instance's role, a colon, and the instance's id.
     user: String,
 }
 
@@ -34,8 +38,8 @@ impl Machine {
     /// `settings` is the part `cloud` of the machine's boot document.
     pub async fn connect(cluster: &ClusterId, settings: &Value) -> Result<Self> {
         let api = Api::connect(settings.text_or_empty("region")).await;
-        let caller =
-            send!(api.sts().get_caller_identity()).context("the machine can't learn who it is")?;
+        let caller = send!(api.sts().get_caller_identity())
+            .context("can't find out this instance's id and account")?;
         Ok(Self {
             api,
             cluster: cluster.clone(),
@@ -52,10 +56,13 @@ impl Machine {
         )
     }
 
-    async fn itself(&self) -> Result<Instance> {
-        self.instance(self.machine())
-            .await?
-            .context("EC2 does not list this machine as the cluster's")
+    async fn this_instance(&self) -> Result<Instance> {
+        self.instance(self.machine()).await?.with_context(|| {
+            format!(
+                "EC2 does not list {} as a running instance of this cluster",
+                self.machine()
+            )
+        })
     }
 
     async fn set_tag(&self, id: &str, key: &str, value: &str) -> Result<()> {
@@ -65,8 +72,8 @@ impl Machine {
                 .create_tags()
                 .resources(id)
                 .set_tags(Some(ec2_tags(&json!({ key: value }))))
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 
     async fn volume(&self, member: &str, etcd: &str) -> Result<Volume> {
@@ -83,15 +90,19 @@ impl Machine {
                 Some(VolumeState::Deleting | VolumeState::Deleted)
             )
         });
-        match (all.pop(), all.is_empty()) {
-            (Some(volume), true) => Ok(volume),
-            (Some(_), false) => bail!("member {member} has several disks for etcd {etcd}"),
-            (None, _) => {
-                bail!(
-                    "member {member} has no disk for etcd {etcd}; `windlass update cluster --yes` makes a blank one"
-                )
-            }
-        }
+        // This error reaches the operator as one line of a report, so its advice is part of the
+        // message.
+        let Some(volume) = all.pop() else {
+            bail!(
+                "etcd member {member} has no disk for etcd cluster {etcd}; `windlass update \
+                 cluster --yes` creates a blank one"
+            )
+        };
+        ensure!(
+            all.is_empty(),
+            "etcd member {member} has several disks for etcd cluster {etcd}"
+        );
+        Ok(volume)
     }
 }
 
@@ -121,7 +132,7 @@ impl CloudMachine for Machine {
     ) -> Result<Result<VerifiedMachine, String>> {
         let caller = match identity_proof::verify(&self.api.config, message, proof).await? {
             Ok(caller) if caller.account == self.account => caller,
-            Ok(_) => return Ok(Err("the caller is of another account".into())),
+            Ok(_) => return Ok(Err("the caller is in another AWS account".into())),
             Err(cause) => return Ok(Err(cause)),
         };
         let Some(instance) = self.instance(machine).await? else {
@@ -147,10 +158,10 @@ impl CloudMachine for Machine {
                 "the caller is not that machine, with that machine's role".into(),
             ));
         }
-        // Anybody's group could have instances with our tags, but not under the name of one of
-        // ours.
+        // Anybody could launch an instance with our tags, but only Auto Scaling can set the tag
+        // with the name of one of our groups.
         let group = tag(&instance, tags::GROUP).unwrap_or_default();
-        let this_instance = self.itself().await?;
+        let this_instance = self.this_instance().await?;
         let name = format!(
             "{group}.{}",
             tag(&this_instance, tags::CLUSTER).unwrap_or_default()
@@ -195,23 +206,28 @@ impl CloudMachine for Machine {
             .first()
             .and_then(|attachment| attachment.instance_id())
         {
-            Some(holder) if holder != self.machine() => {
-                return Ok(Err(format!("{holder} still has the disk {id}")));
+            Some(attached_to) if attached_to != self.machine() => {
+                return Ok(Err(format!(
+                    "the disk {id} is still attached to {attached_to}"
+                )));
             }
             Some(_) => {}
             None if volume.state != Some(VolumeState::Available) => {
                 return Ok(Err(format!("the disk {id} is not available yet")));
             }
-            None => drop(send!(
-                self.api
-                    .ec2
-                    .attach_volume()
-                    .volume_id(id)
-                    .instance_id(self.machine())
-                    .device(name)
-            )?),
+            None => {
+                send!(
+                    self.api
+                        .ec2
+                        .attach_volume()
+                        .volume_id(id)
+                        .instance_id(self.machine())
+                        .device(name)
+                )?;
+            }
         }
-        // A Nitro machine ignores the name that was asked for.
+        // A Nitro instance ignores the requested device name, and names the device after the
+        // volume's id.
         let devices = [
             format!(
                 "/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{}",
@@ -266,10 +282,10 @@ impl CloudMachine for Machine {
             return Ok(());
         };
         // A control plane without a revision has not attached its disk yet.
-        let serving = all
+        let ready_control_planes = all
             .iter()
             .filter(|instance| tag(instance, tags::REVISION).is_some());
-        let wanted: BTreeSet<&str> = serving
+        let wanted: BTreeSet<&str> = ready_control_planes
             .filter_map(|instance| {
                 if kind == "public" {
                     instance.public_ip_address()
@@ -284,7 +300,7 @@ impl CloudMachine for Machine {
             .flat_map(|set| set.resource_records())
             .map(|record| record.value())
             .collect();
-        // An alias says that the API has got a load balancer since this machine was made.
+        // An alias means that the API has got a load balancer since this machine was launched.
         if wanted.is_empty()
             || wanted == present
             || record
@@ -305,14 +321,18 @@ impl CloudMachine for Machine {
     }
 
     async fn registry_login(&self, registry: &str) -> Result<(String, String)> {
-        // A login holds in one region. A mirror is taken to be in the machine's.
+        // An ECR login is valid in one region. A mirror is assumed to be in the machine's region.
         let api = match registry.split('.').collect::<Vec<_>>()[..] {
             [_, "dkr", _, region, ..] => Api::connect(region).await,
             _ => self.api.clone(),
         };
-        let answer = send!(api.ecr().get_authorization_token())
-            .context("ECR gives no login\nhint: set spec.iam.allowContainerRegistry")?;
-        let token = answer
+        let reply = send!(api.ecr().get_authorization_token()).context_with_hint(|| {
+            hinted(
+                "can't log in to ECR",
+                "set spec.iam.allowContainerRegistry to true",
+            )
+        })?;
+        let token = reply
             .authorization_data()
             .first()
             .and_then(|data| data.authorization_token())
@@ -321,10 +341,10 @@ impl CloudMachine for Machine {
         login
             .split_once(':')
             .map(|(user, password)| (user.into(), password.into()))
-            .context("ECR's login has no user")
+            .context("ECR GetAuthorizationToken returned a token without a user name")
     }
 
     async fn issuer_store(&self) -> Result<Option<String>> {
-        Ok(tag(&self.itself().await?, tags::ISSUER).map(str::to_owned))
+        Ok(tag(&self.this_instance().await?, tags::ISSUER).map(str::to_owned))
     }
 }

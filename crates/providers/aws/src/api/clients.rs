@@ -33,13 +33,13 @@ pub(crate) struct Api {
     pub config: SdkConfig,
     pub ec2: aws_sdk_ec2::Client,
     pub scaling: aws_sdk_autoscaling::Client,
-    pub balancing: aws_sdk_elasticloadbalancingv2::Client,
+    pub elb: aws_sdk_elasticloadbalancingv2::Client,
     pub iam: aws_sdk_iam::Client,
     pub dns: aws_sdk_route53::Client,
 }
 
 impl Api {
-    on_demand!(classic_balancing, aws_sdk_elasticloadbalancing);
+    on_demand!(classic_elb, aws_sdk_elasticloadbalancing);
     on_demand!(ecr, aws_sdk_ecr);
     on_demand!(events, aws_sdk_eventbridge);
     on_demand!(kms, aws_sdk_kms);
@@ -48,29 +48,30 @@ impl Api {
     on_demand!(ssm, aws_sdk_ssm);
     on_demand!(sts, aws_sdk_sts);
 
-    /// The clients are kept for each region, so that credentials are fetched only once.
+    /// Returns the clients for a region. They are cached, so that credentials are fetched only
+    /// once.
     pub async fn connect(region: &str) -> Self {
-        static KNOWN: Mutex<BTreeMap<String, Api>> = Mutex::const_new(BTreeMap::new());
-        let mut known = KNOWN.lock().await;
-        if let Some(api) = known.get(region) {
+        static BY_REGION: Mutex<BTreeMap<String, Api>> = Mutex::const_new(BTreeMap::new());
+        let mut by_region = BY_REGION.lock().await;
+        if let Some(api) = by_region.get(region) {
             return api.clone();
         }
         let api = Self::load(aws_config::from_env().region(Region::new(region.to_owned()))).await;
-        known.entry(region.into()).or_insert(api).clone()
+        by_region.entry(region.into()).or_insert(api).clone()
     }
 
     pub(super) async fn load(loader: ConfigLoader) -> Self {
-        // The SDK retries what is throttled or has failed on AWS's side, with jitter, and never a
-        // refusal.
+        // The SDK retries calls that are throttled or fail on AWS's side, with jitter. It never
+        // retries a call that AWS has rejected.
         let retries = RetryConfig::standard()
             .with_max_attempts(10)
             .with_initial_backoff(Duration::from_millis(200));
-        let limits = TimeoutConfig::builder()
+        let timeouts = TimeoutConfig::builder()
             .operation_attempt_timeout(Duration::from_secs(60))
             .build();
         let config = loader
             .retry_config(retries)
-            .timeout_config(limits)
+            .timeout_config(timeouts)
             .load()
             .await;
         // By default a client stops retrying after 100 retries in all. A plan sends a call for each
@@ -91,13 +92,14 @@ impl Api {
         Self {
             ec2: client!(aws_sdk_ec2),
             scaling: client!(aws_sdk_autoscaling),
-            balancing: client!(aws_sdk_elasticloadbalancingv2),
+            elb: client!(aws_sdk_elasticloadbalancingv2),
             iam: client!(aws_sdk_iam),
             dns: client!(aws_sdk_route53),
             config,
         }
     }
 
+    /// Returns the id of the credentials' account.
     pub async fn account(&self) -> Result<String> {
         Ok(send!(self.sts().get_caller_identity())?
             .account

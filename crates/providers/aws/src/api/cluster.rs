@@ -19,7 +19,7 @@ pub(crate) struct HostedZone {
     pub name: String,
 }
 
-/// Reaches one cluster's resources in its account, and remembers what one command has found.
+/// The clients for one cluster's account and region, and what the running command has found there.
 pub(crate) struct ClusterClient {
     pub api: Api,
     pub cluster_name: ClusterName,
@@ -27,7 +27,8 @@ pub(crate) struct ClusterClient {
     pub location: CloudLocation,
     /// The zone of the cluster's DNS records, once it has been looked up.
     pub zone: OnceCell<HostedZone>,
-    /// The properties of what was observed or created, by identity, with AWS's ids in them.
+    /// The properties of each of our resources that has been observed or created, with AWS's ids in
+    /// them. The key is the resource's kind and name, as a plan shows them.
     pub known: RefCell<HashMap<String, Value>>,
 }
 
@@ -58,14 +59,15 @@ impl ClusterClient {
         tags[tags::ID] == self.cluster_id.as_str()
     }
 
-    /// Stands in for the tags of a resource that can't have any, and is known to be ours in another
-    /// way.
+    /// Returns made-up ownership tags for a resource that can't have tags, and is known to be ours
+    /// in another way.
     pub fn implied_tags(&self, name: &str) -> Value {
         json!({ tags::ID: self.cluster_id, tags::RESOURCE: name })
     }
 }
 
-/// Connects at the first call, because the region and the id are in a lock that may not exist yet.
+/// Connects at the first call, because the region and the cluster's id are in a lockfile that may
+/// not exist yet.
 pub(crate) struct LazyClient {
     cluster_name: ClusterName,
     client: OnceCell<ClusterClient>,
@@ -81,7 +83,10 @@ impl LazyClient {
 
     pub async fn get(&self, lock: &Lockfile) -> Result<&ClusterClient> {
         let connect = async || {
-            let location = lock.location.clone().context("the lock names no region")?;
+            let location = lock
+                .location
+                .clone()
+                .context("the cluster's lockfile has no AWS region")?;
             let api = Api::connect(&location.region).await;
             anyhow::Ok(ClusterClient::new(
                 api,
@@ -91,7 +96,7 @@ impl LazyClient {
             ))
         };
         let client = self.client.get_or_try_init(connect).await?;
-        // It would take one cluster's resources for the other's.
+        // The client would otherwise mistake one cluster's resources for the other's.
         ensure!(
             client.cluster_id == lock.id,
             "the client of cluster id {} can't be used for {}",

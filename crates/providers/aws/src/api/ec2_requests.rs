@@ -5,10 +5,10 @@ use aws_sdk_ec2::types::{Filter, ResourceType, Tag, TagSpecification};
 use serde_json::Value;
 
 use crate::api::clients::Api;
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::tags;
 
-/// EC2 takes no more values in one call's filters.
+/// The most values that EC2 accepts in the filters of one call.
 pub(crate) const MAX_FILTER_VALUES: usize = 200;
 
 pub(crate) fn filter(name: &str, value: &str) -> Filter {
@@ -42,11 +42,11 @@ pub(crate) fn tags_for(kind: &str, want: &Value) -> TagSpecification {
 }
 
 impl Api {
-    /// Gives any resource of EC2 the wanted tags.
+    /// Changes the tags of any EC2 resource from those of `have` to those of `want`.
     pub async fn retag(&self, want: &Value, have: &Value) -> Result<()> {
-        let (set, dropped) = tags::changes(want, have);
-        if !dropped.is_empty() {
-            let keys = dropped
+        let tags::Changes { to_set, to_remove } = tags::changes(want, have);
+        if !to_remove.is_empty() {
+            let keys = to_remove
                 .into_iter()
                 .map(|key| Tag::builder().key(key).build())
                 .collect();
@@ -57,12 +57,12 @@ impl Api {
                     .set_tags(Some(keys))
             )?;
         }
-        if !set.is_null() {
+        if !to_set.is_null() {
             send!(
                 self.ec2
                     .create_tags()
                     .resources(have.text_or_empty("id"))
-                    .set_tags(Some(ec2_tags(&set)))
+                    .set_tags(Some(ec2_tags(&to_set)))
             )?;
         }
         Ok(())

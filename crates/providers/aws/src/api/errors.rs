@@ -1,10 +1,11 @@
-//! The errors of calls to AWS: what they tell the operator, and what they mean for a retry.
+//! The errors of calls to AWS: their messages and hints, and whether a call should be retried.
 
 use std::error::Error;
 use std::fmt;
 
 use anyhow::Result;
 use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
+use windlass_hint::{Hinted, hinted};
 use windlass_retry::Backoff;
 
 /// Each SDK crate, the name of its service, and the prefix of that service's actions in IAM
@@ -54,8 +55,8 @@ const THROTTLED: [&str; 5] = [
     "TooManyRequestsException",
 ];
 
-// Parts of error codes, and of messages in lower case. Auto Scaling and IAM give some causes only
-// in words.
+// The following lists hold parts of error codes, and parts of messages in lower case. Auto Scaling
+// and IAM report some causes only in their messages.
 const NOT_FOUND_CODES: [&str; 6] = [
     "NotFound",
     "NotAttached",
@@ -91,18 +92,18 @@ const IN_USE_CODES: [&str; 8] = [
     "TargetGroupAssociationLimit",
 ];
 
-/// The pauses between these add up to at least three seconds.
+/// How often [`relist`] runs a listing. The pauses in between add up to at least three seconds.
 const MAX_LISTINGS: u32 = 5;
 
 /// What a failed call means for its caller.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Fault {
-    /// The resource is gone, or so new that not all of AWS knows it.
+pub(crate) enum ErrorKind {
+    /// The resource has been deleted, or is so new that not every part of AWS knows it yet.
     NotFound,
     Exists,
     /// Something else holds the resource, or is changing it.
     InUse,
-    /// The call may have been carried out or not.
+    /// The reply was lost or is a server error, so the call may or may not have taken effect.
     MaybeApplied,
     Throttled,
     /// The credentials are missing or invalid, or don't allow the call.
@@ -110,12 +111,12 @@ pub(crate) enum Fault {
     Other,
 }
 
-impl Fault {
+impl ErrorKind {
     fn parse(action: &str, code: &str, message: &str) -> Self {
         let message = message.to_lowercase();
         let has = |text: &str, parts: &[&str]| parts.iter().any(|part| text.contains(part));
         if action == "ReleaseAddress" && code == "AuthFailure" {
-            // That is how EC2 says that a NAT gateway still has the address, also for a while after
+            // This is how EC2 says that a NAT gateway still has the address, even for a while after
             // the gateway's deletion.
             Self::InUse
         } else if DENIED.contains(&code) || BAD_CREDENTIALS.contains(&code) {
@@ -134,18 +135,20 @@ impl Fault {
     }
 }
 
-/// `permission` is the call's action as an IAM policy names it.
-fn hint(fault: Fault, code: &str, permission: &str) -> Option<String> {
-    let hint = match fault {
-        Fault::Denied if DENIED.contains(&code) => {
+/// Returns the operator's next move, if there is a known one. `permission` is the call's action as
+/// an IAM policy names it.
+fn hint(error_kind: ErrorKind, code: &str, permission: &str) -> Option<String> {
+    let hint = match error_kind {
+        ErrorKind::Denied if DENIED.contains(&code) => {
             &format!("allow {permission} for the identity that `aws sts get-caller-identity` shows")
         }
-        Fault::Denied => {
+        ErrorKind::Denied => {
             "sign in again, or set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         }
-        Fault::Throttled => "AWS is throttling this account; run the command again",
-        Fault::Other if code.ends_with("LimitExceeded") || code.starts_with("TooMany") => {
-            "the account has reached a quota; delete what it no longer needs, or raise it in Service Quotas"
+        ErrorKind::Throttled => "AWS is throttling this account; run the command again",
+        ErrorKind::Other if code.ends_with("LimitExceeded") || code.starts_with("TooMany") => {
+            "the account has reached a quota; delete what it no longer needs, or raise it in \
+             Service Quotas"
         }
         _ => return None,
     };
@@ -162,8 +165,10 @@ struct CallError {
     code: Option<String>,
     message: String,
     lacks_credentials: bool,
-    fault: Fault,
-    hint: Option<String>,
+    error_kind: ErrorKind,
+    /// `message` with its hint, if it has one. It is then this error's source, which is where
+    /// `Explanation` finds hints.
+    hinted_message: Option<Hinted>,
 }
 
 impl CallError {
@@ -189,12 +194,21 @@ impl CallError {
         let action = type_name.strip_suffix("Error").unwrap_or(type_name);
         let lacks_credentials =
             status.is_none() && causes.iter().any(|cause| cause.contains("credential"));
-        let fault = match error.code() {
-            _ if lacks_credentials => Fault::Denied,
-            Some(code) => Fault::parse(action, code, &message),
-            None => Fault::Other,
+        let error_kind = match error.code() {
+            _ if lacks_credentials => ErrorKind::Denied,
+            Some(code) => ErrorKind::parse(action, code, &message),
+            None => ErrorKind::Other,
         };
         let permission = format!("{policy_prefix}:{action}");
+        let hinted_message =
+            hint(error_kind, error.code().unwrap_or_default(), &permission).map(|hint| {
+                let text = if message.is_empty() {
+                    "AWS gave no details"
+                } else {
+                    &message
+                };
+                hinted(text, hint)
+            });
         Self {
             service,
             action,
@@ -202,8 +216,8 @@ impl CallError {
             code: error.code().map(str::to_owned),
             message,
             lacks_credentials,
-            fault,
-            hint: hint(fault, error.code().unwrap_or_default(), &permission),
+            error_kind,
+            hinted_message,
         }
     }
 }
@@ -212,26 +226,26 @@ impl fmt::Display for CallError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {} failed", self.service, self.action)?;
         match (&self.code, self.status) {
-            (Some(code), _) if self.message.is_empty() => write!(f, " with {code}")?,
-            (Some(code), _) => write!(f, " with {code}: {}", self.message)?,
-            (None, Some(status)) => write!(
-                f,
-                " with HTTP {status}: the reply can't be read: {}",
-                self.message
-            )?,
+            (Some(code), _) => write!(f, " with {code}")?,
+            (None, Some(status)) => write!(f, " with HTTP {status}: the reply can't be read")?,
             (None, None) if self.lacks_credentials => {
-                write!(f, ": there are no usable credentials: {}", self.message)?
+                f.write_str(": there are no usable credentials")?
             }
-            (None, None) => write!(f, ": no reply came: {}", self.message)?,
+            (None, None) => f.write_str(": no reply came")?,
         }
-        match &self.hint {
-            Some(hint) => write!(f, "\nhint: {hint}"),
-            None => Ok(()),
+        if self.hinted_message.is_none() && !self.message.is_empty() {
+            write!(f, ": {}", self.message)?;
         }
+        Ok(())
     }
 }
 
-impl Error for CallError {}
+impl Error for CallError {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        let message = self.hinted_message.as_ref()?;
+        Some(message)
+    }
+}
 
 /// Awaits a request. Its error names the service and the action.
 pub(crate) async fn call<T, E>(request: impl Future<Output = Result<T, SdkError<E>>>) -> Result<T>
@@ -243,26 +257,26 @@ where
         .map_err(|error| CallError::new(&error).into())
 }
 
-/// Takes the error of a call that was sent only once. Unless AWS has plainly refused the call, the
-/// fault becomes [`Fault::MaybeApplied`].
+/// Takes the error of a call that was sent only once, and reclassifies it as
+/// [`ErrorKind::MaybeApplied`] unless AWS has clearly rejected the call.
 pub(crate) fn mark_if_unsure(mut error: anyhow::Error) -> anyhow::Error {
     if let Some(failed) = error.downcast_mut::<CallError>() {
         let is_refusal = failed.code.is_some() && failed.status.is_some_and(|status| status < 500);
-        if !is_refusal && failed.fault == Fault::Other {
-            failed.fault = Fault::MaybeApplied;
-            failed.hint = None;
+        if !is_refusal && failed.error_kind == ErrorKind::Other {
+            failed.error_kind = ErrorKind::MaybeApplied;
+            failed.hinted_message = None;
         }
     }
     error
 }
 
-pub(crate) fn fault(error: &anyhow::Error) -> Fault {
+pub(crate) fn error_kind(error: &anyhow::Error) -> ErrorKind {
     error
         .downcast_ref::<CallError>()
-        .map_or(Fault::Other, |failed| failed.fault)
+        .map_or(ErrorKind::Other, |failed| failed.error_kind)
 }
 
-/// Whether a call has failed, with a reply or without one.
+/// Returns whether the error comes from a call to AWS, whether or not a reply came.
 pub(crate) fn is_call_error(error: &anyhow::Error) -> bool {
     error.downcast_ref::<CallError>().is_some()
 }
@@ -270,18 +284,18 @@ pub(crate) fn is_call_error(error: &anyhow::Error) -> bool {
 /// Turns the error for a resource that does not exist into `None`.
 pub(crate) fn if_found<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
-        Err(error) if fault(&error) == Fault::NotFound => Ok(None),
+        Err(error) if error_kind(&error) == ErrorKind::NotFound => Ok(None),
         result => result.map(Some),
     }
 }
 
-/// Runs a listing that reads each resource that it finds. It starts over if one of those is gone by
-/// then, since AWS goes on listing a deleted resource for a moment.
+/// Runs a listing that reads each resource that it finds. It starts over if one of them no longer
+/// exists, because AWS keeps listing a deleted resource for a moment.
 pub(crate) async fn relist<T>(listing: impl AsyncFn() -> Result<T>) -> Result<T> {
     let backoff = Backoff::with_attempts(MAX_LISTINGS);
     windlass_retry::retry(
         backoff,
-        |error| fault(error) == Fault::NotFound,
+        |error| error_kind(error) == ErrorKind::NotFound,
         || async { listing().await },
     )
     .await

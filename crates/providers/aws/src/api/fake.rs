@@ -1,5 +1,5 @@
-//! An AWS in memory, whose replies a test scripts. The SDK's own retries and parsers run against
-//! it.
+//! A fake AWS for unit tests, whose replies the test scripts. The SDK's own retries and parsers run
+//! against it.
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -22,7 +22,7 @@ pub(crate) const CLUSTER_ID: &str = "0101010101010101";
 /// An HTTP status and a body.
 pub(crate) type Reply = (u16, String);
 
-/// In place of a status: the connection fails, with the body as its cause.
+/// A reply with this status makes the connection fail, with the body as the cause.
 pub(crate) const NO_REPLY: u16 = 0;
 
 type Script = dyn FnMut(&str, &str) -> Reply + Send;
@@ -93,7 +93,7 @@ pub(crate) fn ec2_error(status: u16, code: &str) -> Reply {
     )
 }
 
-/// In the form of Auto Scaling, Elastic Load Balancing, IAM and STS.
+/// Returns a reply in the format of Auto Scaling, Elastic Load Balancing, IAM and STS.
 pub(crate) fn query_reply(action: &str, content: &str) -> Reply {
     (
         200,

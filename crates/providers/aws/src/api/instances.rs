@@ -28,17 +28,17 @@ pub(crate) async fn describe(api: &Api, filters: Vec<Filter>) -> Result<Vec<Inst
         .collect())
 }
 
-/// The cluster's instances that are starting or running.
+/// Lists the cluster's instances that are starting or running.
 pub(crate) async fn list(
     api: &Api,
     cluster: &ClusterId,
-    only: Option<Filter>,
+    extra_filter: Option<Filter>,
 ) -> Result<Vec<Instance>> {
     describe(
         api,
         [tagged(tags::ID, cluster.as_str()), in_states(&RUNNING)]
             .into_iter()
-            .chain(only)
+            .chain(extra_filter)
             .collect(),
     )
     .await
@@ -52,8 +52,8 @@ pub(crate) fn tag<'a>(instance: &'a Instance, key: &str) -> Option<&'a str> {
         .value()
 }
 
-/// Whether it is in an Auto Scaling group or is a surge node. One that was detached from its group
-/// is neither.
+/// Returns whether the instance is in an Auto Scaling group or is a surge node. An instance that
+/// somebody has detached from its group is neither.
 pub(crate) fn is_in_group_or_surge(instance: &Instance) -> bool {
     tag(instance, AUTO_SCALING_GROUP_TAG).is_some() || tag(instance, tags::SURGE).is_some()
 }

@@ -8,8 +8,11 @@ use futures::future::try_join_all;
 use serde_json::Value;
 
 use crate::api::cluster::ClusterClient;
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::tags;
+
+/// The most resources whose tags one call can read.
+pub(crate) const MAX_PER_CALL: usize = 20;
 
 /// Returns the tags of each resource, by its ARN.
 pub(crate) async fn read(
@@ -17,16 +20,16 @@ pub(crate) async fn read(
     arns: impl Iterator<Item = Option<String>>,
 ) -> Result<HashMap<String, Value>> {
     let arns: Vec<String> = arns.flatten().collect();
-    let some = async |arns: &[String]| {
+    let describe = async |arns: &[String]| {
         send!(
             client
                 .api
-                .balancing
+                .elb
                 .describe_tags()
                 .set_resource_arns(Some(arns.into()))
         )
     };
-    let pages = try_join_all(arns.chunks(20).map(some)).await?;
+    let pages = try_join_all(arns.chunks(MAX_PER_CALL).map(describe)).await?;
     Ok(pages
         .iter()
         .flat_map(|page| page.tag_descriptions())
@@ -43,25 +46,25 @@ pub(crate) fn elb_tags(all: &Value) -> Option<Vec<elb::Tag>> {
 }
 
 pub(crate) async fn retag(client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
-    let (set, dropped) = tags::changes(want, have);
-    if !dropped.is_empty() {
+    let tags::Changes { to_set, to_remove } = tags::changes(want, have);
+    if !to_remove.is_empty() {
         send!(
             client
                 .api
-                .balancing
+                .elb
                 .remove_tags()
                 .resource_arns(have.text_or_empty("id"))
-                .set_tag_keys(Some(dropped))
+                .set_tag_keys(Some(to_remove))
         )?;
     }
-    if !set.is_null() {
+    if !to_set.is_null() {
         send!(
             client
                 .api
-                .balancing
+                .elb
                 .add_tags()
                 .resource_arns(have.text_or_empty("id"))
-                .set_tags(elb_tags(&set))
+                .set_tags(elb_tags(&to_set))
         )?;
     }
     Ok(())

@@ -1,5 +1,5 @@
-//! One line of the log for each call to AWS. Requests hold user data and keys, so no line has a
-//! body or a header other than the request's id.
+//! Logs one line for each call to AWS. Requests hold user data and keys, so no line has a body, or
+//! any header but the request's id.
 
 use std::time::Duration;
 

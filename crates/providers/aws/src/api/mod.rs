@@ -1,13 +1,14 @@
 //! The SDK's clients, and the macros that send their requests.
 
-/// Sends a request.
+/// Sends a request, with the SDK's retries. Its error names the service and the action.
 macro_rules! send {
     ($request:expr) => {
         $crate::api::errors::call($request.send()).await
     };
 }
 
-/// Sends an EC2 request that has no token, and that a blind retry could therefore carry out twice.
+/// Sends an EC2 request without retries. It is for calls that have no idempotency token, which a
+/// retry could apply twice.
 macro_rules! send_once {
     ($request:expr) => {{
         let once =

@@ -1,12 +1,15 @@
+//! Tests the errors, retries and logs of calls to AWS.
+
 use std::collections::HashMap;
 
 use futures::future::try_join_all;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt as _;
+use windlass_protocol::Explanation;
 
 use super::fake;
 use super::fake::{ec2_error, query_error, query_reply};
-use crate::api::errors::{Fault, fault, if_found, relist};
+use crate::api::errors::{ErrorKind, error_kind, if_found, relist};
 
 #[tokio::test]
 async fn an_error_names_the_service_and_the_action() {
@@ -31,14 +34,19 @@ async fn an_error_names_the_service_and_the_action() {
     assert!(unreadable.to_string().starts_with(expected), "{unreadable}");
 
     let refused = send_once!(client.api.ec2.create_vpc()).unwrap_err();
-    let expected =
-        "EC2 CreateVpc failed with VpcLimitExceeded: No.\nhint: the account has reached a quota";
-    assert!(refused.to_string().starts_with(expected), "{refused}");
+    let refused = Explanation::of(&refused);
+    assert_eq!(
+        refused.summary(),
+        "EC2 CreateVpc failed with VpcLimitExceeded: No."
+    );
+    assert!(
+        refused.hints[0].starts_with("the account has reached a quota"),
+        "{refused}"
+    );
 
-    // Its words must not make it pass for a resource that is gone.
-    let denied = if_found(all!(client.api.scaling.describe_auto_scaling_groups()))
-        .unwrap_err()
-        .to_string();
+    // The words "not found" in the message must not hide a denial as a missing resource.
+    let denied = if_found(all!(client.api.scaling.describe_auto_scaling_groups())).unwrap_err();
+    let denied = Explanation::of(&denied).to_string();
     assert!(
         denied.starts_with("Auto Scaling DescribeAutoScalingGroups failed with AccessDenied"),
         "{denied}"
@@ -52,16 +60,16 @@ async fn an_error_names_the_service_and_the_action() {
 #[tokio::test]
 async fn a_call_that_is_sent_once_is_unsure_only_if_it_may_have_been_carried_out() {
     let cases = [
-        (ec2_error(500, "InternalError"), Fault::MaybeApplied),
-        ((502, "Bad Gateway".into()), Fault::MaybeApplied),
-        (ec2_error(503, "RequestLimitExceeded"), Fault::Throttled),
-        (ec2_error(403, "UnauthorizedOperation"), Fault::Denied),
-        (ec2_error(400, "InvalidVpc.Range"), Fault::Other),
+        (ec2_error(500, "InternalError"), ErrorKind::MaybeApplied),
+        ((502, "Bad Gateway".into()), ErrorKind::MaybeApplied),
+        (ec2_error(503, "RequestLimitExceeded"), ErrorKind::Throttled),
+        (ec2_error(403, "UnauthorizedOperation"), ErrorKind::Denied),
+        (ec2_error(400, "InvalidVpc.Range"), ErrorKind::Other),
     ];
     for (reply, expected) in cases {
         let client = fake::client(move |_, _| reply.clone()).await;
         let error = send_once!(client.api.ec2.create_vpc()).unwrap_err();
-        assert_eq!(fault(&error), expected, "{error}");
+        assert_eq!(error_kind(&error), expected, "{error}");
         assert!(
             error.to_string().starts_with("EC2 CreateVpc failed"),
             "{error}"
@@ -97,16 +105,19 @@ async fn many_calls_that_are_throttled_together_are_all_retried() {
 #[tokio::test]
 async fn a_listing_starts_over_if_one_of_its_resources_has_gone() {
     let mut is_listed = true;
-    let client = fake::client(move |action, _| match std::mem::take(&mut is_listed) {
-        true => query_error(
-            400,
-            "LoadBalancerNotFound",
-            "One or more load balancers not found",
-        ),
-        false => query_reply(action, ""),
+    let client = fake::client(move |action, _| {
+        if std::mem::take(&mut is_listed) {
+            query_error(
+                400,
+                "LoadBalancerNotFound",
+                "One or more load balancers not found",
+            )
+        } else {
+            query_reply(action, "")
+        }
     })
     .await;
-    relist(async || send!(client.api.balancing.describe_tags().resource_arns("a")))
+    relist(async || send!(client.api.elb.describe_tags().resource_arns("a")))
         .await
         .unwrap();
 }

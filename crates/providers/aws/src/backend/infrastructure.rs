@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
+use windlass_hint::hinted;
 use windlass_plan::{Action, Condition, Observed, Plan, Step};
 use windlass_provider::{
-    Disruptions, Infrastructure, Observation, PlanCheck, ProviderContext, Survey, SurveyRequest,
-    TerraformExport, TerraformRequest, cloud_labels_in_history, node_storage_in_store,
+    Disruptions, Infrastructure, InventoryRequest, Observation, PlanCheck, ProviderContext,
+    ResourceInventory, TerraformExport, TerraformRequest, cloud_labels_in_history,
+    node_storage_in_store,
 };
 use windlass_spec::Lockfile;
 use windlass_spec::aws::Aws;
@@ -30,7 +32,10 @@ impl AwsProvider {
         for url in [&store.to_string()].into_iter().chain(&lock.backup_store) {
             ensure!(
                 url.starts_with("s3://"),
-                "machines on AWS can't read the store {url}\nhint: use a bucket, as in --state s3://BUCKET"
+                hinted(
+                    format!("machines on AWS can't read the store {url}"),
+                    "use an S3 bucket, as in --state s3://BUCKET"
+                )
             );
         }
         let state = self.context.state();
@@ -50,6 +55,8 @@ impl AwsProvider {
         let (found, (instances, groups)) =
             tokio::try_join!(inventory::list(client), listing::with_groups(client))?;
         let machines = listing::machines(&instances, &groups, &found);
+        // A command may plan twice, and a resource that has gone since must not keep its id.
+        client.known.borrow_mut().clear();
         let resources = inventory::observed(client, found)?;
         let _ = self.is_observed.set(());
         Ok(Observation {
@@ -60,7 +67,8 @@ impl AwsProvider {
     }
 }
 
-/// A subnet with an id in the manifest is no longer desired, so the plan would delete one of ours.
+/// Fails if the manifest gives the id of a subnet that Windlass has created. A subnet with an id
+/// counts as shared, so the plan would delete the cluster's own.
 fn refuse_our_subnet_as_shared(aws: &Aws, resources: &[Observed]) -> Result<()> {
     let is_named_as_shared = |resource: &&Observed| {
         let id = resource.properties["id"].as_str();
@@ -68,19 +76,21 @@ fn refuse_our_subnet_as_shared(aws: &Aws, resources: &[Observed]) -> Result<()> 
             && aws.subnets.iter().any(|subnet| subnet.id.as_deref() == id)
     };
     if let Some(resource) = resources.iter().find(is_named_as_shared) {
-        bail!(
-            "{} is the cluster's own {}, and can't be borrowed\nhint: remove its id from the manifest",
-            resource.properties["id"],
-            resource.id
-        );
+        bail!(hinted(
+            format!(
+                "{} is the cluster's own {}, and can't be used as a shared subnet",
+                resource.properties["id"], resource.id
+            ),
+            "remove that id from spec.subnets"
+        ));
     }
     Ok(())
 }
 
 #[async_trait(?Send)]
 impl Infrastructure for AwsProvider {
-    async fn survey(&self, request: SurveyRequest<'_>) -> Result<Survey> {
-        let SurveyRequest {
+    async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory> {
+        let InventoryRequest {
             cluster,
             lock,
             agent,
@@ -105,7 +115,7 @@ impl Infrastructure for AwsProvider {
             BTreeSet::new()
         };
         tags::ownership::hide_foreign(&desired, resources, &history);
-        Ok(Survey {
+        Ok(ResourceInventory {
             desired,
             observation,
         })
@@ -126,12 +136,16 @@ impl Infrastructure for AwsProvider {
 
     async fn execute(&self, lock: &Lockfile, step: &Step, _: Option<&str>) -> Result<()> {
         let client = self.client.get(lock).await?;
-        // Another backend may have made the plan, and only an observation resolves its references.
-        let observe =
-            async || inventory::observed(client, inventory::list(client).await?).map(drop);
+        // Another process or backend may have made the plan, so the ids behind its references may
+        // not be known here yet.
+        let observe = async || {
+            inventory::observed(client, inventory::list(client).await?)?;
+            anyhow::Ok(())
+        };
         self.is_observed.get_or_try_init(observe).await?;
         let outcome = execution::execute(client, step).await;
-        // The roll that follows the plan must compare the machines with the new templates.
+        // The rolling update that follows the plan must compare the machines with the new
+        // templates.
         self.launch_templates.lock().await.take();
         outcome
     }
@@ -148,16 +162,20 @@ impl PlanCheck for AwsProvider {
             let Some(kind) = Kind::of(&step.resource) else {
                 continue;
             };
-            let fixed = driver_of(kind).fixed();
+            let immutable = driver_of(kind).immutable_properties();
             if let Some(change) = step
                 .changes
                 .iter()
-                .find(|change| fixed.contains(&change.path.as_str()))
+                .find(|change| immutable.contains(&change.path.as_str()))
             {
-                bail!(
-                    "AWS can't change {} so, and nothing was changed: {change}\nhint: set it back, or add another in its place",
-                    step.resource
-                );
+                bail!(hinted(
+                    format!(
+                        "AWS can't make this change to the existing {}, so nothing was changed: \
+                         {change}",
+                        step.resource
+                    ),
+                    "undo the change in the manifest, or add a new resource and remove this one"
+                ));
             }
         }
         Ok(())
@@ -172,7 +190,11 @@ impl Disruptions for AwsProvider {
             |path: &str| path == "vpc_zone_identifier" || path.starts_with("mixed.on_demand_");
         let is_disruptive = step.resource.kind == Kind::AutoScalingGroup
             && step.changes.iter().any(|change| rebalances(&change.path));
-        is_disruptive.then(|| step.resource.name.clone())
+        if is_disruptive {
+            Some(step.resource.name.clone())
+        } else {
+            None
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a rolling update asks of Auto Scaling groups.
+//! Implements the traits through which a rolling update lists, launches and terminates instances.
 
 use std::rc::Rc;
 
@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use serde_json::Value;
 use windlass_plan::{Desired, ResourceId};
 use windlass_provider::{
-    Bastion, Bastions, Machine, MachineSet, ScalingGroups, TerminateRequest, Vacancy,
+    Bastion, Bastions, Machine, MachineSet, ScalingGroups, Shortfall, TerminateRequest,
 };
 use windlass_spec::Lockfile;
 use windlass_state::documents;
@@ -71,8 +71,8 @@ impl ScalingGroups for AwsProvider {
         Some(listing::template(&template.properties))
     }
 
-    async fn vacancy(&self, lock: &Lockfile, group: &str) -> Result<Option<Vacancy>> {
-        listing::vacancy(self.client.get(lock).await?, group).await
+    async fn shortfall(&self, lock: &Lockfile, group: &str) -> Result<Option<Shortfall>> {
+        listing::shortfall(self.client.get(lock).await?, group).await
     }
 
     async fn launch_surge_node(&self, lock: &Lockfile, group: &str) -> Result<String> {

@@ -1,11 +1,12 @@
-//! What one command remembers about a cluster on AWS, and the small traits that only pass a call
-//! on.
+//! What one command remembers about a cluster on AWS, and the provider traits whose methods only
+//! call another module.
 
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use tokio::sync::{Mutex, OnceCell};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_plan::Plan;
 use windlass_protocol::PUBLIC_PORT;
 use windlass_provider::{
@@ -20,14 +21,15 @@ use crate::api::cluster::LazyClient;
 use crate::deletion::{controller_resources, persistent_volumes};
 use crate::lookups::images;
 use crate::model::CERTIFICATES_PORT;
-use crate::names::API;
+use crate::names::LoadBalancerFor;
 use crate::resources::driver::Found;
 use crate::resources::load_balancers;
 
 pub(super) struct AwsProvider {
     pub context: ProviderContext,
     pub client: LazyClient,
-    /// A rolling update lists the machines again and again, so these are read only once after each step of a plan.
+    /// A rolling update lists the machines again and again, so the templates are cached until the
+    /// next step of a plan is applied.
     pub launch_templates: Mutex<Option<Rc<[Found]>>>,
     /// This is set once the client knows the id of each resource.
     pub is_observed: OnceCell<()>,
@@ -55,7 +57,7 @@ impl ApiAccess for AwsProvider {
         let terminates_tls = aws
             .load_balancer
             .as_ref()
-            .is_some_and(|balancer| balancer.has_certificate);
+            .is_some_and(|load_balancer| load_balancer.has_certificate);
         Ok(ApiEndpoint {
             host: aws.api_name.clone().unwrap_or_default(),
             port: if terminates_tls {
@@ -67,17 +69,25 @@ impl ApiAccess for AwsProvider {
     }
 
     async fn find_host(&self, lock: &Lockfile) -> Result<String> {
+        // The listing has no tags, so only the name tells the API's load balancer from the
+        // bastions'.
+        let prefix = LoadBalancerFor::Api.name_prefix();
         load_balancers::list_by_name(self.client.get(lock).await?)
             .await?
             .into_iter()
-            .filter(|balancer| {
-                balancer
+            .filter(|load_balancer| {
+                load_balancer
                     .load_balancer_name()
-                    .is_some_and(|name| name.starts_with(API))
+                    .is_some_and(|name| name.starts_with(prefix))
             })
-            .max_by_key(|balancer| balancer.created_time)
-            .and_then(|balancer| balancer.dns_name)
-            .context("the API's balancer does not exist\nhint: apply the cluster first")
+            .max_by_key(|load_balancer| load_balancer.created_time)
+            .and_then(|load_balancer| load_balancer.dns_name)
+            .context_with_hint(|| {
+                hinted(
+                    "the API's load balancer does not exist",
+                    "run `windlass update cluster --yes` to create it",
+                )
+            })
     }
 
     async fn connect(&self, lock: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client> {

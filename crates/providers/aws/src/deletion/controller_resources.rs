@@ -1,5 +1,6 @@
-//! The load balancers that the cluster's controllers have made, with their target groups and
-//! security groups. They go only with the cluster, and only if they are provably its own.
+//! Finds the load balancers that the cluster's controllers have created for Services and Ingresses,
+//! with their target groups and security groups. Windlass deletes them only together with the
+//! cluster, and only if they provably belong to it.
 
 use std::collections::HashSet;
 
@@ -15,7 +16,7 @@ use crate::api::errors::if_found;
 use crate::api::{instances, load_balancer_tags};
 use crate::deletion::ownership::Evidence;
 use crate::kind::{Kind, is_one_of};
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::resources::vpc_contents;
 use crate::tags;
 
@@ -27,24 +28,25 @@ const KINDS: [Kind; 4] = [
     Kind::SecurityGroup,
 ];
 
-/// Where a cluster's controllers work.
+/// The network in which a cluster's controllers create resources.
 pub(crate) struct Network<'a> {
-    /// The name that they put into tags.
+    /// The cluster name that the controllers put into tags.
     pub cluster_name: &'a str,
-    /// The VPC that was made for the cluster, unless it uses a shared one.
+    /// The VPC that was created for the cluster, unless it uses a shared one.
     pub dedicated_vpc: Option<String>,
     pub dedicated_subnets: HashSet<String>,
 }
 
+/// Returns the ids of the resources of these kinds that are ours.
 fn ids_of(resources: &[Observed], kinds: &[Kind]) -> Vec<ResourceId> {
-    let ours = resources
-        .iter()
-        .filter(|one| one.condition == Condition::Sound && is_one_of(one.id.kind, kinds));
+    let ours = resources.iter().filter(|resource| {
+        resource.condition == Condition::Sound && is_one_of(resource.id.kind, kinds)
+    });
     ours.map(|resource| resource.id.clone()).collect()
 }
 
-/// Returns those that go with the cluster, each load balancer before its parts, and those that only
-/// look like its own.
+/// Returns the resources to delete with the cluster, and as `unproven` those that only look like
+/// the cluster's. Each load balancer is deleted before its target groups and security groups.
 pub(crate) async fn find(
     client: &ClusterClient,
     network: Network<'_>,
@@ -73,7 +75,7 @@ pub(crate) async fn find(
             .into_iter()
             .filter_map(|instance| instance.instance_id)
             .collect(),
-        has_namesake_instance: others
+        has_instance_with_same_cluster_name: others
             .iter()
             .any(|instance| instances::tag(instance, &tags::owned(name)).is_some()),
         other_instances: others
@@ -98,19 +100,19 @@ pub(crate) async fn find(
         }
     }
     let parts = ids_of(&found.resources, &[Kind::SecurityGroup, Kind::TargetGroup]);
-    for balancer in found.resources.iter_mut().filter(|resource| {
+    for load_balancer in found.resources.iter_mut().filter(|resource| {
         is_one_of(
             resource.id.kind,
             &[Kind::LoadBalancer, Kind::ClassicLoadBalancer],
         )
     }) {
-        balancer.needs.extend(parts.clone());
+        load_balancer.needs.extend(parts.clone());
     }
     Ok(found)
 }
 
-/// Adds them to what goes with the cluster: after its machines, which would make them again, and
-/// before its network.
+/// Adds the controllers' resources to a deletion. They are deleted after the cluster's machines,
+/// whose controllers would create them again, and before its network.
 pub(crate) async fn add(client: &ClusterClient, observation: &mut Observation) -> Result<()> {
     let resources = &mut observation.resources;
     let aws_id = |id: &ResourceId| client.known.borrow().get(&id.to_string())?.text("id");
@@ -142,7 +144,8 @@ pub(crate) async fn add(client: &ClusterClient, observation: &mut Observation) -
     for resource in resources.iter_mut() {
         match Kind::of(&resource.id) {
             Some(Kind::AutoScalingGroup) => resource.needs.extend(ids_of(&found.resources, &KINDS)),
-            // The cloud controller lets its groups into ours.
+            // The cloud controller adds rules to our security groups that refer to its own, so ours
+            // must be deleted first.
             Some(Kind::SecurityGroup) => resource
                 .needs
                 .extend(ids_of(&found.resources, &[Kind::SecurityGroup])),
@@ -154,8 +157,9 @@ pub(crate) async fn add(client: &ClusterClient, observation: &mut Observation) -
     Ok(())
 }
 
-/// Gives the cluster's id to those that a deletion's plan has and that lack it. The evidence for
-/// them goes with the instances, so a deletion that was interrupted could otherwise never finish.
+/// Tags the controllers' resources in a deletion's plan with the cluster's id, if they lack it. The
+/// evidence that they belong to the cluster is lost with its instances, so an interrupted deletion
+/// could otherwise never finish.
 pub(crate) async fn tag_with_cluster_id(client: &ClusterClient, plan: &Plan) -> Result<()> {
     let cluster_id = client.cluster_id.as_str();
     for step in plan
@@ -172,25 +176,21 @@ pub(crate) async fn tag_with_cluster_id(client: &ClusterClient, plan: &Plan) -> 
         let have = json!({ "id": id });
         let tagged = match Kind::of(&step.resource) {
             Some(Kind::SecurityGroup) => client.api.retag(&want, &have).await,
-            Some(Kind::ClassicLoadBalancer) => {
-                let tag = aws_sdk_elasticloadbalancing::types::Tag::builder()
-                    .key(MADE_BY)
-                    .value(cluster_id)
-                    .build()?;
-                send!(
-                    client
-                        .api
-                        .classic_balancing()
-                        .add_tags()
-                        .load_balancer_names(id)
-                        .tags(tag)
-                )
-                .map(drop)
-            }
+            Some(Kind::ClassicLoadBalancer) => tag_classic_load_balancer(client, id).await,
             _ => load_balancer_tags::retag(client, &want, &have).await,
         };
         if_found(tagged)
             .with_context(|| format!("can't tag {} with the cluster's id", step.resource))?;
     }
+    Ok(())
+}
+
+async fn tag_classic_load_balancer(client: &ClusterClient, name: &str) -> Result<()> {
+    let tag = aws_sdk_elasticloadbalancing::types::Tag::builder()
+        .key(MADE_BY)
+        .value(client.cluster_id.as_str())
+        .build()?;
+    let classic = client.api.classic_elb();
+    send!(classic.add_tags().load_balancer_names(name).tags(tag))?;
     Ok(())
 }

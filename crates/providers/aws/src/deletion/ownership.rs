@@ -1,9 +1,10 @@
 //! Decides which load balancers, target groups and security groups the cluster's own controllers
-//! have made.
+//! have created. A wrong "yes" here deletes somebody else's load balancer.
 //!
 //! Controllers tag them with the cluster's name, and another cluster may have that name too. The
 //! load balancer controller also adds the cluster's id. The cloud controller has no setting for
-//! that, so what it makes needs other evidence.
+//! that, so its resources need other evidence: the instances that they send traffic to, or the
+//! network that they are in.
 
 use std::collections::HashSet;
 
@@ -14,7 +15,7 @@ use windlass_addons::MADE_BY;
 use crate::resources::vpc_contents::{Candidate, has_cluster_name};
 use crate::tags;
 
-/// What is known of the cluster and of its VPC.
+/// What is known about the cluster and its VPC.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Evidence {
     /// The name that the cluster's controllers put into tags.
@@ -24,34 +25,34 @@ pub(super) struct Evidence {
     pub our_subnets: HashSet<String>,
     pub our_instances: HashSet<String>,
     pub other_instances: HashSet<String>,
-    /// One of `other_instances` is tagged with the cluster's name.
-    pub has_namesake_instance: bool,
+    /// Whether one of `other_instances` is tagged with the cluster's name.
+    pub has_instance_with_same_cluster_name: bool,
 }
 
 /// `Err` says why a resource can't be counted as the cluster's.
 pub(super) type Verdict = Result<(), String>;
 
 impl Evidence {
-    /// Returns each candidate that looks as if the cluster's controllers had made it, with its
-    /// verdict.
+    /// Returns each candidate whose tags suggest that the cluster's controllers have created it,
+    /// with its verdict. Load balancers are judged first, because their parts depend on the result.
     pub fn judge<'a>(&self, all: &'a [Candidate]) -> Vec<(&'a Candidate, Verdict)> {
         let looks_ours = |candidate: &&Candidate| {
             let tags = &candidate.tags;
             tags[tags::ID].is_null()
                 && (tags[MADE_BY] == self.id || has_cluster_name(tags, &self.name))
         };
-        let (balancers, parts): (Vec<_>, Vec<_>) = all
+        let (load_balancers, parts): (Vec<_>, Vec<_>) = all
             .iter()
             .filter(looks_ours)
-            .partition(|one| one.is_load_balancer());
-        let mut verdicts: Vec<_> = balancers
+            .partition(|candidate| candidate.is_load_balancer());
+        let mut verdicts: Vec<_> = load_balancers
             .into_iter()
-            .map(|one| (one, self.verdict(one, all, false)))
+            .map(|candidate| (candidate, self.verdict(candidate, all, false)))
             .collect();
         let proven: HashSet<&String> = verdicts
             .iter()
             .filter(|(_, verdict)| verdict.is_ok())
-            .map(|(balancer, _)| &balancer.id)
+            .map(|(load_balancer, _)| &load_balancer.id)
             .collect();
         for part in parts {
             let users: Vec<&Candidate> = all
@@ -70,6 +71,7 @@ impl Evidence {
         verdicts
     }
 
+    /// `is_part_of_ours` says that load balancers use the candidate, and that all of them are ours.
     fn verdict(&self, candidate: &Candidate, all: &[Candidate], is_part_of_ours: bool) -> Verdict {
         match candidate.tags[MADE_BY].as_str() {
             Some(id) if id == self.id => return Ok(()),
@@ -97,7 +99,7 @@ impl Evidence {
                 .subnets
                 .iter()
                 .all(|id| self.our_subnets.contains(id));
-        if self.has_namesake(all) {
+        if self.has_cluster_with_same_name(all) {
             Err(
                 "it has only the cluster's name, and another cluster of that name uses this VPC"
                     .into(),
@@ -105,19 +107,23 @@ impl Evidence {
         } else if self.owns_vpc || in_our_subnets {
             Ok(())
         } else {
-            Err("it has only the cluster's name, is in a shared VPC, and serves none of the cluster's instances".into())
+            Err(
+                "it has only the cluster's name, is in a shared VPC, and serves none of the \
+                     cluster's instances"
+                    .into(),
+            )
         }
     }
 
-    /// Another cluster may use our network as a shared one, and then being in that network proves
-    /// nothing.
-    fn has_namesake(&self, all: &[Candidate]) -> bool {
+    /// Returns whether another cluster with our name uses the VPC. It may use our network as a
+    /// shared one, and being in that network then proves nothing.
+    fn has_cluster_with_same_name(&self, all: &[Candidate]) -> bool {
         let has_other_id = |tags: &Value| {
             [tags::ID, MADE_BY]
                 .iter()
                 .any(|key| tags[key].is_string() && tags[key] != self.id)
         };
-        self.has_namesake_instance
+        self.has_instance_with_same_cluster_name
             || all.iter().any(|candidate| {
                 has_cluster_name(&candidate.tags, &self.name) && has_other_id(&candidate.tags)
             })
@@ -163,7 +169,7 @@ mod tests {
         }
     }
 
-    /// The ids of those that are deleted, and of those that are only listed.
+    /// Returns the ids of the candidates that are deleted, and of those that are only listed.
     fn outcome(evidence: &Evidence, all: &[Candidate]) -> [String; 2] {
         [true, false].map(|is_proven| {
             let verdicts = evidence
@@ -254,7 +260,7 @@ mod tests {
         assert_eq!(
             outcome(
                 &Evidence {
-                    has_namesake_instance: true,
+                    has_instance_with_same_cluster_name: true,
                     ..dedicated_vpc.clone()
                 },
                 &all

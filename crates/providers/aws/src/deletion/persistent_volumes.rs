@@ -1,5 +1,5 @@
 //! The EBS volumes behind PersistentVolumes. They hold users' data, so they outlive the cluster
-//! unless a flag says otherwise.
+//! unless it is deleted with `--delete-volumes`.
 
 use std::collections::BTreeMap;
 
@@ -17,12 +17,12 @@ use crate::kind::Kind;
 use crate::reconcile::execution;
 use crate::tags;
 
-// The EBS CSI driver sets these on each volume that it makes.
+// The EBS CSI driver sets these tags on each volume that it creates.
 const CLAIM_NAMESPACE: &str = "kubernetes.io/created-for/pvc/namespace";
 const CLAIM_NAME: &str = "kubernetes.io/created-for/pvc/name";
 const VOLUME_NAME: &str = "CSIVolumeName";
 
-/// The tags of each matching volume, by its id.
+/// Returns the tags of each matching volume, by its id.
 async fn describe(client: &ClusterClient, filters: Vec<Filter>) -> Result<BTreeMap<String, Value>> {
     let listed = all!(client.api.ec2.describe_volumes().set_filters(Some(filters)))?;
     let existing = listed.iter().filter(|disk| {
@@ -44,17 +44,18 @@ fn claim(tags: &Value) -> Option<String> {
     ))
 }
 
-/// The volumes that have the cluster's id, or only `cluster_name`, and those that its API names in
-/// `in_api`.
+/// Lists the volumes that are tagged with the cluster's id or only with `cluster_name`, and those
+/// that its PersistentVolumes name in `in_api`.
 ///
-/// One of `in_api` is proven if the cluster's driver has provisioned it. Such a PersistentVolume
-/// may have been copied from another cluster, so its volume's tags must not say otherwise.
+/// A volume of `in_api` is proven to be the cluster's if the cluster's driver has provisioned it.
+/// The PersistentVolume may have been copied from another cluster, so the volume's tags must not
+/// name another.
 pub(crate) async fn list(
     client: &ClusterClient,
     cluster_name: &str,
     in_api: &[Volume],
 ) -> Result<Vec<Volume>> {
-    let (mut found, named) = tokio::try_join!(
+    let (mut found, with_cluster_name) = tokio::try_join!(
         describe(client, vec![tagged(MADE_BY, client.cluster_id.as_str())]),
         describe(
             client,
@@ -65,15 +66,15 @@ pub(crate) async fn list(
         ),
     )?;
     found.extend(
-        named
+        with_cluster_name
             .into_iter()
             .filter(|(_, tags)| tags[MADE_BY].is_null()),
     );
-    for some in in_api.chunks(MAX_FILTER_VALUES) {
+    for batch in in_api.chunks(MAX_FILTER_VALUES) {
         found.extend(
             describe(
                 client,
-                vec![any_of("volume-id", some.iter().map(|volume| &volume.id))],
+                vec![any_of("volume-id", batch.iter().map(|volume| &volume.id))],
             )
             .await?,
         );
@@ -100,7 +101,8 @@ pub(crate) async fn list(
     Ok(found.into_iter().map(volume).collect())
 }
 
-/// Lets [`list`] find a volume, and prove whose it is, once the cluster's API has gone.
+/// Tags a volume so that [`list`] can find it, and prove whose it is, after the cluster's API has
+/// been deleted.
 pub(crate) async fn tag_with_cluster_id(client: &ClusterClient, volume: &Volume) -> Result<()> {
     let mut want = json!({ "tags": { MADE_BY: client.cluster_id } });
     if let Some((namespace, name)) = volume
@@ -111,7 +113,8 @@ pub(crate) async fn tag_with_cluster_id(client: &ClusterClient, volume: &Volume)
         want["tags"][CLAIM_NAMESPACE] = json!(namespace);
         want["tags"][CLAIM_NAME] = json!(name);
     }
-    if_found(client.api.retag(&want, &json!({ "id": volume.id })).await).map(drop)
+    if_found(client.api.retag(&want, &json!({ "id": volume.id })).await)?;
+    Ok(())
 }
 
 /// Fails if the volume exists and lacks the cluster's id. Removing that tag is how an operator
@@ -131,9 +134,9 @@ async fn require_ours(client: &ClusterClient, volume: &Volume) -> Result<()> {
 
 pub(crate) async fn delete(client: &ClusterClient, volume: &Volume) -> Result<()> {
     require_ours(client, volume).await?;
-    // As a step, the deletion waits for an instance that is terminating to let go of the volume.
-    let doomed = Observed::new(Kind::Volume.id(&volume.id), json!({ "id": volume.id }));
-    for step in windlass_plan::plan(&[], &[doomed])?.steps {
+    // As a step of a plan, the deletion waits for a terminating instance to detach the volume.
+    let to_delete = Observed::new(Kind::Volume.id(&volume.id), json!({ "id": volume.id }));
+    for step in windlass_plan::plan(&[], &[to_delete])?.steps {
         execution::execute(client, &step).await?;
     }
     Ok(())

@@ -4,18 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_spec::Architecture;
 use windlass_spec::aws::Aws;
 
 use crate::api::cluster::ClusterClient;
 use crate::api::ec2_requests::filter;
 use crate::api::errors::if_found;
+use crate::model::Ami;
 
 const AMAZON: &str = "137112412989";
 
 const CANONICAL: &str = "099720109477";
 
-/// The names by which kOps' users know the makers of images.
+/// The short names that kOps has for the publishers of images, and their account ids.
 const OWNERS: [(&str, &str); 8] = [
     ("amazon", AMAZON),
     ("debian", "136693071363"),
@@ -27,10 +29,12 @@ const OWNERS: [(&str, &str); 8] = [
     ("ubuntu", CANONICAL),
 ];
 
+/// The forms of `spec.image`.
 pub(crate) enum Image<'a> {
     Id(&'a str),
+    /// The name of an SSM parameter that holds the image's id.
     Parameter(&'a str),
-    /// The newest of this owner and name.
+    /// The newest image with this owner and name.
     Named(&'a str, &'a str),
 }
 
@@ -40,7 +44,8 @@ impl<'a> Image<'a> {
             (Some(parameter), _) => Self::Parameter(parameter),
             (None, None) if text.starts_with("ami-") => Self::Id(text),
             (None, None) => Self::Named("self", text),
-            // Canonical's own names start with the word that stands for it.
+            // The names of Canonical's images themselves start with `ubuntu/`, so that prefix
+            // stays.
             (None, Some(("ubuntu", rest))) if rest.starts_with("images") => {
                 Self::Named(CANONICAL, text)
             }
@@ -53,8 +58,8 @@ impl<'a> Image<'a> {
         }
     }
 
-    /// A publisher has another account in each partition. The catalog and `OWNERS` name those of
-    /// the commercial one.
+    /// Replaces the owner with the publisher's account in this partition. The catalog and `OWNERS`
+    /// name the accounts of the commercial partition.
     pub fn in_partition(self, partition: &str) -> Self {
         match (self, partition) {
             (Self::Named(CANONICAL, name), "aws-cn") => Self::Named("837727238323", name),
@@ -73,65 +78,58 @@ pub(crate) fn aws_name(architecture: Architecture) -> &'static str {
     }
 }
 
-/// Returns each image's id and root device, by the name that the manifest gives it.
-pub(crate) async fn look_up(
-    client: &ClusterClient,
-    aws: &Aws,
-) -> Result<BTreeMap<String, (String, String)>> {
-    let one = async |text: &String| {
-        let request = client.api.ec2.describe_images().include_deprecated(true);
-        let request = match Image::parse(text).in_partition(client.location.partition().0) {
-            Image::Id(id) => request.image_ids(id),
-            Image::Named(owner, name) => request.owners(owner).filters(filter("name", name)),
-            Image::Parameter(name) => {
-                let answer = send!(client.api.ssm().get_parameter().name(name));
-                request.image_ids(
-                    answer
-                        .with_context(|| format!("can't read {text}"))?
-                        .parameter
-                        .and_then(|parameter| parameter.value)
-                        .unwrap_or_default(),
-                )
-            }
-        };
-        let newest = if_found(all!(request))?
-            .into_iter()
-            .flatten()
-            .max_by(|a, b| a.creation_date.cmp(&b.creation_date));
-        let image = newest.with_context(|| {
-            format!(
-                "{} has no image {text}\nhint: set each group's spec.image",
-                client.location.region
-            )
-        })?;
-        let built_for = image
-            .architecture()
-            .map_or("", |architecture| architecture.as_str());
-        for group in aws.groups.iter().filter(|group| group.image == *text) {
-            let needed = aws_name(group.architecture);
-            ensure!(
-                built_for == needed,
-                "group {}: the image {text} is for {built_for}, and {} is {needed}",
-                group.name,
-                group.machine_type
-            );
-        }
-        Ok((
-            text.clone(),
-            (
-                image.image_id.unwrap_or_default(),
-                image.root_device_name.unwrap_or_default(),
-            ),
-        ))
-    };
+/// Returns each group's image, by the name that the manifest gives it.
+pub(crate) async fn look_up(client: &ClusterClient, aws: &Aws) -> Result<BTreeMap<String, Ami>> {
     let names: BTreeSet<&String> = aws.groups.iter().map(|group| &group.image).collect();
-    Ok(try_join_all(names.into_iter().map(one))
-        .await?
-        .into_iter()
-        .collect())
+    let images = try_join_all(names.iter().map(|name| look_up_one(client, aws, name))).await?;
+    Ok(names.into_iter().cloned().zip(images).collect())
 }
 
-/// The name of an image that is given by its id.
+/// Finds one image, and checks that it suits the machine type of each group that uses it.
+async fn look_up_one(client: &ClusterClient, aws: &Aws, image_name: &str) -> Result<Ami> {
+    let request = client.api.ec2.describe_images().include_deprecated(true);
+    let request = match Image::parse(image_name).in_partition(client.location.partition().0) {
+        Image::Id(id) => request.image_ids(id),
+        Image::Named(owner, name) => request.owners(owner).filters(filter("name", name)),
+        Image::Parameter(name) => {
+            let reply = send!(client.api.ssm().get_parameter().name(name))
+                .with_context(|| format!("can't read the image's id from {image_name}"))?;
+            let id = reply.parameter.and_then(|parameter| parameter.value);
+            request.image_ids(id.unwrap_or_default())
+        }
+    };
+    let newest = if_found(all!(request))?
+        .unwrap_or_default()
+        .into_iter()
+        .max_by(|a, b| a.creation_date.cmp(&b.creation_date));
+    let image = newest.context_with_hint(|| {
+        hinted(
+            format!(
+                "region {} has no image {image_name}",
+                client.location.region
+            ),
+            "set each group's spec.image to an image of this region",
+        )
+    })?;
+    let built_for = image
+        .architecture()
+        .map_or("", |architecture| architecture.as_str());
+    for group in aws.groups.iter().filter(|group| group.image == image_name) {
+        let needed = aws_name(group.architecture);
+        ensure!(
+            built_for == needed,
+            "group {}: the image {image_name} is for {built_for}, and {} is {needed}",
+            group.name,
+            group.machine_type
+        );
+    }
+    Ok(Ami {
+        id: image.image_id.unwrap_or_default(),
+        root_device: image.root_device_name.unwrap_or_default(),
+    })
+}
+
+/// Returns the name of an image that is given by its id.
 pub(crate) async fn image_name(client: &ClusterClient, image: &str) -> Result<Option<String>> {
     let Image::Id(id) = Image::parse(image) else {
         return Ok(None);
@@ -143,7 +141,7 @@ pub(crate) async fn image_name(client: &ClusterClient, image: &str) -> Result<Op
         .include_deprecated(true)
         .image_ids(id);
     Ok(if_found(all!(request))?
+        .unwrap_or_default()
         .into_iter()
-        .flatten()
         .find_map(|image| image.name))
 }

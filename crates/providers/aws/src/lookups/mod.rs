@@ -1,10 +1,11 @@
-//! What the cluster uses and does not own. It is looked up and checked, and never changed.
+//! Finds the resources that the cluster uses and does not own. They are checked, and never changed.
 
 pub(crate) mod dns_zone;
 pub(crate) mod images;
 pub(crate) mod shared_vpc;
 
 use anyhow::{Result, ensure};
+use windlass_hint::hinted;
 use windlass_spec::aws::Aws;
 
 use crate::api::cluster::ClusterClient;
@@ -22,8 +23,10 @@ pub(crate) async fn look_up(client: &ClusterClient, aws: &Aws) -> Result<Lookups
     {
         ensure!(
             name.ends_with(&format!(".{}", zone.name)),
-            "the API's name {name} is not in the zone {}\nhint: set spec.masterPublicName",
-            zone.name
+            hinted(
+                format!("the API's DNS name {name} is not in the zone {}", zone.name),
+                "set spec.masterPublicName to a name in that zone"
+            )
         );
     }
     let zone = zone.map(|zone| zone.id.clone()).unwrap_or_default();

@@ -1,13 +1,14 @@
 //! Checks that a shared VPC has the subnets and security groups that the manifest names.
 
 use anyhow::{Context, Result, ensure};
+use windlass_hint::hinted;
 use windlass_spec::aws::{Aws, SubnetKind};
 
 use crate::api::cluster::ClusterClient;
 use crate::api::ec2_requests::filter;
-use crate::properties::Read;
+use crate::properties::Properties;
 
-/// Whether a subnet of ours routes to the gateway of a shared VPC.
+/// Returns whether a subnet that Windlass creates routes to the internet gateway of a shared VPC.
 pub(crate) fn needs_gateway(aws: &Aws) -> bool {
     aws.location.network_id.is_some()
         && aws.subnets.iter().any(|subnet| {
@@ -15,17 +16,18 @@ pub(crate) fn needs_gateway(aws: &Aws) -> bool {
         })
 }
 
-/// Returns the id of a shared VPC's gateway, if one is needed.
+/// Checks the shared VPC, and returns the id of its internet gateway. The id is empty if the VPC is
+/// not shared or has no gateway.
 pub(super) async fn check(client: &ClusterClient, aws: &Aws) -> Result<String> {
     let Some(vpc) = &aws.location.network_id else {
         return Ok(String::new());
     };
     let ec2 = &client.api.ec2;
-    let inside = || filter("vpc-id", vpc);
+    let in_vpc = || filter("vpc-id", vpc);
     let (vpcs, subnets, groups, gateways) = tokio::try_join!(
-        async { all!(ec2.describe_vpcs().filters(inside())) },
-        async { all!(ec2.describe_subnets().filters(inside())) },
-        async { all!(ec2.describe_security_groups().filters(inside())) },
+        async { all!(ec2.describe_vpcs().filters(in_vpc())) },
+        async { all!(ec2.describe_subnets().filters(in_vpc())) },
+        async { all!(ec2.describe_security_groups().filters(in_vpc())) },
         async {
             all!(
                 ec2.describe_internet_gateways()
@@ -35,8 +37,10 @@ pub(super) async fn check(client: &ClusterClient, aws: &Aws) -> Result<String> {
     )?;
     ensure!(
         !vpcs.is_empty(),
-        "{} has no VPC {vpc}\nhint: correct spec.networkID",
-        client.location.region
+        hinted(
+            format!("region {} has no VPC {vpc}", client.location.region),
+            "correct spec.networkID"
+        )
     );
     for (subnet, id) in aws
         .subnets
@@ -46,7 +50,8 @@ pub(super) async fn check(client: &ClusterClient, aws: &Aws) -> Result<String> {
         let found = subnets
             .iter()
             .find(|candidate| candidate.subnet_id.as_ref() == Some(id));
-        let found = found.with_context(|| format!("subnet {}: {vpc} has no {id}", subnet.name))?;
+        let found = found
+            .with_context(|| format!("subnet {}: VPC {vpc} has no subnet {id}", subnet.name))?;
         let zone = found.availability_zone().unwrap_or_default();
         let range = found.cidr_block().unwrap_or_default();
         ensure!(
@@ -54,7 +59,8 @@ pub(super) async fn check(client: &ClusterClient, aws: &Aws) -> Result<String> {
                 && subnet
                     .range
                     .is_none_or(|wanted| wanted.to_string() == range),
-            "subnet {}: {id} is {range} in {zone}, and the manifest says otherwise",
+            "subnet {}: {id} has the CIDR {range} and is in {zone}, which does not match the \
+             manifest",
             subnet.name
         );
     }
@@ -67,7 +73,7 @@ pub(super) async fn check(client: &ClusterClient, aws: &Aws) -> Result<String> {
         {
             ensure!(
                 groups.iter().any(|listed| listed.group_id() == Some(&id)),
-                "group {}: {vpc} has no security group {id}",
+                "group {}: VPC {vpc} has no security group {id}",
                 group.name
             );
         }
@@ -77,7 +83,10 @@ pub(super) async fn check(client: &ClusterClient, aws: &Aws) -> Result<String> {
         .find_map(|gateway| gateway.internet_gateway_id);
     ensure!(
         gateway.is_some() || !needs_gateway(aws),
-        "{vpc} has no internet gateway\nhint: attach one, or set each public subnet's egress to External"
+        hinted(
+            format!("VPC {vpc} has no internet gateway"),
+            "attach one, or set each public subnet's egress to External"
+        )
     );
     Ok(gateway.unwrap_or_default())
 }

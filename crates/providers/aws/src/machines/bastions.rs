@@ -10,9 +10,9 @@ use aws_sdk_elasticloadbalancingv2::types::{
 use windlass_provider::{Bastion, BastionProblem};
 
 use crate::api::cluster::ClusterClient;
-use crate::api::errors::{Fault, fault};
+use crate::api::errors::{ErrorKind, error_kind};
 use crate::machines::listing;
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::resources::driver::Found;
 use crate::{names, tags};
 
@@ -32,7 +32,7 @@ pub(crate) async fn list(client: &ClusterClient, templates: &[Found]) -> Result<
             bastions.push(Bastion {
                 name: name.into(),
                 group: group_name.into(),
-                made_with: listing::settings(instance),
+                launched_with: listing::settings(instance),
                 template: templates.get(group_name).cloned().unwrap_or_default(),
                 problem: health.as_ref().and_then(|health| problem(health.get(name))),
             });
@@ -42,12 +42,13 @@ pub(crate) async fn list(client: &ClusterClient, templates: &[Found]) -> Result<
     Ok(bastions)
 }
 
-/// By instance, in the cluster's own target group. `None` if that can't tell whether a bastion
-/// works.
+/// Returns the health of each instance in the cluster's own target group, by id. It returns `None`
+/// if the target group can't tell whether a bastion works.
 async fn target_health(
     client: &ClusterClient,
     group: &AutoScalingGroup,
 ) -> Result<Option<HashMap<String, TargetHealth>>> {
+    // A group may also have external target groups, and Auto Scaling lists only their ARNs.
     let end_of_name = format!("{}/", names::load_balancer_suffix(&client.cluster_id));
     let Some(arn) = group
         .target_group_arns()
@@ -66,13 +67,15 @@ async fn target_health(
     match send!(
         client
             .api
-            .balancing
+            .elb
             .describe_target_health()
             .target_group_arn(arn)
     ) {
-        Err(error) if matches!(fault(&error), Fault::Denied | Fault::NotFound) => Ok(None),
-        answer => {
-            let targets = answer?
+        Err(error) if matches!(error_kind(&error), ErrorKind::Denied | ErrorKind::NotFound) => {
+            Ok(None)
+        }
+        reply => {
+            let targets = reply?
                 .target_health_descriptions
                 .unwrap_or_default()
                 .into_iter();
@@ -91,7 +94,7 @@ fn problem(health: Option<&TargetHealth>) -> Option<BastionProblem> {
     };
     match health.state()? {
         TargetHealthStateEnum::Healthy => None,
-        // The load balancer has no subnet in its zone, so it never checks it.
+        // The load balancer has no subnet in the bastion's zone, so it never checks the bastion.
         _ if health.reason() == Some(&TargetHealthReasonEnum::NotInUse) => None,
         state => Some(BastionProblem::Unhealthy {
             state: state.to_string(),

@@ -3,29 +3,35 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use aws_sdk_autoscaling::types::{AutoScalingGroup, Instance as Member};
+use aws_sdk_autoscaling::types::{AutoScalingGroup, Instance as Member, LifecycleState};
 use aws_sdk_ec2::types::Instance;
 use serde_json::{Value, json};
-use windlass_provider::{InGroup, Machine, Vacancy, VacancyCause};
+use windlass_provider::{InGroup, Machine, Shortfall, ShortfallCause};
 use windlass_spec::Role;
 
 use crate::api::cluster::ClusterClient;
 use crate::api::instances;
 use crate::api::instances::{is_in_group_or_surge, tag};
 use crate::kind::Kind;
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::resources::auto_scaling_groups;
 use crate::resources::driver::Found;
 use crate::tags;
 
-fn made_with(machine: &str, image: Option<&str>) -> Value {
-    let (kind, settings) = machine.split_once(' ').unwrap_or_default();
-    json!({ "spec.machineType": kind, "spec.image": image, "the launch template's other settings": settings })
+/// Returns launch settings in the form that a plan shows. `machine_tag` is the value of the tag
+/// [`tags::MACHINE`].
+fn launched_with(machine_tag: &str, image: Option<&str>) -> Value {
+    let (machine_type, settings) = machine_tag.split_once(' ').unwrap_or_default();
+    json!({
+        "spec.machineType": machine_type,
+        "spec.image": image,
+        "the launch template's other settings": settings,
+    })
 }
 
-/// What an instance was launched with, in the form of [`template`].
+/// Returns what an instance was launched with, in the form of [`template`].
 pub(crate) fn settings(instance: &Instance) -> Value {
-    made_with(
+    launched_with(
         tag(instance, tags::MACHINE).unwrap_or_default(),
         instance.image_id(),
     )
@@ -45,33 +51,51 @@ pub(crate) fn templates_by_group(found: &[Found]) -> HashMap<&str, Value> {
         .collect()
 }
 
-/// What a new instance would be launched with, going by its launch template's properties.
+/// Returns what a new instance would be launched with, given its launch template's properties.
 pub(crate) fn template(properties: &Value) -> Value {
-    made_with(
+    launched_with(
         properties["instance_tags"].text_or_empty(tags::MACHINE),
         properties["image_id"].as_str(),
     )
 }
 
-/// Its state in Auto Scaling, such as `InService` or `Terminating:Wait`.
-pub(crate) fn lifecycle_state(member: &Member) -> &str {
-    member.lifecycle_state().map_or("", |state| state.as_str())
-}
-
 pub(crate) fn is_terminating(member: &Member) -> bool {
-    lifecycle_state(member).starts_with("Terminat")
+    matches!(
+        member.lifecycle_state(),
+        Some(
+            LifecycleState::Terminating
+                | LifecycleState::TerminatingWait
+                | LifecycleState::TerminatingProceed
+                | LifecycleState::TerminatingRetained
+                | LifecycleState::Terminated
+        )
+    )
 }
 
-/// The group's instances that count toward its desired capacity. One that is terminating, being
-/// detached or on standby does not, though it may run for hours.
+/// An instance that is terminating, being detached or on standby does not count, although it may
+/// run for hours.
+fn counts_toward_capacity(member: &Member) -> bool {
+    matches!(
+        member.lifecycle_state(),
+        Some(
+            LifecycleState::Pending
+                | LifecycleState::PendingWait
+                | LifecycleState::PendingProceed
+                | LifecycleState::InService
+                | LifecycleState::ReplacingRootVolume
+                | LifecycleState::ReplacingRootVolumeWait
+                | LifecycleState::ReplacingRootVolumeProceed
+                | LifecycleState::RootVolumeReplaced
+        )
+    )
+}
+
+/// Returns the group's instances that count toward its desired capacity.
 pub(crate) fn active<'a>(group: &AutoScalingGroup, instances: &'a [Instance]) -> Vec<&'a Instance> {
-    let counts = |state: &str| {
-        state == "InService" || state.starts_with("Pending") || state.contains("RootVolume")
-    };
     let members = group
         .instances()
         .iter()
-        .filter(|member| counts(lifecycle_state(member)));
+        .filter(|member| counts_toward_capacity(member));
     let ids: HashSet<&str> = members.filter_map(|member| member.instance_id()).collect();
     let is_active = |instance: &&Instance| {
         instance.private_ip_address.is_some()
@@ -80,8 +104,9 @@ pub(crate) fn active<'a>(group: &AutoScalingGroup, instances: &'a [Instance]) ->
     instances.iter().filter(is_active).collect()
 }
 
-/// The machines come without their reports. An instance that a lifecycle hook holds in
-/// `Terminating:Wait` is among them: it still runs its pods, and has its volumes attached.
+/// Returns the cluster's control planes and workers, without their reports. An instance that a
+/// lifecycle hook holds in `Terminating:Wait` is included, because it still runs its pods and has
+/// its volumes attached.
 pub(crate) fn machines(
     instances: &[Instance],
     groups: &[AutoScalingGroup],
@@ -111,11 +136,11 @@ pub(crate) fn machines(
             revision: tag(instance, tags::REVISION).and_then(|revision| revision.parse().ok()),
             is_surge,
             is_terminating: terminating.contains(name),
-            made_with: settings(instance),
+            launched_with: settings(instance),
             template: templates.get(group).cloned().unwrap_or_default(),
         };
         Some(Machine {
-            out_of_reach: None,
+            read_failure: None,
             instance: windlass_spec::Instance {
                 name: name.into(),
                 group: group.into(),
@@ -139,6 +164,7 @@ pub(crate) fn machines(
     machines
 }
 
+/// Lists the cluster's running instances and its Auto Scaling groups.
 pub(crate) async fn with_groups(
     client: &ClusterClient,
 ) -> Result<(Vec<Instance>, Vec<AutoScalingGroup>)> {
@@ -159,7 +185,8 @@ pub(super) fn group_named<'a>(
         .find(|group| tags_of!(group.tags())[tags::GROUP] == name)
 }
 
-pub(crate) async fn vacancy(client: &ClusterClient, name: &str) -> Result<Option<Vacancy>> {
+/// Returns why a group has fewer instances than its desired capacity, or `None` if it is full.
+pub(crate) async fn shortfall(client: &ClusterClient, name: &str) -> Result<Option<Shortfall>> {
     let (instances, groups) = with_groups(client).await?;
     let Some(group) = group_named(&groups, name) else {
         return Ok(None);
@@ -169,7 +196,7 @@ pub(crate) async fn vacancy(client: &ClusterClient, name: &str) -> Result<Option
     if present >= wanted {
         return Ok(None);
     }
-    let vacancy = |cause| Vacancy {
+    let shortfall = |cause| Shortfall {
         group: name.into(),
         present,
         wanted,
@@ -180,7 +207,7 @@ pub(crate) async fn vacancy(client: &ClusterClient, name: &str) -> Result<Option
         .iter()
         .any(|process| process.process_name() == Some("Launch"))
     {
-        return Ok(Some(vacancy(VacancyCause::LaunchSuspended)));
+        return Ok(Some(shortfall(ShortfallCause::LaunchSuspended)));
     }
     let request = client
         .api
@@ -190,7 +217,7 @@ pub(crate) async fn vacancy(client: &ClusterClient, name: &str) -> Result<Option
     let last_error = send!(request.max_records(1))
         .ok()
         .and_then(|reply| reply.activities?.into_iter().next()?.status_message);
-    Ok(Some(vacancy(VacancyCause::Launching {
+    Ok(Some(shortfall(ShortfallCause::Launching {
         cloud: "AWS",
         last_error,
     })))

@@ -45,15 +45,16 @@ pub(crate) async fn surge_nodes(client: &ClusterClient) -> Result<Vec<windlass_s
         .collect())
 }
 
-/// The node is outside of the Auto Scaling group, so that the group's size stays the autoscaler's.
+/// Launches a surge node from the group's launch template, and returns its instance id. The node is
+/// outside the Auto Scaling group, so that only the cluster autoscaler changes the group's size.
 pub(crate) async fn launch_surge_node(client: &ClusterClient, name: &str) -> Result<String> {
     let ec2 = &client.api.ec2;
     let groups = with_groups(client).await?.1;
-    let group =
-        group_named(&groups, name).with_context(|| format!("group {name} does not exist"))?;
+    let group = group_named(&groups, name)
+        .with_context(|| format!("group {name} has no Auto Scaling group"))?;
     let id = auto_scaling_groups::template_of(group)
         .and_then(|template| template.launch_template_id())
-        .context("the group has no launch template")?;
+        .with_context(|| format!("group {name} has no launch template"))?;
     let versions = all!(
         ec2.describe_launch_template_versions()
             .launch_template_id(id)
@@ -62,7 +63,7 @@ pub(crate) async fn launch_surge_node(client: &ClusterClient, name: &str) -> Res
     let data = versions
         .first()
         .and_then(|version| version.launch_template_data())
-        .context("its launch template is empty")?;
+        .with_context(|| format!("the launch template of group {name} is empty"))?;
     let interface = InstanceNetworkInterfaceSpecification::builder()
         .device_index(0)
         .set_subnet_id(
@@ -92,16 +93,16 @@ pub(crate) async fn launch_surge_node(client: &ClusterClient, name: &str) -> Res
             .version(LATEST)
             .build(),
     );
-    let answer = send!(request.tag_specifications(tags_for(
+    let reply = send!(request.tag_specifications(tags_for(
         "instance",
         &json!({ "tags": { tags::SURGE: "true" } })
     )))?;
-    let surge_node = answer
+    let surge_node = reply
         .instances()
         .first()
         .and_then(|instance| instance.instance_id.clone())
-        .context("AWS gave it no id")?;
-    // Until it is listed, a rolling update would take it for one that has been terminated.
+        .context("EC2 RunInstances returned no instance id")?;
+    // Until EC2 lists the instance, a rolling update would assume that it has been terminated.
     let mut poller = Poller::new(LISTING_TIMEOUT, Pace::Cloud);
     let by_id = || Some(filter("instance-id", &surge_node));
     while instances::list(&client.api, &client.cluster_id, by_id())

@@ -3,29 +3,32 @@
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
+use aws_sdk_autoscaling::types::LifecycleState;
 use aws_sdk_ec2::types::{Instance, InstanceStateName};
 use tokio::time::Instant;
+use windlass_hint::hinted;
 use windlass_retry::{Pace, Poller};
 
 use crate::api::cluster::ClusterClient;
 use crate::api::ec2_requests::{filter, tagged};
-use crate::api::errors::{Fault, fault};
+use crate::api::errors::{ErrorKind, error_kind};
 use crate::api::instances;
 use crate::api::instances::{AUTO_SCALING_GROUP_TAG, is_in_group_or_surge, tag};
-use crate::machines::listing::{is_terminating, lifecycle_state};
+use crate::machines::listing::is_terminating;
 use crate::resources::auto_scaling_groups;
 use crate::resources::auto_scaling_groups::DRAIN_HOOK;
 use crate::tags;
 
-/// Connection draining and Windlass's own lifecycle hook take five minutes each at most, by
-/// default.
+/// How long an instance may keep running. By default, connection draining and Windlass's lifecycle
+/// hook each take up to five minutes.
 const TIMEOUT: Duration = Duration::from_secs(15 * 60);
-/// EC2 can list an instance as shutting down for long after its power is off.
+/// How long to wait for a worker that is shutting down. EC2 can list it in that state long after it
+/// has powered off.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 
-/// Returns once the instance can never start again. Unless it `shrinks_group`, its group
-/// launches another.
+/// Terminates an instance, and returns once it can never start again. Its group launches a
+/// replacement, unless `shrinks_group` is set.
 pub(crate) async fn terminate(
     client: &ClusterClient,
     name: &str,
@@ -45,7 +48,7 @@ pub(crate) async fn terminate(
             tagged(tags::ID, client.cluster_id.as_str()),
             filter("instance-id", name),
         ];
-        // An instance that somebody has detached from its group is theirs.
+        // An instance that somebody has detached from its group is no longer ours to terminate.
         let Some(instance) = instances::describe(&client.api, filters)
             .await?
             .pop()
@@ -55,13 +58,13 @@ pub(crate) async fn terminate(
         };
         let wait = match instance.state().and_then(|state| state.name()) {
             Some(InstanceStateName::Terminated) => return Ok(()),
-            // A control plane's successor starts as soon as the etcd disks are free, and by then
-            // the caller must have stored what it is to start with.
+            // A control plane's replacement starts as soon as the etcd disks are detached. This
+            // returns early, so that the caller can store the replacement's config before then.
             Some(InstanceStateName::ShuttingDown) if tag(&instance, tags::MEMBER).is_some() => {
                 return Ok(());
             }
-            // The deletion of a worker's Node lets its pods start elsewhere, so they must have
-            // stopped here.
+            // The caller deletes a worker's Node next, which lets its pods start elsewhere, so they
+            // must have stopped here first.
             Some(InstanceStateName::ShuttingDown) => {
                 if shutdown_start.get_or_insert_with(Instant::now).elapsed() > SHUTDOWN_TIMEOUT {
                     return Ok(());
@@ -70,11 +73,9 @@ pub(crate) async fn terminate(
             }
             _ => {
                 let wait = termination.advance(&instance).await?;
-                ensure!(
-                    poller.elapsed() < TIMEOUT,
-                    "{name} is still running after {} minutes: {wait}",
-                    TIMEOUT.as_secs() / 60
-                );
+                if poller.elapsed() >= TIMEOUT {
+                    return Err(timeout_error(name, wait));
+                }
                 wait
             }
         };
@@ -82,14 +83,34 @@ pub(crate) async fn terminate(
     }
 }
 
+fn timeout_error(name: &str, wait: Wait) -> anyhow::Error {
+    let minutes = TIMEOUT.as_secs() / 60;
+    let message = format!("instance {name} is still running after {minutes} minutes");
+    match wait {
+        Wait::Refused(error) => error.context(message),
+        Wait::InLifecycle {
+            ref group,
+            ref region,
+            ..
+        } => {
+            let hint = format!(
+                "`aws autoscaling describe-lifecycle-hooks --region {region} \
+                 --auto-scaling-group-name {group}` lists the hooks that may hold the instance"
+            );
+            hinted(format!("{message}: {wait}"), hint).into()
+        }
+        _ => anyhow::anyhow!("{message}: {wait}"),
+    }
+}
+
 /// Why an instance is still running.
 enum Wait {
-    /// The request has failed with an error that will pass.
+    /// The request has failed with a temporary error.
     Refused(anyhow::Error),
     Accepted,
     /// Auto Scaling is draining its connections, or a lifecycle hook holds it.
     InLifecycle {
-        state: String,
+        state: LifecycleState,
         group: String,
         region: String,
     },
@@ -99,19 +120,13 @@ enum Wait {
 impl fmt::Display for Wait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Refused(error) => write!(f, "{error}"),
-            Self::Accepted => {
-                f.write_str("AWS has accepted the request, and has not begun to terminate it")
-            }
-            Self::InLifecycle {
-                state,
-                group,
-                region,
-            } => write!(
-                f,
-                "Auto Scaling has it in the state {state}\n\
-                 hint: `aws autoscaling describe-lifecycle-hooks --region {region} --auto-scaling-group-name {group}` lists the hooks that may hold it"
+            Self::Refused(error) => write!(f, "{error:#}"),
+            Self::Accepted => f.write_str(
+                "AWS has accepted the request, and has not begun to terminate the instance",
             ),
+            Self::InLifecycle { state, .. } => {
+                write!(f, "Auto Scaling has the instance in the state {state}")
+            }
             Self::ShuttingDown => f.write_str("the instance is shutting down"),
         }
     }
@@ -127,8 +142,8 @@ struct Termination<'a> {
 }
 
 impl Termination<'_> {
-    /// Makes the next call for an instance that is not shutting down yet. Returns what it is
-    /// waiting for.
+    /// Makes the next call for an instance that is not shutting down yet, and returns what to wait
+    /// for.
     async fn advance(&mut self, instance: &Instance) -> Result<Wait> {
         let name = self.name;
         let region = &self.client.location.region;
@@ -137,23 +152,28 @@ impl Termination<'_> {
         };
         let group = auto_scaling_groups::find(self.client, group_name).await?;
         let mut members = group.iter().flat_map(|group| group.instances());
-        let Some(member) =
-            members.find(|member| member.instance_id() == Some(name) && is_terminating(member))
-        else {
+        let terminating =
+            members.find(|member| member.instance_id() == Some(name) && is_terminating(member));
+        let Some(state) = terminating.and_then(|member| member.lifecycle_state()) else {
             return self.request(Some(group_name)).await;
         };
-        let state = lifecycle_state(member);
-        if state == "Terminating:Retained" {
-            bail!(
-                "Auto Scaling has retained {name}, because a lifecycle hook of {group_name} was abandoned\n\
-                 hint: once you no longer need it, run `aws autoscaling terminate-instance-in-auto-scaling-group --region {region} \
-                 --instance-id {name} --no-should-decrement-desired-capacity`"
-            );
+        if *state == LifecycleState::TerminatingRetained {
+            bail!(hinted(
+                format!(
+                    "Auto Scaling has retained {name}, because a lifecycle hook of {group_name} \
+                     was abandoned"
+                ),
+                format!(
+                    "once you no longer need the instance, run `aws autoscaling \
+                     terminate-instance-in-auto-scaling-group --region {region} --instance-id \
+                     {name} --no-should-decrement-desired-capacity`"
+                )
+            ));
         }
-        // The node has been drained, or was to go without that, and the termination handler may not
-        // be running. If the call fails, the hook times out by itself. Other people's hooks always
-        // run their course.
-        if state == "Terminating:Wait" && !self.has_completed_hook {
+        // The caller has drained the node or has chosen not to, and the termination handler may not
+        // be running, so Windlass completes its own hook. If this call fails, the hook times out by
+        // itself. Other people's hooks always run their course.
+        if *state == LifecycleState::TerminatingWait && !self.has_completed_hook {
             let request = self
                 .client
                 .api
@@ -167,7 +187,7 @@ impl Termination<'_> {
             self.has_completed_hook = send!(request).is_ok();
         }
         Ok(Wait::InLifecycle {
-            state: state.into(),
+            state: state.clone(),
             group: group_name.into(),
             region: region.clone(),
         })
@@ -181,8 +201,8 @@ impl Termination<'_> {
                 // one yet.
                 Err(error)
                     if matches!(
-                        fault(&error),
-                        Fault::InUse | Fault::NotFound | Fault::Throttled
+                        error_kind(&error),
+                        ErrorKind::InUse | ErrorKind::NotFound | ErrorKind::Throttled
                     ) =>
                 {
                     return Ok(Wait::Refused(error));
@@ -196,8 +216,10 @@ impl Termination<'_> {
     async fn send_request(&self, group: Option<&str>) -> Result<()> {
         let api = &self.client.api;
         let Some(group) = group else {
-            return send!(api.ec2.terminate_instances().instance_ids(self.name)).map(drop);
+            send!(api.ec2.terminate_instances().instance_ids(self.name))?;
+            return Ok(());
         };
+        // Auto Scaling refuses to lower the desired capacity below the group's minimum size.
         if self.shrinks_group {
             send!(
                 api.scaling
@@ -210,7 +232,8 @@ impl Termination<'_> {
             .scaling
             .terminate_instance_in_auto_scaling_group()
             .instance_id(self.name);
-        send!(request.should_decrement_desired_capacity(self.shrinks_group)).map(drop)
+        send!(request.should_decrement_desired_capacity(self.shrinks_group))?;
+        Ok(())
     }
 }
 

@@ -1,54 +1,67 @@
-//! The roles of machines and of service accounts.
+//! The IAM roles of machines and of service accounts, and the OIDC provider that the latter need.
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use windlass_addons::{Addon, role_name, shortened};
+use windlass_hint::hinted;
 use windlass_plan::ResourceId;
 use windlass_spec::Role;
 use windlass_spec::aws::MachineGroup;
 
-use super::{Model, plural};
+use super::{Model, plural, role_names};
 use crate::kind::Kind;
-use crate::properties::{Read, policy, tidy};
+use crate::properties::{Properties, normalize, normalize_policy};
 
-/// IAM's limit for all of a role's inline policies, white space aside.
+/// IAM's limit for all of a role's inline policies together, not counting white space.
 const MAX_CHARACTERS: usize = 10_240;
 const AUDIENCE: &str = "amazonaws.com";
 
-fn document(statements: Vec<Value>) -> Value {
+/// The instance profile of a group's machines.
+pub(super) struct InstanceProfile {
+    pub name: String,
+    /// This is absent if the manifest names a profile that exists.
+    pub resource: Option<ResourceId>,
+}
+
+/// Returns a policy with these statements, or null if there are none.
+fn policy_document(statements: Vec<Value>) -> Value {
     if statements.is_empty() {
         Value::Null
     } else {
-        policy(json!({ "Version": "2012-10-17", "Statement": statements }))
+        normalize_policy(json!({ "Version": "2012-10-17", "Statement": statements }))
     }
 }
 
-fn statements(text: &Value) -> Vec<Value> {
+/// Parses a field of the manifest that holds a JSON list of statements.
+fn parse_statements(text: &Value) -> Vec<Value> {
     text.as_str()
         .and_then(|text| serde_json::from_str(text).ok())
         .unwrap_or_default()
 }
 
 impl Model<'_> {
-    fn machine_role(&self, role: Option<Role>) -> String {
+    fn machine_role_name(&self, role: Option<Role>) -> String {
         shortened(&self.named(plural(role)), 64)
     }
 
-    /// Returns the name of the group's instance profile, and its resource if Windlass creates it.
-    pub(super) fn profile(&self, group: &MachineGroup) -> (String, Option<ResourceId>) {
-        match group.spec["iam"]["profile"]
+    pub(super) fn instance_profile(&self, group: &MachineGroup) -> InstanceProfile {
+        let shared_name = group.spec["iam"]["profile"]
             .as_str()
-            .and_then(|arn| arn.rsplit('/').next())
-        {
-            Some(name) => (name.into(), None),
-            None => (
-                self.machine_role(group.role),
-                Some(Kind::InstanceProfile.id(self.machine_role(group.role))),
-            ),
+            .and_then(|arn| arn.rsplit('/').next());
+        if let Some(name) = shared_name {
+            return InstanceProfile {
+                name: name.into(),
+                resource: None,
+            };
+        }
+        let name = self.machine_role_name(group.role);
+        InstanceProfile {
+            resource: Some(Kind::InstanceProfile.id(&name)),
+            name,
         }
     }
 
-    pub(super) fn identity(&mut self) -> Result<()> {
+    pub(super) fn add_identity(&mut self) -> Result<()> {
         let addons = windlass_addons::addons(self.cluster, self.cluster.kubernetes_version.minor());
         for role in [Some(Role::ControlPlane), Some(Role::Node), None] {
             if self
@@ -57,7 +70,7 @@ impl Model<'_> {
                 .iter()
                 .any(|group| group.role == role && group.spec["iam"]["profile"].is_null())
             {
-                self.of_machines(role, &addons)?;
+                self.add_machine_role(role, &addons)?;
             }
         }
         let Some(issuer) = self
@@ -68,25 +81,34 @@ impl Model<'_> {
         else {
             return Ok(());
         };
-        let more = self.spec["serviceAccountIssuerDiscovery"].texts("additionalAudiences");
-        let properties = json!({ "url": issuer.url, "client_id_list": ([vec![AUDIENCE.into()], more].concat()) });
+        let additional = self.spec["serviceAccountIssuerDiscovery"].texts("additionalAudiences");
+        let properties = json!({
+            "url": issuer.url,
+            "client_id_list": ([vec![AUDIENCE.into()], additional].concat()),
+        });
         let name = issuer.url.trim_start_matches("https://");
         self.add(
             Kind::OidcProvider.id(name),
             self.cluster.name.as_str(),
             properties,
-            "IAM trusts the service accounts",
+            "it lets service accounts assume IAM roles",
         );
         for Addon { release, needs, .. } in &addons {
             if let Some(role) = &release.role {
                 let inline = self.addon_statements(needs.permissions.iter());
-                self.of_account(name, &release.namespace, &role.account, inline, Vec::new())?;
+                self.add_service_account_role(
+                    name,
+                    &release.namespace,
+                    &role.account,
+                    inline,
+                    Vec::new(),
+                )?;
             }
         }
         for account in self.spec["iam"].items("serviceAccountExternalPermissions") {
-            let inline = statements(&account["aws"]["inlinePolicy"]);
+            let inline = parse_statements(&account["aws"]["inlinePolicy"]);
             let attached = account["aws"].texts("policyARNs");
-            self.of_account(
+            self.add_service_account_role(
                 name,
                 account.text_or_empty("namespace"),
                 account.text_or_empty("name"),
@@ -97,37 +119,41 @@ impl Model<'_> {
         Ok(())
     }
 
-    fn of_machines(&mut self, role: Option<Role>, addons: &[Addon]) -> Result<()> {
-        let keys: &[&str] = match role {
-            Some(Role::ControlPlane) => &["control-plane", "master"],
-            Some(Role::Node) => &["node"],
-            None => &["bastion"],
-        };
+    /// Adds the IAM role and instance profile of the machines of a role. They also get the
+    /// permissions of each addon that has no IAM role of its own.
+    fn add_machine_role(&mut self, role: Option<Role>, addons: &[Addon]) -> Result<()> {
+        let keys = role_names(role);
         let needed = addons
             .iter()
             .filter(|addon| addon.release.role.is_none())
             .flat_map(|addon| &addon.needs.permissions);
         let mut inline =
             self.addon_statements(needed.filter(|permission| Some(permission.role) == role));
-        inline.extend(
-            role.into_iter()
-                .flat_map(|role| self.agent_statements(role)),
-        );
-        let more = keys
+        if let Some(role) = role {
+            inline.extend(self.agent_statements(role));
+        }
+        let additional = keys
             .iter()
-            .flat_map(|key| statements(&self.spec["additionalPolicies"][key]))
+            .flat_map(|key| parse_statements(&self.spec["additionalPolicies"][key]))
             .collect();
         let attached = keys
             .iter()
             .flat_map(|key| self.spec["externalPolicies"].texts(key))
             .collect();
         let service = format!("ec2.{}", self.aws.location.partition().1);
-        let trust = json!({ "Effect": "Allow", "Principal": { "Service": service }, "Action": "sts:AssumeRole" });
-        let name = self.machine_role(role);
-        self.role(
+        let trust = json!({
+            "Effect": "Allow",
+            "Principal": { "Service": service },
+            "Action": "sts:AssumeRole",
+        });
+        let name = self.machine_role_name(role);
+        self.add_role(
             &name,
             trust,
-            json!({ "windlass": document(inline), "additional": document(more) }),
+            json!({
+                "windlass": policy_document(inline),
+                "additional": policy_document(additional),
+            }),
             attached,
             None,
         )?;
@@ -135,13 +161,14 @@ impl Model<'_> {
             Kind::InstanceProfile.id(&name),
             &name,
             json!({ "name": name, "role": name }),
-            "it gives machines their role",
+            "it gives instances their IAM role",
         );
         profile.needs.push(Kind::Role.id(&name));
         Ok(())
     }
 
-    fn of_account(
+    /// Adds an IAM role that the service account may assume with a token from `issuer`.
+    fn add_service_account_role(
         &mut self,
         issuer: &str,
         namespace: &str,
@@ -150,28 +177,30 @@ impl Model<'_> {
         attached: Vec<String>,
     ) -> Result<()> {
         let subject = format!("system:serviceaccount:{namespace}:{account}");
-        let test = if subject.contains('*') {
+        let operator = if subject.contains('*') {
             "StringLike"
         } else {
             "StringEquals"
         };
         let trust = json!({
             "Effect": "Allow",
-            "Principal": { "Federated": self.arn("iam", &format!(":{}:oidc-provider/{issuer}", self.looked_up.account)) },
+            "Principal": {
+                "Federated": self.arn("iam", &format!(":{}:oidc-provider/{issuer}", self.looked_up.account)),
+            },
             "Action": "sts:AssumeRoleWithWebIdentity",
-            "Condition": { test: { format!("{issuer}:sub"): subject } },
+            "Condition": { operator: { format!("{issuer}:sub"): subject } },
         });
         let name = role_name(&self.cluster.name, namespace, account);
-        self.role(
+        self.add_role(
             &name,
             trust,
-            json!({ "windlass": document(inline) }),
+            json!({ "windlass": policy_document(inline) }),
             attached,
             Some(Kind::OidcProvider.id(issuer)),
         )
     }
 
-    fn role(
+    fn add_role(
         &mut self,
         name: &str,
         trust: Value,
@@ -179,27 +208,36 @@ impl Model<'_> {
         attached: Vec<String>,
         needs: Option<ResourceId>,
     ) -> Result<()> {
-        tidy(&mut policies);
+        normalize(&mut policies);
         let size: usize = policies
             .as_object()
             .into_iter()
             .flatten()
-            .map(|(_, document)| document.to_string().len())
+            .map(|(_, policy_document)| policy_document.to_string().len())
             .sum();
         ensure!(
             size <= MAX_CHARACTERS,
-            "the policies of role {name} have {size} characters, and IAM takes {MAX_CHARACTERS}\n\
-             hint: move statements to externalPolicies, or set spec.iam.useServiceAccountExternalPermissions"
+            hinted(
+                format!(
+                    "the inline policies of IAM role {name} have {size} characters, and IAM \
+                     allows {MAX_CHARACTERS}"
+                ),
+                "move statements to spec.externalPolicies, or set \
+                 spec.iam.useServiceAccountExternalPermissions"
+            )
         );
         let properties = json!({
-            "name": name, "assume_role_policy": document(vec![trust]), "permissions_boundary": self.spec["iam"]["permissionsBoundary"],
-            "policies": policies, "attached": attached,
+            "name": name,
+            "assume_role_policy": policy_document(vec![trust]),
+            "permissions_boundary": self.spec["iam"]["permissionsBoundary"],
+            "policies": policies,
+            "attached": attached,
         });
         self.add(
             Kind::Role.id(name),
             name,
             properties,
-            "what its holders may do",
+            "the AWS permissions of instances or of a service account",
         )
         .needs
         .extend(needs);

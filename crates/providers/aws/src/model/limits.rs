@@ -1,10 +1,11 @@
-//! AWS's fixed limits on tags and names. Breaking one would otherwise stop an apply halfway.
+//! Checks AWS's fixed limits on tags and names. Breaking one would otherwise stop an apply halfway.
 
 use anyhow::{Result, ensure};
+use windlass_hint::hinted;
 use windlass_plan::Desired;
 
 use crate::kind::{Kind, is_one_of};
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::tags;
 
 const MAX_TAGS: usize = 50;
@@ -29,35 +30,55 @@ fn is_allowed(character: char) -> bool {
 
 pub(super) fn check(resource: &Desired) -> Result<()> {
     let Desired { id, properties, .. } = resource;
-    for set in ["tags", "instance_tags", "volume_tags"] {
+    for property in ["tags", "instance_tags", "volume_tags"] {
         // An agent adds one tag to each instance, and one to each of etcd's disks.
-        let added_later =
-            usize::from(set == "instance_tags" || (id.kind == Kind::Volume && set == "tags"));
-        let count = tags::pairs(&properties[set]).count() + added_later;
+        let added_later = usize::from(
+            property == "instance_tags" || (id.kind == Kind::Volume && property == "tags"),
+        );
+        let count = tags::pairs(&properties[property]).count() + added_later;
         ensure!(
             count <= MAX_TAGS,
-            "{id} needs {count} tags, and AWS allows {MAX_TAGS}\n\
-             hint: use fewer cloudLabels; each additional route, and each label and taint of an autoscaled group, takes a tag too"
+            hinted(
+                format!("{id} needs {count} tags, and AWS allows {MAX_TAGS}"),
+                "use fewer cloudLabels; each additional route, and each label and taint of an \
+                 autoscaled group, takes a tag too"
+            )
         );
-        for (key, value) in tags::pairs(&properties[set]) {
+        for (key, value) in tags::pairs(&properties[property]) {
             ensure!(
                 key.chars().count() <= LONGEST_KEY && value.chars().count() <= LONGEST_VALUE,
-                "the tag {key} of {id} is too long: AWS allows {LONGEST_KEY} characters in a key, and {LONGEST_VALUE} in a value\n\
-                 hint: shorten the name, label or taint that it is made from"
+                hinted(
+                    format!(
+                        "the tag {key} of {id} is too long: AWS allows {LONGEST_KEY} characters \
+                         in a key, and {LONGEST_VALUE} in a value"
+                    ),
+                    "shorten the name, label or taint that the tag comes from"
+                )
             );
             ensure!(
                 !is_one_of(id.kind, &WITH_STRICT_TAGS)
                     || key.chars().chain(value.chars()).all(is_allowed),
-                "{id} can't have the tag {key}={value}: IAM and Elastic Load Balancing allow only letters, digits, spaces and {PUNCTUATION}\n\
-                 hint: change it in spec.cloudLabels, or move it to the cloudLabels of the instance groups"
+                hinted(
+                    format!(
+                        "{id} can't have the tag {key}={value}: IAM and Elastic Load Balancing \
+                         allow only letters, digits, spaces and {PUNCTUATION}"
+                    ),
+                    "change the label in spec.cloudLabels, or move it to the cloudLabels of the \
+                     instance groups"
+                )
             );
         }
     }
+    let name = properties.text_or_empty("name");
     ensure!(
-        id.kind != Kind::LaunchTemplate
-            || properties.text_or_empty("name").len() <= LONGEST_TEMPLATE_NAME,
-        "the name of {id} would be {}, and EC2 allows {LONGEST_TEMPLATE_NAME} characters\nhint: give the group a shorter name",
-        properties.text_or_empty("name")
+        id.kind != Kind::LaunchTemplate || name.len() <= LONGEST_TEMPLATE_NAME,
+        hinted(
+            format!(
+                "the name of {id} would be {name}, and EC2 allows {LONGEST_TEMPLATE_NAME} \
+                 characters"
+            ),
+            "give the instance group a shorter name"
+        )
     );
     Ok(())
 }
@@ -119,7 +140,7 @@ mod tests {
             let outcome = check(&Desired::new(kind.id("a"), properties, ""));
             let message = outcome
                 .err()
-                .map(|error| error.to_string())
+                .map(|error| windlass_protocol::Explanation::of(&error).to_string())
                 .unwrap_or_default();
             assert!(
                 message.contains(expected) && message.is_empty() == expected.is_empty(),

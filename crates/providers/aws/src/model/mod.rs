@@ -1,9 +1,13 @@
-//! Turns a cluster into the resources that it needs. Everything here is pure.
+//! Turns a cluster into the AWS resources that it needs, without calling AWS.
 //!
-//! Properties have Terraform's names, where it has the same thing.
+//! Properties have the names that Terraform's AWS provider uses, wherever it has the same setting.
+//! An id that AWS has yet to choose is written as a reference, such as `«vpc NAME»`. A group whose
+//! role is `None` is a group of bastions.
 
+mod disks;
 mod groups;
 mod identity;
+mod launch_templates;
 mod limits;
 mod load_balancers;
 mod network;
@@ -23,24 +27,34 @@ use windlass_spec::aws::Aws;
 use windlass_spec::{Cluster, Lockfile, Role};
 
 use crate::kind::{Kind, is_one_of};
-use crate::properties::{reshaped, tidy};
+use crate::names::LoadBalancerFor;
+use crate::properties::{merged, normalize};
 use crate::{references, tags};
 
 pub(crate) use security_groups::CERTIFICATES_PORT;
 
-/// What only AWS knows. For Terraform, each is a reference to a data source.
+/// The facts that the model needs and only AWS knows. In Terraform files, each is a reference to a
+/// data source.
 #[derive(Default)]
 pub(crate) struct Lookups {
     pub account: String,
-    /// Each image's id and root device, by the name that the manifest gives it.
-    pub images: BTreeMap<String, (String, String)>,
+    /// Each image, by the name that the manifest gives it.
+    pub images: BTreeMap<String, Ami>,
     /// The internet gateway of a shared VPC.
     pub gateway: String,
+    /// The id of the Route 53 zone for the cluster's DNS records.
     pub zone: String,
+}
+
+/// An image as EC2 knows it.
+pub(crate) struct Ami {
+    pub id: String,
+    pub root_device: String,
 }
 
 /// Where the machines find the state, as `s3://` URLs.
 pub(crate) struct StoreUrls {
+    /// The region of the state's bucket, which may differ from the cluster's.
     pub region: String,
     pub state: String,
     pub discovery: String,
@@ -50,19 +64,29 @@ pub(crate) struct StoreUrls {
     pub backups: String,
 }
 
+struct TargetGroup {
+    id: ResourceId,
+    serves: LoadBalancerFor,
+}
+
+/// The inputs of the model, and the resources that have been added to it so far.
 struct Model<'a> {
     cluster: &'a Cluster,
     aws: &'a Aws,
-    /// The cluster's `spec`, with each value in its one proper form.
+    /// The cluster's `spec`, with each value in its canonical form.
     spec: &'a Value,
     lock: &'a Lockfile,
+    /// The checksum of the agent binary that new machines download.
     agent: &'a str,
     looked_up: &'a Lookups,
     urls: &'a StoreUrls,
+    /// What the cluster's addons need from AWS.
     needs: Needs,
     resources: Vec<Desired>,
+    target_groups: Vec<TargetGroup>,
 }
 
+/// Returns every resource that the cluster needs, each with those that must exist before it.
 pub(crate) fn model(
     cluster: &Cluster,
     aws: &Aws,
@@ -83,17 +107,18 @@ pub(crate) fn model(
         urls,
         needs,
         resources: Vec::new(),
+        target_groups: Vec::new(),
     };
-    model.network();
-    model.security_groups();
-    model.identity()?;
-    model.load_balancers();
-    model.termination_events();
-    model.groups()?;
+    model.add_network();
+    model.add_security_groups();
+    model.add_identity()?;
+    model.add_load_balancers();
+    model.add_termination_events();
+    model.add_groups()?;
     let mut resources = model.resources;
     let ids = references::by_identity(resources.iter().map(|resource| &resource.id));
     for resource in &mut resources {
-        tidy(&mut resource.properties);
+        normalize(&mut resource.properties);
         if let Some(tags) = resource.properties.get_mut("tags") {
             tags::ownership::add_list(tags);
         }
@@ -109,7 +134,7 @@ fn reference_to(kind: Kind, name: &str) -> String {
     reference(kind.id(name))
 }
 
-/// kOps' word for the machines of a role. A bastion has none.
+/// Returns kOps' word for the machines of a role, which is part of the names of their resources.
 fn plural(role: Option<Role>) -> &'static str {
     match role {
         Some(Role::ControlPlane) => "masters",
@@ -118,41 +143,61 @@ fn plural(role: Option<Role>) -> &'static str {
     }
 }
 
+/// Returns the names that kOps has for a role in tags and in the manifest's policy fields.
+fn role_names(role: Option<Role>) -> &'static [&'static str] {
+    match role {
+        Some(Role::ControlPlane) => &["control-plane", "master"],
+        Some(Role::Node) => &["node"],
+        None => &["bastion"],
+    }
+}
+
+/// Returns the value of a field of the manifest, or `default` if the field is not set.
+fn value_or(value: &Value, default: impl Into<Value>) -> Value {
+    if value.is_null() {
+        default.into()
+    } else {
+        value.clone()
+    }
+}
+
 impl Model<'_> {
+    /// Returns `prefix` followed by a dot and the cluster's name, as kOps names its resources.
     fn named(&self, prefix: &str) -> String {
         format!("{prefix}.{}", self.cluster.name)
     }
 
-    /// The tags of every resource, without those that prove its owner.
-    fn labels(&self, title: &str) -> Value {
+    /// Returns the tags that every resource gets, without those that prove its owner.
+    fn common_tags(&self, name_tag: &str) -> Value {
         let name = self.cluster.name.as_str();
-        reshaped(
+        merged(
             &self.spec["cloudLabels"],
-            &[],
-            json!({ "Name": title, tags::CLUSTER: name, tags::owned(name): "owned" }),
+            json!({ "Name": name_tag, tags::CLUSTER: name, tags::owned(name): "owned" }),
         )
     }
 
-    /// `title` is its tag `Name`, and any `tags` of its properties are added to. A second resource
-    /// with the same id is left out.
+    /// Adds a resource with the cluster's tags, on top of any `tags` in its properties. `name_tag`
+    /// is the value of its tag `Name`, and `purpose` is the reason that a plan gives for creating
+    /// it.
     fn add(
         &mut self,
         id: ResourceId,
-        title: &str,
+        name_tag: &str,
         mut properties: Value,
         purpose: &str,
     ) -> &mut Desired {
-        let tags = reshaped(
+        let tags = merged(
             &properties["tags"],
-            &[],
             json!({ tags::ID: self.lock.id, tags::RESOURCE: id.name }),
         );
-        properties["tags"] = reshaped(&self.labels(title), &[], tags);
+        properties["tags"] = merged(&self.common_tags(name_tag), tags);
         self.add_untagged(id, properties, purpose)
     }
 
+    /// Adds a resource as it is. If one with the same id was added before, that one is returned
+    /// instead.
     fn add_untagged(&mut self, id: ResourceId, properties: Value, purpose: &str) -> &mut Desired {
-        let at = self
+        let index = self
             .resources
             .iter()
             .position(|other| other.id == id)
@@ -160,9 +205,10 @@ impl Model<'_> {
                 self.resources.push(Desired::new(id, properties, purpose));
                 self.resources.len() - 1
             });
-        &mut self.resources[at]
+        &mut self.resources[index]
     }
 
+    /// Returns the ids of the resources of these kinds that have been added so far.
     fn ids(&self, kinds: &[Kind]) -> Vec<ResourceId> {
         self.resources
             .iter()

@@ -1,4 +1,4 @@
-//! Security groups and their rules.
+//! The security groups of machines and load balancers, and their ingress rules.
 
 use std::collections::BTreeSet;
 
@@ -10,12 +10,13 @@ use windlass_spec::{PodNetwork, Role};
 
 use super::{Model, plural, reference_to};
 use crate::kind::Kind;
-use crate::properties::Read;
+use crate::properties::Properties;
 
-/// The join service, the API, and kubelet for metrics-server.
+/// The ports of Windlass's join service, of the API, and of kubelet, which metrics-server calls.
 const TO_CONTROL_PLANES: [&str; 3] = ["tcp/3988", "tcp/6443", "tcp/10250"];
-/// For a pod network whose ports are not known, and for pods' own packets.
-/// etcd's metrics port, 2381, is the one between its client and peer ports that stays open.
+/// What workers may send to control planes if the pod network's ports are unknown, or if pods'
+/// packets arrive unencapsulated. It leaves out etcd's client and peer ports, but not its metrics
+/// port, 2381.
 const ALL_BUT_ETCD: [&str; 6] = [
     "tcp/1-2378",
     "tcp/2381",
@@ -42,12 +43,13 @@ impl Model<'_> {
             Kind::SecurityGroup.id(name),
             &self.named(name),
             properties,
-            "what may reach these machines",
+            "the firewall of instances or of a load balancer",
         );
         reference_to(Kind::SecurityGroup, name)
     }
 
-    pub(super) fn of_role(&self, role: Option<Role>) -> Vec<String> {
+    /// Returns the security groups of all instance groups with this role, without duplicates.
+    pub(super) fn security_groups_of(&self, role: Option<Role>) -> Vec<String> {
         let groups = self.aws.groups.iter().filter(|group| group.role == role);
         groups
             .map(|group| self.security_group(group))
@@ -56,15 +58,18 @@ impl Model<'_> {
             .collect()
     }
 
-    /// Each of `traffic` is `all`, `icmp`, `ip/4`, `tcp/22` or `udp/1-9`.
+    /// Adds a rule for each combination of source, security group and traffic. Traffic is written
+    /// as `all`, `icmp`, `ip/4`, `tcp/22` or `udp/1-9`.
     pub(super) fn allow(
         &mut self,
         sources: &[String],
         groups: &[String],
         traffic: &[impl AsRef<str>],
-        why: &str,
+        purpose: &str,
     ) {
-        let plain = |text: &str| {
+        // A rule's name has only the last word of a reference, such as `nodes` for `«security-group
+        // nodes»`.
+        let short_name = |text: &str| {
             text.trim_end_matches('»')
                 .rsplit(' ')
                 .next()
@@ -76,14 +81,19 @@ impl Model<'_> {
             .flat_map(|group| sources.iter().map(move |source| (group, source)))
         {
             for traffic in traffic.iter().map(AsRef::as_ref) {
-                let name = format!("{} to {} {traffic}", plain(source), plain(group));
+                let name = format!("{} to {} {traffic}", short_name(source), short_name(group));
                 let properties = json!({ "group": group, "source": source, "traffic": traffic });
-                self.add(Kind::SecurityGroupRule.id(&name), &name, properties, why);
+                self.add(
+                    Kind::SecurityGroupRule.id(&name),
+                    &name,
+                    properties,
+                    purpose,
+                );
             }
         }
     }
 
-    pub(super) fn security_groups(&mut self) {
+    pub(super) fn add_security_groups(&mut self) {
         for group in self
             .aws
             .groups
@@ -92,35 +102,52 @@ impl Model<'_> {
         {
             self.add_security_group(plural(group.role));
         }
-        let [masters, nodes, bastions] =
-            [Some(Role::ControlPlane), Some(Role::Node), None].map(|role| self.of_role(role));
-        let all = [masters.clone(), nodes.clone()].concat();
+        self.allow_traffic_between_nodes();
+        self.allow_node_ports();
+        self.allow_ssh();
+        self.allow_api();
+    }
+
+    fn allow_traffic_between_nodes(&mut self) {
+        let control_planes = self.security_groups_of(Some(Role::ControlPlane));
+        let nodes = self.security_groups_of(Some(Role::Node));
+        let all = [control_planes.clone(), nodes.clone()].concat();
         let network = &self.cluster.network;
-        self.allow(&masters, &all, &["all"], "control planes reach every node");
+        self.allow(
+            &control_planes,
+            &all,
+            &["all"],
+            "control planes reach every node",
+        );
         self.allow(&nodes, &nodes, &["all"], "workers reach each other");
         let ports = self.needs.ports.clone();
         let has_vpc_pods = network.provider == PodNetwork::AmazonVpc
             || self.spec["networking"]["cilium"]["ipam"] == "eni";
         if ports.contains(&Traffic::FromPods) || has_vpc_pods || network.provider == PodNetwork::Cni
         {
-            self.allow(&nodes, &masters, &ALL_BUT_ETCD, "the pod network needs it");
+            self.allow(
+                &nodes,
+                &control_planes,
+                &ALL_BUT_ETCD,
+                "the pod network needs it",
+            );
         } else {
             self.allow(
                 &nodes,
-                &masters,
+                &control_planes,
                 &TO_CONTROL_PLANES,
                 "workers join, and reach the API",
             );
             let metrics = METRICS_PORTS.map(|port| format!("tcp/{port}"));
             self.allow(
                 &nodes,
-                &masters,
+                &control_planes,
                 &metrics,
                 "Prometheus scrapes the control planes",
             );
             self.allow(
                 &nodes,
-                &masters,
+                &control_planes,
                 &Vec::from_iter(ports.iter().map(Traffic::to_string)),
                 "an addon needs it",
             );
@@ -130,16 +157,19 @@ impl Model<'_> {
                 &[network.pods.to_string()],
                 &nodes,
                 &["all"],
-                "pods keep their addresses",
+                "with kubenet, packets keep their pod's address",
             );
             self.allow(
                 &[network.pods.to_string()],
-                &masters,
+                &control_planes,
                 &ALL_BUT_ETCD,
-                "pods keep their addresses",
+                "with kubenet, packets keep their pod's address",
             );
         }
+    }
 
+    fn allow_node_ports(&mut self) {
+        let nodes = self.security_groups_of(Some(Role::Node));
         let range = self.spec["kubeAPIServer"]["serviceNodePortRange"]
             .as_str()
             .unwrap_or("30000-32767");
@@ -148,58 +178,83 @@ impl Model<'_> {
             &self.spec.texts("nodePortAccess"),
             &nodes,
             &node_ports,
-            "it is in nodePortAccess",
+            "spec.nodePortAccess allows it",
         );
+    }
+
+    /// SSH goes through the bastions if there are any, and otherwise straight to the nodes.
+    fn allow_ssh(&mut self) {
+        let bastions = self.security_groups_of(None);
+        let all = [
+            self.security_groups_of(Some(Role::ControlPlane)),
+            self.security_groups_of(Some(Role::Node)),
+        ]
+        .concat();
         if bastions.is_empty() {
             self.allow(
                 &self.spec.texts("sshAccess"),
                 &all,
                 &["tcp/22"],
-                "it is in sshAccess",
+                "spec.sshAccess allows it",
             );
         } else {
-            let balancer = [self.add_security_group("bastion-elb")];
+            let load_balancer = [self.add_security_group("bastion-elb")];
             self.allow(
                 &self.spec.texts("sshAccess"),
-                &balancer,
+                &load_balancer,
                 &["tcp/22"],
-                "it is in sshAccess",
+                "spec.sshAccess allows it",
             );
             self.allow(
-                &balancer,
+                &load_balancer,
                 &bastions,
                 &["tcp/22"],
-                "the balancer reaches the bastions",
+                "the load balancer reaches the bastions",
             );
             self.allow(&bastions, &all, &["tcp/22"], "bastions reach every node");
         }
+    }
 
+    fn allow_api(&mut self) {
+        let control_planes = self.security_groups_of(Some(Role::ControlPlane));
         let access = self.spec.texts("kubernetesApiAccess");
-        let [api, health, certificates] =
-            [PUBLIC_PORT, HEALTH_PORT, CERTIFICATES_PORT].map(|port| format!("tcp/{port}"));
-        let Some(balancer) = &self.aws.load_balancer else {
-            return self.allow(&access, &masters, &[api], "it is in kubernetesApiAccess");
+        let api = format!("tcp/{PUBLIC_PORT}");
+        let health = format!("tcp/{HEALTH_PORT}");
+        let Some(load_balancer) = &self.aws.load_balancer else {
+            self.allow(
+                &access,
+                &control_planes,
+                &[api],
+                "spec.kubernetesApiAccess allows it",
+            );
+            return;
         };
-        let ports = [api.clone(), certificates];
+        let mut ports = vec![api.clone()];
+        if load_balancer.has_certificate {
+            ports.push(format!("tcp/{CERTIFICATES_PORT}"));
+        }
         let group = [self.api_security_group()];
         self.allow(
             &access,
             &group,
-            &ports[..1 + usize::from(balancer.has_certificate)],
-            "it is in kubernetesApiAccess",
+            &ports,
+            "spec.kubernetesApiAccess allows it",
         );
         self.allow(
             &group,
-            &masters,
+            &control_planes,
             &[api, health],
-            "the balancer reaches the API",
+            "the load balancer reaches the API",
         );
     }
 
+    /// Returns `spec.api.loadBalancer`.
     pub(super) fn api_section(&self) -> &Value {
         &self.spec["api"]["loadBalancer"]
     }
 
+    /// Returns the security group of the API's load balancer, and adds it unless the manifest
+    /// overrides it.
     pub(super) fn api_security_group(&mut self) -> String {
         self.api_section()
             .text("securityGroupOverride")

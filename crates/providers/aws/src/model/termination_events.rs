@@ -1,30 +1,43 @@
-//! The queue from which the termination handler learns of machines that are about to be terminated.
+//! The SQS queue from which the node termination handler learns that an instance is about to be
+//! terminated, and the EventBridge rules that fill it.
 
 use serde_json::json;
 use windlass_addons::shortened;
 
 use super::Model;
 use crate::kind::Kind;
-use crate::properties::policy;
+use crate::properties::normalize_policy;
 
 impl Model<'_> {
-    pub(super) fn termination_events(&mut self) {
+    pub(super) fn add_termination_events(&mut self) {
         let Some(queue) = self.needs.queue.clone() else {
             return;
         };
-        let place = format!("{}:{}", self.aws.location.region, self.looked_up.account);
-        let arn = self.arn("sqs", &format!("{place}:{queue}"));
+        let region_and_account = format!("{}:{}", self.aws.location.region, self.looked_up.account);
+        let arn = self.arn("sqs", &format!("{region_and_account}:{queue}"));
         let id = Kind::Queue.id(&queue);
         let statement = json!({
-            "Effect": "Allow", "Principal": { "Service": "events.amazonaws.com" }, "Action": "sqs:SendMessage", "Resource": arn,
-            "Condition": { "ArnLike": { "aws:SourceArn": self.arn("events", &format!("{place}:rule/*")) } },
+            "Effect": "Allow",
+            "Principal": { "Service": "events.amazonaws.com" },
+            "Action": "sqs:SendMessage",
+            "Resource": arn,
+            "Condition": {
+                "ArnLike": { "aws:SourceArn": self.arn("events", &format!("{region_and_account}:rule/*")) },
+            },
         });
-        let properties = json!({ "name": queue, "message_retention_seconds": 300, "policy": policy(json!({ "Version": "2012-10-17", "Statement": [statement] })) });
+        let properties = json!({
+            "name": queue,
+            "message_retention_seconds": 300,
+            "policy": normalize_policy(json!({
+                "Version": "2012-10-17",
+                "Statement": [statement],
+            })),
+        });
         self.add(
             id.clone(),
             &queue,
             properties,
-            "the termination handler reads it",
+            "the node termination handler reads its notices from it",
         );
         // The handler drains a node on every notice in its queue, so the rules decide which notices
         // it acts on.
@@ -35,7 +48,8 @@ impl Model<'_> {
         };
         let drains_spot = is_on("enableSpotInterruptionDraining", true);
         let drains_scheduled = is_on("enableScheduledEventDraining", true);
-        let drains_early = is_on("enableRebalanceDraining", false);
+        let drains_on_rebalance = is_on("enableRebalanceDraining", false);
+        // Each row has a rule's name, the source and type of its events, and whether it is wanted.
         let events = [
             (
                 "ASGLifecycle",
@@ -65,7 +79,7 @@ impl Model<'_> {
                 "RebalanceRecommendation",
                 "aws.ec2",
                 "EC2 Instance Rebalance Recommendation",
-                drains_early,
+                drains_on_rebalance,
             ),
         ];
         for (name, source, kind, _) in events.into_iter().filter(|(.., is_wanted)| *is_wanted) {
@@ -74,13 +88,13 @@ impl Model<'_> {
                 pattern["detail"] =
                     json!({ "service": ["EC2"], "eventTypeCategory": ["scheduledChange"] });
             }
-            let title = format!("{}-{name}", shortened(self.cluster.name.as_str(), 40));
-            let properties = json!({ "name": title, "event_pattern": pattern, "target": arn });
+            let rule_name = format!("{}-{name}", shortened(self.cluster.name.as_str(), 40));
+            let properties = json!({ "name": rule_name, "event_pattern": pattern, "target": arn });
             self.add(
                 Kind::EventRule.id(name),
-                &title,
+                &rule_name,
                 properties,
-                "it fills the handler's queue",
+                "it sends notices to the node termination handler's queue",
             )
             .needs
             .push(id.clone());

@@ -1,4 +1,8 @@
-//! What a machine runs at its first boot. It holds no secret, no CA and no Kubernetes version.
+//! The user data that a machine runs at its first boot. It holds no secret, no CA and no Kubernetes
+//! version.
+//!
+//! The script is `boot.sh` followed by calls of its functions. Every byte of it is part of the
+//! launch template, so even a changed comment gives each group a new template version.
 
 use std::io::Write;
 
@@ -7,19 +11,23 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::{Value, json};
+use windlass_hint::hinted;
 use windlass_protocol::{Boot, Identity, agent_unit, paths};
 use windlass_provider::shell_quote;
 use windlass_spec::aws::MachineGroup;
 use windlass_spec::{Revision, Role};
 
 use super::Model;
-use crate::properties::Read;
+use crate::properties::Properties;
 
-/// EC2's limit, before Base64.
+/// EC2's limit on the size of user data, before Base64.
 const MAX_BYTES: usize = 16 << 10;
-const DISKS: &str = "/mnt/windlass/etcd";
+const ETCD_MOUNT_POINT: &str = "/mnt/windlass/etcd";
+/// cloud-init runs scripts in the order of their names, and the operator's must come first.
+const SCRIPT_NAME: &str = "zz-windlass.sh";
 
-fn mount(item: &Value) -> String {
+/// Returns the line of the script for one item of `volumeMounts`.
+fn mount_command(item: &Value) -> String {
     let kind = item["filesystem"].as_str().unwrap_or("ext4");
     let options = [vec!["nofail".into()], item.texts("mountOptions")].concat();
     let words = [
@@ -38,8 +46,9 @@ fn mount(item: &Value) -> String {
 }
 
 impl Model<'_> {
-    /// In Base64, and absent if there is nothing to run.
+    /// Returns the group's user data in Base64, or `None` if there is nothing to run.
     pub(super) fn user_data(&self, group: &MachineGroup) -> Result<Option<String>> {
+        // A part is a file name, a MIME type and the content.
         let part = |item: &Value| {
             [
                 item.text_or_empty("name"),
@@ -54,14 +63,12 @@ impl Model<'_> {
             .iter()
             .map(part)
             .collect();
-        // cloud-init runs scripts in the order of their names, and the operator's come first.
-        parts.extend(
-            self.script(group)?
-                .map(|script| ["zz-windlass.sh".into(), "text/x-shellscript".into(), script]),
-        );
+        if let Some(script) = self.script(group)? {
+            parts.push([SCRIPT_NAME.into(), "text/x-shellscript".into(), script]);
+        }
         let mut bytes = match parts.as_slice() {
             [] => return Ok(None),
-            [[name, _, script]] if name == "zz-windlass.sh" => script.clone().into_bytes(),
+            [[name, _, script]] if name == SCRIPT_NAME => script.clone().into_bytes(),
             _ => multipart(&parts).into_bytes(),
         };
         if group.spec["compressUserData"] == true || bytes.len() > MAX_BYTES {
@@ -71,21 +78,28 @@ impl Model<'_> {
         }
         ensure!(
             bytes.len() <= MAX_BYTES,
-            "the user data of group {} has {} bytes when compressed, and EC2 takes {MAX_BYTES}\nhint: move files from additionalUserData to fileAssets, which have no limit",
-            group.name,
-            bytes.len()
+            hinted(
+                format!(
+                    "the user data of group {} has {} bytes when compressed, and EC2 allows \
+                     {MAX_BYTES}",
+                    group.name,
+                    bytes.len()
+                ),
+                "move files from additionalUserData to fileAssets, which have no limit"
+            )
         );
         Ok(Some(BASE64_STANDARD.encode(bytes)))
     }
 
+    /// Returns the document that tells a new machine's agent which cluster it belongs to.
     pub(super) fn boot(&self, group: &MachineGroup) -> Boot {
         let urls = self.urls;
-        let identity = match self.member(group) {
+        let identity = match self.etcd_member(group) {
             Some(member) => Identity::ControlPlane {
                 state: urls.state.clone(),
                 keys: urls.keys.clone(),
                 member: member.clone(),
-                disk: DISKS.into(),
+                disk: ETCD_MOUNT_POINT.into(),
                 backups: urls.backups.clone(),
             },
             None => Identity::Cloud,
@@ -102,7 +116,8 @@ impl Model<'_> {
         }
     }
 
-    pub(super) fn member(&self, group: &MachineGroup) -> Option<&String> {
+    /// Returns the etcd member of a control plane group. On AWS, each such group has one machine.
+    pub(super) fn etcd_member(&self, group: &MachineGroup) -> Option<&String> {
         self.cluster
             .etcd_members
             .get(&format!("{}-1", group.name))
@@ -110,10 +125,20 @@ impl Model<'_> {
     }
 
     fn script(&self, group: &MachineGroup) -> Result<Option<String>> {
-        let mounts: String = group.spec.items("volumeMounts").iter().map(mount).collect();
+        let mounts: String = group
+            .spec
+            .items("volumeMounts")
+            .iter()
+            .map(mount_command)
+            .collect();
         let script = format!("{}\n{mounts}", include_str!("boot.sh"));
         if group.role.is_none() {
-            return Ok((!mounts.is_empty()).then_some(script));
+            // A bastion has no agent, so it needs a script only to mount volumes.
+            return Ok(if mounts.is_empty() {
+                None
+            } else {
+                Some(script)
+            });
         }
         let (download, checksum) = match self.aws.agents.get(&group.architecture) {
             Some(pinned) => (
@@ -155,6 +180,7 @@ impl Model<'_> {
     }
 }
 
+/// Joins the parts in a MIME archive. Its boundary is a hash, so equal parts give equal bytes.
 fn multipart(parts: &[[String; 3]]) -> String {
     let boundary = format!("windlass-{}", Revision::of(&parts));
     let part = |[name, kind, text]: &[String; 3]| {

@@ -1,4 +1,4 @@
-//! Looks for other people's resources that are in the way of the desired ones.
+//! Looks for other people's resources that conflict with the desired ones.
 
 use std::collections::HashSet;
 
@@ -9,46 +9,48 @@ use windlass_plan::{Condition, Desired, Observed, ResourceId};
 
 use crate::api::cluster::ClusterClient;
 use crate::reconcile::inventory;
-use crate::resources::driver::Obstacle;
+use crate::resources::driver::Conflict;
 use crate::resources::driver_for;
 use crate::tags;
 
-/// Drops what somebody else's resource does just as well, and adds those that are in the way.
+/// Checks each desired resource that was not observed. If a foreign resource has its name, that one
+/// is added to `resources`, so that the plan fails. If a foreign resource is equivalent, the
+/// desired one is removed.
 pub(crate) async fn review(
     client: &ClusterClient,
     desired: &mut Vec<Desired>,
     resources: &mut Vec<Observed>,
 ) -> Result<()> {
-    let seen: HashSet<&ResourceId> = resources.iter().map(|resource| &resource.id).collect();
-    let ask = async |resource: &Desired| {
+    let observed_ids: HashSet<&ResourceId> =
+        resources.iter().map(|resource| &resource.id).collect();
+    let check = async |resource: &Desired| {
         let driver = driver_for(&resource.id)?;
-        let (want, is_whole) = inventory::resolved(client, &resource.properties);
-        // A rule or a group can be in nobody's way in what does not exist yet.
-        let may_exist = is_whole || (want["name"].is_string() && want["vpc_id"].is_null());
-        anyhow::Ok((
-            resource.id.clone(),
-            if may_exist {
-                driver.obstacle(client, &want).await?
-            } else {
-                None
-            },
-        ))
+        let (want, is_resolved) = inventory::resolved(client, &resource.properties);
+        // Nothing can conflict with a resource inside a VPC or security group that does not exist
+        // yet.
+        let may_exist = is_resolved || (want["name"].is_string() && want["vpc_id"].is_null());
+        let conflict = if may_exist {
+            driver.find_conflict(client, &want).await?
+        } else {
+            None
+        };
+        anyhow::Ok((resource.id.clone(), conflict))
     };
-    let answers: Vec<_> = stream::iter(
+    let conflicts: Vec<_> = stream::iter(
         desired
             .iter()
-            .filter(|resource| !seen.contains(&resource.id)),
+            .filter(|resource| !observed_ids.contains(&resource.id)),
     )
-    .map(ask)
+    .map(check)
     .buffered(16)
     .try_collect()
     .await?;
-    for (id, obstacle) in answers {
-        match obstacle {
-            Some(Obstacle::Serves) => desired.retain(|resource| resource.id != id),
-            Some(Obstacle::Foreign) => {
+    for (id, conflict) in conflicts {
+        match conflict {
+            Some(Conflict::Equivalent) => desired.retain(|resource| resource.id != id),
+            Some(Conflict::NameTaken) => {
                 let detail = format!(
-                    "it has the name, and lacks the tag {}={}",
+                    "it has the same name, but lacks the tag {}={}",
                     tags::ID,
                     client.cluster_id
                 );

@@ -1,14 +1,15 @@
-//! Carries out one step of a plan, and waits out AWS's eventual consistency.
+//! Applies one step of a plan, and retries it until AWS's eventual consistency has caught up.
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
+use windlass_hint::hinted;
 use windlass_plan::{Action, ResourceId, Step};
 use windlass_retry::{Backoff, Pace, Poller};
 
 use crate::api::cluster::ClusterClient;
-use crate::api::errors::{Fault, fault};
+use crate::api::errors::{ErrorKind, error_kind};
 use crate::reconcile::inventory;
 use crate::resources::driver_for;
 use crate::tags;
@@ -16,31 +17,34 @@ use crate::tags;
 /// How long a new resource may stay unknown to a part of AWS, and how long a throttled step is
 /// tried again.
 const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(120);
-/// How long a resource that is being deleted may hold on to another.
+/// How long a resource may stay in use by another that is being deleted.
 const IN_USE_TIMEOUT: Duration = Duration::from_secs(600);
-/// How long a resource that was just deleted may still be listed, and so pass for one that blocks a
-/// deletion.
+/// How long AWS may still list a resource that was just deleted. Until then, it is not reported as
+/// blocking another deletion.
 const STILL_LISTED_FOR: Duration = Duration::from_secs(5);
 /// How long a resource whose creation got no reply may take to be listed.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(8);
 /// How often a creation is sent again after it got no reply and was never listed.
 const MAX_LOST_REPLIES: u32 = 5;
-/// The pauses between these attempts give a resource that exists at least 16 seconds to be listed.
+/// How often a creation is tried while AWS says that the resource exists. The pauses in between
+/// give it at least 16 seconds to be listed.
 const MAX_CONFLICTS: u32 = 8;
 
 pub(crate) async fn execute(client: &ClusterClient, step: &Step) -> Result<()> {
     if step.action == Action::Delete {
-        let (doomed, _) = inventory::resolved(client, &step.properties);
-        return until_consistent(client, step, Some(&doomed)).await;
+        let (to_delete, _) = inventory::resolved(client, &step.properties);
+        return until_consistent(client, step, Some(&to_delete)).await;
     }
     let existing = client
         .known
         .borrow()
         .get(&step.resource.to_string())
         .cloned();
-    if let Some(old) = existing.filter(|_| step.action == Action::Replace) {
+    if step.action == Action::Replace
+        && let Some(old) = existing
+    {
         until_consistent(client, step, Some(&old)).await?;
-        // A load balancer takes its listeners with it.
+        // AWS deletes a load balancer's listeners with it.
         let stays = |resource: &Value| {
             resource["id"] != old["id"] && resource["load_balancer_arn"] != old["id"]
         };
@@ -52,27 +56,28 @@ pub(crate) async fn execute(client: &ClusterClient, step: &Step) -> Result<()> {
     until_consistent(client, step, None).await
 }
 
-/// Deletes `doomed` if it is given, and otherwise creates or changes the step's resource.
+/// Deletes `to_delete` if it is given, and otherwise creates or updates the step's resource.
 async fn until_consistent(
     client: &ClusterClient,
     step: &Step,
-    doomed: Option<&Value>,
+    to_delete: Option<&Value>,
 ) -> Result<()> {
     let driver = driver_for(&step.resource)?;
     let mut poller = Poller::unlimited(Pace::Cloud);
     let mut conflicts = Backoff::with_attempts(MAX_CONFLICTS);
     let mut lost_replies = 0;
     loop {
-        let outcome = match doomed {
-            Some(doomed) => driver.delete(client, doomed).await,
-            None => converge(client, step).await,
+        let outcome = match to_delete {
+            Some(to_delete) => driver.delete(client, to_delete).await,
+            None => create_or_update(client, step).await,
         };
         let Err(error) = outcome else { return Ok(()) };
-        match fault(&error) {
-            Fault::NotFound if doomed.is_some() => return Ok(()),
-            Fault::NotFound | Fault::Throttled if poller.elapsed() < PROPAGATION_TIMEOUT => {}
+        match error_kind(&error) {
+            ErrorKind::NotFound if to_delete.is_some() => return Ok(()),
+            ErrorKind::NotFound | ErrorKind::Throttled
+                if poller.elapsed() < PROPAGATION_TIMEOUT => {}
             // An attempt whose reply was lost may have created it.
-            Fault::Exists => {
+            ErrorKind::Exists => {
                 if !conflicts.wait(&error).await {
                     return Err(error);
                 }
@@ -80,17 +85,22 @@ async fn until_consistent(
                 continue;
             }
             // Another attempt would create a duplicate, so the first gets time to be listed.
-            Fault::MaybeApplied if lost_replies < MAX_LOST_REPLIES => {
+            ErrorKind::MaybeApplied if lost_replies < MAX_LOST_REPLIES => {
                 lost_replies += 1;
                 await_listing(client, &step.resource).await?;
             }
-            Fault::InUse if poller.elapsed() < IN_USE_TIMEOUT => {
-                if let Some(doomed) = doomed.filter(|_| poller.elapsed() > STILL_LISTED_FOR) {
-                    let blockers = driver.blockers(client, doomed).await?;
+            ErrorKind::InUse if poller.elapsed() < IN_USE_TIMEOUT => {
+                if let Some(to_delete) = to_delete
+                    && poller.elapsed() > STILL_LISTED_FOR
+                {
+                    let blockers = driver.blockers(client, to_delete).await?;
                     ensure!(
                         blockers.is_empty(),
-                        "it is held by {}\nhint: Windlass deletes only what is the cluster's; remove that, and run the command again",
-                        blockers.join(", ")
+                        hinted(
+                            format!("it is still in use by {}", blockers.join(", ")),
+                            "Windlass deletes only the cluster's own resources; remove the \
+                             others yourself, and run the command again"
+                        )
                     );
                 }
             }
@@ -100,7 +110,7 @@ async fn until_consistent(
     }
 }
 
-async fn converge(client: &ClusterClient, step: &Step) -> Result<()> {
+async fn create_or_update(client: &ClusterClient, step: &Step) -> Result<()> {
     let id = &step.resource;
     let driver = driver_for(id)?;
     let (want, _) = inventory::resolved(client, &step.properties);
@@ -135,7 +145,7 @@ async fn await_listing(client: &ClusterClient, id: &ResourceId) -> Result<()> {
 
 /// Returns whether the resource exists, and notes its properties in `client` if it does.
 async fn observe_again(client: &ClusterClient, id: &ResourceId) -> Result<bool> {
-    inventory::observed(client, inventory::list_with(client, id).await?)?;
+    inventory::observed(client, inventory::list_one(client, id).await?)?;
     Ok(client.known.borrow().contains_key(&id.to_string()))
 }
 

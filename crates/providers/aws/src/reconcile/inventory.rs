@@ -1,23 +1,24 @@
-//! Turns what the drivers have found into what a plan compares. It decides whose each resource is,
-//! and puts references in place of ids.
+//! Turns what the drivers have found into the observed resources that a plan compares. It decides
+//! which resources are ours, and replaces AWS's ids with references.
 
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
 use serde_json::Value;
+use windlass_hint::hinted;
 use windlass_plan::reference::{each_text, reference};
 use windlass_plan::{Condition, Observed, ResourceId};
 
 use crate::api::cluster::ClusterClient;
 use crate::api::errors::relist;
 use crate::kind::{Kind, is_one_of};
-use crate::properties::{Read, tidy};
+use crate::properties::{Properties, normalize};
 use crate::resources::driver::Found;
 use crate::resources::{driver_of, kind_of};
 use crate::{references, tags};
 
-/// Each kind, and the kinds that must outlive it though it names none of them by id.
+/// Each kind, and the kinds that must be deleted after it although it does not refer to them by id.
 const OUTLIVED_BY: [(Kind, &[Kind]); 9] = [
     (
         Kind::AutoScalingGroup,
@@ -36,11 +37,12 @@ const OUTLIVED_BY: [(Kind, &[Kind]); 9] = [
     (Kind::Subnet, &[Kind::VpcRange]),
 ];
 
-/// Returns the properties with ids in place of references, and whether every id is known.
+/// Returns the properties with AWS's ids in place of references, and whether every reference was
+/// resolved.
 pub(crate) fn resolved(client: &ClusterClient, properties: &Value) -> (Value, bool) {
     let mut properties = properties.clone();
     let known = client.known.borrow();
-    let mut is_whole = true;
+    let mut is_resolved = true;
     each_text(&mut properties, &mut |text| {
         if let Some((identity, key)) = text
             .strip_prefix('«')
@@ -50,14 +52,14 @@ pub(crate) fn resolved(client: &ClusterClient, properties: &Value) -> (Value, bo
             match known.get(identity).and_then(|resource| resource.text(key)) {
                 Some(id) => *text = id,
                 None => {
-                    is_whole &= !Kind::ALL
+                    is_resolved &= !Kind::ALL
                         .iter()
                         .any(|kind| identity.starts_with(kind.as_str()))
                 }
             }
         }
     });
-    (properties, is_whole)
+    (properties, is_resolved)
 }
 
 /// Lists every kind at once.
@@ -70,7 +72,7 @@ pub(crate) async fn list(client: &ClusterClient) -> Result<Vec<Found>> {
 }
 
 /// Lists one resource again, through the driver that observes its kind.
-pub(crate) async fn list_with(client: &ClusterClient, id: &ResourceId) -> Result<Vec<Found>> {
+pub(crate) async fn list_one(client: &ClusterClient, id: &ResourceId) -> Result<Vec<Found>> {
     let observer = driver_of(match kind_of(id)? {
         Kind::VpcRange => Kind::Vpc,
         Kind::Subnet => Kind::RouteTable,
@@ -78,28 +80,34 @@ pub(crate) async fn list_with(client: &ClusterClient, id: &ResourceId) -> Result
         kind => kind,
     });
     let mut found = relist(async || observer.observe(client).await).await?;
-    // Other steps are changing the others.
+    // Concurrent steps are changing the other resources, so what is known about them must not be
+    // overwritten.
     found.retain(|(kind, properties)| {
         id.kind == *kind && properties["tags"][tags::RESOURCE] == id.name
     });
     Ok(found)
 }
 
-/// Turns what was found into what a plan compares, and notes in `client` which resources are ours.
-pub(crate) fn observed(client: &ClusterClient, mut found: Vec<Found>) -> Result<Vec<Observed>> {
-    // A call whose reply was lost may have made a duplicate. The one that is in use keeps the name.
+/// Sorts the resources that others refer to most to the front. A call whose reply was lost may have
+/// created a duplicate, and the copy that is in use must be the one that keeps the name.
+fn sort_by_use(found: &mut [Found]) {
     let mut uses = HashMap::<String, usize>::new();
-    found.iter_mut().for_each(|(_, properties)| {
+    for (_, properties) in found.iter_mut() {
         each_text(properties, &mut |text| {
             *uses.entry(text.clone()).or_default() += 1
-        })
-    });
+        });
+    }
     found.sort_by_cached_key(|(_, properties)| {
         (
             std::cmp::Reverse(uses.get(properties.text_or_empty("id")).copied()),
             properties.text("id"),
         )
     });
+}
+
+/// Turns what was found into observed resources, and stores those that are ours in `client`.
+pub(crate) fn observed(client: &ClusterClient, mut found: Vec<Found>) -> Result<Vec<Observed>> {
+    sort_by_use(&mut found);
     let mut resources = Vec::new();
     let mut names = HashSet::new();
     let mut by_aws_id = HashMap::new();
@@ -116,18 +124,18 @@ pub(crate) fn observed(client: &ClusterClient, mut found: Vec<Found>) -> Result<
         } else if !names.insert(id.clone()) {
             ensure!(
                 kind != Kind::Volume,
-                "{id} exists twice, once as {aws_id}\nhint: delete the one that lacks the tag {}",
-                tags::FORMATTED
+                hinted(
+                    format!("{id} exists twice, once as {aws_id}"),
+                    format!("delete the volume that lacks the tag {}", tags::FORMATTED)
+                )
             );
             id.name = format!("{name} ({aws_id})");
         }
         if driver_of(kind).is_referred_to() {
             by_aws_id.insert(aws_id.to_owned(), reference(&id));
-            by_aws_id.extend(
-                properties
-                    .text("dns_name")
-                    .map(|name| (name, reference(format!("{id}#dns_name")))),
-            );
+            if let Some(dns_name) = properties.text("dns_name") {
+                by_aws_id.insert(dns_name, reference(format!("{id}#dns_name")));
+            }
         }
         client
             .known
@@ -140,49 +148,49 @@ pub(crate) fn observed(client: &ClusterClient, mut found: Vec<Found>) -> Result<
     let ours = |resource: &&Observed| resource.condition == Condition::Sound;
     let ids = references::by_identity(resources.iter().filter(ours).map(|resource| &resource.id));
     for resource in &mut resources {
-        let Observed {
-            id,
-            properties,
-            needs,
-            ..
-        } = resource;
-        for (_, value) in properties
-            .as_object_mut()
-            .into_iter()
-            .flatten()
-            .filter(|(key, _)| !["id", "dns_name"].contains(&key.as_str()))
-        {
-            each_text(value, &mut |text| {
-                if let Some(replacement) = by_aws_id.get(text) {
-                    text.clone_from(replacement);
-                }
-            });
-        }
-        tidy(properties);
-        // A subnet holds its table, which would hold the NAT gateway, which holds a subnet. Routes
-        // hold nothing.
-        needs.extend(
-            references::referred(properties, &ids)
-                .into_iter()
-                .filter(|other| {
-                    id.kind != Kind::RouteTable
-                        || !is_one_of(other.kind, &[Kind::NatGateway, Kind::InternetGateway])
-                }),
-        );
-        let kinds = OUTLIVED_BY
-            .iter()
-            .find(|(kind, _)| id.kind == *kind)
-            .map_or(&[][..], |(_, kinds)| kinds);
-        needs.extend(
-            ids.values()
-                .filter(|other| is_one_of(other.kind, kinds))
-                .cloned(),
-        );
-        needs.sort();
-        // By this, the removal of a group finds all that goes with it.
-        if let Some(group) = properties["tags"].text(tags::GROUP) {
+        replace_ids_with_references(&mut resource.properties, &by_aws_id);
+        normalize(&mut resource.properties);
+        add_dependencies(resource, &ids);
+        // The deletion of an instance group finds its resources by this.
+        if let Some(group) = resource.properties["tags"].text(tags::GROUP) {
             resource.set_group(&group);
         }
     }
     Ok(resources)
+}
+
+fn replace_ids_with_references(properties: &mut Value, by_aws_id: &HashMap<String, String>) {
+    let Some(fields) = properties.as_object_mut() else {
+        return;
+    };
+    for (key, value) in fields {
+        // These two name the resource itself.
+        if key == "id" || key == "dns_name" {
+            continue;
+        }
+        each_text(value, &mut |text| {
+            if let Some(replacement) = by_aws_id.get(text) {
+                text.clone_from(replacement);
+            }
+        });
+    }
+}
+
+/// Records which of our resources, in `ids`, must be deleted after this one.
+fn add_dependencies(resource: &mut Observed, ids: &HashMap<String, ResourceId>) {
+    let kind = resource.id.kind;
+    let mut referred = references::referred(&mut resource.properties, ids);
+    // A subnet depends on its route table, and a NAT gateway on a subnet, so a dependency of the
+    // table on the gateway would be a cycle. A route does not keep its gateway from being deleted.
+    if kind == Kind::RouteTable {
+        referred.retain(|other| !is_one_of(other.kind, &[Kind::NatGateway, Kind::InternetGateway]));
+    }
+    resource.needs.extend(referred);
+    if let Some((_, later_kinds)) = OUTLIVED_BY.iter().find(|(listed, _)| kind == *listed) {
+        let later = ids
+            .values()
+            .filter(|other| is_one_of(other.kind, later_kinds));
+        resource.needs.extend(later.cloned());
+    }
+    resource.needs.sort();
 }

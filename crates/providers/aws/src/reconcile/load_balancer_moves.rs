@@ -1,18 +1,18 @@
-//! What a plan does with a load balancer that is to have another subnet in a zone that it is in
-//! already. AWS can't make that change in one call, and never takes a load balancer's last subnet
-//! away.
+//! Handles a load balancer that must move to another subnet of a zone that it is already in. AWS
+//! can't make that change in one call, and never removes a load balancer's last subnet.
 
 use anyhow::{Result, ensure};
+use windlass_hint::hinted;
 use windlass_plan::reference::reference;
 use windlass_plan::{Condition, Desired, Observed};
 use windlass_spec::aws::Subnet;
 
 use crate::kind::Kind;
-use crate::names::BASTION;
-use crate::properties::Read;
+use crate::names::LoadBalancerFor;
+use crate::properties::Properties;
 
-/// The bastions' load balancer is replaced. The API's must keep its DNS name, which kubeconfigs
-/// have, so that is an error.
+/// Marks the bastions' load balancer for replacement if it must move. For the API's load balancer
+/// this fails instead, because kubeconfigs have its DNS name, which a replacement would change.
 pub(crate) fn review(
     subnets: &[Subnet],
     desired: &[Desired],
@@ -32,10 +32,10 @@ pub(crate) fn review(
         .iter()
         .filter(|resource| resource.id.kind == Kind::LoadBalancer)
     {
-        let is_it = |resource: &&mut Observed| {
+        let is_same = |resource: &&mut Observed| {
             resource.id == want.id && resource.condition == Condition::Sound
         };
-        let Some(have) = observed.iter_mut().find(is_it) else {
+        let Some(have) = observed.iter_mut().find(is_same) else {
             continue;
         };
         let moved = want
@@ -44,26 +44,35 @@ pub(crate) fn review(
             .iter()
             .find_map(|mapping| {
                 let zone = zone_of(mapping.text_or_empty("subnet_id"))?;
-                let present = have.properties["subnets_by_zone"].text(&zone)?;
-                (present != mapping.text_or_empty("subnet_id")).then_some((zone, present))
+                let current = have.properties["subnets_by_zone"].text(&zone)?;
+                (current != mapping.text_or_empty("subnet_id")).then_some((zone, current))
             });
-        let Some((zone, present)) = moved else {
+        let Some((zone, current)) = moved else {
             continue;
         };
         ensure!(
-            want.id.name.starts_with(BASTION),
-            "AWS can't move the API's load balancer to another subnet of {zone}, and nothing was changed\n\
-             hint: keep {}, and list the load balancer's present subnets in spec.api.loadBalancer.subnets",
-            present.trim_matches(['«', '»'])
+            LoadBalancerFor::Bastions.has_id(&want.id),
+            hinted(
+                format!(
+                    "AWS can't move the API's load balancer to another subnet of {zone}, so \
+                     nothing was changed"
+                ),
+                format!(
+                    "keep {}, and list the load balancer's current subnets in \
+                     spec.api.loadBalancer.subnets",
+                    current.trim_matches(['«', '»'])
+                )
+            )
         );
         have.condition = Condition::NeedsReplacing(format!(
-            "AWS can't move it to another subnet of {zone}; its successor has another DNS name"
+            "AWS can't move it to another subnet of {zone}; the new load balancer gets another \
+             DNS name"
         ));
-        // Its listeners go with it.
-        let balancer = reference(&want.id);
+        // AWS deletes the listeners with their load balancer, so the plan must create them again.
+        let load_balancer = reference(&want.id);
         observed.retain(|resource| {
             resource.id.kind != Kind::Listener
-                || resource.properties["load_balancer_arn"] != balancer
+                || resource.properties["load_balancer_arn"] != load_balancer
         });
         let dns_name = reference(format!("{}#dns_name", want.id));
         for record in observed
@@ -83,30 +92,29 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::names::API;
 
-    /// The steps that put a load balancer, which is in the subnet `old` of zone `a`, into the
-    /// subnet `new` of `zone`.
-    fn steps(name: &str, zone: &str) -> Result<Vec<String>> {
-        let balancer = Kind::LoadBalancer.id(name);
+    /// Returns the steps that move a load balancer from the subnet `old` of zone `a` to the subnet
+    /// `new` of `zone`.
+    fn steps(serves: LoadBalancerFor, zone: &str) -> Result<Vec<String>> {
+        let load_balancer = serves.id(false);
         let parts = [
             (Kind::Subnet.id("new"), json!({ "availability_zone": zone })),
             (
                 Kind::Listener.id("22"),
-                json!({ "load_balancer_arn": reference(&balancer) }),
+                json!({ "load_balancer_arn": reference(&load_balancer) }),
             ),
             (
                 Kind::DnsRecord.id("in"),
-                json!({ "target": reference(format!("{balancer}#dns_name")) }),
+                json!({ "target": reference(format!("{load_balancer}#dns_name")) }),
             ),
         ];
         let mut desired = vec![Desired::new(
-            balancer.clone(),
+            load_balancer.clone(),
             json!({ "subnet_mapping": [{ "subnet_id": "«subnet new»" }] }),
             "",
         )];
         let mut observed = vec![Observed::new(
-            balancer,
+            load_balancer,
             json!({ "subnets_by_zone": { "a": "«subnet old»" } }),
         )];
         for (id, properties) in parts {
@@ -125,19 +133,22 @@ mod tests {
     #[test]
     fn a_move_within_a_zone_replaces_the_bastions_load_balancer_and_is_refused_for_the_api() {
         assert_eq!(
-            steps(BASTION, "a").unwrap(),
+            steps(LoadBalancerFor::Bastions, "a").unwrap(),
             [
                 "replace balancer bastion",
                 "create listener 22",
                 "update record in"
             ]
         );
+        let refusal =
+            windlass_protocol::Explanation::of(&steps(LoadBalancerFor::Api, "a").unwrap_err());
         assert!(
-            steps(API, "a")
-                .unwrap_err()
-                .to_string()
-                .contains("hint: keep subnet old,")
+            refusal.hints[0].starts_with("keep subnet old,"),
+            "{refusal}"
         );
-        assert_eq!(steps(API, "b").unwrap(), ["update balancer api"]);
+        assert_eq!(
+            steps(LoadBalancerFor::Api, "b").unwrap(),
+            ["update balancer api"]
+        );
     }
 }

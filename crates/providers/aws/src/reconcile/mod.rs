@@ -1,4 +1,4 @@
-//! Finds what exists of the model's resources, and carries out the steps that a plan has for them.
+//! Finds which of the model's resources exist, and applies the steps that a plan has for them.
 
 pub(crate) mod conflicts;
 pub(crate) mod execution;

@@ -1,4 +1,5 @@
-//! Auto scaling groups. No call here names a desired size, so an autoscaler's stays.
+//! Auto Scaling groups. No call here sets a desired capacity, so the cluster autoscaler's choice
+//! stays.
 
 use std::time::Duration;
 
@@ -7,24 +8,29 @@ use async_trait::async_trait;
 use aws_sdk_autoscaling::types as scaling;
 use futures::future::try_join_all;
 use serde_json::{Value, json};
+use windlass_hint::hinted;
 use windlass_retry::{Pace, Poller};
 use windlass_terraform::Block;
 
 use crate::api::cluster::ClusterClient;
 use crate::api::errors::if_found;
 use crate::kind::Kind;
-use crate::properties::{Read, reshaped};
+use crate::properties::{Properties, merged, without_keys};
 use crate::resources::driver::{
-    Driver, Found, Obstacle, Owner, as_resource, companion, created, differs, id,
+    Conflict, Driver, Found, Owner, as_resource, child_resource, created, differs, id,
 };
 use crate::resources::launch_templates::LATEST;
 use crate::tags;
 
-/// It holds a worker that Auto Scaling terminates until the termination handler has drained it.
+/// This lifecycle hook holds a worker that Auto Scaling terminates, until the node termination
+/// handler has drained it.
 pub(crate) const DRAIN_HOOK: &str = "windlass-drain";
 const TERMINATING: &str = "autoscaling:EC2_INSTANCE_TERMINATING";
 const HOOK_SECONDS: i32 = 300;
+/// The most load balancers or target groups that one call can attach or detach.
+const MAX_PER_CALL: usize = 10;
 const DELETION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// The properties that UpdateAutoScalingGroup sets.
 const SETTINGS: [&str; 8] = [
     "min_size",
     "max_size",
@@ -77,36 +83,71 @@ pub(crate) fn template_of(
         .and_then(|policy| policy.launch_template()?.launch_template_specification()))
 }
 
-fn read(group: &scaling::AutoScalingGroup, waits_for_drain: bool) -> Value {
-    let mixed = group.mixed_instances_policy().map(|policy| {
-        let types = policy.launch_template().into_iter().flat_map(|template| template.overrides()).filter_map(|entry| entry.instance_type());
-        let shares = policy.instances_distribution().cloned().unwrap_or(scaling::InstancesDistribution::builder().build());
-        json!({
-            "types": types.collect::<Vec<_>>().join(" "),
-            "on_demand_allocation_strategy": shares.on_demand_allocation_strategy,
-            "on_demand_base_capacity": shares.on_demand_base_capacity,
-            "on_demand_percentage_above_base_capacity": shares.on_demand_percentage_above_base_capacity,
-            "spot_instance_pools": shares.spot_instance_pools.filter(|_| shares.spot_allocation_strategy() == Some("lowest-price")),
-            "spot_allocation_strategy": shares.spot_allocation_strategy,
-            "spot_max_price": shares.spot_max_price().filter(|price| !price.is_empty()),
-        })
-    });
+fn read_mixed_policy(policy: &scaling::MixedInstancesPolicy) -> Value {
+    let overrides = policy
+        .launch_template()
+        .map(|template| template.overrides())
+        .unwrap_or_default();
+    let types: Vec<&str> = overrides
+        .iter()
+        .filter_map(|entry| entry.instance_type())
+        .collect();
+    let shares = policy
+        .instances_distribution()
+        .cloned()
+        .unwrap_or(scaling::InstancesDistribution::builder().build());
+    // Only this strategy uses the number of pools, but AWS may report one for the others too.
+    let has_pools = shares.spot_allocation_strategy() == Some("lowest-price");
     json!({
-        "id": group.auto_scaling_group_name, "name": group.auto_scaling_group_name, "min_size": group.min_size, "max_size": group.max_size,
-        "vpc_zone_identifier": group.vpc_zone_identifier().unwrap_or_default().split(',').filter(|subnet| !subnet.is_empty()).collect::<Vec<_>>(),
-        "template": template_of(group).filter(|template| template.version() == Some(LATEST)).and_then(|template| template.launch_template_id()),
+        "types": types.join(" "),
+        "on_demand_allocation_strategy": shares.on_demand_allocation_strategy,
+        "on_demand_base_capacity": shares.on_demand_base_capacity,
+        "on_demand_percentage_above_base_capacity": shares.on_demand_percentage_above_base_capacity,
+        "spot_instance_pools": shares.spot_instance_pools.filter(|_| has_pools),
+        "spot_allocation_strategy": shares.spot_allocation_strategy,
+        "spot_max_price": shares.spot_max_price().filter(|price| !price.is_empty()),
+    })
+}
+
+fn read(group: &scaling::AutoScalingGroup, waits_for_drain: bool) -> Value {
+    let mixed = group.mixed_instances_policy().map(read_mixed_policy);
+    let subnets: Vec<&str> = group
+        .vpc_zone_identifier()
+        .unwrap_or_default()
+        .split(',')
+        .filter(|subnet| !subnet.is_empty())
+        .collect();
+    // A group that is pinned to one version has no template as far as a plan is concerned.
+    let template = template_of(group)
+        .filter(|template| template.version() == Some(LATEST))
+        .and_then(|template| template.launch_template_id());
+    let suspended: Vec<&str> = group
+        .suspended_processes()
+        .iter()
+        .filter_map(|process| process.process_name())
+        .collect();
+    json!({
+        "id": group.auto_scaling_group_name,
+        "name": group.auto_scaling_group_name,
+        "min_size": group.min_size,
+        "max_size": group.max_size,
+        "vpc_zone_identifier": subnets,
+        "template": template,
         "mixed": mixed,
         "capacity_rebalance": group.capacity_rebalance == Some(true),
         "max_instance_lifetime": group.max_instance_lifetime.unwrap_or(0),
         "protect_from_scale_in": group.new_instances_protected_from_scale_in == Some(true),
-        "suspended_processes": group.suspended_processes().iter().filter_map(|process| process.process_name()).collect::<Vec<_>>(),
-        "load_balancers": group.load_balancer_names(), "target_group_arns": group.target_group_arns(),
-        "waits_for_drain": waits_for_drain, "tags": tags_of!(group.tags()),
+        "suspended_processes": suspended,
+        "load_balancers": group.load_balancer_names(),
+        "target_group_arns": group.target_group_arns(),
+        "waits_for_drain": waits_for_drain,
+        "tags": tags_of!(group.tags()),
     })
 }
 
-/// A group has either a launch template or a mixed instances policy, so one of the two is returned.
-fn source(
+/// Returns what the group launches instances from: either a launch template or a mixed instances
+/// policy.
+fn launch_source(
     want: &Value,
 ) -> (
     Option<scaling::LaunchTemplateSpecification>,
@@ -116,9 +157,10 @@ fn source(
         .launch_template_id(want.text_or_empty("template"))
         .version(LATEST)
         .build();
-    let Some(mixed) = Some(&want["mixed"]).filter(|mixed| !mixed.is_null()) else {
+    let mixed = &want["mixed"];
+    if mixed.is_null() {
         return (Some(template), None);
-    };
+    }
     let types = mixed.text_or_empty("types").split(' ').map(|machine_type| {
         scaling::LaunchTemplateOverrides::builder()
             .instance_type(machine_type)
@@ -127,7 +169,7 @@ fn source(
     let template = scaling::LaunchTemplate::builder()
         .launch_template_specification(template)
         .set_overrides(Some(types.collect()));
-    let shares = scaling::InstancesDistribution::builder()
+    let distribution = scaling::InstancesDistribution::builder()
         .set_on_demand_allocation_strategy(mixed.text("on_demand_allocation_strategy"))
         .set_on_demand_base_capacity(mixed.int("on_demand_base_capacity"))
         .set_on_demand_percentage_above_base_capacity(
@@ -141,7 +183,7 @@ fn source(
         Some(
             scaling::MixedInstancesPolicy::builder()
                 .launch_template(template.build())
-                .instances_distribution(shares.build())
+                .instances_distribution(distribution.build())
                 .build(),
         ),
     )
@@ -160,7 +202,7 @@ fn tag(group: &str, key: &str, value: &str) -> scaling::Tag {
 
 macro_rules! with_settings {
     ($request:expr, $want:expr) => {{
-        let (template, mixed) = source($want);
+        let (template, mixed) = launch_source($want);
         $request
             .auto_scaling_group_name($want.text_or_empty("name"))
             .set_min_size($want.int("min_size"))
@@ -178,49 +220,65 @@ pub(crate) struct AutoScalingGroup;
 
 #[async_trait(?Send)]
 impl Driver for AutoScalingGroup {
-    fn fixed(&self) -> &'static [&'static str] {
+    fn immutable_properties(&self) -> &'static [&'static str] {
         &["name"]
     }
 
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
         let body = &block.body;
         let mixed = &block.body["mixed"];
+        let overrides: Vec<Value> = mixed
+            .text_or_empty("types")
+            .split(' ')
+            .map(|machine_type| json!({ "instance_type": machine_type }))
+            .collect();
         let policy = json!({
             "launch_template": {
-                "launch_template_specification": { "launch_template_id": body["template"], "version": LATEST },
-                "override": mixed.text_or_empty("types").split(' ').map(|machine_type| json!({ "instance_type": machine_type })).collect::<Vec<_>>(),
+                "launch_template_specification": {
+                    "launch_template_id": body["template"],
+                    "version": LATEST,
+                },
+                "override": overrides,
             },
-            "instances_distribution": reshaped(mixed, &["types"], json!({})),
+            "instances_distribution": without_keys(mixed, &["types"]),
         });
         let tags = tags::pairs(&body["tags"]).map(
             |(key, value)| json!({ "key": key, "value": value, "propagate_at_launch": false }),
         );
-        let more = json!({
-            // A control plane's machine waits for the publication, which waits for this.
+        let extra = json!({
+            // A control plane waits for its config to be activated, and Terraform activates it only
+            // after this resource, so waiting for capacity would deadlock.
             "wait_for_capacity_timeout": "0",
             "launch_template": mixed.is_null().then(|| json!({ "id": body["template"], "version": LATEST })),
             "mixed_instances_policy": (!mixed.is_null()).then_some(policy),
             "tag": tags.collect::<Vec<_>>(),
         });
         let hook = json!({
-            "name": DRAIN_HOOK, "autoscaling_group_name": windlass_plan::reference::reference(&block.identity),
-            "lifecycle_transition": TERMINATING, "heartbeat_timeout": HOOK_SECONDS, "default_result": "CONTINUE",
+            "name": DRAIN_HOOK,
+            "autoscaling_group_name": windlass_plan::reference::reference(&block.identity),
+            "lifecycle_transition": TERMINATING,
+            "heartbeat_timeout": HOOK_SECONDS,
+            "default_result": "CONTINUE",
         });
-        let hook = (body["waits_for_drain"] == true)
-            .then(|| companion(&block, "aws_autoscaling_lifecycle_hook", "", hook));
-        [as_resource(
+        let mut blocks = vec![as_resource(
             &block,
             "aws_autoscaling_group",
             &["template", "mixed", "waits_for_drain", "tags"],
-            more,
-        )]
-        .into_iter()
-        .chain(hook)
-        .collect()
+            extra,
+        )];
+        if body["waits_for_drain"] == true {
+            blocks.push(child_resource(
+                &block,
+                "aws_autoscaling_lifecycle_hook",
+                "",
+                hook,
+            ));
+        }
+        blocks
     }
 
     async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
-        let one = async |group: scaling::AutoScalingGroup| {
+        let read_one = async |group: scaling::AutoScalingGroup| {
             let request = client
                 .api
                 .scaling
@@ -232,24 +290,22 @@ impl Driver for AutoScalingGroup {
             } else {
                 None
             };
-            anyhow::Ok((
-                Kind::AutoScalingGroup,
-                read(
-                    &group,
-                    hooks
-                        .iter()
-                        .flatten()
-                        .any(|hook| hook.lifecycle_hook_name() == Some(DRAIN_HOOK)),
-                ),
-            ))
+            let waits_for_drain = hooks
+                .unwrap_or_default()
+                .iter()
+                .any(|hook| hook.lifecycle_hook_name() == Some(DRAIN_HOOK));
+            anyhow::Ok((Kind::AutoScalingGroup, read(&group, waits_for_drain)))
         };
-        try_join_all(list(client).await?.into_iter().map(one)).await
+        try_join_all(list(client).await?.into_iter().map(read_one)).await
     }
 
-    async fn obstacle(&self, client: &ClusterClient, want: &Value) -> Result<Option<Obstacle>> {
-        Ok(exists(client, want.text_or_empty("name"))
-            .await?
-            .then_some(Obstacle::Foreign))
+    async fn find_conflict(
+        &self,
+        client: &ClusterClient,
+        want: &Value,
+    ) -> Result<Option<Conflict>> {
+        let group = find(client, want.text_or_empty("name")).await?;
+        Ok(group.map(|_| Conflict::NameTaken))
     }
 
     async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
@@ -266,9 +322,8 @@ impl Driver for AutoScalingGroup {
         )?;
         created(
             want.text("name"),
-            &reshaped(
-                want,
-                &["suspended_processes"],
+            &merged(
+                &without_keys(want, &["suspended_processes"]),
                 json!({ "waits_for_drain": false }),
             ),
         )
@@ -280,39 +335,39 @@ impl Driver for AutoScalingGroup {
         if differs(want, have, &SETTINGS) {
             send!(with_settings!(api.update_auto_scaling_group(), want))?;
         }
-        macro_rules! converge {
+        macro_rules! sync_list {
             ($key:literal, $add:ident, $remove:ident, $set:ident) => {
-                let new = want.beyond(have, $key);
-                let old = have.beyond(want, $key);
-                for some in new.chunks(10) {
+                let added = want.missing_from(have, $key);
+                let removed = have.missing_from(want, $key);
+                for batch in added.chunks(MAX_PER_CALL) {
                     send!(
                         api.$add()
                             .auto_scaling_group_name(name)
-                            .$set(Some(some.into()))
+                            .$set(Some(batch.into()))
                     )?;
                 }
-                for some in old.chunks(10) {
+                for batch in removed.chunks(MAX_PER_CALL) {
                     send!(
                         api.$remove()
                             .auto_scaling_group_name(name)
-                            .$set(Some(some.into()))
+                            .$set(Some(batch.into()))
                     )?;
                 }
             };
         }
-        converge!(
+        sync_list!(
             "suspended_processes",
             suspend_processes,
             resume_processes,
             set_scaling_processes
         );
-        converge!(
+        sync_list!(
             "load_balancers",
             attach_load_balancers,
             detach_load_balancers,
             set_load_balancer_names
         );
-        converge!(
+        sync_list!(
             "target_group_arns",
             attach_load_balancer_target_groups,
             detach_load_balancer_target_groups,
@@ -336,21 +391,21 @@ impl Driver for AutoScalingGroup {
                     .lifecycle_hook_name(DRAIN_HOOK)
             )?;
         }
-        let (set, dropped) = tags::changes(want, have);
-        if !dropped.is_empty() {
+        let tags::Changes { to_set, to_remove } = tags::changes(want, have);
+        if !to_remove.is_empty() {
             send!(
                 api.delete_tags().set_tags(Some(
-                    dropped
+                    to_remove
                         .iter()
                         .map(|key| tag(name, key, have["tags"].text_or_empty(key)))
                         .collect()
                 ))
             )?;
         }
-        if !set.is_null() {
+        if !to_set.is_null() {
             send!(
                 api.create_or_update_tags().set_tags(Some(
-                    tags::pairs(&set)
+                    tags::pairs(&to_set)
                         .map(|(key, value)| tag(name, key, value))
                         .collect()
                 ))
@@ -373,11 +428,19 @@ impl Driver for AutoScalingGroup {
         while exists(client, id(have)).await? {
             ensure!(
                 poller.wait(&reason).await,
-                "Auto Scaling is still deleting it after {} minutes\n\
-                 hint: `aws autoscaling describe-scaling-activities --region {} --auto-scaling-group-name {}` shows why; then run the command again",
-                DELETION_TIMEOUT.as_secs() / 60,
-                client.location.region,
-                id(have)
+                hinted(
+                    format!(
+                        "Auto Scaling is still deleting {} after {} minutes",
+                        id(have),
+                        DELETION_TIMEOUT.as_secs() / 60
+                    ),
+                    format!(
+                        "`aws autoscaling describe-scaling-activities --region {} \
+                         --auto-scaling-group-name {}` shows why; then run the command again",
+                        client.location.region,
+                        id(have)
+                    )
+                )
             );
         }
         Ok(())

@@ -6,7 +6,7 @@ use serde_json::Value;
 use windlass_terraform::Block;
 
 use crate::api::cluster::ClusterClient;
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::resources::driver::{Driver, Owner};
 
 pub(crate) struct ClassicLoadBalancer;
@@ -18,17 +18,17 @@ impl Driver for ClassicLoadBalancer {
     }
 
     async fn create(&self, _: &ClusterClient, _: &Value) -> Result<Value> {
-        bail!("only the cloud controller makes these")
+        bail!("Windlass does not create classic load balancers")
     }
 
     async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
         send!(
             client
                 .api
-                .classic_balancing()
+                .classic_elb()
                 .delete_load_balancer()
                 .load_balancer_name(have.text_or_empty("id"))
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! Route 53 records. They have no tags, so a TXT record under the cluster's id claims each.
+//! Route 53 records. They can't have tags, so Windlass proves that it owns one with a *claim*: a
+//! TXT record below `_windlass-CLUSTER_ID`, whose value is the name of the claimed record.
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -15,21 +16,28 @@ use crate::api::clients::Api;
 use crate::api::cluster::{ClusterClient, HostedZone};
 use crate::kind::Kind;
 use crate::lookups::dns_zone::hosted_zone;
-use crate::properties::Read;
-use crate::resources::driver::{Driver, Found, Obstacle, Owner, companion, created};
+use crate::properties::Properties;
+use crate::resources::driver::{Conflict, Driver, Found, Owner, child_resource, created};
 
 /// The identity of the zone's data source.
 pub(crate) const ZONE: &str = "zone";
 const TTL: i64 = 60;
 
-fn claims(cluster: &ClusterId, zone: &str) -> String {
+/// Returns the domain below which all of the cluster's claims are.
+fn claims_domain(cluster: &ClusterId, zone: &str) -> String {
     format!("_windlass-{cluster}.{zone}")
 }
 
-fn claim(cluster: &ClusterId, zone: &str, name: &str) -> String {
-    format!("{:.8}.{}", Revision::of(&name), claims(cluster, zone))
+/// Returns the name of the claim for the record `name`.
+fn name_of_claim(cluster: &ClusterId, zone: &str, name: &str) -> String {
+    format!(
+        "{:.8}.{}",
+        Revision::of(&name),
+        claims_domain(cluster, zone)
+    )
 }
 
+/// Returns a record with values, as opposed to an alias.
 pub(crate) fn plain(
     name: &str,
     kind: RrType,
@@ -47,8 +55,8 @@ pub(crate) fn plain(
         .build()?)
 }
 
-/// Route 53 lists from a name on, and what is below a name comes right after it.
-async fn from(api: &Api, zone: &str, name: &str) -> Result<Vec<ResourceRecordSet>> {
+/// Lists the records from `name` on. Route 53 sorts the subdomains of a name right after it.
+async fn records_from(api: &Api, zone: &str, name: &str) -> Result<Vec<ResourceRecordSet>> {
     Ok(send!(
         api.dns
             .list_resource_record_sets()
@@ -59,15 +67,19 @@ async fn from(api: &Api, zone: &str, name: &str) -> Result<Vec<ResourceRecordSet
     .resource_record_sets)
 }
 
+/// Returns the A or CNAME record with this name.
 pub(crate) async fn address_record(
     api: &Api,
     zone: &str,
     name: &str,
 ) -> Result<Option<ResourceRecordSet>> {
-    let is_it = |set: &ResourceRecordSet| {
+    let is_address_record = |set: &ResourceRecordSet| {
         set.name.trim_end_matches('.') == name && [RrType::A, RrType::Cname].contains(&set.r#type)
     };
-    Ok(from(api, zone, name).await?.into_iter().find(is_it))
+    Ok(records_from(api, zone, name)
+        .await?
+        .into_iter()
+        .find(is_address_record))
 }
 
 /// Route 53 makes either all of the changes or none.
@@ -94,6 +106,8 @@ pub(crate) async fn change(
     Ok(())
 }
 
+/// Returns the alias to the record's load balancer, or `None` if the control planes fill the record
+/// in.
 fn alias(client: &ClusterClient, want: &Value) -> Result<Option<ResourceRecordSet>> {
     let Some(target) = want.text("target") else {
         return Ok(None);
@@ -103,10 +117,11 @@ fn alias(client: &ClusterClient, want: &Value) -> Result<Option<ResourceRecordSe
         .borrow()
         .values()
         .find(|resource| resource["dns_name"] == target)
-        .and_then(|balancer| balancer.text("zone_id"));
+        .and_then(|load_balancer| load_balancer.text("zone_id"));
+    let zone = zone.with_context(|| format!("the load balancer {target} was not found"))?;
     let target = AliasTarget::builder()
         .dns_name(target)
-        .hosted_zone_id(zone.context("its balancer is not known")?)
+        .hosted_zone_id(zone)
         .evaluate_target_health(false);
     Ok(Some(
         ResourceRecordSet::builder()
@@ -124,21 +139,30 @@ impl Driver for DnsRecord {
     fn terraform(&self, block: Block, owner: &Owner) -> Vec<Block> {
         let name = block.body.text_or_empty("name");
         let zone = &block.body["zone_id"];
-        let claim_name = claim(owner.id, &reference(format!("{ZONE}#name")), name);
-        let body = json!({ "zone_id": zone, "name": claim_name, "type": "TXT", "ttl": TTL, "records": [name] });
-        let alias = block.body.text("target").map(|target| {
-            let alias = json!({ "name": target, "zone_id": target.replace("#dns_name", "#zone_id"), "evaluate_target_health": false });
-            companion(&block, "aws_route53_record", "", json!({ "zone_id": zone, "name": name, "type": "A", "alias": alias }))
+        let claim_name = name_of_claim(owner.id, &reference(format!("{ZONE}#name")), name);
+        let body = json!({
+            "zone_id": zone,
+            "name": claim_name,
+            "type": "TXT",
+            "ttl": TTL,
+            "records": [name],
         });
-        [Block {
+        let mut blocks = vec![Block {
             kind: "aws_route53_record".into(),
             label: format!("claim-{name}"),
             body,
-            ..block
-        }]
-        .into_iter()
-        .chain(alias)
-        .collect()
+            ..block.clone()
+        }];
+        if let Some(target) = block.body.text("target") {
+            let alias = json!({
+                "name": target,
+                "zone_id": target.replace("#dns_name", "#zone_id"),
+                "evaluate_target_health": false,
+            });
+            let body = json!({ "zone_id": zone, "name": name, "type": "A", "alias": alias });
+            blocks.push(child_resource(&block, "aws_route53_record", "", body));
+        }
+        blocks
     }
 
     async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
@@ -149,7 +173,7 @@ impl Driver for DnsRecord {
         else {
             return Ok(Vec::new());
         };
-        let one = async |name: &str| {
+        let read_one = async |name: &str| {
             let record = address_record(&client.api, zone, name).await?;
             let target = record
                 .as_ref()
@@ -157,51 +181,60 @@ impl Driver for DnsRecord {
                 .map(|alias| alias.dns_name().trim_end_matches('.').to_lowercase());
             anyhow::Ok((
                 Kind::DnsRecord,
-                json!({ "id": name, "name": name, "zone_id": zone, "target": target, "tags": client.implied_tags(name) }),
+                json!({
+                    "id": name,
+                    "name": name,
+                    "zone_id": zone,
+                    "target": target,
+                    "tags": client.implied_tags(name),
+                }),
             ))
         };
-        let root = claims(&client.cluster_id, zone_name);
-        let listed = from(&client.api, zone, &root).await?;
+        let root = claims_domain(&client.cluster_id, zone_name);
+        let listed = records_from(&client.api, zone, &root).await?;
         let ours = listed
             .iter()
             .filter(|set| set.name.trim_end_matches('.').ends_with(&root));
         try_join_all(
             ours.flat_map(|set| set.resource_records())
-                .map(|record| one(record.value().trim_matches('"'))),
+                .map(|record| read_one(record.value().trim_matches('"'))),
         )
         .await
     }
 
-    async fn obstacle(&self, client: &ClusterClient, want: &Value) -> Result<Option<Obstacle>> {
+    async fn find_conflict(
+        &self,
+        client: &ClusterClient,
+        want: &Value,
+    ) -> Result<Option<Conflict>> {
         Ok(address_record(
             &client.api,
             want.text_or_empty("zone_id"),
             want.text_or_empty("name"),
         )
         .await?
-        .map(|_| Obstacle::Foreign))
+        .map(|_| Conflict::NameTaken))
     }
 
     async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
         let HostedZone {
             id: zone,
             name: zone_name,
-        } = hosted_zone(client).await?.context("there is no zone")?;
+        } = hosted_zone(client)
+            .await?
+            .context("the cluster has no DNS zone")?;
         let name = want.text_or_empty("name");
         let claim_record = plain(
-            &claim(&client.cluster_id, zone_name, name),
+            &name_of_claim(&client.cluster_id, zone_name, name),
             RrType::Txt,
             [format!("{name:?}")],
         )?;
-        change(
-            &client.api,
-            zone,
-            alias(client, want)?
-                .map(|set| (ChangeAction::Create, set))
-                .into_iter()
-                .chain([(ChangeAction::Upsert, claim_record)]),
-        )
-        .await?;
+        let mut changes = Vec::new();
+        if let Some(alias) = alias(client, want)? {
+            changes.push((ChangeAction::Create, alias));
+        }
+        changes.push((ChangeAction::Upsert, claim_record));
+        change(&client.api, zone, changes).await?;
         created(Some(name), want)
     }
 
@@ -227,10 +260,12 @@ impl Driver for DnsRecord {
         let HostedZone {
             id: zone,
             name: zone_name,
-        } = hosted_zone(client).await?.context("there is no zone")?;
+        } = hosted_zone(client)
+            .await?
+            .context("the cluster has no DNS zone")?;
         let name = have.text_or_empty("name");
-        let claim_name = claim(&client.cluster_id, zone_name, name);
-        let Some(claimed) = from(&client.api, zone, &claim_name)
+        let claim_name = name_of_claim(&client.cluster_id, zone_name, name);
+        let Some(claimed) = records_from(&client.api, zone, &claim_name)
             .await?
             .into_iter()
             .find(|set| set.name.trim_end_matches('.') == claim_name)

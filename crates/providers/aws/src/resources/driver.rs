@@ -1,4 +1,4 @@
-//! What a kind of resource must be able to do, and the helpers that its drivers share.
+//! The trait that each kind of resource implements, and the helpers that its implementations share.
 
 use anyhow::{Result, bail};
 use async_trait::async_trait;
@@ -8,90 +8,101 @@ use windlass_terraform::Block;
 
 use crate::api::cluster::ClusterClient;
 use crate::kind::Kind;
-use crate::properties::{Read, reshaped};
+use crate::properties::{Properties, merged, without_keys};
 
-/// Why a resource that is wanted, and is not ours, can't be made.
-pub(crate) enum Obstacle {
+/// Why a desired resource must not be created.
+pub(crate) enum Conflict {
     /// Somebody else's resource has its name.
-    Foreign,
-    /// It is somebody else's, and does just as well.
-    Serves,
+    NameTaken,
+    /// Somebody else's resource does the same job, such as an identical security group rule.
+    Equivalent,
 }
 
-/// A resource as it was found: its type, and its properties with `id` and `tags`.
+/// A resource as it was found: its kind, and its properties with `id` and `tags`.
 pub(crate) type Found = (Kind, Value);
 
 /// Observes, creates, changes and deletes one kind of resource, and writes it for Terraform. `want`
 /// has the desired properties and `have` the observed ones, both with AWS's ids.
 #[async_trait(?Send)]
 pub(crate) trait Driver {
-    /// The properties that AWS can't change.
-    fn fixed(&self) -> &'static [&'static str] {
+    /// Returns the properties that AWS can't change on an existing resource.
+    fn immutable_properties(&self) -> &'static [&'static str] {
         &[]
     }
 
-    /// Whether others name it by an id that AWS chooses.
+    /// Returns whether other resources refer to this kind by an id that AWS chooses.
     fn is_referred_to(&self) -> bool {
         false
     }
 
-    /// `block` has the properties as its body, and no type yet. The first that is returned keeps
-    /// its identity.
+    /// Returns the Terraform blocks for one resource. `block` has the properties as its body, and
+    /// no type yet. The first block that is returned must keep its identity.
     fn terraform(&self, block: Block, owner: &Owner) -> Vec<Block>;
 
-    /// Lists all that have the cluster's name. A kind that is observed with another lists nothing.
+    /// Lists the resources that are tagged with the cluster's name. A kind that is observed
+    /// together with another kind lists nothing.
     async fn observe(&self, _client: &ClusterClient) -> Result<Vec<Found>> {
         Ok(Vec::new())
     }
 
-    /// This is asked only about a desired resource that was not observed.
-    async fn obstacle(&self, _client: &ClusterClient, _want: &Value) -> Result<Option<Obstacle>> {
+    /// Looks for a foreign resource that conflicts with a desired one that was not observed.
+    async fn find_conflict(
+        &self,
+        _client: &ClusterClient,
+        _want: &Value,
+    ) -> Result<Option<Conflict>> {
         Ok(None)
     }
 
-    /// Creates and tags it in one call. Returns its `id` and the properties that it has so far, and
-    /// `update` then adds the rest.
+    /// Creates and tags the resource in one call. Returns its `id` and the properties that it has
+    /// so far. `update` then sets the rest.
     async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value>;
 
-    /// This must be safe to repeat. By default only the tags can differ.
+    /// Changes the resource from `have` to `want`, and must be safe to repeat. By default, only the
+    /// tags can differ.
     async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
         client.api.retag(want, have).await
     }
 
     async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()>;
 
-    /// What others have made that keeps it from being deleted, and will not go by itself.
+    /// Lists other people's resources that keep this one from being deleted, and will not disappear
+    /// by themselves.
     async fn blockers(&self, _client: &ClusterClient, _have: &Value) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
 }
 
-/// The cluster, as Terraform's forms need it.
+/// The name and id of the cluster that a Terraform block is written for.
 pub(crate) struct Owner<'a> {
     pub name: &'a ClusterName,
     pub id: &'a ClusterId,
 }
 
-/// What `create` returns for a resource that has all its properties.
+/// Returns the result of `create` for a resource that has all its properties.
 pub(super) fn created(id: Option<impl Into<String>>, want: &Value) -> Result<Value> {
     let Some(id) = id else {
-        bail!("AWS gave it no id")
+        bail!("AWS returned no id for the new resource")
     };
-    Ok(reshaped(want, &[], json!({ "id": id.into() })))
+    Ok(merged(want, json!({ "id": id.into() })))
 }
 
-/// What `create` returns for a resource that does not have the properties `keys` yet.
+/// Returns the result of `create` for a resource that does not have the properties `keys` yet.
 pub(super) fn created_without(
     id: Option<impl Into<String>>,
     want: &Value,
     keys: &[&str],
 ) -> Result<Value> {
-    created(id, &reshaped(want, keys, json!({})))
+    created(id, &without_keys(want, keys))
 }
 
-/// The block as a resource of this type, without some properties and with others.
-pub(crate) fn as_resource(block: &Block, kind: &str, without: &[&str], more: Value) -> Block {
-    let mut body = reshaped(&block.body, &[without, &["tags"]].concat(), more);
+/// Returns the block as a Terraform resource of type `kind`, without the properties `without` and
+/// with those of `more`.
+pub(crate) fn as_resource(block: &Block, kind: &str, without: &[&str], extra: Value) -> Block {
+    let mut body = merged(
+        &without_keys(&block.body, &[without, &["tags"]].concat()),
+        extra,
+    );
     if !without.contains(&"tags") {
         body["tags="] = block.body["tags"].clone();
     }
@@ -102,8 +113,9 @@ pub(crate) fn as_resource(block: &Block, kind: &str, without: &[&str], more: Val
     }
 }
 
-/// A resource that Terraform has for a part of this one.
-pub(super) fn companion(block: &Block, kind: &str, name: &str, body: Value) -> Block {
+/// Returns a separate Terraform resource for something that is only a property in the model, such
+/// as a route of a route table.
+pub(super) fn child_resource(block: &Block, kind: &str, name: &str, body: Value) -> Block {
     let label = if name.is_empty() {
         block.label.clone()
     } else {
@@ -118,16 +130,17 @@ pub(super) fn companion(block: &Block, kind: &str, name: &str, body: Value) -> B
     }
 }
 
+/// Returns whether any of the properties `keys` differs, ignoring order and empty values.
 pub(super) fn differs(want: &Value, have: &Value, keys: &[&str]) -> bool {
-    let tidy = |properties: &Value| {
+    let selected = |properties: &Value| {
         let mut kept: Value = keys
             .iter()
             .map(|key| (*key, properties[key].clone()))
             .collect();
-        crate::properties::tidy(&mut kept);
+        crate::properties::normalize(&mut kept);
         kept
     };
-    tidy(want) != tidy(have)
+    selected(want) != selected(have)
 }
 
 pub(super) fn id(have: &Value) -> &str {

@@ -11,19 +11,19 @@ use windlass_terraform::Block;
 use crate::api::cluster::ClusterClient;
 use crate::api::errors::if_found;
 use crate::kind::Kind;
-use crate::properties::{Read, policy};
+use crate::properties::{Properties, normalize_policy};
 use crate::resources::driver::{
-    Driver, Found, Obstacle, Owner, as_resource, companion, created_without, differs, id,
+    Conflict, Driver, Found, Owner, as_resource, child_resource, created_without, differs, id,
 };
 use crate::resources::iam_tags;
 
-/// IAM gives a document back URL-encoded.
-fn decode(document: &str) -> Value {
+/// Parses a policy document, which IAM returns URL-encoded.
+fn parse_policy(document: &str) -> Value {
     let escaped = format!("={}", document.replace('+', "%2B").replace('&', "%26"));
     let text = url::form_urlencoded::parse(escaped.as_bytes())
         .next()
         .map(|(_, text)| text.into_owned());
-    policy(text.and_then(|text| text.parse().ok()).unwrap_or_default())
+    normalize_policy(text.and_then(|text| text.parse().ok()).unwrap_or_default())
 }
 
 pub(crate) struct Role;
@@ -32,15 +32,15 @@ impl Role {
     async fn read(&self, client: &ClusterClient, name: &str) -> Result<Option<Found>> {
         let iam = &client.api.iam;
         let policies = async {
-            let one = async |policy: String| {
-                let answer = send!(iam.get_role_policy().role_name(name).policy_name(&policy))?;
-                anyhow::Ok((policy, decode(answer.policy_document())))
+            let read_one = async |policy: String| {
+                let reply = send!(iam.get_role_policy().role_name(name).policy_name(&policy))?;
+                anyhow::Ok((policy, parse_policy(reply.policy_document())))
             };
             Ok(Value::from_iter(
                 try_join_all(
                     all!(iam.list_role_policies().role_name(name))?
                         .into_iter()
-                        .map(one),
+                        .map(read_one),
                 )
                 .await?,
             ))
@@ -50,19 +50,28 @@ impl Role {
             async { all!(iam.list_attached_role_policies().role_name(name)) },
             policies
         );
-        Ok(if_found(all)?.and_then(|(answer, attached, policies)| {
-            let role = answer.role?;
+        Ok(if_found(all)?.and_then(|(reply, attached, policies)| {
+            let role = reply.role?;
             let properties = json!({
-                "id": name, "name": name, "assume_role_policy": role.assume_role_policy_document().map(decode), "policies": policies,
+                "id": name,
+                "name": name,
+                "assume_role_policy": role.assume_role_policy_document().map(parse_policy),
+                "policies": policies,
                 "permissions_boundary": role.permissions_boundary().and_then(|boundary| boundary.permissions_boundary_arn()),
-                "attached": attached.iter().filter_map(|policy| policy.policy_arn()).collect::<Vec<_>>(), "tags": tags_of!(role.tags()),
+                "attached": attached.iter().filter_map(|policy| policy.policy_arn()).collect::<Vec<_>>(),
+                "tags": tags_of!(role.tags()),
             });
             Some((Kind::Role, properties))
         }))
     }
 
-    /// Takes away what `want` does not have.
-    async fn strip(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
+    /// Removes the inline and attached policies that `want` does not have.
+    async fn remove_unwanted_policies(
+        &self,
+        client: &ClusterClient,
+        want: &Value,
+        have: &Value,
+    ) -> Result<()> {
         let iam = &client.api.iam;
         for name in have["policies"]
             .as_object()
@@ -76,7 +85,7 @@ impl Role {
                     .policy_name(name)
             ))?;
         }
-        for arn in have.beyond(want, "attached") {
+        for arn in have.missing_from(want, "attached") {
             if_found(send!(
                 iam.detach_role_policy().role_name(id(have)).policy_arn(arn)
             ))?;
@@ -90,13 +99,16 @@ impl Driver for Role {
     fn terraform(&self, block: Block, owner: &Owner) -> Vec<Block> {
         let body = &block.body;
         let role = reference(&block.identity);
-        let more = json!({ "path": role_path(owner.name), "assume_role_policy": body["assume_role_policy"].to_string() });
+        let extra = json!({
+            "path": role_path(owner.name),
+            "assume_role_policy": body["assume_role_policy"].to_string(),
+        });
         let inline = body["policies"]
             .as_object()
             .into_iter()
             .flatten()
             .map(|(name, document)| {
-                companion(
+                child_resource(
                     &block,
                     "aws_iam_role_policy",
                     name,
@@ -109,7 +121,7 @@ impl Driver for Role {
                 arn.rsplit('/').next().unwrap_or_default(),
                 windlass_spec::Revision::of(&arn)
             );
-            companion(
+            child_resource(
                 &block,
                 "aws_iam_role_policy_attachment",
                 &name,
@@ -120,7 +132,7 @@ impl Driver for Role {
             &block,
             "aws_iam_role",
             &["policies", "attached"],
-            more,
+            extra,
         )]
         .into_iter()
         .chain(inline)
@@ -147,7 +159,11 @@ impl Driver for Role {
         .collect())
     }
 
-    async fn obstacle(&self, client: &ClusterClient, want: &Value) -> Result<Option<Obstacle>> {
+    async fn find_conflict(
+        &self,
+        client: &ClusterClient,
+        want: &Value,
+    ) -> Result<Option<Conflict>> {
         Ok(if_found(send!(
             client
                 .api
@@ -155,7 +171,7 @@ impl Driver for Role {
                 .get_role()
                 .role_name(want.text_or_empty("name"))
         ))?
-        .map(|_| Obstacle::Foreign))
+        .map(|_| Conflict::NameTaken))
     }
 
     async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
@@ -184,16 +200,16 @@ impl Driver for Role {
                     .policy_document(want["assume_role_policy"].to_string())
             )?;
         }
-        match want.text("permissions_boundary") {
-            _ if !differs(want, have, &["permissions_boundary"]) => {}
-            Some(arn) => drop(send!(
-                iam.put_role_permissions_boundary()
-                    .role_name(name)
-                    .permissions_boundary(arn)
-            )?),
-            None => drop(send!(
-                iam.delete_role_permissions_boundary().role_name(name)
-            )?),
+        if differs(want, have, &["permissions_boundary"]) {
+            if let Some(arn) = want.text("permissions_boundary") {
+                send!(
+                    iam.put_role_permissions_boundary()
+                        .role_name(name)
+                        .permissions_boundary(arn)
+                )?;
+            } else {
+                send!(iam.delete_role_permissions_boundary().role_name(name))?;
+            }
         }
         for (policy, document) in want["policies"].as_object().into_iter().flatten() {
             if differs(&want["policies"], &have["policies"], &[policy]) {
@@ -205,7 +221,7 @@ impl Driver for Role {
                 )?;
             }
         }
-        for arn in want.beyond(have, "attached") {
+        for arn in want.missing_from(have, "attached") {
             send!(iam.attach_role_policy().role_name(name).policy_arn(arn))?;
         }
         iam_tags::retag!(
@@ -214,12 +230,14 @@ impl Driver for Role {
             want,
             have
         );
-        self.strip(client, want, have).await
+        self.remove_unwanted_policies(client, want, have).await
     }
 
     async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
-        self.strip(client, &Value::Null, have).await?;
-        send!(client.api.iam.delete_role().role_name(id(have))).map(drop)
+        self.remove_unwanted_policies(client, &Value::Null, have)
+            .await?;
+        send!(client.api.iam.delete_role().role_name(id(have)))?;
+        Ok(())
     }
 
     async fn blockers(&self, client: &ClusterClient, have: &Value) -> Result<Vec<String>> {
@@ -230,10 +248,10 @@ impl Driver for Role {
                 .list_instance_profiles_for_role()
                 .role_name(id(have))
         )?;
-        let theirs = profiles
+        let foreign = profiles
             .iter()
             .filter(|profile| profile.path() != role_path(&client.cluster_name));
-        Ok(theirs
+        Ok(foreign
             .map(|profile| format!("instance profile {}", profile.instance_profile_name()))
             .collect())
     }
@@ -242,7 +260,7 @@ impl Driver for Role {
 pub(crate) struct InstanceProfile;
 
 impl InstanceProfile {
-    async fn empty(&self, client: &ClusterClient, have: &Value) -> Result<()> {
+    async fn remove_role(&self, client: &ClusterClient, have: &Value) -> Result<()> {
         let Some(role) = have.text("role") else {
             return Ok(());
         };
@@ -253,8 +271,8 @@ impl InstanceProfile {
                 .remove_role_from_instance_profile()
                 .instance_profile_name(id(have))
                 .role_name(role)
-        ))
-        .map(drop)
+        ))?;
+        Ok(())
     }
 }
 
@@ -270,8 +288,8 @@ impl Driver for InstanceProfile {
     }
 
     async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
-        // A listing has no tags.
-        let one = async |profile: aws_sdk_iam::types::InstanceProfile| {
+        // ListInstanceProfiles returns no tags, so each profile needs a call of its own.
+        let read_one = async |profile: aws_sdk_iam::types::InstanceProfile| {
             let name = profile.instance_profile_name();
             let role = profile.roles().first().map(|role| role.role_name());
             let tags = all!(
@@ -295,12 +313,16 @@ impl Driver for InstanceProfile {
                     .path_prefix(role_path(&client.cluster_name))
             )?
             .into_iter()
-            .map(one),
+            .map(read_one),
         )
         .await
     }
 
-    async fn obstacle(&self, client: &ClusterClient, want: &Value) -> Result<Option<Obstacle>> {
+    async fn find_conflict(
+        &self,
+        client: &ClusterClient,
+        want: &Value,
+    ) -> Result<Option<Conflict>> {
         Ok(if_found(send!(
             client
                 .api
@@ -308,7 +330,7 @@ impl Driver for InstanceProfile {
                 .get_instance_profile()
                 .instance_profile_name(want.text_or_empty("name"))
         ))?
-        .map(|_| Obstacle::Foreign))
+        .map(|_| Conflict::NameTaken))
     }
 
     async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
@@ -326,7 +348,7 @@ impl Driver for InstanceProfile {
         let iam = &client.api.iam;
         let name = id(have);
         if differs(want, have, &["role"]) {
-            self.empty(client, have).await?;
+            self.remove_role(client, have).await?;
             send!(
                 iam.add_role_to_instance_profile()
                     .instance_profile_name(name)
@@ -343,14 +365,14 @@ impl Driver for InstanceProfile {
     }
 
     async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
-        self.empty(client, have).await?;
+        self.remove_role(client, have).await?;
         send!(
             client
                 .api
                 .iam
                 .delete_instance_profile()
                 .instance_profile_name(id(have))
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The tags of IAM's resources, each of which has calls of its own for them.
+//! Tagging for IAM, which has separate calls for each kind of resource.
 
 use aws_sdk_iam::types::Tag;
 use serde_json::Value;
@@ -15,12 +15,12 @@ pub(super) fn to_sdk(all: &Value) -> Option<Vec<Tag>> {
 
 macro_rules! retag {
     ($tag:expr, $untag:expr, $want:expr, $have:expr) => {
-        let (set, dropped) = $crate::tags::changes($want, $have);
-        if !dropped.is_empty() {
-            send!($untag.set_tag_keys(Some(dropped)))?;
+        let $crate::tags::Changes { to_set, to_remove } = $crate::tags::changes($want, $have);
+        if !to_remove.is_empty() {
+            send!($untag.set_tag_keys(Some(to_remove)))?;
         }
-        if !set.is_null() {
-            send!($tag.set_tags($crate::resources::iam_tags::to_sdk(&set)))?;
+        if !to_set.is_null() {
+            send!($tag.set_tags($crate::resources::iam_tags::to_sdk(&to_set)))?;
         }
     };
 }

@@ -9,19 +9,26 @@ use windlass_terraform::Block;
 use crate::api::cluster::ClusterClient;
 use crate::api::ec2_requests::{ec2_tags, filter, tags_for};
 use crate::kind::Kind;
-use crate::properties::{Read, reshaped};
-use crate::resources::driver::{Driver, Found, Obstacle, Owner, as_resource, created, differs, id};
+use crate::properties::{Properties, merged};
+use crate::resources::driver::{Conflict, Driver, Found, Owner, as_resource, created, differs, id};
 
-/// Groups follow it, so a new version needs no change of theirs.
+/// Auto Scaling groups use this version, so a new version of a template needs no change to its
+/// group.
 pub(crate) const LATEST: &str = "$Latest";
+/// Each type of resource that a template tags, and the property with those tags.
 const TAGGED: [(&str, &str); 2] = [("instance", "instance_tags"), ("volume", "volume_tags")];
 
-fn read(data: &ec2::ResponseLaunchTemplateData) -> Value {
+fn properties_of(data: &ec2::ResponseLaunchTemplateData) -> Value {
     let disk = |mapping: &ec2::LaunchTemplateBlockDeviceMapping| {
         let ebs = mapping.ebs().map(|ebs| {
             json!({
-                "volume_size": ebs.volume_size, "volume_type": ebs.volume_type().map(|kind| kind.as_str()), "iops": ebs.iops, "throughput": ebs.throughput,
-                "encrypted": ebs.encrypted, "kms_key_id": ebs.kms_key_id, "delete_on_termination": ebs.delete_on_termination,
+                "volume_size": ebs.volume_size,
+                "volume_type": ebs.volume_type().map(|kind| kind.as_str()),
+                "iops": ebs.iops,
+                "throughput": ebs.throughput,
+                "encrypted": ebs.encrypted,
+                "kms_key_id": ebs.kms_key_id,
+                "delete_on_termination": ebs.delete_on_termination,
             })
         });
         json!({ "device_name": mapping.device_name, "ebs": ebs })
@@ -33,14 +40,26 @@ fn read(data: &ec2::ResponseLaunchTemplateData) -> Value {
         "instance_type": data.instance_type().map(|machine_type| machine_type.as_str()),
         "key_name": data.key_name,
         "user_data": data.user_data().filter(|encoded| !encoded.is_empty()),
-        "iam_instance_profile": { "name": data.iam_instance_profile().and_then(|profile| profile.name()) },
+        "iam_instance_profile": {
+            "name": data.iam_instance_profile().and_then(|profile| profile.name()),
+        },
         "block_device_mappings": data.block_device_mappings().iter().map(disk).collect::<Vec<_>>(),
-        "network_interfaces": interface.map(|interface| json!({ "associate_public_ip_address": interface.associate_public_ip_address, "security_groups": interface.groups })),
-        "metadata_options": metadata.map(|options| json!({ "http_tokens": options.http_tokens().map(|tokens| tokens.as_str()), "http_put_response_hop_limit": options.http_put_response_hop_limit })),
+        "network_interfaces": interface.map(|interface| json!({
+            "associate_public_ip_address": interface.associate_public_ip_address,
+            "security_groups": interface.groups,
+        })),
+        "metadata_options": metadata.map(|options| json!({
+            "http_tokens": options.http_tokens().map(|tokens| tokens.as_str()),
+            "http_put_response_hop_limit": options.http_put_response_hop_limit,
+        })),
         "monitoring": { "enabled": data.monitoring().and_then(|monitoring| monitoring.enabled) },
         "ebs_optimized": data.ebs_optimized,
-        "credit_specification": { "cpu_credits": data.credit_specification().and_then(|credits| credits.cpu_credits()) },
-        "placement": { "tenancy": data.placement().and_then(|placement| placement.tenancy()).map(|tenancy| tenancy.as_str()) },
+        "credit_specification": {
+            "cpu_credits": data.credit_specification().and_then(|credits| credits.cpu_credits()),
+        },
+        "placement": {
+            "tenancy": data.placement().and_then(|placement| placement.tenancy()).map(|tenancy| tenancy.as_str()),
+        },
         "spot_price": data.instance_market_options().and_then(|options| options.spot_options()?.max_price()),
     });
     for (kind, key) in TAGGED {
@@ -54,7 +73,7 @@ fn read(data: &ec2::ResponseLaunchTemplateData) -> Value {
     properties
 }
 
-fn write(want: &Value) -> ec2::RequestLaunchTemplateData {
+fn request_data(want: &Value) -> ec2::RequestLaunchTemplateData {
     let disk = |mapping: &Value| {
         let ebs = &mapping["ebs"];
         let ebs = ec2::LaunchTemplateEbsBlockDeviceRequest::builder()
@@ -143,7 +162,7 @@ pub(crate) struct LaunchTemplate;
 
 #[async_trait(?Send)]
 impl Driver for LaunchTemplate {
-    fn fixed(&self) -> &'static [&'static str] {
+    fn immutable_properties(&self) -> &'static [&'static str] {
         &["name"]
     }
 
@@ -153,23 +172,30 @@ impl Driver for LaunchTemplate {
 
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
         let body = &block.body;
-        let more = json!({
-            "network_interfaces": reshaped(&body["network_interfaces"], &[], json!({ "device_index": 0, "delete_on_termination": true })),
-            "metadata_options": reshaped(&body["metadata_options"], &[], json!({ "http_endpoint": "enabled" })),
-            "instance_market_options": body.text("spot_price").map(|price| json!({ "market_type": "spot", "spot_options": { "max_price": price } })),
+        let extra = json!({
+            "network_interfaces": merged(&body["network_interfaces"], json!({
+                "device_index": 0,
+                "delete_on_termination": true,
+            })),
+            "metadata_options": merged(&body["metadata_options"], json!({ "http_endpoint": "enabled" })),
+            "instance_market_options": body.text("spot_price").map(|price| json!({
+                "market_type": "spot",
+                "spot_options": { "max_price": price },
+            })),
             "tag_specifications": TAGGED.map(|(kind, key)| json!({ "resource_type": kind, "tags=": body[key] })),
         });
         vec![as_resource(
             &block,
             "aws_launch_template",
             &["spot_price", "instance_tags", "volume_tags"],
-            more,
+            extra,
         )]
     }
 
     async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
         let ec2 = &client.api.ec2;
-        // The whole account's, which takes one call where each template would take its own.
+        // This lists the latest version of every template in the account, which takes one call
+        // instead of one for each template.
         let (templates, versions) = tokio::try_join!(
             async {
                 all!(
@@ -185,21 +211,35 @@ impl Driver for LaunchTemplate {
                 )
             },
         )?;
-        let found = templates.iter().map(|template| {
-            let data = versions.iter().find(|version| version.launch_template_id == template.launch_template_id);
-            let data = data.and_then(|version| version.launch_template_data()).map(read).unwrap_or_default();
-            (Kind::LaunchTemplate, reshaped(&data, &[], json!({ "id": template.launch_template_id, "name": template.launch_template_name, "tags": tags_of!(template.tags()) })))
-        });
-        Ok(found.collect())
+        let mut found = Vec::new();
+        for template in &templates {
+            let settings = versions
+                .iter()
+                .find(|version| version.launch_template_id == template.launch_template_id)
+                .and_then(|version| version.launch_template_data())
+                .map(properties_of)
+                .unwrap_or_default();
+            let identity = json!({
+                "id": template.launch_template_id,
+                "name": template.launch_template_name,
+                "tags": tags_of!(template.tags()),
+            });
+            found.push((Kind::LaunchTemplate, merged(&settings, identity)));
+        }
+        Ok(found)
     }
 
-    async fn obstacle(&self, client: &ClusterClient, want: &Value) -> Result<Option<Obstacle>> {
+    async fn find_conflict(
+        &self,
+        client: &ClusterClient,
+        want: &Value,
+    ) -> Result<Option<Conflict>> {
         let request = client
             .api
             .ec2
             .describe_launch_templates()
             .filters(filter("launch-template-name", want.text_or_empty("name")));
-        Ok(all!(request)?.first().map(|_| Obstacle::Foreign))
+        Ok(all!(request)?.first().map(|_| Conflict::NameTaken))
     }
 
     async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
@@ -208,7 +248,7 @@ impl Driver for LaunchTemplate {
             .ec2
             .create_launch_template()
             .launch_template_name(want.text_or_empty("name"))
-            .launch_template_data(write(want));
+            .launch_template_data(request_data(want));
         created(
             send!(request.tag_specifications(tags_for("launch-template", want)))?
                 .launch_template
@@ -232,7 +272,7 @@ impl Driver for LaunchTemplate {
                     .ec2
                     .create_launch_template_version()
                     .launch_template_id(id(have))
-                    .launch_template_data(write(want))
+                    .launch_template_data(request_data(want))
             )?;
         }
         client.api.retag(want, have).await
@@ -245,8 +285,8 @@ impl Driver for LaunchTemplate {
                 .ec2
                 .delete_launch_template()
                 .launch_template_id(id(have))
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 }
 
@@ -254,7 +294,7 @@ pub(crate) struct KeyPair;
 
 #[async_trait(?Send)]
 impl Driver for KeyPair {
-    fn fixed(&self) -> &'static [&'static str] {
+    fn immutable_properties(&self) -> &'static [&'static str] {
         &["public_key"]
     }
 
@@ -272,8 +312,22 @@ impl Driver for KeyPair {
                 .include_public_key(true)
         )?;
         let found = listed.key_pairs().iter().map(|pair| {
-            let key = pair.public_key().unwrap_or_default().split_whitespace().take(2).collect::<Vec<_>>().join(" ");
-            (Kind::KeyPair, json!({ "id": pair.key_pair_id, "key_name": pair.key_name, "public_key": key, "tags": tags_of!(pair.tags()) }))
+            let key = pair
+                .public_key()
+                .unwrap_or_default()
+                .split_whitespace()
+                .take(2)
+                .collect::<Vec<_>>()
+                .join(" ");
+            (
+                Kind::KeyPair,
+                json!({
+                    "id": pair.key_pair_id,
+                    "key_name": pair.key_name,
+                    "public_key": key,
+                    "tags": tags_of!(pair.tags()),
+                }),
+            )
         });
         Ok(found.collect())
     }
@@ -298,7 +352,7 @@ impl Driver for KeyPair {
                 .ec2
                 .delete_key_pair()
                 .key_name(have.text_or_empty("key_name"))
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 }

@@ -11,7 +11,7 @@ use crate::api::cluster::ClusterClient;
 use crate::api::load_balancer_tags;
 use crate::api::load_balancer_tags::elb_tags;
 use crate::kind::Kind;
-use crate::properties::{Read, reshaped};
+use crate::properties::{Properties, merged, without_keys};
 use crate::resources::driver::{Driver, Found, Owner, as_resource, created, differs, id};
 use crate::{names, tags};
 
@@ -19,9 +19,9 @@ const CROSS_ZONE: &str = "load_balancing.cross_zone.enabled";
 
 /// Lists the load balancers whose names end in this cluster's suffix.
 pub(crate) async fn list_by_name(client: &ClusterClient) -> Result<Vec<elb::LoadBalancer>> {
-    let mut all = all!(client.api.balancing.describe_load_balancers())?;
-    all.retain(|balancer| {
-        balancer
+    let mut all = all!(client.api.elb.describe_load_balancers())?;
+    all.retain(|load_balancer| {
+        load_balancer
             .load_balancer_name()
             .is_some_and(|name| name.ends_with(&names::load_balancer_suffix(&client.cluster_id)))
     });
@@ -29,7 +29,7 @@ pub(crate) async fn list_by_name(client: &ClusterClient) -> Result<Vec<elb::Load
 }
 
 fn mappings(want: &Value) -> Option<Vec<elb::SubnetMapping>> {
-    let one = |subnet: &Value| {
+    let mapping_of = |subnet: &Value| {
         let mapping = elb::SubnetMapping::builder()
             .subnet_id(subnet.text_or_empty("subnet_id"))
             .set_allocation_id(subnet.text("allocation_id"));
@@ -37,19 +37,25 @@ fn mappings(want: &Value) -> Option<Vec<elb::SubnetMapping>> {
             .set_private_ipv4_address(subnet.text("private_ipv4_address"))
             .build()
     };
-    Some(want.items("subnet_mapping").iter().map(one).collect())
+    Some(
+        want.items("subnet_mapping")
+            .iter()
+            .map(mapping_of)
+            .collect(),
+    )
 }
 
 pub(crate) struct LoadBalancer;
 
 impl LoadBalancer {
+    /// Reads a load balancer, and its listeners if it is ours.
     async fn read(
         &self,
         client: &ClusterClient,
-        balancer: &elb::LoadBalancer,
+        load_balancer: &elb::LoadBalancer,
     ) -> Result<Vec<Found>> {
-        let api = &client.api.balancing;
-        let arn = balancer.load_balancer_arn().unwrap_or_default();
+        let api = &client.api.elb;
+        let arn = load_balancer.load_balancer_arn().unwrap_or_default();
         let (mut tags, attributes, listeners) = tokio::try_join!(
             load_balancer_tags::read(client, [Some(arn.into())].into_iter()),
             async {
@@ -64,9 +70,13 @@ impl LoadBalancer {
         let attributes = tags_of!(attributes.attributes());
         let mapping = |zone: &elb::AvailabilityZone| {
             let address = zone.load_balancer_addresses().first();
-            let elastic = address.and_then(|address| address.allocation_id());
+            let elastic_ip = address.and_then(|address| address.allocation_id());
             let private = address.and_then(|address| address.private_ipv4_address());
-            json!({ "subnet_id": zone.subnet_id, "allocation_id": elastic, "private_ipv4_address": private })
+            json!({
+                "subnet_id": zone.subnet_id,
+                "allocation_id": elastic_ip,
+                "private_ipv4_address": private,
+            })
         };
         let log = |key: &str| {
             attributes
@@ -80,24 +90,33 @@ impl LoadBalancer {
                 listener.port.unwrap_or(0)
             );
             let properties = json!({
-                "id": listener.listener_arn, "load_balancer_arn": arn, "port": listener.port, "protocol": listener.protocol().map(|protocol| protocol.as_str()),
+                "id": listener.listener_arn,
+                "load_balancer_arn": arn,
+                "port": listener.port,
+                "protocol": listener.protocol().map(|protocol| protocol.as_str()),
                 "target_group": listener.default_actions().first().and_then(|action| action.target_group_arn()),
                 "certificate_arn": listener.certificates().first().and_then(|certificate| certificate.certificate_arn()),
-                "ssl_policy": listener.ssl_policy().filter(|policy| !policy.is_empty()), "tags": client.implied_tags(&name),
+                "ssl_policy": listener.ssl_policy().filter(|policy| !policy.is_empty()),
+                "tags": client.implied_tags(&name),
             });
             (Kind::Listener, properties)
         };
-        let zones = balancer.availability_zones().iter();
+        let zones = load_balancer.availability_zones().iter();
         let subnets_by_zone: Value = zones
             .filter_map(|zone| zone.zone_name().zip(zone.subnet_id()))
             .collect();
         let properties = json!({
             "subnets_by_zone": subnets_by_zone,
-            "id": arn, "name": balancer.load_balancer_name, "internal": balancer.scheme == Some(elb::LoadBalancerSchemeEnum::Internal),
-            "dns_name": balancer.dns_name().map(str::to_lowercase), "zone_id": balancer.canonical_hosted_zone_id,
-            "subnet_mapping": balancer.availability_zones().iter().map(mapping).collect::<Vec<_>>(), "security_groups": balancer.security_groups(),
+            "id": arn,
+            "name": load_balancer.load_balancer_name,
+            "internal": load_balancer.scheme == Some(elb::LoadBalancerSchemeEnum::Internal),
+            "dns_name": load_balancer.dns_name().map(str::to_lowercase),
+            "zone_id": load_balancer.canonical_hosted_zone_id,
+            "subnet_mapping": load_balancer.availability_zones().iter().map(mapping).collect::<Vec<_>>(),
+            "security_groups": load_balancer.security_groups(),
             "enable_cross_zone_load_balancing": attributes[CROSS_ZONE] == "true",
-            "access_logs": { "bucket": log("bucket"), "prefix": log("prefix") }, "tags": tags,
+            "access_logs": { "bucket": log("bucket"), "prefix": log("prefix") },
+            "tags": tags,
         });
         Ok(listeners
             .iter()
@@ -117,7 +136,7 @@ impl Driver for LoadBalancer {
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
         let log = Some(&block.body["access_logs"])
             .filter(|logs| !logs.is_null())
-            .map(|logs| reshaped(logs, &[], json!({ "enabled": true })));
+            .map(|logs| merged(logs, json!({ "enabled": true })));
         vec![as_resource(
             &block,
             "aws_lb",
@@ -131,7 +150,7 @@ impl Driver for LoadBalancer {
             list_by_name(client)
                 .await?
                 .iter()
-                .map(|balancer| self.read(client, balancer)),
+                .map(|load_balancer| self.read(client, load_balancer)),
         )
         .await?
         .concat())
@@ -140,7 +159,7 @@ impl Driver for LoadBalancer {
     async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
         let request = client
             .api
-            .balancing
+            .elb
             .create_load_balancer()
             .name(want.text_or_empty("name"))
             .r#type("network".into())
@@ -153,25 +172,27 @@ impl Driver for LoadBalancer {
             }
             .into(),
         );
-        let answer = send!(
+        let reply = send!(
             request
                 .set_security_groups(Some(want.texts("security_groups")))
                 .set_tags(elb_tags(&want["tags"]))
         )?;
-        let added = answer.load_balancers().first();
-        let names = json!({ "dns_name": added.and_then(|balancer| balancer.dns_name()).map(str::to_lowercase), "zone_id": added.and_then(|balancer| balancer.canonical_hosted_zone_id()) });
+        let added = reply.load_balancers().first();
+        let names = json!({
+            "dns_name": added.and_then(|load_balancer| load_balancer.dns_name()).map(str::to_lowercase),
+            "zone_id": added.and_then(|load_balancer| load_balancer.canonical_hosted_zone_id()),
+        });
         created(
-            added.and_then(|balancer| balancer.load_balancer_arn()),
-            &reshaped(
-                want,
-                &["enable_cross_zone_load_balancing", "access_logs"],
+            added.and_then(|load_balancer| load_balancer.load_balancer_arn()),
+            &merged(
+                &without_keys(want, &["enable_cross_zone_load_balancing", "access_logs"]),
                 names,
             ),
         )
     }
 
     async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
-        let api = &client.api.balancing;
+        let api = &client.api.elb;
         if differs(want, have, &["subnet_mapping"]) {
             send!(
                 api.set_subnets()
@@ -224,11 +245,11 @@ impl Driver for LoadBalancer {
         send!(
             client
                 .api
-                .balancing
+                .elb
                 .delete_load_balancer()
                 .load_balancer_arn(id(have))
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 }
 
@@ -257,7 +278,9 @@ pub(crate) struct Listener;
 #[async_trait(?Send)]
 impl Driver for Listener {
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        let action = json!({ "default_action": { "type": "forward", "target_group_arn": block.body["target_group"] } });
+        let action = json!({
+            "default_action": { "type": "forward", "target_group_arn": block.body["target_group"] },
+        });
         vec![as_resource(
             &block,
             "aws_lb_listener",
@@ -267,16 +290,16 @@ impl Driver for Listener {
     }
 
     async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
-        let answer = send!(with_listener!(
+        let reply = send!(with_listener!(
             client
                 .api
-                .balancing
+                .elb
                 .create_listener()
                 .load_balancer_arn(want.text_or_empty("load_balancer_arn")),
             want
         ))?;
         created(
-            answer
+            reply
                 .listeners()
                 .first()
                 .and_then(|listener| listener.listener_arn()),
@@ -291,11 +314,7 @@ impl Driver for Listener {
             &["protocol", "target_group", "certificate_arn", "ssl_policy"],
         ) {
             send!(with_listener!(
-                client
-                    .api
-                    .balancing
-                    .modify_listener()
-                    .listener_arn(id(have)),
+                client.api.elb.modify_listener().listener_arn(id(have)),
                 want
             ))?;
         }
@@ -303,13 +322,7 @@ impl Driver for Listener {
     }
 
     async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
-        send!(
-            client
-                .api
-                .balancing
-                .delete_listener()
-                .listener_arn(id(have))
-        )
-        .map(drop)
+        send!(client.api.elb.delete_listener().listener_arn(id(have)))?;
+        Ok(())
     }
 }

@@ -55,7 +55,7 @@ pub(crate) fn driver_of(kind: Kind) -> &'static dyn Driver {
 }
 
 pub(crate) fn kind_of(id: &ResourceId) -> Result<Kind> {
-    Kind::of(id).with_context(|| format!("AWS has no {}", id.kind))
+    Kind::of(id).with_context(|| format!("{} is not a kind of AWS resource", id.kind))
 }
 
 pub(crate) fn driver_for(id: &ResourceId) -> Result<&'static dyn Driver> {

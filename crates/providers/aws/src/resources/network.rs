@@ -1,4 +1,4 @@
-//! The VPC with its ranges, and the gateways.
+//! The VPC with its CIDR ranges, its internet gateway, and the NAT gateways with their Elastic IPs.
 
 use std::time::Duration;
 
@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
 use aws_sdk_ec2::types::{AttributeBooleanValue, DomainType, NatGatewayState, VpcAttributeName};
 use serde_json::{Value, json};
+use windlass_hint::hinted;
 use windlass_retry::{Pace, Poller};
 use windlass_terraform::Block;
 
@@ -13,7 +14,7 @@ use crate::api::cluster::ClusterClient;
 use crate::api::ec2_requests::{filter, tags_for};
 use crate::api::errors::if_found;
 use crate::kind::Kind;
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::resources::driver::{
     Driver, Found, Owner, as_resource, created, created_without, differs, id,
 };
@@ -24,7 +25,7 @@ pub(crate) struct Vpc;
 
 #[async_trait(?Send)]
 impl Driver for Vpc {
-    fn fixed(&self) -> &'static [&'static str] {
+    fn immutable_properties(&self) -> &'static [&'static str] {
         &["cidr_block"]
     }
 
@@ -41,12 +42,12 @@ impl Driver for Vpc {
         let mut found = Vec::new();
         for vpc in all!(ec2.describe_vpcs().filters(client.name_filter()))? {
             let tags = tags_of!(vpc.tags());
-            let names = send!(
+            let hostnames = send!(
                 ec2.describe_vpc_attribute()
                     .set_vpc_id(vpc.vpc_id.clone())
                     .attribute(VpcAttributeName::EnableDnsHostnames)
             )?;
-            let has_names = names
+            let has_dns_hostnames = hostnames
                 .enable_dns_hostnames
                 .and_then(|attribute| attribute.value);
             for range in vpc
@@ -60,10 +61,26 @@ impl Driver for Vpc {
                     .is_some_and(|state| state.as_str().starts_with("assoc"))
                 {
                     let tags = client.implied_tags(range.cidr_block().unwrap_or_default());
-                    found.push((Kind::VpcRange, json!({ "id": range.association_id, "vpc_id": vpc.vpc_id, "cidr_block": range.cidr_block, "tags": tags })));
+                    found.push((
+                        Kind::VpcRange,
+                        json!({
+                            "id": range.association_id,
+                            "vpc_id": vpc.vpc_id,
+                            "cidr_block": range.cidr_block,
+                            "tags": tags,
+                        }),
+                    ));
                 }
             }
-            found.push((Kind::Vpc, json!({ "id": vpc.vpc_id, "cidr_block": vpc.cidr_block, "enable_dns_hostnames": has_names, "tags": tags })));
+            found.push((
+                Kind::Vpc,
+                json!({
+                    "id": vpc.vpc_id,
+                    "cidr_block": vpc.cidr_block,
+                    "enable_dns_hostnames": has_dns_hostnames,
+                    "tags": tags,
+                }),
+            ));
         }
         Ok(found)
     }
@@ -84,50 +101,52 @@ impl Driver for Vpc {
 
     async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
         if differs(want, have, &["enable_dns_hostnames"]) {
-            let on = AttributeBooleanValue::builder().value(true).build();
+            let enabled = AttributeBooleanValue::builder().value(true).build();
             send!(
                 client
                     .api
                     .ec2
                     .modify_vpc_attribute()
                     .vpc_id(id(have))
-                    .enable_dns_hostnames(on)
+                    .enable_dns_hostnames(enabled)
             )?;
         }
         client.api.retag(want, have).await
     }
 
     async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
-        send!(client.api.ec2.delete_vpc().vpc_id(id(have))).map(drop)
+        send!(client.api.ec2.delete_vpc().vpc_id(id(have)))?;
+        Ok(())
     }
 
     async fn blockers(&self, client: &ClusterClient, have: &Value) -> Result<Vec<String>> {
         let ec2 = &client.api.ec2;
-        let inside = || filter("vpc-id", id(have));
-        let theirs = |id: &Option<String>, tags: &[aws_sdk_ec2::types::Tag]| {
+        let in_vpc = || filter("vpc-id", id(have));
+        let id_if_foreign = |id: &Option<String>, tags: &[aws_sdk_ec2::types::Tag]| {
             id.clone().filter(|_| !client.is_ours(&tags_of!(tags)))
         };
-        let mut names: Vec<String> = all!(ec2.describe_subnets().filters(inside()))?
+        let mut blockers: Vec<String> = all!(ec2.describe_subnets().filters(in_vpc()))?
             .iter()
-            .filter_map(|subnet| theirs(&subnet.subnet_id, subnet.tags()))
+            .filter_map(|subnet| id_if_foreign(&subnet.subnet_id, subnet.tags()))
             .collect();
-        let groups = all!(ec2.describe_security_groups().filters(inside()))?;
-        names.extend(
+        let groups = all!(ec2.describe_security_groups().filters(in_vpc()))?;
+        blockers.extend(
             groups
                 .iter()
                 .filter(|group| group.group_name() != Some("default"))
-                .filter_map(|group| theirs(&group.group_id, group.tags())),
+                .filter_map(|group| id_if_foreign(&group.group_id, group.tags())),
         );
-        let tables = all!(ec2.describe_route_tables().filters(inside()))?;
+        let tables = all!(ec2.describe_route_tables().filters(in_vpc()))?;
         let tables = tables.iter().filter(|table| {
             table
                 .associations()
                 .iter()
                 .all(|association| association.main != Some(true))
         });
-        names.extend(tables.filter_map(|table| theirs(&table.route_table_id, table.tags())));
-        let endpoints = all!(ec2.describe_vpc_endpoints().filters(inside()))?;
-        names.extend(
+        blockers
+            .extend(tables.filter_map(|table| id_if_foreign(&table.route_table_id, table.tags())));
+        let endpoints = all!(ec2.describe_vpc_endpoints().filters(in_vpc()))?;
+        blockers.extend(
             endpoints
                 .into_iter()
                 .filter(|endpoint| {
@@ -138,7 +157,7 @@ impl Driver for Vpc {
                 .filter_map(|endpoint| endpoint.vpc_endpoint_id),
         );
         for peering in all!(ec2.describe_vpc_peering_connections())? {
-            let has_it = [peering.requester_vpc_info(), peering.accepter_vpc_info()]
+            let involves_vpc = [peering.requester_vpc_info(), peering.accepter_vpc_info()]
                 .iter()
                 .flatten()
                 .any(|side| side.vpc_id() == Some(id(have)));
@@ -146,14 +165,14 @@ impl Driver for Vpc {
                 .status()
                 .and_then(|status| status.code())
                 .map_or("", |code| code.as_str());
-            names.extend(
+            blockers.extend(
                 peering
                     .vpc_peering_connection_id
                     .clone()
-                    .filter(|_| has_it && ["active", "pending-acceptance"].contains(&state)),
+                    .filter(|_| involves_vpc && ["active", "pending-acceptance"].contains(&state)),
             );
         }
-        Ok(names)
+        Ok(blockers)
     }
 }
 
@@ -196,8 +215,8 @@ impl Driver for VpcRange {
                 .ec2
                 .disassociate_vpc_cidr_block()
                 .association_id(id(have))
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 }
 
@@ -214,15 +233,33 @@ impl Driver for InternetGateway {
     }
 
     async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
-        let found = all!(client.api.ec2.describe_internet_gateways().filters(client.name_filter()))?.into_iter().map(|gateway| {
-            let vpc = gateway.attachments().first().and_then(|attachment| attachment.vpc_id());
-            (Kind::InternetGateway, json!({ "id": gateway.internet_gateway_id, "vpc_id": vpc, "tags": tags_of!(gateway.tags()) }))
+        let found = all!(
+            client
+                .api
+                .ec2
+                .describe_internet_gateways()
+                .filters(client.name_filter())
+        )?
+        .into_iter()
+        .map(|gateway| {
+            let vpc = gateway
+                .attachments()
+                .first()
+                .and_then(|attachment| attachment.vpc_id());
+            (
+                Kind::InternetGateway,
+                json!({
+                    "id": gateway.internet_gateway_id,
+                    "vpc_id": vpc,
+                    "tags": tags_of!(gateway.tags()),
+                }),
+            )
         });
         Ok(found.collect())
     }
 
     async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
-        let answer = send_once!(
+        let reply = send_once!(
             client
                 .api
                 .ec2
@@ -230,7 +267,7 @@ impl Driver for InternetGateway {
                 .tag_specifications(tags_for("internet-gateway", want))
         )?;
         created_without(
-            answer
+            reply
                 .internet_gateway
                 .and_then(|gateway| gateway.internet_gateway_id),
             want,
@@ -266,7 +303,8 @@ impl Driver for InternetGateway {
                 ))?;
             }
         }
-        send!(ec2.delete_internet_gateway().internet_gateway_id(id(have))).map(drop)
+        send!(ec2.delete_internet_gateway().internet_gateway_id(id(have)))?;
+        Ok(())
     }
 }
 
@@ -318,14 +356,16 @@ impl Driver for ElasticIp {
     }
 
     async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
-        send!(client.api.ec2.release_address().allocation_id(id(have))).map(drop)
+        send!(client.api.ec2.release_address().allocation_id(id(have)))?;
+        Ok(())
     }
 }
 
 pub(crate) struct NatGateway;
 
 impl NatGateway {
-    /// AWS takes minutes to make or delete one, and goes on listing one that is deleted.
+    /// Waits until the gateway is in the state `wanted`. AWS takes minutes to create or delete one,
+    /// and keeps listing it after its deletion.
     async fn await_state(
         &self,
         client: &ClusterClient,
@@ -345,16 +385,22 @@ impl NatGateway {
                     let cause = gateway
                         .and_then(|gateway| gateway.failure_message())
                         .unwrap_or_default();
-                    bail!(
-                        "NAT gateway {id} has failed: {cause}\nhint: fix that, and the same command makes another"
-                    )
+                    bail!(hinted(
+                        format!("NAT gateway {id} has failed: {cause}"),
+                        "fix the cause, and run the command again to create a new gateway"
+                    ))
                 }
                 _ => ensure!(
                     poller
                         .wait(&format!("NAT gateway {id} is not {wanted} yet"))
                         .await,
-                    "NAT gateway {id} is not {wanted} after {} minutes\nhint: run the command again",
-                    NAT_TIMEOUT.as_secs() / 60
+                    hinted(
+                        format!(
+                            "NAT gateway {id} is not {wanted} after {} minutes",
+                            NAT_TIMEOUT.as_secs() / 60
+                        ),
+                        "run the command again"
+                    )
                 ),
             }
         }
@@ -363,7 +409,7 @@ impl NatGateway {
 
 #[async_trait(?Send)]
 impl Driver for NatGateway {
-    fn fixed(&self) -> &'static [&'static str] {
+    fn immutable_properties(&self) -> &'static [&'static str] {
         &["subnet_id", "allocation_id"]
     }
 
@@ -383,15 +429,26 @@ impl Driver for NatGateway {
                 .describe_nat_gateways()
                 .filter(client.name_filter())
         )?;
-        let living = listed.iter().filter(|gateway| {
+        let existing = listed.iter().filter(|gateway| {
             matches!(
                 gateway.state,
                 Some(NatGatewayState::Pending | NatGatewayState::Available)
             )
         });
-        let found = living.map(|gateway| {
-            let address = gateway.nat_gateway_addresses().first().and_then(|address| address.allocation_id());
-            (Kind::NatGateway, json!({ "id": gateway.nat_gateway_id, "subnet_id": gateway.subnet_id, "allocation_id": address, "tags": tags_of!(gateway.tags()) }))
+        let found = existing.map(|gateway| {
+            let address = gateway
+                .nat_gateway_addresses()
+                .first()
+                .and_then(|address| address.allocation_id());
+            (
+                Kind::NatGateway,
+                json!({
+                    "id": gateway.nat_gateway_id,
+                    "subnet_id": gateway.subnet_id,
+                    "allocation_id": address,
+                    "tags": tags_of!(gateway.tags()),
+                }),
+            )
         });
         Ok(found.collect())
     }

@@ -8,13 +8,13 @@ use windlass_terraform::Block;
 
 use crate::api::cluster::ClusterClient;
 use crate::kind::Kind;
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::resources::driver::{Driver, Found, Owner, as_resource, created, id};
 use crate::resources::iam_tags;
 use crate::tags;
 
-/// IAM trusts S3 through its own list of CAs. Without any thumbprint it would fetch the issuer's
-/// keys, which are published only later.
+/// IAM ignores this for S3, which it trusts through its own list of CAs. Without any thumbprint, it
+/// would try to fetch the issuer's keys, which are published only later.
 const THUMBPRINT: &str = "9e99a48a9960b14926bb7f3b02e22da2b0ab7280";
 
 pub(crate) struct OidcProvider;
@@ -34,7 +34,7 @@ impl Driver for OidcProvider {
         if !client.location.has_had_issuer {
             return Ok(Vec::new());
         }
-        let one = async |arn: &str| {
+        let read_one = async |arn: &str| {
             let provider = send!(
                 client
                     .api
@@ -47,11 +47,17 @@ impl Driver for OidcProvider {
                 .unwrap_or_default()
                 .trim_start_matches("https://");
             let mut tags = tags_of!(provider.tags());
-            // Somebody else's for the same issuer is in the way.
+            // An account can have only one provider for a URL, so a foreign one must show up as a
+            // conflict.
             tags[tags::RESOURCE] = json!(url);
             anyhow::Ok((
                 Kind::OidcProvider,
-                json!({ "id": arn, "url": format!("https://{url}"), "client_id_list": provider.client_id_list(), "tags": tags }),
+                json!({
+                    "id": arn,
+                    "url": format!("https://{url}"),
+                    "client_id_list": provider.client_id_list(),
+                    "tags": tags,
+                }),
             ))
         };
         let listed = send!(client.api.iam.list_open_id_connect_providers())?;
@@ -61,7 +67,7 @@ impl Driver for OidcProvider {
                 .iter()
                 .filter_map(|provider| provider.arn())
                 .filter(|arn| arn.contains("s3."))
-                .map(one),
+                .map(read_one),
         )
         .await
     }
@@ -87,14 +93,14 @@ impl Driver for OidcProvider {
     async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
         let iam = &client.api.iam;
         let arn = id(have);
-        for client_id in want.beyond(have, "client_id_list") {
+        for client_id in want.missing_from(have, "client_id_list") {
             send!(
                 iam.add_client_id_to_open_id_connect_provider()
                     .open_id_connect_provider_arn(arn)
                     .client_id(client_id)
             )?;
         }
-        for client_id in have.beyond(want, "client_id_list") {
+        for client_id in have.missing_from(want, "client_id_list") {
             send!(
                 iam.remove_client_id_from_open_id_connect_provider()
                     .open_id_connect_provider_arn(arn)
@@ -119,7 +125,7 @@ impl Driver for OidcProvider {
                 .iam
                 .delete_open_id_connect_provider()
                 .open_id_connect_provider_arn(id(have))
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 }

@@ -1,5 +1,5 @@
-//! Security groups and their rules. A rule is ours by its own tags, so others' rules in any group
-//! stay.
+//! Security groups and their ingress rules. Each rule has ownership tags of its own, so the rules
+//! that other people add to any group are left alone.
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -14,11 +14,11 @@ use crate::api::cluster::ClusterClient;
 use crate::api::ec2_requests::{filter, tags_for};
 use crate::api::errors::if_found;
 use crate::kind::Kind;
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::resources::blockers;
 use crate::resources::blockers::is_of_pod_network;
 use crate::resources::driver::{
-    Driver, Found, Obstacle, Owner, as_resource, companion, created, differs, id,
+    Conflict, Driver, Found, Owner, as_resource, child_resource, created, differs, id,
 };
 
 const DESCRIPTION: &str = "Made by Windlass";
@@ -27,7 +27,7 @@ pub(crate) struct SecurityGroup;
 
 #[async_trait(?Send)]
 impl Driver for SecurityGroup {
-    fn fixed(&self) -> &'static [&'static str] {
+    fn immutable_properties(&self) -> &'static [&'static str] {
         &["name", "vpc_id"]
     }
 
@@ -36,9 +36,14 @@ impl Driver for SecurityGroup {
     }
 
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        // Terraform takes away the rule that AWS gives every new group.
-        let out = json!({ "security_group_id": reference(&block.identity), "ip_protocol": "-1", "cidr_ipv4": "0.0.0.0/0" });
-        let out = companion(&block, "aws_vpc_security_group_egress_rule", "", out);
+        // Terraform removes the egress rule that AWS gives every new group, so the module adds it
+        // back.
+        let egress = json!({
+            "security_group_id": reference(&block.identity),
+            "ip_protocol": "-1",
+            "cidr_ipv4": "0.0.0.0/0",
+        });
+        let egress = child_resource(&block, "aws_vpc_security_group_egress_rule", "", egress);
         vec![
             as_resource(
                 &block,
@@ -46,7 +51,7 @@ impl Driver for SecurityGroup {
                 &[],
                 json!({ "description": DESCRIPTION }),
             ),
-            out,
+            egress,
         ]
     }
 
@@ -59,13 +64,24 @@ impl Driver for SecurityGroup {
                 .filters(client.name_filter())
         )?
         .into_iter();
-        let properties = |group: aws_sdk_ec2::types::SecurityGroup| json!({ "id": group.group_id, "name": group.group_name, "vpc_id": group.vpc_id, "tags": tags_of!(group.tags()) });
+        let properties = |group: aws_sdk_ec2::types::SecurityGroup| {
+            json!({
+                "id": group.group_id,
+                "name": group.group_name,
+                "vpc_id": group.vpc_id,
+                "tags": tags_of!(group.tags()),
+            })
+        };
         Ok(listed
             .map(|group| (Kind::SecurityGroup, properties(group)))
             .collect())
     }
 
-    async fn obstacle(&self, client: &ClusterClient, want: &Value) -> Result<Option<Obstacle>> {
+    async fn find_conflict(
+        &self,
+        client: &ClusterClient,
+        want: &Value,
+    ) -> Result<Option<Conflict>> {
         let request = client
             .api
             .ec2
@@ -74,7 +90,7 @@ impl Driver for SecurityGroup {
         Ok(
             all!(request.filters(filter("group-name", want.text_or_empty("name"))))?
                 .first()
-                .map(|_| Obstacle::Foreign),
+                .map(|_| Conflict::NameTaken),
         )
     }
 
@@ -102,15 +118,16 @@ impl Driver for SecurityGroup {
             .describe_network_interfaces()
             .filters(filter("group-id", id(have)))
             .filters(filter("status", "available"));
-        for left in all!(request)? {
-            if is_of_pod_network(&left) {
+        for interface in all!(request)? {
+            if is_of_pod_network(&interface) {
                 if_found(send!(
                     ec2.delete_network_interface()
-                        .set_network_interface_id(left.network_interface_id)
+                        .set_network_interface_id(interface.network_interface_id)
                 ))?;
             }
         }
-        send!(ec2.delete_security_group().group_id(id(have))).map(drop)
+        send!(ec2.delete_security_group().group_id(id(have)))?;
+        Ok(())
     }
 
     async fn blockers(&self, client: &ClusterClient, have: &Value) -> Result<Vec<String>> {
@@ -121,11 +138,15 @@ impl Driver for SecurityGroup {
                 .describe_security_groups()
                 .filters(filter("ip-permission.group-id", id(have)))
         )?;
-        let theirs = groups.iter().filter(|group| {
+        let foreign = groups.iter().filter(|group| {
             group.group_id() != Some(id(have)) && !client.is_ours(&tags_of!(group.tags()))
         });
-        let rules =
-            theirs.map(|group| format!("a rule of {}", group.group_id().unwrap_or_default()));
+        let rules = foreign.map(|group| {
+            format!(
+                "a rule of security group {}",
+                group.group_id().unwrap_or_default()
+            )
+        });
         Ok(blockers::users(client, filter("group-id", id(have)))
             .await?
             .into_iter()
@@ -134,8 +155,8 @@ impl Driver for SecurityGroup {
     }
 }
 
-/// The protocol and the ports.
-fn parse(traffic: &str) -> (&str, Option<i32>, Option<i32>) {
+/// Parses traffic such as `tcp/1-9` into EC2's protocol, first port and last port.
+fn parse_traffic(traffic: &str) -> (&str, Option<i32>, Option<i32>) {
     match traffic.split_once('/') {
         Some(("ip", number)) => (number, None, None),
         Some((protocol, ports)) => {
@@ -147,7 +168,7 @@ fn parse(traffic: &str) -> (&str, Option<i32>, Option<i32>) {
     }
 }
 
-/// Terraform's name for a rule's source.
+/// Returns Terraform's attribute for this type of source.
 fn source_key(source: &str) -> &'static str {
     match source {
         _ if source.starts_with("pl-") => "prefix_list_id",
@@ -178,7 +199,13 @@ fn properties(rule: &SecurityGroupRule) -> Value {
         .or(rule.cidr_ipv6())
         .or(rule.prefix_list_id())
         .or(group);
-    json!({ "id": rule.security_group_rule_id, "group": rule.group_id, "source": source, "traffic": traffic, "tags": tags_of!(rule.tags()) })
+    json!({
+        "id": rule.security_group_rule_id,
+        "group": rule.group_id,
+        "source": source,
+        "traffic": traffic,
+        "tags": tags_of!(rule.tags()),
+    })
 }
 
 pub(crate) struct Rule;
@@ -186,14 +213,20 @@ pub(crate) struct Rule;
 #[async_trait(?Send)]
 impl Driver for Rule {
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        let (protocol, from, to) = parse(block.body.text_or_empty("traffic"));
+        let (protocol, from, to) = parse_traffic(block.body.text_or_empty("traffic"));
         let source = block.body.text_or_empty("source");
-        let more = json!({ "security_group_id": block.body["group"], "ip_protocol": protocol, "from_port": from, "to_port": to, source_key(source): source });
+        let extra = json!({
+            "security_group_id": block.body["group"],
+            "ip_protocol": protocol,
+            "from_port": from,
+            "to_port": to,
+            source_key(source): source,
+        });
         vec![as_resource(
             &block,
             "aws_vpc_security_group_ingress_rule",
             &["group", "source", "traffic"],
-            more,
+            extra,
         )]
     }
 
@@ -210,7 +243,11 @@ impl Driver for Rule {
         .collect())
     }
 
-    async fn obstacle(&self, client: &ClusterClient, want: &Value) -> Result<Option<Obstacle>> {
+    async fn find_conflict(
+        &self,
+        client: &ClusterClient,
+        want: &Value,
+    ) -> Result<Option<Conflict>> {
         let rules = all!(
             client
                 .api
@@ -218,17 +255,17 @@ impl Driver for Rule {
                 .describe_security_group_rules()
                 .filters(filter("group-id", want.text_or_empty("group")))
         )?;
-        let mut theirs = rules
+        let mut foreign = rules
             .iter()
             .filter(|rule| rule.is_egress != Some(true))
             .map(properties);
-        Ok(theirs
-            .any(|rule| rule["source"] == want["source"] && rule["traffic"] == want["traffic"])
-            .then_some(Obstacle::Serves))
+        let same = foreign
+            .find(|rule| rule["source"] == want["source"] && rule["traffic"] == want["traffic"]);
+        Ok(same.map(|_| Conflict::Equivalent))
     }
 
     async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
-        let (protocol, from, to) = parse(want.text_or_empty("traffic"));
+        let (protocol, from, to) = parse_traffic(want.text_or_empty("traffic"));
         let source = want.text_or_empty("source");
         let rule = IpPermission::builder()
             .ip_protocol(protocol)
@@ -248,9 +285,9 @@ impl Driver for Rule {
             .authorize_security_group_ingress()
             .group_id(want.text_or_empty("group"))
             .ip_permissions(rule.build());
-        let answer = send!(request.tag_specifications(tags_for("security-group-rule", want)))?;
+        let reply = send!(request.tag_specifications(tags_for("security-group-rule", want)))?;
         created(
-            answer
+            reply
                 .security_group_rules()
                 .first()
                 .and_then(|rule| rule.security_group_rule_id()),
@@ -263,7 +300,8 @@ impl Driver for Rule {
             return client.api.retag(want, have).await;
         }
         if_found(self.delete(client, have).await)?;
-        self.create(client, want).await.map(drop)
+        self.create(client, want).await?;
+        Ok(())
     }
 
     async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
@@ -274,7 +312,7 @@ impl Driver for Rule {
                 .revoke_security_group_ingress()
                 .group_id(have.text_or_empty("group"))
                 .security_group_rule_ids(id(have))
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 }

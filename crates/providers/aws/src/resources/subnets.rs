@@ -8,16 +8,16 @@ use windlass_terraform::Block;
 
 use crate::api::cluster::ClusterClient;
 use crate::api::ec2_requests::{filter, tags_for};
-use crate::api::errors::{Fault, fault, if_found};
+use crate::api::errors::{ErrorKind, error_kind, if_found};
 use crate::kind::Kind;
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::resources::driver::{
-    Driver, Found, Owner, as_resource, companion, created_without, differs, id,
+    Driver, Found, Owner, as_resource, child_resource, created_without, differs, id,
 };
 use crate::resources::{blockers, vpc_contents};
 use crate::tags;
 
-/// Terraform's name for a route's target, which is an id or a reference.
+/// Returns Terraform's attribute for a route's target, which is an id or a reference.
 fn target_key(target: &str) -> &'static str {
     match target.trim_start_matches('«').split('-').next() {
         Some("nat") => "nat_gateway_id",
@@ -28,13 +28,13 @@ fn target_key(target: &str) -> &'static str {
     }
 }
 
-/// Only the routes that its tags name are ours. The cloud controller and the operator may add
-/// others.
+/// A route can't have tags, so the table has a tag for each route that is ours. The cloud
+/// controller and the operator may add other routes.
 pub(crate) struct RouteTable;
 
 #[async_trait(?Send)]
 impl Driver for RouteTable {
-    fn fixed(&self) -> &'static [&'static str] {
+    fn immutable_properties(&self) -> &'static [&'static str] {
         &["vpc_id"]
     }
 
@@ -44,8 +44,12 @@ impl Driver for RouteTable {
 
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
         let routes = tags::pairs(&block.body["routes"]).map(|(range, target)| {
-            let body = json!({ "route_table_id": reference(&block.identity), "destination_cidr_block": range, target_key(target): target });
-            companion(&block, "aws_route", &format!("to-{range}"), body)
+            let body = json!({
+                "route_table_id": reference(&block.identity),
+                "destination_cidr_block": range,
+                target_key(target): target,
+            });
+            child_resource(&block, "aws_route", &format!("to-{range}"), body)
         });
         [as_resource(
             &block,
@@ -58,7 +62,7 @@ impl Driver for RouteTable {
         .collect()
     }
 
-    /// With the subnets, since only a table says which of them it has.
+    /// This lists the subnets too, because only a route table says which subnets use it.
     async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
         let ec2 = &client.api.ec2;
         let (tables, subnets) = tokio::try_join!(
@@ -81,18 +85,30 @@ impl Driver for RouteTable {
                 ];
                 Some((range, targets.into_iter().flatten().next()?.as_str()))
             });
-            found.push((Kind::RouteTable, json!({ "id": table.route_table_id, "vpc_id": table.vpc_id, "routes": ours.collect::<Value>(), "tags": tags })));
+            found.push((
+                Kind::RouteTable,
+                json!({
+                    "id": table.route_table_id,
+                    "vpc_id": table.vpc_id,
+                    "routes": ours.collect::<Value>(),
+                    "tags": tags,
+                }),
+            ));
         }
         for subnet in subnets {
             let table = tables.iter().find(|table| {
                 table
                     .associations()
                     .iter()
-                    .any(|link| link.subnet_id == subnet.subnet_id)
+                    .any(|association| association.subnet_id == subnet.subnet_id)
             });
             let properties = json!({
-                "id": subnet.subnet_id, "vpc_id": subnet.vpc_id, "cidr_block": subnet.cidr_block, "availability_zone": subnet.availability_zone,
-                "route_table": table.and_then(|table| table.route_table_id()), "tags": tags_of!(subnet.tags()),
+                "id": subnet.subnet_id,
+                "vpc_id": subnet.vpc_id,
+                "cidr_block": subnet.cidr_block,
+                "availability_zone": subnet.availability_zone,
+                "route_table": table.and_then(|table| table.route_table_id()),
+                "tags": tags_of!(subnet.tags()),
             });
             found.push((Kind::Subnet, properties));
         }
@@ -117,7 +133,8 @@ impl Driver for RouteTable {
 
     async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
         let ec2 = &client.api.ec2;
-        // A route goes before its tag and comes after it, so that none of ours is ever without one.
+        // A route is deleted before its tag and created after it, so that an interruption never
+        // leaves one of ours without its tag.
         for (range, _) in
             tags::pairs(&have["routes"]).filter(|(range, _)| want["routes"].get(range).is_none())
         {
@@ -144,11 +161,13 @@ impl Driver for RouteTable {
                             .set_vpc_peering_connection_id(via("vpc_peering_connection_id"))
                             .set_network_interface_id(via("network_interface_id"))
                     )
-                    .map(drop)
+                    .map(|_reply| ())
                 };
             }
             match route!(ec2.create_route()) {
-                Err(error) if fault(&error) == Fault::Exists => route!(ec2.replace_route())?,
+                Err(error) if error_kind(&error) == ErrorKind::Exists => {
+                    route!(ec2.replace_route())?
+                }
                 result => result?,
             }
         }
@@ -167,18 +186,18 @@ impl Driver for RouteTable {
                 .any(|resource| resource["id"] == subnet)
         };
         for table in all!(ec2.describe_route_tables().route_table_ids(id(have)))? {
-            for link in table
+            for association in table
                 .associations()
                 .iter()
-                .filter(|link| link.subnet_id().is_some_and(is_ours))
+                .filter(|association| association.subnet_id().is_some_and(is_ours))
             {
-                if_found(send!(
-                    ec2.disassociate_route_table()
-                        .set_association_id(link.route_table_association_id.clone())
-                ))?;
+                if_found(send!(ec2.disassociate_route_table().set_association_id(
+                    association.route_table_association_id.clone()
+                )))?;
             }
         }
-        send!(ec2.delete_route_table().route_table_id(id(have))).map(drop)
+        send!(ec2.delete_route_table().route_table_id(id(have)))?;
+        Ok(())
     }
 
     async fn blockers(&self, client: &ClusterClient, have: &Value) -> Result<Vec<String>> {
@@ -192,7 +211,7 @@ impl Driver for RouteTable {
         Ok(tables
             .iter()
             .flat_map(|table| table.associations())
-            .filter_map(|link| link.subnet_id.clone())
+            .filter_map(|association| association.subnet_id.clone())
             .collect())
     }
 }
@@ -201,7 +220,7 @@ pub(crate) struct Subnet;
 
 #[async_trait(?Send)]
 impl Driver for Subnet {
-    fn fixed(&self) -> &'static [&'static str] {
+    fn immutable_properties(&self) -> &'static [&'static str] {
         &["vpc_id", "availability_zone"]
     }
 
@@ -210,23 +229,22 @@ impl Driver for Subnet {
     }
 
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        let link = block.body.text("route_table").map(|table| {
-            companion(
-                &block,
-                "aws_route_table_association",
-                "",
-                json!({ "subnet_id": reference(&block.identity), "route_table_id": table }),
-            )
-        });
-        [as_resource(
+        let mut blocks = vec![as_resource(
             &block,
             "aws_subnet",
             &["route_table"],
             json!({}),
-        )]
-        .into_iter()
-        .chain(link)
-        .collect()
+        )];
+        if let Some(table) = block.body.text("route_table") {
+            let body = json!({ "subnet_id": reference(&block.identity), "route_table_id": table });
+            blocks.push(child_resource(
+                &block,
+                "aws_route_table_association",
+                "",
+                body,
+            ));
+        }
+        blocks
     }
 
     async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
@@ -247,37 +265,41 @@ impl Driver for Subnet {
     }
 
     async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
-        if let Some(table) = want
-            .text("route_table")
-            .filter(|_| differs(want, have, &["route_table"]))
+        if let Some(table) = want.text("route_table")
+            && differs(want, have, &["route_table"])
         {
             let ec2 = &client.api.ec2;
             let tables = all!(
                 ec2.describe_route_tables()
                     .filters(filter("association.subnet-id", id(have)))
             )?;
-            let link = tables
+            let association = tables
                 .iter()
                 .flat_map(|table| table.associations())
-                .find(|link| link.subnet_id() == Some(id(have)));
-            match link.and_then(|link| link.route_table_association_id()) {
-                Some(link) => drop(send!(
-                    ec2.replace_route_table_association()
-                        .association_id(link)
-                        .route_table_id(table)
-                )?),
-                None => drop(send!(
-                    ec2.associate_route_table()
-                        .subnet_id(id(have))
-                        .route_table_id(table)
-                )?),
+                .find(|association| association.subnet_id() == Some(id(have)));
+            match association.and_then(|association| association.route_table_association_id()) {
+                Some(association) => {
+                    send!(
+                        ec2.replace_route_table_association()
+                            .association_id(association)
+                            .route_table_id(table)
+                    )?;
+                }
+                None => {
+                    send!(
+                        ec2.associate_route_table()
+                            .subnet_id(id(have))
+                            .route_table_id(table)
+                    )?;
+                }
             }
         }
         client.api.retag(want, have).await
     }
 
     async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
-        send!(client.api.ec2.delete_subnet().subnet_id(id(have))).map(drop)
+        send!(client.api.ec2.delete_subnet().subnet_id(id(have)))?;
+        Ok(())
     }
 
     async fn blockers(&self, client: &ClusterClient, have: &Value) -> Result<Vec<String>> {

@@ -12,7 +12,7 @@ use crate::api::load_balancer_tags;
 use crate::api::load_balancer_tags::elb_tags;
 use crate::kind::Kind;
 use crate::names;
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::resources::driver::{Driver, Found, Owner, as_resource, created_without, differs, id};
 
 const DELAY: &str = "deregistration_delay.timeout_seconds";
@@ -33,7 +33,7 @@ pub(crate) struct TargetGroup;
 
 #[async_trait(?Send)]
 impl Driver for TargetGroup {
-    fn fixed(&self) -> &'static [&'static str] {
+    fn immutable_properties(&self) -> &'static [&'static str] {
         &["vpc_id", "port", "protocol"]
     }
 
@@ -46,7 +46,7 @@ impl Driver for TargetGroup {
     }
 
     async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
-        let one = async |group: elb::TargetGroup| {
+        let read_one = async |group: elb::TargetGroup| {
             let arn = group.target_group_arn().unwrap_or_default();
             let (tags, attributes) = tokio::try_join!(
                 load_balancer_tags::read(client, [Some(arn.into())].into_iter()),
@@ -54,23 +54,33 @@ impl Driver for TargetGroup {
                     send!(
                         client
                             .api
-                            .balancing
+                            .elb
                             .describe_target_group_attributes()
                             .target_group_arn(arn)
                     )
                 }
             )?;
             let check = json!({
-                "protocol": group.health_check_protocol().map(|protocol| protocol.as_str()), "port": group.health_check_port, "interval": group.health_check_interval_seconds,
-                "timeout": group.health_check_timeout_seconds, "healthy_threshold": group.healthy_threshold_count, "unhealthy_threshold": group.unhealthy_threshold_count,
+                "protocol": group.health_check_protocol().map(|protocol| protocol.as_str()),
+                "port": group.health_check_port,
+                "interval": group.health_check_interval_seconds,
+                "timeout": group.health_check_timeout_seconds,
+                "healthy_threshold": group.healthy_threshold_count,
+                "unhealthy_threshold": group.unhealthy_threshold_count,
             });
             let properties = json!({
-                "id": arn, "name": group.target_group_name, "vpc_id": group.vpc_id, "port": group.port, "protocol": group.protocol().map(|protocol| protocol.as_str()),
-                "health_check": check, "deregistration_delay": tags_of!(attributes.attributes())[DELAY], "tags": tags.get(arn),
+                "id": arn,
+                "name": group.target_group_name,
+                "vpc_id": group.vpc_id,
+                "port": group.port,
+                "protocol": group.protocol().map(|protocol| protocol.as_str()),
+                "health_check": check,
+                "deregistration_delay": tags_of!(attributes.attributes())[DELAY],
+                "tags": tags.get(arn),
             });
             anyhow::Ok((Kind::TargetGroup, properties))
         };
-        let listed = all!(client.api.balancing.describe_target_groups())?.into_iter();
+        let listed = all!(client.api.elb.describe_target_groups())?.into_iter();
         try_join_all(
             listed
                 .filter(|group| {
@@ -78,7 +88,7 @@ impl Driver for TargetGroup {
                         name.ends_with(&names::load_balancer_suffix(&client.cluster_id))
                     })
                 })
-                .map(one),
+                .map(read_one),
         )
         .await
     }
@@ -86,7 +96,7 @@ impl Driver for TargetGroup {
     async fn create(&self, client: &ClusterClient, want: &Value) -> Result<Value> {
         let request = client
             .api
-            .balancing
+            .elb
             .create_target_group()
             .name(want.text_or_empty("name"))
             .vpc_id(want.text_or_empty("vpc_id"))
@@ -94,9 +104,9 @@ impl Driver for TargetGroup {
         let request = request
             .protocol(want.text_or_empty("protocol").into())
             .set_tags(elb_tags(&want["tags"]));
-        let answer = send!(with_health_check!(request, want["health_check"]))?;
+        let reply = send!(with_health_check!(request, want["health_check"]))?;
         created_without(
-            answer
+            reply
                 .target_groups()
                 .first()
                 .and_then(|group| group.target_group_arn()),
@@ -106,7 +116,7 @@ impl Driver for TargetGroup {
     }
 
     async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
-        let api = &client.api.balancing;
+        let api = &client.api.elb;
         if differs(want, have, &["health_check"]) {
             send!(with_health_check!(
                 api.modify_target_group().target_group_arn(id(have)),
@@ -131,10 +141,10 @@ impl Driver for TargetGroup {
         send!(
             client
                 .api
-                .balancing
+                .elb
                 .delete_target_group()
                 .target_group_arn(id(have))
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 }

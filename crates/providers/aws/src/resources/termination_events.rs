@@ -1,4 +1,4 @@
-//! The termination handler's queue, and the rules that fill it.
+//! The node termination handler's SQS queue, and the EventBridge rules that fill it.
 
 use std::collections::HashMap;
 
@@ -15,15 +15,16 @@ use windlass_terraform::Block;
 use crate::api::cluster::ClusterClient;
 use crate::api::errors::if_found;
 use crate::kind::Kind;
-use crate::properties::{Read, policy};
+use crate::properties::{Properties, normalize_policy};
 use crate::resources::driver::{
-    Driver, Found, Owner, as_resource, companion, created, created_without, differs, id,
+    Driver, Found, Owner, as_resource, child_resource, created, created_without, differs, id,
 };
 use crate::tags;
 
+/// The id of each rule's target, which is the queue.
 const TARGET: &str = "windlass";
 
-fn map(all: &Value) -> Option<HashMap<String, String>> {
+fn queue_tags(all: &Value) -> Option<HashMap<String, String>> {
     Some(
         tags::pairs(all)
             .map(|(key, value)| (key.into(), value.into()))
@@ -78,7 +79,13 @@ impl Driver for Queue {
             let seconds = attribute(QueueAttributeName::MessageRetentionPeriod);
             Ok((
                 Kind::Queue,
-                json!({ "id": url, "name": name, "message_retention_seconds": seconds, "policy": attribute(QueueAttributeName::Policy).map(policy), "tags": tags }),
+                json!({
+                    "id": url,
+                    "name": name,
+                    "message_retention_seconds": seconds,
+                    "policy": attribute(QueueAttributeName::Policy).map(normalize_policy),
+                    "tags": tags,
+                }),
             ))
         };
         Ok(if_found(read.await)?.into_iter().collect())
@@ -93,7 +100,7 @@ impl Driver for Queue {
                     .create_queue()
                     .queue_name(want.text_or_empty("name"))
                     .set_attributes(attributes(want))
-                    .set_tags(map(&want["tags"]))
+                    .set_tags(queue_tags(&want["tags"]))
             )?
             .queue_url,
             want,
@@ -102,7 +109,7 @@ impl Driver for Queue {
 
     async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
         let api = client.api.sqs();
-        let (set, dropped) = tags::changes(want, have);
+        let tags::Changes { to_set, to_remove } = tags::changes(want, have);
         if differs(want, have, &["policy", "message_retention_seconds"]) {
             send!(
                 api.set_queue_attributes()
@@ -110,21 +117,26 @@ impl Driver for Queue {
                     .set_attributes(attributes(want))
             )?;
         }
-        if !dropped.is_empty() {
+        if !to_remove.is_empty() {
             send!(
                 api.untag_queue()
                     .queue_url(id(have))
-                    .set_tag_keys(Some(dropped))
+                    .set_tag_keys(Some(to_remove))
             )?;
         }
-        if !set.is_null() {
-            send!(api.tag_queue().queue_url(id(have)).set_tags(map(&set)))?;
+        if !to_set.is_null() {
+            send!(
+                api.tag_queue()
+                    .queue_url(id(have))
+                    .set_tags(queue_tags(&to_set))
+            )?;
         }
         Ok(())
     }
 
     async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
-        send!(client.api.sqs().delete_queue().queue_url(id(have))).map(drop)
+        send!(client.api.sqs().delete_queue().queue_url(id(have)))?;
+        Ok(())
     }
 }
 
@@ -141,21 +153,25 @@ pub(crate) struct EventRule;
 #[async_trait(?Send)]
 impl Driver for EventRule {
     fn terraform(&self, block: Block, _: &Owner) -> Vec<Block> {
-        let target = json!({ "rule": reference(&block.identity), "target_id": TARGET, "arn": block.body["target"] });
+        let target = json!({
+            "rule": reference(&block.identity),
+            "target_id": TARGET,
+            "arn": block.body["target"],
+        });
         let pattern = json!({ "event_pattern": block.body["event_pattern"].to_string() });
         vec![
             as_resource(&block, "aws_cloudwatch_event_rule", &["target"], pattern),
             Block {
                 needs: block.needs.clone(),
-                ..companion(&block, "aws_cloudwatch_event_target", "", target)
+                ..child_resource(&block, "aws_cloudwatch_event_target", "", target)
             },
         ]
     }
 
     async fn observe(&self, client: &ClusterClient) -> Result<Vec<Found>> {
         let api = client.api.events();
-        let start = format!("{}-", shortened(client.cluster_name.as_str(), 40));
-        let one = async |rule: Rule| {
+        let name_prefix = format!("{}-", shortened(client.cluster_name.as_str(), 40));
+        let read_one = async |rule: Rule| {
             let name = rule.name().unwrap_or_default();
             let (targets, listed) = tokio::try_join!(
                 async { send!(api.list_targets_by_rule().rule(name)) },
@@ -172,23 +188,33 @@ impl Driver for EventRule {
                 .find(|target| target.id() == TARGET)
                 .map(Target::arn);
             let mut tags = tags_of!(listed.tags());
-            tags[tags::RESOURCE] = json!(name.strip_prefix(&start));
+            tags[tags::RESOURCE] = json!(name.strip_prefix(&name_prefix));
             let pattern = rule
                 .event_pattern()
                 .and_then(|pattern| pattern.parse::<Value>().ok());
             anyhow::Ok((
                 Kind::EventRule,
-                json!({ "id": rule.arn, "name": name, "event_pattern": pattern, "target": target, "tags": tags }),
+                json!({
+                    "id": rule.arn,
+                    "name": name,
+                    "event_pattern": pattern,
+                    "target": target,
+                    "tags": tags,
+                }),
             ))
         };
         let mut rules = Vec::new();
         let mut token = None;
         loop {
-            let page = send!(api.list_rules().name_prefix(&start).set_next_token(token))?;
+            let page = send!(
+                api.list_rules()
+                    .name_prefix(&name_prefix)
+                    .set_next_token(token)
+            )?;
             rules.extend(page.rules.unwrap_or_default());
             token = page.next_token;
             if token.is_none() {
-                return try_join_all(rules.into_iter().map(one)).await;
+                return try_join_all(rules.into_iter().map(read_one)).await;
             }
         }
     }
@@ -209,12 +235,12 @@ impl Driver for EventRule {
 
     async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
         let api = client.api.events();
-        let (set, dropped) = tags::changes(want, have);
+        let tags::Changes { to_set, to_remove } = tags::changes(want, have);
         if differs(want, have, &["event_pattern"]) {
             self.create(client, want).await?;
         }
         if differs(want, have, &["target"]) {
-            let answer = send!(
+            let reply = send!(
                 api.put_targets().rule(want.text_or_empty("name")).targets(
                     Target::builder()
                         .id(TARGET)
@@ -222,28 +248,28 @@ impl Driver for EventRule {
                         .build()?
                 )
             )?;
-            let cause = answer
+            let cause = reply
                 .failed_entries()
                 .first()
                 .and_then(|entry| entry.error_message());
             ensure!(
-                answer.failed_entry_count == 0,
-                "its target is refused: {}",
+                reply.failed_entry_count == 0,
+                "EventBridge PutTargets failed: {}",
                 cause.unwrap_or_default()
             );
         }
-        if !dropped.is_empty() {
+        if !to_remove.is_empty() {
             send!(
                 api.untag_resource()
                     .resource_arn(id(have))
-                    .set_tag_keys(Some(dropped))
+                    .set_tag_keys(Some(to_remove))
             )?;
         }
-        if !set.is_null() {
+        if !to_set.is_null() {
             send!(
                 api.tag_resource()
                     .resource_arn(id(have))
-                    .set_tags(event_tags(&set))
+                    .set_tags(event_tags(&to_set))
             )?;
         }
         Ok(())
@@ -266,7 +292,7 @@ impl Driver for EventRule {
                 .events()
                 .delete_rule()
                 .name(have.text_or_empty("name"))
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 }

@@ -1,41 +1,49 @@
-//! The etcd disks.
+//! The EBS volumes that hold etcd's data.
 
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use aws_sdk_ec2::types::{VolumeState, VolumeType};
 use serde_json::{Value, json};
+use windlass_hint::hinted;
 use windlass_terraform::{Block, expression};
 
 use crate::api::cluster::ClusterClient;
 use crate::api::ec2_requests::{filter, tags_for};
 use crate::kind::Kind;
-use crate::properties::{Read, reshaped};
+use crate::properties::{Properties, without_keys};
 use crate::resources::blockers;
 use crate::resources::driver::{Driver, Found, Owner, as_resource, created, id};
 use crate::tags;
 
 async fn list(client: &ClusterClient) -> Result<Vec<Found>> {
-    let only = filter("tag-key", tags::MEMBER);
+    let has_member_tag = filter("tag-key", tags::MEMBER);
     let listed = all!(
         client
             .api
             .ec2
             .describe_volumes()
             .filters(client.name_filter())
-            .filters(only)
+            .filters(has_member_tag)
     )?;
-    let living = listed.iter().filter(|volume| {
+    let existing = listed.iter().filter(|volume| {
         !matches!(
             volume.state,
             Some(VolumeState::Deleting | VolumeState::Deleted)
         )
     });
-    let found = living.map(|volume| {
+    let found = existing.map(|volume| {
+        // The agent sets this tag, so a plan must not remove it.
+        let visible_tags = without_keys(&tags_of!(volume.tags()), &[tags::FORMATTED]);
         let properties = json!({
-            "id": volume.volume_id, "availability_zone": volume.availability_zone, "size": volume.size, "type": volume.volume_type().map(VolumeType::as_str),
-            "iops": volume.iops, "throughput": volume.throughput, "encrypted": volume.encrypted, "kms_key_id": volume.kms_key_id,
-            // That one is the agent's.
-            "tags": reshaped(&tags_of!(volume.tags()), &[tags::FORMATTED], json!({})),
+            "id": volume.volume_id,
+            "availability_zone": volume.availability_zone,
+            "size": volume.size,
+            "type": volume.volume_type().map(VolumeType::as_str),
+            "iops": volume.iops,
+            "throughput": volume.throughput,
+            "encrypted": volume.encrypted,
+            "kms_key_id": volume.kms_key_id,
+            "tags": visible_tags,
         });
         (Kind::Volume, properties)
     });
@@ -46,7 +54,7 @@ pub(crate) struct Volume;
 
 #[async_trait(?Send)]
 impl Driver for Volume {
-    fn fixed(&self) -> &'static [&'static str] {
+    fn immutable_properties(&self) -> &'static [&'static str] {
         &["availability_zone", "encrypted", "kms_key_id"]
     }
 
@@ -91,8 +99,13 @@ impl Driver for Volume {
     async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
         ensure!(
             want.int("size") >= have.int("size"),
-            "a disk can't shrink\nhint: set volumeSize back to {}",
-            have["size"]
+            hinted(
+                format!("EBS can't shrink volume {}", id(have)),
+                format!(
+                    "set volumeSize in spec.etcdClusters back to {}",
+                    have["size"]
+                )
+            )
         );
         if ["size", "type", "iops", "throughput"]
             .iter()
@@ -115,15 +128,16 @@ impl Driver for Volume {
     }
 
     async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
-        send!(client.api.ec2.delete_volume().volume_id(id(have))).map(drop)
+        send!(client.api.ec2.delete_volume().volume_id(id(have)))?;
+        Ok(())
     }
 
     async fn blockers(&self, client: &ClusterClient, have: &Value) -> Result<Vec<String>> {
         let volumes = all!(client.api.ec2.describe_volumes().volume_ids(id(have)))?;
-        let holders = volumes
+        let attached_instances = volumes
             .iter()
             .flat_map(|volume| volume.attachments())
             .filter_map(|attachment| attachment.instance_id.clone());
-        blockers::staying(client, holders.collect()).await
+        blockers::foreign_instances(client, attached_instances.collect()).await
     }
 }

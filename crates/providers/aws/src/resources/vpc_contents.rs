@@ -1,4 +1,4 @@
-//! Lists what a VPC holds of the things that controllers make.
+//! Lists the resources in a VPC that Kubernetes controllers may have created.
 
 use anyhow::Result;
 use aws_sdk_ec2::types::Instance;
@@ -13,10 +13,10 @@ use crate::api::errors::{if_found, relist};
 use crate::api::instances::{RUNNING_OR_STOPPED, in_states};
 use crate::api::{instances, load_balancer_tags};
 use crate::kind::Kind;
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::tags;
 
-/// A load balancer, target group or security group in the cluster's VPC, whoever has made it.
+/// A load balancer, target group or security group in the cluster's VPC, whoever has created it.
 #[derive(Debug, Clone)]
 pub(crate) struct Candidate {
     pub kind: Kind,
@@ -50,15 +50,16 @@ pub(crate) fn has_cluster_name(tags: &Value, name: &str) -> bool {
     tags[tags::owned(name)] == "owned" || tags["elbv2.k8s.aws/cluster"] == name
 }
 
-/// Target health is read only for the target groups that have `cluster_name` in their tags.
+/// Lists the VPC's candidates. Targets are read only for the target groups that have `cluster_name`
+/// in their tags.
 pub(crate) async fn candidates(
     client: &ClusterClient,
     vpc: &str,
     cluster_name: &str,
 ) -> Result<Vec<Candidate>> {
     let (classic, current, groups) = tokio::try_join!(
-        relist(async || classic_balancers(client, vpc).await),
-        relist(async || balancers_and_target_groups(client, vpc, cluster_name).await),
+        relist(async || classic_load_balancers(client, vpc).await),
+        relist(async || load_balancers_and_target_groups(client, vpc, cluster_name).await),
         security_groups(client, vpc),
     )?;
     let mut all = [classic, current, groups].concat();
@@ -82,7 +83,7 @@ async fn security_groups(client: &ClusterClient, vpc: &str) -> Result<Vec<Candid
     )?;
     let found = groups
         .iter()
-        // EKS makes this one, tags it as owned, and deletes it with its control plane.
+        // EKS creates this group, tags it as owned, and deletes it with its control plane.
         .filter(|group| {
             !group
                 .group_name()
@@ -98,35 +99,42 @@ async fn security_groups(client: &ClusterClient, vpc: &str) -> Result<Vec<Candid
     Ok(found.collect())
 }
 
-async fn classic_balancers(client: &ClusterClient, vpc: &str) -> Result<Vec<Candidate>> {
-    let balancing = client.api.classic_balancing();
-    let mut listed = all!(balancing.describe_load_balancers())?;
-    listed.retain(|balancer| balancer.vpc_id() == Some(vpc));
+async fn classic_load_balancers(client: &ClusterClient, vpc: &str) -> Result<Vec<Candidate>> {
+    let elb = client.api.classic_elb();
+    let mut listed = all!(elb.describe_load_balancers())?;
+    listed.retain(|load_balancer| load_balancer.vpc_id() == Some(vpc));
     let names: Vec<String> = listed
         .iter()
-        .filter_map(|balancer| balancer.load_balancer_name.clone())
+        .filter_map(|load_balancer| load_balancer.load_balancer_name.clone())
         .collect();
     let read_tags = async |names: &[String]| {
         send!(
-            balancing
-                .describe_tags()
+            elb.describe_tags()
                 .set_load_balancer_names(Some(names.into()))
         )
     };
-    let pages = try_join_all(names.chunks(20).map(read_tags)).await?;
-    let found = listed.iter().map(|balancer| {
+    let pages = try_join_all(
+        names
+            .chunks(load_balancer_tags::MAX_PER_CALL)
+            .map(read_tags),
+    )
+    .await?;
+    let found = listed.iter().map(|load_balancer| {
         let mut described = pages.iter().flat_map(|page| page.tag_descriptions());
         let described =
-            described.find(|entry| entry.load_balancer_name == balancer.load_balancer_name);
+            described.find(|entry| entry.load_balancer_name == load_balancer.load_balancer_name);
         Candidate {
             kind: Kind::ClassicLoadBalancer,
-            id: balancer.load_balancer_name().unwrap_or_default().into(),
+            id: load_balancer
+                .load_balancer_name()
+                .unwrap_or_default()
+                .into(),
             tags: described
                 .map(|entry| tags_of!(entry.tags()))
                 .unwrap_or_default(),
-            subnets: balancer.subnets().to_vec(),
-            uses: balancer.security_groups().to_vec(),
-            targets: balancer
+            subnets: load_balancer.subnets().to_vec(),
+            uses: load_balancer.security_groups().to_vec(),
+            targets: load_balancer
                 .instances()
                 .iter()
                 .filter_map(|instance| instance.instance_id.clone())
@@ -136,21 +144,21 @@ async fn classic_balancers(client: &ClusterClient, vpc: &str) -> Result<Vec<Cand
     Ok(found.collect())
 }
 
-async fn balancers_and_target_groups(
+async fn load_balancers_and_target_groups(
     client: &ClusterClient,
     vpc: &str,
     cluster_name: &str,
 ) -> Result<Vec<Candidate>> {
-    let balancing = &client.api.balancing;
+    let elb = &client.api.elb;
     let (mut listed, mut groups) =
-        tokio::try_join!(async { all!(balancing.describe_load_balancers()) }, async {
-            all!(balancing.describe_target_groups())
+        tokio::try_join!(async { all!(elb.describe_load_balancers()) }, async {
+            all!(elb.describe_target_groups())
         })?;
-    listed.retain(|balancer| balancer.vpc_id() == Some(vpc));
+    listed.retain(|load_balancer| load_balancer.vpc_id() == Some(vpc));
     groups.retain(|group| group.vpc_id() == Some(vpc));
     let arns = listed
         .iter()
-        .map(|balancer| balancer.load_balancer_arn.clone());
+        .map(|load_balancer| load_balancer.load_balancer_arn.clone());
     let tags = load_balancer_tags::read(
         client,
         arns.chain(groups.iter().map(|group| group.target_group_arn.clone())),
@@ -164,9 +172,7 @@ async fn balancers_and_target_groups(
     let with_targets = async |mut group: Candidate| {
         if has_cluster_name(&group.tags, cluster_name) {
             let health = if_found(send!(
-                balancing
-                    .describe_target_health()
-                    .target_group_arn(&group.id)
+                elb.describe_target_health().target_group_arn(&group.id)
             ))?;
             let entries = health
                 .iter()
@@ -185,16 +191,16 @@ async fn balancers_and_target_groups(
         .buffered(8)
         .try_collect()
         .await?;
-    for balancer in &listed {
-        let mut candidate = with_tags(Kind::LoadBalancer, balancer.load_balancer_arn());
+    for load_balancer in &listed {
+        let mut candidate = with_tags(Kind::LoadBalancer, load_balancer.load_balancer_arn());
         let attached = groups
             .iter()
             .filter(|group| group.load_balancer_arns().contains(&candidate.id));
         let attached = attached.filter_map(|group| group.target_group_arn.clone());
         candidate.uses = attached
-            .chain(balancer.security_groups().to_vec())
+            .chain(load_balancer.security_groups().to_vec())
             .collect();
-        candidate.subnets = balancer
+        candidate.subnets = load_balancer
             .availability_zones()
             .iter()
             .filter_map(|zone| zone.subnet_id.clone())
@@ -204,8 +210,8 @@ async fn balancers_and_target_groups(
     Ok(found)
 }
 
-/// The load balancers in a subnet that are not the cluster's. Their network interfaces keep it from
-/// being deleted.
+/// Lists the load balancers in a subnet that are not the cluster's. Their network interfaces keep
+/// the subnet from being deleted.
 pub(crate) async fn foreign_load_balancers_in(
     client: &ClusterClient,
     subnet: &Value,
@@ -223,6 +229,6 @@ pub(crate) async fn foreign_load_balancers_in(
     });
     Ok(found
         .into_iter()
-        .map(|balancer| format!("load balancer {}", balancer.id))
+        .map(|load_balancer| format!("load balancer {}", load_balancer.id))
         .collect())
 }

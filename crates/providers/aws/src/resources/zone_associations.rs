@@ -10,7 +10,7 @@ use windlass_terraform::Block;
 use crate::api::cluster::{ClusterClient, HostedZone};
 use crate::kind::Kind;
 use crate::lookups::dns_zone::hosted_zone;
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::resources::driver::{Driver, Found, Owner, as_resource, created};
 
 pub(crate) struct ZoneAssociation;
@@ -49,7 +49,9 @@ impl Driver for ZoneAssociation {
         {
             return Ok(Vec::new());
         }
-        let HostedZone { id: zone, .. } = hosted_zone(client).await?.context("there is no zone")?;
+        let HostedZone { id: zone, .. } = hosted_zone(client)
+            .await?
+            .context("the cluster has no DNS zone")?;
         let associated = associated_vpcs(client, zone).await?;
         let mut found = Vec::new();
         for vpc in all!(client.api.ec2.describe_vpcs().filters(client.name_filter()))? {
@@ -95,8 +97,8 @@ impl Driver for ZoneAssociation {
 
     async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
         let zone = have.text_or_empty("zone_id");
-        // AWS lets no private zone lose its last VPC, and the association does not keep the VPC
-        // from being deleted.
+        // Route 53 refuses to remove a private zone's last VPC, and the association does not keep
+        // the VPC from being deleted.
         if associated_vpcs(client, zone).await?.len() < 2 {
             return Ok(());
         }
@@ -107,7 +109,7 @@ impl Driver for ZoneAssociation {
                 .disassociate_vpc_from_hosted_zone()
                 .hosted_zone_id(zone)
                 .vpc(vpc_of(client, have))
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 }

@@ -1,29 +1,39 @@
-//! The tags by which resources are found. Controllers and autoscalers read those that kOps has too.
+//! The keys of the tags by which resources are found. Controllers and autoscalers read the ones
+//! that kOps sets too.
 
 pub(crate) mod ownership;
 
 use serde_json::Value;
 
+/// The cluster's name. Another cluster may have the same name, so this tag proves nothing.
 pub(crate) const CLUSTER: &str = "KubernetesCluster";
-/// Only what has this, with the cluster's id, is ours.
+/// The cluster's id. A resource is ours only if it has this tag with our id.
 pub(crate) const ID: &str = "windlass/cluster-id";
 /// The resource's name in a plan.
 pub(crate) const RESOURCE: &str = "windlass/resource";
 /// Lists the other tags that Windlass has set on the resource.
 pub(crate) const MANAGED: &str = "windlass/managed-tags";
+/// The name of the instance group.
 pub(crate) const GROUP: &str = "kops.k8s.io/instancegroup";
+/// The etcd member that a control plane runs, or that a volume stores.
 pub(crate) const MEMBER: &str = "windlass/etcd-member";
 /// An instance's machine type, and the hash of its other settings.
 pub(crate) const MACHINE: &str = "windlass/machine";
+/// The revision of the NodeConfig that an instance booted with.
 pub(crate) const REVISION: &str = "windlass/revision";
+/// This marks an instance that a rolling update has launched outside its Auto Scaling group.
 pub(crate) const SURGE: &str = "windlass/spare";
+/// An agent sets this on an etcd volume once it has created a file system there.
 pub(crate) const FORMATTED: &str = "windlass/formatted";
-/// A zone's id, a name, and `public` or `private`.
+/// The DNS record that a control plane updates: the zone's id, the record's name, and `public` or
+/// `private` for the addresses to put into it.
 pub(crate) const RECORD: &str = "windlass/dns-record";
+/// Where a control plane publishes the OIDC discovery documents.
 pub(crate) const ISSUER: &str = "windlass/issuer-store";
 /// A route table has a tag for each route of ours, whose key is this and the route's destination.
 pub(crate) const ROUTE: &str = "windlass/route/";
 
+/// Returns the key of the tag that Kubernetes controllers set to `owned` on a cluster's resources.
 pub(crate) fn owned(cluster: &str) -> String {
     format!("kubernetes.io/cluster/{cluster}")
 }
@@ -35,7 +45,7 @@ pub(crate) fn pairs(tags: &Value) -> impl Iterator<Item = (&str, &str)> {
         .filter_map(|(key, value)| Some((key.as_str(), value.as_str()?)))
 }
 
-/// AWS's own are left out.
+/// Turns tags into a JSON object, without those that AWS itself sets.
 pub(crate) fn read<'a>(
     tags: impl IntoIterator<Item = (impl Into<Option<&'a str>>, impl Into<Option<&'a str>>)>,
 ) -> Value {
@@ -45,9 +55,15 @@ pub(crate) fn read<'a>(
     all.filter(|(key, _)| !key.starts_with("aws:")).collect()
 }
 
-/// The tags to set, and the keys to remove. Remove first: once [`MANAGED`] is set, a dropped key no
-/// longer counts as ours.
-pub(crate) fn changes(want: &Value, have: &Value) -> (Value, Vec<String>) {
+/// What must change in a resource's tags. Remove keys before setting any: once [`MANAGED`] has its
+/// new value, a key that it no longer lists counts as somebody else's.
+pub(crate) struct Changes {
+    /// This is null if there is nothing to set.
+    pub to_set: Value,
+    pub to_remove: Vec<String>,
+}
+
+pub(crate) fn changes(want: &Value, have: &Value) -> Changes {
     let want = &want["tags"];
     let have = &have["tags"];
     let set: Vec<_> = pairs(want)
@@ -56,12 +72,12 @@ pub(crate) fn changes(want: &Value, have: &Value) -> (Value, Vec<String>) {
     let dropped = pairs(have)
         .filter(|(key, _)| want.get(key).is_none())
         .map(|(key, _)| key.to_owned());
-    (
-        if set.is_empty() {
+    Changes {
+        to_set: if set.is_empty() {
             Value::Null
         } else {
             set.into_iter().collect()
         },
-        dropped.collect(),
-    )
+        to_remove: dropped.collect(),
+    }
 }

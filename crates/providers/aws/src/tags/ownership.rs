@@ -1,7 +1,7 @@
-//! Which of a resource's tags Windlass has set. It removes only those, so tags for billing or
-//! backups stay.
+//! Tracks which of a resource's tags Windlass has set. It removes only those, so that other
+//! people's tags, such as those for billing or backups, stay.
 //!
-//! Each resource says so itself, in the tag [`tags::MANAGED`]. A tag's value has at most 256
+//! Each resource lists them itself, in the tag [`tags::MANAGED`]. A tag's value has at most 256
 //! characters and a resource at most 50 tags, so that tag holds a fingerprint of five characters
 //! for each key.
 
@@ -15,10 +15,10 @@ use windlass_plan::{Change, Condition, Desired, Observed};
 use crate::tags;
 
 const FINGERPRINT_LENGTH: usize = 5;
-/// No manifest may use it, so keys that start with it need no fingerprint.
+/// No manifest may use this prefix, so keys that start with it need no fingerprint.
 const RESERVED_PREFIX: &str = "windlass/";
-/// The starts of the keys that are not from `cloudLabels`, and that an edit of the manifest can
-/// take off a resource.
+/// The prefixes of the keys that Windlass generates, and that an edit of the manifest can remove
+/// from a resource.
 pub(crate) const GENERATED_PREFIXES: [&str; 5] = [
     RESERVED_PREFIX,
     "kubernetes.io/role/",
@@ -42,8 +42,8 @@ pub(crate) fn add_list(all: &mut Value) {
 
 /// Whether [`hide_foreign`] needs the manifest's history, which costs a call for each revision.
 pub(crate) fn needs_history(observed: &[Observed]) -> bool {
-    // What can't have tags is observed with a few made-up ones, and the cluster's name is not among
-    // them.
+    // A resource that can't have tags is observed with a few made-up ones, and the cluster's name
+    // is not among them.
     observed.iter().any(|resource| {
         let all = &resource.properties["tags"];
         resource.condition == Condition::Sound
@@ -67,7 +67,7 @@ fn was_set_by_windlass(
                     .chunks(FINGERPRINT_LENGTH)
                     .any(|listed| listed == wanted.as_bytes())
         }
-        // The resource is older than the list.
+        // The resource was created by a Windlass version that did not write the list yet.
         None => {
             GENERATED_PREFIXES
                 .iter()
@@ -102,8 +102,8 @@ pub(crate) fn hide_foreign(
     }
 }
 
-/// `have` with only those tags that a step may touch: the wanted ones, and those whose removal the
-/// plan has shown.
+/// Returns `have` with only the tags that a step may touch: the wanted ones, and those whose
+/// removal the plan has shown.
 pub(crate) fn within_plan(want: &Value, have: &Value, changes: &[Change]) -> Value {
     let is_shown = |key: &str| {
         changes
@@ -127,8 +127,8 @@ mod tests {
         all
     }
 
-    /// The keys that an apply removes from a resource that has `present`, when the manifest has no
-    /// labels.
+    /// Returns the keys that an apply removes from a resource with the tags `present`, when the
+    /// manifest has no labels.
     fn removed(present: Value, history: &[(&str, &str)]) -> Vec<String> {
         let id = Kind::Vpc.id("a");
         let want = json!({ "tags": listed(json!({ "Name": "a" })) });
@@ -141,7 +141,7 @@ mod tests {
             .collect();
         hide_foreign(&desired, &mut observed, &history);
         let plan = windlass_plan::plan(&desired, &observed).unwrap();
-        tags::changes(&want, &within_plan(&want, &have, &plan.steps[0].changes)).1
+        tags::changes(&want, &within_plan(&want, &have, &plan.steps[0].changes)).to_remove
     }
 
     #[test]
@@ -155,7 +155,11 @@ mod tests {
     #[test]
     fn without_a_list_only_earlier_labels_and_generated_tags_are_removed() {
         let present = json!({
-            "Name": "a", "backup": "daily", "k8s.io/cluster-autoscaler/enabled": "true", "owner": "finance", "team": "data",
+            "Name": "a",
+            "backup": "daily",
+            "k8s.io/cluster-autoscaler/enabled": "true",
+            "owner": "finance",
+            "team": "data",
         });
         let history = [("team", "data"), ("owner", "platform")];
         assert_eq!(

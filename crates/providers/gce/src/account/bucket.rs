@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
+use windlass_hint::hinted;
 use windlass_plan::{Action, Plan, ResourceKind};
 use windlass_provider::{AccountCheck, Subject};
 use windlass_state::Access;
@@ -50,7 +51,7 @@ async fn read(access: &Access, bucket: &str) -> Result<Value> {
 fn lack_of_uniform_access(name: &str, bucket: &Value) -> Option<(String, String)> {
     (bucket["iamConfiguration"]["uniformBucketLevelAccess"]["enabled"] != true).then(|| {
         (
-            format!("the bucket {name} lacks uniform bucket-level access, without which nodes can't be limited to their folders"),
+            format!("the bucket {name} lacks uniform bucket-level access, without which nodes can't be limited to their own prefixes"),
             format!(
                 "run `gcloud storage buckets update gs://{name} --uniform-bucket-level-access`, which turns off the ACLs of its objects"
             ),
@@ -96,7 +97,7 @@ pub(super) async fn check(access: &Access, usage: &BucketUse<'_>) -> Vec<Account
             checks.push(AccountCheck::failed(
                 Subject::Bucket,
                 format!("the bucket {name} has a retention policy or a default hold, so the state can't be updated"),
-                "keep the state in another bucket, with --state",
+                "store the state in another bucket, with --state",
             ));
         }
         if items(&bucket["lifecycle"]["rule"]).any(|rule| deletes_live_objects(rule, folder)) {
@@ -110,7 +111,7 @@ pub(super) async fn check(access: &Access, usage: &BucketUse<'_>) -> Vec<Account
     if checks.is_empty() {
         checks.push(AccountCheck::passed(
             Subject::Bucket,
-            format!("the settings of the bucket {name} fit"),
+            format!("the bucket {name} has suitable settings"),
         ));
     }
     checks
@@ -134,7 +135,7 @@ pub(crate) async fn require_uniform_access(access: &Access, plan: &Plan) -> Resu
             continue;
         };
         if let Some((finding, fix)) = lack_of_uniform_access(name, &bucket) {
-            bail!("{finding}\nhint: {fix}");
+            bail!(hinted(finding, fix));
         }
     }
     Ok(())

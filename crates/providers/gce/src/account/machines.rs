@@ -50,7 +50,7 @@ pub(super) fn check_zones(
         }
         _ => {
             let fix = format!(
-                "choose one that `gcloud compute regions list --project {}` shows",
+                "choose a region that `gcloud compute regions list --project {}` shows",
                 needs.location.project
             );
             return vec![AccountCheck::failed(
@@ -77,7 +77,7 @@ pub(super) fn check_zones(
                     "group {} is in the zone {}, which does not exist",
                     machines.group, zone_size.zone
                 ),
-                format!("choose its zones from {offered}"),
+                format!("choose the group's zones from {offered}"),
             ));
         }
     }
@@ -154,7 +154,7 @@ pub(super) async fn check_types<'a>(
 }
 
 /// Returns why the group's machines can't boot from the image, and the fix.
-fn misfit(group: &MachineGroup, image: &Value) -> Option<(String, String)> {
+fn incompatibility(group: &MachineGroup, image: &Value) -> Option<(String, String)> {
     let other_architecture = if group.architecture == Architecture::Arm64 {
         "X86_64"
     } else {
@@ -229,18 +229,18 @@ pub(super) async fn check_images(compute: &Api, groups: &[MachineGroup]) -> Vec<
                 continue;
             }
         };
-        let misfits: Vec<_> = groups
+        let incompatibilities: Vec<_> = groups
             .iter()
             .filter(|group| group.image == name)
-            .filter_map(|group| misfit(group, &image))
+            .filter_map(|group| incompatibility(group, &image))
             .collect();
-        if misfits.is_empty() {
+        if incompatibilities.is_empty() {
             checks.push(AccountCheck::passed(
                 Subject::Image,
-                format!("the image {name} fits its groups"),
+                format!("the image {name} is compatible with its groups"),
             ));
         }
-        for (cause, fix) in misfits {
+        for (cause, fix) in incompatibilities {
             checks.push(AccountCheck::failed(
                 Subject::Image,
                 format!("the image {name} {cause}"),

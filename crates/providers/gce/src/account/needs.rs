@@ -1,4 +1,4 @@
-//! What a cluster takes of its project, going by its manifest.
+//! What a cluster needs of its Google Cloud project, according to its manifest.
 
 use windlass_spec::{CloudLocation, ClusterId, ClusterName, ZoneSize};
 

@@ -192,35 +192,36 @@ pub(super) async fn check(
         zone_size.max_size
     });
     let fix = format!(
-        "request more at https://console.cloud.google.com/iam-admin/quotas?project={}, or make the cluster smaller",
+        "request a higher quota at https://console.cloud.google.com/iam-admin/quotas?project={}, or make the cluster smaller",
         needs.location.project
     );
     let mut checks = Vec::new();
-    for (metric, most) in at_max_size {
+    for (metric, needed_at_max) in at_max_size {
         let is_global = GLOBAL_METRICS.contains(&metric.as_str());
         let Some((limit, usage)) = quota(if is_global { project } else { region }, &metric) else {
             continue;
         };
         let free = limit.saturating_sub(usage);
-        let least = at_min_size.get(&metric).copied().unwrap_or(0);
+        let needed_at_min = at_min_size.get(&metric).copied().unwrap_or(0);
         let owner = if is_global {
             "the project"
         } else {
             needs.location.region.as_str()
         };
         let room = format!("the quota {metric} of {owner} has {free} of {limit} free");
-        if least > free {
-            let finding = format!("{room}, and the cluster needs {least}");
+        if needed_at_min > free {
+            let finding = format!("{room}, and the cluster needs {needed_at_min}");
             // The usage includes the CPUs of reservations, which the machines may take, and
             // machines that a roll replaces.
-            let may_be_reserved = metric.contains("CPUS") && least <= limit;
+            let may_be_reserved = metric.contains("CPUS") && needed_at_min <= limit;
             checks.push(if may_be_reserved || !existing.instances.is_empty() {
                 AccountCheck::unknown(Subject::Quotas, finding, fix.clone())
             } else {
                 AccountCheck::failed(Subject::Quotas, finding, fix.clone())
             });
-        } else if most > free {
-            let finding = format!("{room}, and the groups need {most} to reach their maxSize");
+        } else if needed_at_max > free {
+            let finding =
+                format!("{room}, and the groups need {needed_at_max} to reach their maxSize");
             checks.push(AccountCheck::unknown(Subject::Quotas, finding, fix.clone()));
         }
     }

@@ -256,10 +256,11 @@ async fn a_plan_that_adds_a_grant_needs_uniform_access_on_that_bucket() {
         .await
     };
     assert!(outcome("state").await.is_ok() && outcome("unreadable").await.is_ok());
-    let error = outcome("backups").await.unwrap_err().to_string();
+    let error = outcome("backups").await.unwrap_err();
+    let error = windlass_protocol::Explanation::of(&error).to_string();
     assert!(
         error.contains(
-            "\nhint: run `gcloud storage buckets update gs://backups --uniform-bucket-level-access`"
+            "\n  hint: run `gcloud storage buckets update gs://backups --uniform-bucket-level-access`"
         ),
         "{error}"
     );

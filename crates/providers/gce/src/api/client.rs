@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use reqwest::{Method, StatusCode};
 use serde_json::Value;
+use windlass_hint::hinted;
 use windlass_retry::Backoff;
 use windlass_state::{Access, GOOGLE_LOGIN_HINT, GoogleLogin};
 use windlass_terraform::json::text_or_empty;
@@ -34,7 +35,10 @@ pub(crate) struct Api {
 impl Api {
     pub fn new(access: &Access, base: String) -> Result<Self> {
         let login = GoogleLogin::new(access).map_err(|error| {
-            anyhow!("can't use Google's credentials: {error}\nhint: {GOOGLE_LOGIN_HINT}")
+            hinted(
+                format!("can't use the Google Cloud credentials: {error}"),
+                GOOGLE_LOGIN_HINT,
+            )
         })?;
         Ok(Self {
             http: reqwest::Client::builder()
@@ -81,10 +85,10 @@ impl Api {
     }
 
     pub async fn token(&self) -> Result<String> {
-        self.login
-            .token()
-            .await
-            .map_err(|error| anyhow!("Google gives no token: {error}\nhint: {GOOGLE_LOGIN_HINT}"))
+        self.login.token().await.map_err(|error| {
+            let message = format!("can't get an access token from Google: {error}");
+            hinted(message, GOOGLE_LOGIN_HINT).into()
+        })
     }
 
     /// An empty path stands for the project itself.
@@ -106,7 +110,7 @@ impl Api {
         let mut url: url::Url = self
             .url_of(path)
             .parse()
-            .with_context(|| format!("{} is no URL", self.base))?;
+            .with_context(|| format!("the API endpoint {} is not a valid URL", self.base))?;
         let call = format!("{method} {url}");
         for (key, value) in query.iter().filter(|(_, value)| !value.is_empty()) {
             url.query_pairs_mut().append_pair(key, value);
@@ -141,9 +145,9 @@ impl Api {
                     } else if status.is_server_error() || status == StatusCode::REQUEST_TIMEOUT {
                         &mut server_errors
                     } else {
-                        return Err(error.into());
+                        return Err(error.into_error());
                     };
-                    (anyhow::Error::from(error), backoff)
+                    (error.into_error(), backoff)
                 }
                 Err(error) => {
                     let cause = anyhow::Error::from(error.without_url());

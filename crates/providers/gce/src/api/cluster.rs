@@ -9,7 +9,7 @@ use windlass_state::Access;
 use windlass_terraform::json::{items, text_or_empty};
 
 use crate::api::client::{Api, last_segment};
-use crate::api::error::{ApiError, Fault};
+use crate::api::error::{ApiError, ErrorKind};
 use crate::names;
 
 /// The fields of a listed instance. The metadata is left out, because it has the start-up script.
@@ -25,6 +25,7 @@ pub(crate) struct ClusterClient {
     pub region: String,
 }
 
+/// Returns the path of a zonal resource below its project.
 pub(crate) fn path_of(kind: &str, resource: &Value) -> String {
     format!(
         "zones/{}/{kind}/{}",
@@ -38,7 +39,7 @@ impl ClusterClient {
         let location = lock
             .location
             .as_ref()
-            .context("the lock names no project")?;
+            .context("the cluster's lockfile names no Google Cloud project")?;
         Ok(Self {
             api: Api::compute(access, location.endpoint.as_deref(), &location.project)?,
             cluster_id: lock.id.clone(),
@@ -65,6 +66,7 @@ impl ClusterClient {
         Ok(all)
     }
 
+    /// Lists the cluster's managed instance groups, which the API calls instance group managers.
     pub async fn managers(&self) -> Result<Vec<Value>> {
         let filter = format!("(description = {:?})", names::description(&self.cluster_id));
         self.api
@@ -122,8 +124,8 @@ impl ClusterClient {
             .any(|member| member["name"] == name || last_segment(&member["instance"]) == name))
     }
 
-    /// A listing lags behind changes, and others set labels too, so the fingerprint in `resource`
-    /// may be out of date.
+    /// Sets one label and keeps the others. A listing lags behind changes, and controllers set
+    /// labels too, so this retries if the fingerprint in `resource` is out of date.
     pub async fn set_label(
         &self,
         kind: &str,
@@ -143,12 +145,14 @@ impl ClusterClient {
                 .await
             {
                 Ok(existed) => {
-                    ensure!(existed, "{path} has gone");
+                    ensure!(existed, "can't label {path}, because it no longer exists");
                     break;
                 }
                 Err(error) => {
-                    let fault = error.downcast_ref::<ApiError>().map(|error| error.fault);
-                    if fault != Some(Fault::StaleFingerprint) || !backoff.wait(&error).await {
+                    let error_kind = error.downcast_ref::<ApiError>().map(|error| error.kind);
+                    if error_kind != Some(ErrorKind::StaleFingerprint)
+                        || !backoff.wait(&error).await
+                    {
                         return Err(error);
                     }
                 }
@@ -157,7 +161,7 @@ impl ClusterClient {
                 .api
                 .get(&path)
                 .await?
-                .with_context(|| format!("{path} has gone"))?;
+                .with_context(|| format!("can't label {path}, because it no longer exists"))?;
         }
         Ok(())
     }

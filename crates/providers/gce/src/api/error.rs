@@ -5,6 +5,7 @@ use std::fmt;
 
 use reqwest::StatusCode;
 use serde_json::Value;
+use windlass_hint::hinted;
 use windlass_state::GOOGLE_LOGIN_HINT;
 use windlass_terraform::json::{items, text_or_empty};
 
@@ -19,7 +20,7 @@ const RATE_LIMIT_REASONS: [&str; 4] = [
 
 /// What a failed call means for its caller.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Fault {
+pub(crate) enum ErrorKind {
     RateLimited,
     /// Another operation on the resource has not finished yet.
     ResourceBusy,
@@ -33,7 +34,7 @@ pub(crate) enum Fault {
     Other,
 }
 
-impl Fault {
+impl ErrorKind {
     /// `reasons` are Google's codes for the cause. Calls write them as `rateLimitExceeded`, and
     /// operations as `RESOURCE_NOT_FOUND`.
     fn parse(status: StatusCode, reasons: &[&str], message: &str) -> Self {
@@ -67,7 +68,7 @@ pub(crate) struct ApiError {
     /// The method and the URL, which names the service and the resource.
     call: String,
     pub status: StatusCode,
-    pub fault: Fault,
+    pub kind: ErrorKind,
     pub message: String,
     /// What Google adds to the reason, such as the API that is disabled.
     metadata: Value,
@@ -94,7 +95,7 @@ impl ApiError {
         Self {
             call: call.into(),
             status,
-            fault: Fault::parse(status, &reasons, &message),
+            kind: ErrorKind::parse(status, &reasons, &message),
             message,
             metadata: causes()
                 .find_map(|cause| cause.get("metadata"))
@@ -123,7 +124,7 @@ impl ApiError {
         Some(Self {
             call: call.into(),
             status,
-            fault: Fault::parse(status, &fields("code"), &message),
+            kind: ErrorKind::parse(status, &fields("code"), &message),
             message,
             metadata: Value::Null,
         })
@@ -131,44 +132,60 @@ impl ApiError {
 
     /// Whether the same call may succeed after a longer pause.
     pub fn is_throttled(&self) -> bool {
-        matches!(self.fault, Fault::RateLimited | Fault::ResourceBusy)
+        matches!(self.kind, ErrorKind::RateLimited | ErrorKind::ResourceBusy)
     }
 
     pub fn is_api_disabled(&self) -> bool {
-        matches!(self.fault, Fault::ApiDisabled | Fault::BillingDisabled)
+        matches!(
+            self.kind,
+            ErrorKind::ApiDisabled | ErrorKind::BillingDisabled
+        )
     }
 
     pub fn hint(&self) -> Option<String> {
-        match self.fault {
-        Fault::NoQuotaProject => Some("give your credentials a quota project with gcloud auth application-default set-quota-project".into()),
-        Fault::BillingDisabled => Some("link the project to a billing account at https://console.cloud.google.com/billing".into()),
-        Fault::ApiDisabled => {
-            // It may be the project of the credentials, rather than that of the cluster.
-            let project = self.metadata["consumer"].as_str()?.trim_start_matches("projects/");
-            let service = self.metadata["service"].as_str()?;
-            Some(format!("run `gcloud services enable {service} --project {project}`"))
+        match self.kind {
+            ErrorKind::NoQuotaProject => {
+                Some("run `gcloud auth application-default set-quota-project PROJECT`".into())
+            }
+            ErrorKind::BillingDisabled => {
+                Some("enable billing at https://console.cloud.google.com/billing".into())
+            }
+            ErrorKind::ApiDisabled => {
+                // It may be the project of the credentials, rather than that of the cluster.
+                let project = self.metadata["consumer"]
+                    .as_str()?
+                    .trim_start_matches("projects/");
+                let service = self.metadata["service"].as_str()?;
+                Some(format!(
+                    "run `gcloud services enable {service} --project {project}`"
+                ))
+            }
+            ErrorKind::Unauthenticated => Some(GOOGLE_LOGIN_HINT.into()),
+            ErrorKind::RateLimited
+            | ErrorKind::ResourceBusy
+            | ErrorKind::StaleFingerprint
+            | ErrorKind::Other => None,
         }
-        Fault::Unauthenticated => Some(GOOGLE_LOGIN_HINT.into()),
-        Fault::RateLimited | Fault::ResourceBusy | Fault::StaleFingerprint | Fault::Other => None,
-    }
     }
 
-    /// The message without the hint.
-    pub fn summary(&self) -> String {
-        format!(
-            "{} failed with HTTP {}: {}",
-            self.call,
-            self.status.as_u16(),
-            self.message
-        )
+    /// Converts the error, and attaches its hint if it has one. The result can still be downcast.
+    pub fn into_error(self) -> anyhow::Error {
+        match self.hint() {
+            Some(hint) => hinted("Google refused the request", hint).caused_by(self),
+            None => self.into(),
+        }
     }
 }
 
 impl fmt::Display for ApiError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.summary())?;
-        self.hint()
-            .map_or(Ok(()), |hint| write!(formatter, "\nhint: {hint}"))
+        write!(
+            formatter,
+            "{} failed with HTTP {}: {}",
+            self.call,
+            self.status.as_u16(),
+            self.message
+        )
     }
 }
 

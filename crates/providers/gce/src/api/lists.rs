@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use reqwest::Method;
 use serde_json::Value;
+use windlass_hint::hinted;
 use windlass_terraform::json::{items, text_or_empty};
 
 use crate::api::client::Api;
@@ -79,8 +80,8 @@ impl Api {
         self.aggregated(Some(region), kind, filter, fields).await
     }
 
-    /// It never returns a partial list. Callers would take the missing machines for terminated
-    /// ones.
+    /// Fails rather than return a partial list, because callers would take the missing machines for
+    /// terminated ones.
     async fn aggregated(
         &self,
         region: Option<&str>,
@@ -105,10 +106,14 @@ impl Api {
             missing.retain(|location| !is_elsewhere(location));
             ensure!(
                 missing.is_empty(),
-                "GET {} returned an incomplete list, because Google can't reach {}\n\
-                 hint: check https://status.cloud.google.com, and try again later",
-                self.url_of(&path),
-                missing.join(", ")
+                hinted(
+                    format!(
+                        "GET {} returned an incomplete list, because Google can't reach {}",
+                        self.url_of(&path),
+                        missing.join(", ")
+                    ),
+                    "check https://status.cloud.google.com, and try again later"
+                )
             );
             all.extend(
                 page["items"]

@@ -14,8 +14,8 @@ use crate::api::error::ApiError;
 const OPERATION_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Api {
-    /// Returns once its operation is done, and says whether the thing existed. A request that is
-    /// sent twice counts once.
+    /// Makes a change and waits for its operation. Returns false if the resource does not exist.
+    /// The request has an id, so that Google carries it out only once even if it is sent twice.
     pub async fn change(&self, method: Method, path: &str, body: Option<&Value>) -> Result<bool> {
         let call = format!("{method} {}", self.url_of(path));
         let mut backoff = Backoff::with_attempts(THROTTLED_ATTEMPTS);
@@ -37,7 +37,7 @@ impl Api {
                 return Ok(false);
             }
             if !error.is_throttled() || !backoff.wait(&error).await {
-                return Err(error.into());
+                return Err(error.into_error());
             }
         }
     }
@@ -54,17 +54,16 @@ impl Api {
             text_or_empty(&operation["name"])
         );
         let mut poller = Poller::new(OPERATION_TIMEOUT, Pace::Cloud);
-        let reason = format!("{operation_path} is not done");
+        let reason = format!("waiting for Compute Engine to finish {operation_path}");
         while operation["status"] != "DONE" {
             ensure!(
                 poller.wait(&reason).await,
                 "{call} has not finished after {} minutes; its operation is {operation_path}",
                 OPERATION_TIMEOUT.as_secs() / 60
             );
-            operation = self
-                .get(&operation_path)
-                .await?
-                .with_context(|| format!("{call} failed: its operation has gone"))?;
+            operation = self.get(&operation_path).await?.with_context(|| {
+                format!("{call} failed: its operation {operation_path} no longer exists")
+            })?;
         }
         Ok(operation)
     }

@@ -3,10 +3,11 @@
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use serde_json::Value;
+use windlass_hint::hinted;
 use windlass_plan::{Action, Observed, ResourceKind, Step};
 use windlass_provider::{
-    Infrastructure, Observation, OpenTofuRunner, ProviderContext, Survey, SurveyRequest,
-    TerraformExport, TerraformRequest, node_storage_in_store,
+    Infrastructure, InventoryRequest, Observation, OpenTofuRunner, ProviderContext,
+    ResourceInventory, TerraformExport, TerraformRequest, node_storage_in_store,
 };
 use windlass_spec::{Cluster, Lockfile, Role, gce};
 use windlass_state::{Lease, documents};
@@ -18,12 +19,12 @@ use super::provider::{GceProvider, project, settings};
 use crate::deletion::controller_resources;
 use crate::dns::Dns;
 use crate::machines::manages;
-use crate::model::{Inputs, StoreUrls, model, with_publication};
+use crate::model::{Inputs, StoreUrls, model, with_activation};
 use crate::terraform_types::{DNS_TYPES, MANAGER};
 use crate::{dns, machines, names};
 
-/// The machines that must be drained before their group shrinks or goes, each with the name of the
-/// group's manager.
+/// The machines that must be drained before their group shrinks or is deleted, each with the name
+/// of the group's manager.
 fn surplus_instances<'a>(
     cluster: &Cluster,
     instances: &'a [Value],
@@ -41,8 +42,8 @@ fn surplus_instances<'a>(
                     .map(move |zone_size| (group, zone_size))
             })
     };
-    let of = |manager: &'a Value| {
-        let most = zone_sizes()
+    let surplus_of = |manager: &'a Value| {
+        let max_size = zone_sizes()
             .find(|(group, zone_size)| {
                 manager["name"] == gce::manager_name(&cluster.name, &group.name, &zone_size.zone)
             })
@@ -51,25 +52,25 @@ fn surplus_instances<'a>(
             .iter()
             .filter(|instance| {
                 manages(manager, instance)
-                    && (most.is_none() || !names::is_surge(text_or_empty(&instance["name"])))
+                    && (max_size.is_none() || !names::is_surge(text_or_empty(&instance["name"])))
             })
             .collect();
         members.sort_by_key(|instance| text_or_empty(&instance["name"]));
         members
             .into_iter()
-            .skip(most.unwrap_or(0) as usize)
+            .skip(max_size.unwrap_or(0) as usize)
             .map(|instance| (instance, &manager["name"]))
     };
     // A control plane's group has a second instance only while a rolling update replaces the first.
-    let is_kept = |manager: &&Value| {
+    let is_control_plane = |manager: &&Value| {
         zone_sizes().any(|(group, _)| {
             group.role == Role::ControlPlane && machines::group_of(manager) == group.name
         })
     };
     managers
         .iter()
-        .filter(|manager| !is_kept(manager))
-        .flat_map(of)
+        .filter(|manager| !is_control_plane(manager))
+        .flat_map(surplus_of)
         .collect()
 }
 
@@ -93,8 +94,12 @@ impl GceProvider {
         Ok(())
     }
 
-    fn inputs<'a>(&self, request: SurveyRequest<'a>, previous: &'a Module) -> Result<Inputs<'a>> {
-        let SurveyRequest {
+    fn inputs<'a>(
+        &self,
+        request: InventoryRequest<'a>,
+        previous: &'a Module,
+    ) -> Result<Inputs<'a>> {
+        let InventoryRequest {
             cluster,
             lock,
             agent,
@@ -104,7 +109,10 @@ impl GceProvider {
         for url in [&store.to_string()].into_iter().chain(&lock.backup_store) {
             ensure!(
                 url.starts_with("gs://"),
-                "machines on GCE can't read the store {url}\nhint: use a bucket, as in --state gs://BUCKET"
+                hinted(
+                    format!("machines on GCE can't read the store {url}"),
+                    "use a bucket, as in --state gs://BUCKET"
+                )
             );
         }
         let state = self.context.state();
@@ -132,8 +140,8 @@ impl GceProvider {
 
 #[async_trait(?Send)]
 impl Infrastructure for GceProvider {
-    async fn survey(&self, request: SurveyRequest<'_>) -> Result<Survey> {
-        let SurveyRequest { cluster, lock, .. } = request;
+    async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory> {
+        let InventoryRequest { cluster, lock, .. } = request;
         let recorded = self.tofu.recorded().await?;
         let mut inputs = self.inputs(request, &recorded.module)?;
         let client = self.client(lock)?;
@@ -151,7 +159,10 @@ impl Infrastructure for GceProvider {
         };
         inputs.sizes = Some(managers.iter().map(name_and_size).collect());
         let module = model(&inputs)?;
-        let (desired, mut resources) = self.tofu.survey(&lock.id, |_| Ok(module.clone())).await?;
+        let (desired, mut resources) = self
+            .tofu
+            .inventory(&lock.id, |_| Ok(module.clone()))
+            .await?;
 
         for (listed, manager_name) in surplus_instances(cluster, &instances, &managers) {
             let Some(machine) = machines::machine(listed, Value::Null) else {
@@ -173,7 +184,7 @@ impl Infrastructure for GceProvider {
             machines,
             unproven: Vec::new(),
         };
-        Ok(Survey {
+        Ok(ResourceInventory {
             desired,
             observation,
         })
@@ -234,14 +245,14 @@ impl TerraformExport for GceProvider {
         } = request;
         let recorded = self.tofu.recorded().await?;
         let inputs = self.inputs(
-            SurveyRequest {
+            InventoryRequest {
                 cluster,
                 lock,
                 agent,
             },
             &recorded.module,
         )?;
-        Ok(with_publication(model(&inputs)?, &inputs.urls, proposal))
+        Ok(with_activation(model(&inputs)?, &inputs.urls, proposal))
     }
 }
 

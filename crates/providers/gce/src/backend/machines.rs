@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 use windlass_plan::{Desired, ResourceId, ResourceKind};
 use windlass_provider::{
-    Machine, MachineSet, ScalingGroups, TerminateRequest, UploadVerifier, Vacancy,
+    Machine, MachineSet, ScalingGroups, Shortfall, TerminateRequest, UploadVerifier,
 };
 use windlass_spec::{Lockfile, Revision};
 use windlass_state::documents;
@@ -37,7 +37,7 @@ impl GceProvider {
             .api
             .get(&format!("global/instanceTemplates/{name}"))
             .await?;
-        let template = json!(found.map(|template| machines::made_with(
+        let template = json!(found.map(|template| machines::launched_with(
             &template["properties"]["machineType"],
             &template["properties"]["labels"]
         )));
@@ -104,7 +104,8 @@ impl MachineSet for GceProvider {
 
 #[async_trait(?Send)]
 impl ScalingGroups for GceProvider {
-    /// A group has a manager in each zone, so the survey lists the machines that must go first.
+    /// A group has one managed instance group in each zone, so no single resource stands for it.
+    /// The inventory lists the machines that must be drained first.
     fn resource(&self, _: &str) -> Option<ResourceId> {
         None
     }
@@ -114,14 +115,14 @@ impl ScalingGroups for GceProvider {
             resource.id.kind == ResourceKind::Terraform(TEMPLATE)
                 && resource.facts.group.as_deref() == Some(group)
         })?;
-        Some(machines::made_with(
+        Some(machines::launched_with(
             &template.properties["machine_type"],
             &template.properties["labels"],
         ))
     }
 
-    async fn vacancy(&self, lock: &Lockfile, group: &str) -> Result<Option<Vacancy>> {
-        self.client(lock)?.vacancy(group).await
+    async fn shortfall(&self, lock: &Lockfile, group: &str) -> Result<Option<Shortfall>> {
+        self.client(lock)?.shortfall(group).await
     }
 
     async fn launch_surge_node(&self, lock: &Lockfile, group: &str) -> Result<String> {
@@ -146,7 +147,7 @@ impl UploadVerifier for GceProvider {
         let instance = instances
             .iter()
             .find(|instance| instance["name"] == node)
-            .context("its machine has ended")?;
+            .context("the node's instance has been terminated")?;
         self.verifier(lock)?
             .verify(&Statement::of_bundle(id, upload), instance)
             .await

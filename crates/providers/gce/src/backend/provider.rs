@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use serde_json::Value;
+use windlass_hint::hinted;
 use windlass_plan::Plan;
 use windlass_protocol::PUBLIC_PORT;
 use windlass_provider::{
@@ -40,7 +41,7 @@ pub(super) fn project(lock: &Lockfile) -> Result<&str> {
     let location = lock
         .location
         .as_ref()
-        .context("the lock names no project")?;
+        .context("the cluster's lockfile names no Google Cloud project")?;
     Ok(&location.project)
 }
 
@@ -67,7 +68,7 @@ impl GceProvider {
         }
     }
 
-    /// The client is made at the first call, because it needs a lock that may not exist yet.
+    /// The client is created at the first call, because it needs a lockfile that may not exist yet.
     pub fn client(&self, lock: &Lockfile) -> Result<&ClusterClient> {
         if let Some(client) = self.client.get() {
             // It would take one cluster's resources for the other's.
@@ -102,10 +103,13 @@ impl ApiAccess for GceProvider {
                 .ok()
         };
         let Some(newest) = addresses.iter().max_by_key(created_at) else {
-            bail!(
-                "the API has no address in {}\nhint: apply the cluster first",
-                client.region
-            );
+            bail!(hinted(
+                format!(
+                    "the API's load balancer has no address in {}",
+                    client.region
+                ),
+                "run `windlass update cluster --yes` to create it"
+            ));
         };
         Ok(text_or_empty(&newest["address"]).into())
     }

@@ -1,6 +1,6 @@
-//! What the cluster's controllers have made: the load balancers of Services and Ingresses, their
-//! firewall rules, and routes. They cost money and keep the network from being deleted, so those
-//! that are provably this cluster's go with it.
+//! Finds and deletes what the cluster's controllers have created: the load balancers of Services
+//! and Ingresses, their firewall rules, and routes. They cost money and block the deletion of the
+//! network, so those that are provably this cluster's are deleted with it.
 
 use std::collections::HashMap;
 
@@ -112,7 +112,8 @@ async fn instances(client: &ClusterClient) -> Result<HashMap<String, Instance>> 
     Ok(listed.iter().filter_map(entry).collect())
 }
 
-/// Adds them to a deletion, whose other resources `observation` has already.
+/// Adds the controllers' resources to `observation`, which already has the cluster's other
+/// resources.
 pub(crate) async fn observe(
     client: &ClusterClient,
     name: &ClusterName,
@@ -122,7 +123,7 @@ pub(crate) async fn observe(
     let location = lock
         .location
         .as_ref()
-        .context("the lock names no project")?;
+        .context("the cluster's lockfile names no Google Cloud project")?;
     let (network_project, shared_network) = location.network();
     let network_api = client.api.in_project(network_project);
     let listings = try_join_all(
@@ -146,12 +147,12 @@ pub(crate) async fn observe(
         id: &client.cluster_id,
         project: &location.project,
         network: format!("projects/{network_project}/global/networks/{network_name}"),
-        has_made_network: observation.resources.iter().any(is_our_network),
+        owns_network: observation.resources.iter().any(is_our_network),
     };
-    let mut doomed = Vec::new();
+    let mut to_delete = Vec::new();
     for (resource, verdict) in ownership::judge(&cluster, &resources, &instances) {
         match verdict {
-            Verdict::Delete => doomed.push(resource),
+            Verdict::Delete => to_delete.push(resource),
             Verdict::Keep(reason) => {
                 observation.unproven.push(Unproven {
                     kind: resource.kind.name,
@@ -161,14 +162,14 @@ pub(crate) async fn observe(
             }
         }
     }
-    order(&doomed, lock, &mut observation.resources);
+    add_in_deletion_order(&to_delete, lock, &mut observation.resources);
     Ok(())
 }
 
-/// They go after the control planes, whose controllers would make them again. They go before the
-/// workers, which prove whose they are, so that a deletion that is killed in between finds them
-/// again.
-fn order(doomed: &[&Resource], lock: &Lockfile, observed: &mut Vec<Observed>) {
+/// The controllers' resources are deleted after the control planes, whose controllers would create
+/// them again. They are deleted before the workers, which prove who owns them, so that a deletion
+/// that is killed in between finds them again.
+fn add_in_deletion_order(to_delete: &[&Resource], lock: &Lockfile, observed: &mut Vec<Observed>) {
     let mut outliving: Vec<ResourceId> = Vec::new();
     for resource in observed.iter_mut() {
         let group = names::group_of_base(text_or_empty(&resource.properties["base_instance_name"]));
@@ -178,7 +179,7 @@ fn order(doomed: &[&Resource], lock: &Lockfile, observed: &mut Vec<Observed>) {
             {
                 resource
                     .needs
-                    .extend(doomed.iter().map(|created| created.id()));
+                    .extend(to_delete.iter().map(|created| created.id()));
             }
             ResourceKind::Terraform(MANAGER | NETWORK | SUBNET) => {
                 outliving.push(resource.id.clone())
@@ -187,12 +188,12 @@ fn order(doomed: &[&Resource], lock: &Lockfile, observed: &mut Vec<Observed>) {
         }
     }
     // A cluster has a route for each node, and nothing waits for one.
-    let awaitable: Vec<&Resource> = doomed
+    let awaitable: Vec<&Resource> = to_delete
         .iter()
         .copied()
         .filter(|resource| resource.kind.collection != "routes")
         .collect();
-    for resource in doomed.iter().rev() {
+    for resource in to_delete.iter().rev() {
         let later = awaitable
             .iter()
             .filter(|other| resource.goes_before(other))
@@ -202,7 +203,7 @@ fn order(doomed: &[&Resource], lock: &Lockfile, observed: &mut Vec<Observed>) {
     }
 }
 
-/// Deletes one of those resources. It does nothing for a step of another kind.
+/// Deletes one of the controllers' resources, and does nothing for a step of another kind.
 pub(crate) async fn delete(api: &Api, step: &Step) -> Result<()> {
     if !KINDS
         .iter()
@@ -217,6 +218,6 @@ pub(crate) async fn delete(api: &Api, step: &Step) -> Result<()> {
         path.with_context(|| format!("the plan does not say where {} is", step.resource))?;
     api.in_project(project)
         .change(Method::DELETE, path, None)
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }

@@ -1,11 +1,12 @@
-//! Which of the controllers' resources are provably one cluster's. Everything here is pure.
+//! Decides which of the controllers' resources are provably one cluster's. Everything here is pure.
 //!
-//! The controllers set no labels, and the cluster's name proves nothing. These do:
+//! The controllers set no labels, and the cluster's name proves nothing. A resource is proven to be
+//! the cluster's in any of these cases:
 //!
-//! - A name holds the cluster's id, which the controllers of a new cluster are given.
+//! - Its name holds the cluster's id, which the controllers of a new cluster are given.
 //! - It sends traffic to instances that have the cluster's id, and to no others.
-//! - It is in a network that has the cluster's id, and that nobody else uses, as far as instances and names show.
-//! - It has the same random id in its name as a proven resource, or is part of the same load balancer.
+//! - It is in a network that has the cluster's id, and that nobody else appears to use.
+//! - It shares a random id in its name, or a load balancer, with a proven resource.
 
 use std::collections::{HashMap, HashSet};
 
@@ -18,7 +19,7 @@ pub(super) struct Cluster<'a> {
     pub project: &'a str,
     /// The path of its network.
     pub network: String,
-    pub has_made_network: bool,
+    pub owns_network: bool,
 }
 
 pub(super) struct Instance {
@@ -35,7 +36,7 @@ pub(super) enum Verdict {
 
 /// Two resources are related if they have one of these in common.
 #[derive(PartialEq, Eq, Hash)]
-enum Tie<'a> {
+enum Link<'a> {
     Mark(&'a Mark),
     /// The path of one of them, or of a resource that both use.
     Path(&'a String),
@@ -46,7 +47,7 @@ fn with_relatives<'a>(
     candidates: &[&'a Resource],
     is_seed: impl Fn(&Resource) -> bool,
 ) -> HashSet<&'a str> {
-    let ties = |resource: &'a Resource| {
+    let links = |resource: &'a Resource| {
         // Any Ingress may name any certificate. Networks and instances are shared too, and are
         // judged by the seeds.
         let used = resource.references.iter().filter(|path| {
@@ -54,12 +55,12 @@ fn with_relatives<'a>(
                 .iter()
                 .any(|collection| path.contains(collection))
         });
-        let paths = used.chain([&resource.path]).map(Tie::Path);
-        resource.marks.iter().map(Tie::Mark).chain(paths)
+        let paths = used.chain([&resource.path]).map(Link::Path);
+        resource.marks.iter().map(Link::Mark).chain(paths)
     };
-    let mut by_tie: HashMap<Tie, Vec<&Resource>> = HashMap::new();
+    let mut by_link: HashMap<Link, Vec<&Resource>> = HashMap::new();
     for &resource in candidates {
-        ties(resource).for_each(|tie| by_tie.entry(tie).or_default().push(resource));
+        links(resource).for_each(|link| by_link.entry(link).or_default().push(resource));
     }
     let mut pending: Vec<&Resource> = candidates
         .iter()
@@ -70,8 +71,8 @@ fn with_relatives<'a>(
     while let Some(resource) = pending.pop() {
         if found.insert(resource.path.as_str()) {
             pending.extend(
-                ties(resource)
-                    .filter_map(|tie| by_tie.remove(&tie))
+                links(resource)
+                    .filter_map(|link| by_link.remove(&link))
                     .flatten(),
             );
         }
@@ -126,7 +127,7 @@ pub(super) fn judge<'a>(
                 .iter()
                 .any(|mark| matches!(mark, Mark::Cluster(_)))
     };
-    let is_network_ours_alone = cluster.has_made_network
+    let is_network_ours_alone = cluster.owns_network
         && !instances
             .values()
             .any(|instance| !instance.is_ours && instance.networks.contains(&cluster.network))
@@ -157,18 +158,22 @@ pub(super) fn judge<'a>(
         let path = resource.path.as_str();
         let verdict = match (ours.contains(path), foreign.contains(path)) {
             (true, false) => Some(match staying.iter().find(|other| other.uses(resource)) {
-                Some(user) => Verdict::Keep(format!("{}, which stays, uses it", user.id())),
+                Some(user) => {
+                    Verdict::Keep(format!("it is used by {}, which is not deleted", user.id()))
+                }
                 None => Verdict::Delete,
             }),
-            (true, true) => {
-                Some(Verdict::Keep("its load balancer also serves machines that are not this cluster's".into()))
-            }
-            (false, true) if cluster.has_made_network && nearby.contains(path) => Some(Verdict::Keep(
-                "it is in this cluster's network, but serves machines that are not this cluster's".into(),
+            (true, true) => Some(Verdict::Keep(
+                "its load balancer also serves machines that are not this cluster's".into(),
             )),
-            (false, false) if nearby.contains(path) => {
-                Some(Verdict::Keep("it is in this cluster's network, and nothing shows which cluster made it".into()))
-            }
+            (false, true) if cluster.owns_network && nearby.contains(path) => Some(Verdict::Keep(
+                "it is in this cluster's network, but serves machines that are not this cluster's"
+                    .into(),
+            )),
+            (false, false) if nearby.contains(path) => Some(Verdict::Keep(
+                "it is in this cluster's network, and nothing shows which cluster created it"
+                    .into(),
+            )),
             (false, _) => None,
         };
         if verdict != Some(Verdict::Delete) {

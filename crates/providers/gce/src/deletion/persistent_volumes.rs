@@ -1,5 +1,5 @@
-//! The disks that the PD CSI driver has made for PersistentVolumes. They hold users' data, so they
-//! outlive the cluster.
+//! The disks that the PD CSI driver has created for PersistentVolumes. They hold users' data, so
+//! they outlive the cluster.
 
 use anyhow::{Result, ensure};
 use reqwest::Method;
@@ -65,8 +65,8 @@ pub(crate) async fn list(client: &ClusterClient, cluster: &ClusterName) -> Resul
     Ok(volumes)
 }
 
-/// Looks at the disk again, since it may have been given to another cluster after it was listed.
-/// Safe to repeat.
+/// Checks the disk's label again, since it may have been given to another cluster after it was
+/// listed. This is safe to repeat.
 pub(crate) async fn delete(client: &ClusterClient, volume: &Volume) -> Result<()> {
     let Some(disk) = client.api.get(&volume.id).await? else {
         return Ok(());
@@ -77,9 +77,6 @@ pub(crate) async fn delete(client: &ClusterClient, volume: &Volume) -> Result<()
         volume.id,
         client.cluster_id
     );
-    client
-        .api
-        .change(Method::DELETE, &volume.id, None)
-        .await
-        .map(drop)
+    client.api.change(Method::DELETE, &volume.id, None).await?;
+    Ok(())
 }

@@ -1,4 +1,5 @@
-//! Reading what the nodes have written to the bucket, and taking only what each has signed itself.
+//! Reads the reports that nodes have written to the bucket, and accepts only those that each node
+//! has signed itself.
 
 use std::collections::{HashMap, HashSet};
 
@@ -76,14 +77,14 @@ impl Verifier<'_> {
             if writers.contains(&writer) {
                 match self.read(reports, &writer, instance).await? {
                     Ok(report) => machine.report = report,
-                    Err(cause) => machine
-                        .console
-                        .push(format!("the report under its name is ignored: {cause:#}")),
+                    Err(cause) => machine.console.push(format!(
+                        "the report stored for {name} is ignored: {cause:#}"
+                    )),
                 }
             }
             if machine.report.is_none() {
                 machine.console.push(format!(
-                    "`gcloud compute instances get-serial-port-output {name} --zone {} --project {}` shows its boot",
+                    "`gcloud compute instances get-serial-port-output {name} --zone {} --project {}` shows the boot log",
                     last_segment(&instance["zone"]),
                     self.project
                 ));

@@ -52,7 +52,7 @@ fn bundle_message(dump: &Revision, bundle: &[u8]) -> String {
     format!("dump {dump}\n{}", windlass_assets::sha256(bundle))
 }
 
-/// The agent's side.
+/// Signs the reports and dumps of one agent.
 pub(crate) struct Signer {
     key: PrivateKey,
     public_key: String,
@@ -134,7 +134,7 @@ impl CertifiedKey<'_> {
     }
 }
 
-/// What a reader has found in the bucket, not yet checked.
+/// A report or a dump from the bucket, whose signature has not been checked yet.
 pub(crate) struct Statement {
     message: String,
     signature: Option<Signature>,
@@ -254,8 +254,8 @@ mod tests {
         let genuine = signed_by(&google, cluster(), "1").await;
         let mut edited = genuine.clone();
         edited["stage"] = json!("running");
-        let mut with_borrowed_token = signed_by(&google, cluster(), "2").await;
-        with_borrowed_token["signature"]["identityToken"] =
+        let mut with_copied_token = signed_by(&google, cluster(), "2").await;
+        with_copied_token["signature"]["identityToken"] =
             genuine["signature"]["identityToken"].clone();
 
         let cases = [
@@ -267,7 +267,7 @@ mod tests {
                 signed_by(&google, cluster(), "2").await,
                 "another machine has signed it",
             ),
-            (with_borrowed_token, "the token is for another audience"),
+            (with_copied_token, "the token is for another audience"),
             (
                 signed_by(&google, ClusterId::from_random([2; 8]), "1").await,
                 "the token is for another audience",

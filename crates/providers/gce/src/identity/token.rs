@@ -93,7 +93,7 @@ pub(crate) enum Refusal {
     Expired,
     #[error("the token is for another audience")]
     OtherAudience,
-    #[error("the token is of no instance of the cluster's project")]
+    #[error("the token does not belong to an instance in the cluster's project")]
     OtherProject,
 }
 

@@ -1,4 +1,4 @@
-//! Who may reach the machines.
+//! The firewall rules, which say who may reach the machines.
 
 use serde_json::{Value, json};
 use windlass_addons::Traffic;
@@ -17,7 +17,7 @@ const HEALTH_CHECKERS: [&str; 4] = [
     "209.85.152.0/22",
     "209.85.204.0/22",
 ];
-const BOTH: &[Role] = &[ControlPlane, Node];
+const ALL_ROLES: &[Role] = &[ControlPlane, Node];
 const JOIN_PORT: u16 = 3988;
 const KUBELET_PORT: u16 = 10250;
 /// kube-proxy answers there for Services with the traffic policy `Cluster`. Those with `Local` have
@@ -72,12 +72,13 @@ impl Model<'_> {
         );
     }
 
-    /// A rule has one family of addresses, and one with no sources would admit everybody.
-    fn admit(&mut self, label: &str, field: &str, to: &[Role], traffic: &str) {
-        let (six, four): (Vec<&str>, Vec<&str>) = items(&self.spec[field])
+    /// Allows traffic from the ranges in a field of the manifest. A rule can have only one address
+    /// family, and a rule with no sources would admit everybody, so there are up to two rules.
+    fn allow_from_field(&mut self, label: &str, field: &str, to: &[Role], traffic: &str) {
+        let (ipv6, ipv4): (Vec<&str>, Vec<&str>) = items(&self.spec[field])
             .map(text_or_empty)
             .partition(|range| range.contains(':'));
-        for (ranges, end) in [(four, ""), (six, "-ipv6")]
+        for (ranges, end) in [(ipv4, ""), (ipv6, "-ipv6")]
             .into_iter()
             .filter(|(ranges, _)| !ranges.is_empty())
         {
@@ -104,7 +105,7 @@ impl Model<'_> {
         let serving = format!("tcp/{API_PORT} tcp/{KUBELET_PORT} {metrics}");
         self.rule(
             "node-to-node",
-            json!({ "source_tags": self.tags(BOTH) }),
+            json!({ "source_tags": self.tags(ALL_ROLES) }),
             &[Node],
             "all",
             "all may reach the workers",
@@ -163,18 +164,18 @@ impl Model<'_> {
         self.rule(
             "lb-health-checks",
             json!({ "source_ranges": HEALTH_CHECKERS }),
-            BOTH,
+            ALL_ROLES,
             &checked,
             "Google checks the API, and Services of both traffic policies",
         );
-        self.admit(
+        self.allow_from_field(
             "https-api",
             "kubernetesApiAccess",
             &[ControlPlane],
             &format!("tcp/{PUBLIC_PORT}"),
         );
-        self.admit("ssh-external", "sshAccess", BOTH, "tcp/22");
-        self.admit(
+        self.allow_from_field("ssh-external", "sshAccess", ALL_ROLES, "tcp/22");
+        self.allow_from_field(
             "nodeport-external-to-node",
             "nodePortAccess",
             &[Node],

@@ -1,4 +1,4 @@
-//! Templates, a managed group for each zone of a group, and etcd's disks.
+//! The instance templates, one managed instance group for each zone of a group, and etcd's disks.
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -28,7 +28,7 @@ pub(crate) struct EtcdDisk<'a> {
     settings: &'a Value,
 }
 
-/// `spec` is the cluster's, and `fleet` a control plane's group.
+/// `spec` is the cluster's, and `group` is that of a control plane.
 pub(crate) fn etcd_disks<'a>(
     spec: &'a Value,
     gce: &gce::Gce,
@@ -213,7 +213,7 @@ impl Model<'_> {
             .collect();
         let is_spot = spec["gcpProvisioningModel"] == "SPOT";
         let has_aliases = cluster.network.provider == PodNetwork::Gce;
-        let stays = is_spot
+        let cannot_migrate = is_spot
             || !accelerators.is_empty()
             || ACCELERATED
                 .iter()
@@ -241,11 +241,11 @@ impl Model<'_> {
             "network_interface": { "subnetwork": self.links.subnets[&group.subnet.name], "access_config": is_public.then(|| json!({ "network_tier": "PREMIUM" })), "alias_ip_range": has_aliases.then_some(alias) },
             "scheduling": {
                 "provisioning_model": if is_spot { "SPOT" } else { "STANDARD" }, "preemptible": is_spot, "automatic_restart": !is_spot,
-                "on_host_maintenance": if stays { "TERMINATE" } else { "MIGRATE" }, "instance_termination_action": is_spot.then_some("STOP"),
+                "on_host_maintenance": if cannot_migrate { "TERMINATE" } else { "MIGRATE" }, "instance_termination_action": is_spot.then_some("STOP"),
             },
             "service_account": { "email": self.account(group.role), "scopes": ["https://www.googleapis.com/auth/cloud-platform"] },
         });
-        // Neither a new agent nor what only the autoscaler reads makes a machine stale.
+        // Neither a new agent nor what only the autoscaler reads makes a machine outdated.
         body["labels="][names::MACHINE] = json!(Revision::of(&(&body, self.boot(group))));
         // Ubuntu has a group `admin`, so Google's guest agent can't create that user. The keys are
         // in the hash already.

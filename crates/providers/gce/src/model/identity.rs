@@ -1,4 +1,4 @@
-//! A service account for each role, with what its agent and its addons do.
+//! A service account for each role, with the permissions that its agent and its addons need.
 
 use std::collections::BTreeSet;
 
@@ -14,9 +14,9 @@ use crate::terraform_types::{ACCOUNT_GRANT, BUCKET_GRANT, CUSTOM_ROLE, KEY_GRANT
 const ACCOUNT: &str = "google_service_account";
 const ACCOUNT_USER: &str = "roles/iam.serviceAccountUser";
 const DECRYPTER: &str = "roles/cloudkms.cryptoKeyDecrypter";
-/// Granted on the cluster's own accounts, and never on the project's.
+/// This is granted only on the cluster's own service accounts, never on the whole project.
 const ACT_AS: &str = "iam.serviceAccounts.actAs";
-const OF_CONTROL_PLANES: &str = "instances.get instances.list instances.attachDisk instances.setLabels disks.get disks.use disks.setLabels \
+const CONTROL_PLANE_PERMISSIONS: &str = "instances.get instances.list instances.attachDisk instances.setLabels disks.get disks.use disks.setLabels \
     instanceGroupManagers.get instanceGroupManagers.list zoneOperations.get";
 
 /// The name has the cluster's id, because what a deleted account was granted stays under its name.
@@ -95,7 +95,7 @@ impl Model<'_> {
             };
             add_account(&mut self.module, label, &lock.id, project, pulls);
             let account_email = email(label, &lock.id, project);
-            let of_agent = OF_CONTROL_PLANES
+            let of_agent = CONTROL_PLANE_PERMISSIONS
                 .split_whitespace()
                 .filter(|_| role == Role::ControlPlane)
                 .map(|action| format!("compute.{action}"));

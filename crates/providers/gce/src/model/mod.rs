@@ -69,10 +69,10 @@ pub fn provider(cluster: &Cluster, location: &CloudLocation) -> Module {
     )
 }
 
-/// A resource's labels: the operator's, from the cluster and then from `more`, and those that prove
-/// its owner.
-pub fn labels(cluster: &Cluster, id: &ClusterId, more: &Value) -> Value {
-    let given = [&cluster.addons.spec["cloudLabels"], more]
+/// A resource's labels: the operator's, from the cluster and then from `extra`, and those that
+/// prove its owner.
+pub fn labels(cluster: &Cluster, id: &ClusterId, extra: &Value) -> Value {
+    let given = [&cluster.addons.spec["cloudLabels"], extra]
         .into_iter()
         .filter_map(Value::as_object)
         .flatten();
@@ -136,7 +136,7 @@ pub(crate) fn model(inputs: &Inputs) -> Result<Module> {
 
 /// Adds the object that puts the new configs into effect, once the groups and their rights are as
 /// those need them.
-pub(crate) fn with_publication(mut module: Module, urls: &StoreUrls, proposal: &str) -> Module {
+pub(crate) fn with_activation(mut module: Module, urls: &StoreUrls, proposal: &str) -> Module {
     let needs = module
         .blocks
         .iter()

@@ -19,7 +19,7 @@ pub struct ClusterNetwork<'a> {
     pub location: &'a CloudLocation,
 }
 
-/// How other resources name these.
+/// The references by which other resources name the network and its subnets.
 pub struct Links {
     pub network: String,
     /// The key is the subnet's name in the manifest.
@@ -27,7 +27,8 @@ pub struct Links {
 }
 
 impl ClusterNetwork<'_> {
-    /// With the cluster's mark, and under kOps' name unless `body` has one.
+    /// Adds a resource whose description has the cluster's id. It gets kOps' name unless `body` has
+    /// one.
     pub(crate) fn add<'m>(
         &self,
         module: &'m mut Module,

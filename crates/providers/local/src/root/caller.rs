@@ -1,5 +1,5 @@
-//! Whether the command that sent the request is still there. It holds this process's standard input
-//! open while it lives, and writes nothing after the request.
+//! Tells whether the command that sent the request is still running. It holds this process's
+//! standard input open while it lives, and writes nothing after the request.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 

@@ -6,8 +6,9 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_protocol::CgroupVersion;
 use windlass_spec::ClusterId;
 
@@ -18,10 +19,12 @@ const PREFIX: &str = "windlass";
 const KILL_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) fn version() -> Result<CgroupVersion> {
-    CgroupVersion::detect(&fs::read_to_string("/proc/self/mounts")?).context(
-        "local nodes need cgroups, and none are mounted at /sys/fs/cgroup\n\
-         hint: `ip netns exec` hides them; enter a namespace with `nsenter --net` instead",
-    )
+    CgroupVersion::detect(&fs::read_to_string("/proc/self/mounts")?).context_with_hint(|| {
+        hinted(
+            "local nodes need cgroups, and none are mounted at /sys/fs/cgroup",
+            "`ip netns exec` hides them; enter a namespace with `nsenter --net` instead",
+        )
+    })
 }
 
 /// Where systemd runs, it owns the cgroups, and a scope from it outlives the operator's session.
@@ -73,7 +76,7 @@ pub(super) fn destroy(id: &ClusterId, container: Option<&str>) -> Result<()> {
         while let Err(error) = remove(cgroup) {
             ensure!(
                 start.elapsed() < KILL_TIMEOUT,
-                "processes in {} do not end: {error}",
+                "can't remove the cgroup {}, because its processes do not exit: {error}",
                 cgroup.display()
             );
             system::pause_briefly();

@@ -15,7 +15,9 @@ use crate::request::StateSource;
 pub(super) fn runc(layout: &Layout) -> Command {
     let mut command = system::command("runc");
     command.arg("--root").arg(layout.runtime.join("runc"));
-    command.args(cgroups::host_has_systemd().then_some("--systemd-cgroup"));
+    if cgroups::host_has_systemd() {
+        command.arg("--systemd-cgroup");
+    }
     command
 }
 
@@ -28,7 +30,7 @@ pub(super) struct Container<'a> {
 
 impl<'a> Container<'a> {
     pub fn lock(layout: &'a Layout, name: &'a str) -> Result<Self> {
-        folder::make_runtime(layout)?;
+        folder::create_runtime(layout)?;
         Ok(Self {
             layout,
             name,
@@ -43,7 +45,7 @@ impl<'a> Container<'a> {
         system::remove_all(&self.layout.bundle(self.name))
     }
 
-    /// Makes the container's namespaces. Its command does not run until [`Container::start`].
+    /// Creates the container's namespaces. Its command does not run until [`Container::start`].
     pub fn create(&self, spec: &ContainerSpec, stdin: Stdio) -> Result<Process> {
         let bundle = self.layout.bundle(self.name);
         let console = self.layout.console(self.name);
@@ -72,11 +74,12 @@ impl<'a> Container<'a> {
         })?;
         ensure!(
             status.success(),
-            "runc can't make the container: {}",
+            "runc can't create container {}: {}",
+            self.name,
             last_lines(&console).join("; ")
         );
         Process::find(fs::read_to_string(bundle.join("pid"))?.trim().parse()?)
-            .context("the container ended at once")
+            .with_context(|| format!("container {} exited right after it was created", self.name))
     }
 
     pub fn start(&self) -> Result<()> {

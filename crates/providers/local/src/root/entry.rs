@@ -8,6 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::CapabilitySet;
+use windlass_hint::hinted;
 use windlass_protocol::{Contents, Explanation};
 use windlass_spec::ClusterId;
 use windlass_state::Prefix;
@@ -34,7 +35,7 @@ fn read_request() -> Result<Request> {
     // The parser's error is dropped, because it can quote a token.
     serde_json::from_str(&line)
         .ok()
-        .context("this command is for Windlass's own use")
+        .context("this command is internal to Windlass, and can't be run directly")
 }
 
 fn serve(request: Request) -> Result<()> {
@@ -44,8 +45,11 @@ fn serve(request: Request) -> Result<()> {
         rustix::thread::capabilities(None)?
             .effective
             .contains(needed),
-        "local nodes need the capabilities CAP_SYS_ADMIN and CAP_NET_ADMIN, and root lacks them here\n\
-         hint: in a container, make it a privileged one"
+        hinted(
+            "local nodes need the capabilities CAP_SYS_ADMIN and CAP_NET_ADMIN, and root lacks \
+             them here",
+            "if Windlass runs in a container, make that container privileged"
+        )
     );
     match request {
         Request::Check {
@@ -72,12 +76,17 @@ fn check(starts_nodes: bool, builds_image: bool, starts_egress: bool) -> Result<
                 .arg("--version")
                 .output()
                 .is_ok(),
-        "the node image is made with debootstrap, which is not installed\n\
-         hint: install the packages debootstrap and debian-archive-keyring"
+        hinted(
+            "the node image is built with debootstrap, which is not installed",
+            "install the packages debootstrap and debian-archive-keyring"
+        )
     );
     ensure!(
         !starts_egress || Path::new("/dev/net/tun").exists(),
-        "the way out for pods needs /dev/net/tun, which this host lacks\nhint: load the module tun, or use --isolated"
+        hinted(
+            "outbound access for nodes and pods needs /dev/net/tun, which this host lacks",
+            "load the kernel module with `modprobe tun`, or create the cluster with --isolated"
+        )
     );
     Ok(())
 }
@@ -90,7 +99,7 @@ fn operate(layout: &Layout, operation: Operation) -> Result<()> {
     let all_clusters = File::open(RUNTIME)?;
     if matches!(
         operation,
-        Operation::MakeFolder(_) | Operation::RemoveFolder
+        Operation::CreateFolder(_) | Operation::RemoveFolder
     ) {
         all_clusters.lock()?;
     } else {
@@ -98,19 +107,19 @@ fn operate(layout: &Layout, operation: Operation) -> Result<()> {
     }
     ensure!(
         !caller::has_ended(),
-        "the command that asked for this step has ended"
+        "the command that requested this step has exited"
     );
 
     match operation {
-        Operation::MakeFolder(contents) => folder::make(layout, &contents),
+        Operation::CreateFolder(contents) => folder::create(layout, &contents),
         Operation::RemoveFolder => folder::remove(layout),
         Operation::StartNetwork(network) => network::start(layout, &network),
-        Operation::StartBalancer { port, source } => {
+        Operation::StartLoadBalancer { port, source } => {
             network::start_load_balancer(layout, port, &source)
         }
         Operation::StartEgress => network::start_egress(layout),
         Operation::Stop { container } => Container::lock(layout, &container)?.stop(),
-        Operation::MakeDisk { member } => Ok(fs::create_dir_all(layout.disks().join(member))?),
+        Operation::CreateDisk { member } => Ok(fs::create_dir_all(layout.disks().join(member))?),
         Operation::RemoveDisk { member } => system::remove_all(&layout.disks().join(member)),
         Operation::StartMachine(start) => machine::start(layout, &start),
         Operation::Examine {
@@ -153,7 +162,7 @@ pub async fn run_load_balancer() -> Result<()> {
     let listener = std::net::TcpListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     listener
         .set_nonblocking(true)
-        .context("this command is for Windlass's own use")?;
+        .context("this command is internal to Windlass, and can't be run directly")?;
     let discovery = Prefix::in_folder(network::LOAD_BALANCER_DISCOVERY);
     windlass_protocol::forward(tokio::net::TcpListener::from_std(listener)?, &discovery).await
 }

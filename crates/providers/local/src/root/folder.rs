@@ -5,6 +5,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_state::Prefix;
 use windlass_state::documents::discovery;
 
@@ -13,15 +14,16 @@ use crate::layout::{CLUSTERS, FolderRecord, Layout, entries, read_record};
 use crate::request::{FolderContents, Owner, StateSource};
 
 /// Only the owner gets in: the machines' disks hold keys, and binaries that are setuid root.
-fn make_private(folder: &Path, owner: Owner) -> Result<()> {
-    let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-    made.and_then(|()| chown(folder, Some(owner.user), Some(owner.group)))
-        .with_context(|| format!("can't make {}", folder.display()))
+fn create_private(folder: &Path, owner: Owner) -> Result<()> {
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    created
+        .and_then(|()| chown(folder, Some(owner.user), Some(owner.group)))
+        .with_context(|| format!("can't create {}", folder.display()))
 }
 
-pub(super) fn make(layout: &Layout, contents: &FolderContents) -> Result<()> {
+pub(super) fn create(layout: &Layout, contents: &FolderContents) -> Result<()> {
     fs::create_dir_all(CLUSTERS)?;
-    make_private(&layout.home, contents.owner)?;
+    create_private(&layout.home, contents.owner)?;
     // Running machines have the cache mounted, and pinned ones need older binaries, so it only
     // grows.
     for folder in &contents.binary_folders {
@@ -67,16 +69,28 @@ fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
 }
 
 pub(super) fn record(layout: &Layout) -> Result<FolderRecord> {
-    read_record(&layout.folder_record())?
-        .context("the cluster's folder is incomplete\nhint: run the command again")
+    read_record(&layout.folder_record())?.context_with_hint(|| {
+        hinted(
+            format!(
+                "the cluster's directory {} is incomplete",
+                layout.home.display()
+            ),
+            "run the command again",
+        )
+    })
 }
 
-/// Makes the runtime folder, which a reboot removes, for the owner of the cluster's folder.
-pub(super) fn make_runtime(layout: &Layout) -> Result<()> {
+/// Creates the runtime folder, which a reboot removes, for the owner of the cluster's folder.
+pub(super) fn create_runtime(layout: &Layout) -> Result<()> {
     let owner = fs::metadata(&layout.home)
         .or_else(|_| fs::metadata(&layout.runtime))
-        .context("the cluster's folder is gone")?;
-    make_private(
+        .with_context(|| {
+            format!(
+                "the cluster's directory {} is missing",
+                layout.home.display()
+            )
+        })?;
+    create_private(
         &layout.runtime,
         Owner {
             user: owner.uid(),
@@ -99,8 +113,10 @@ pub(super) fn agent(layout: &Layout, source: &StateSource) -> Result<PathBuf> {
         let is_intact = windlass_assets::sha256_of_file(&staging)? == source.agent;
         ensure!(
             is_intact,
-            "the agent at {} is corrupt\nhint: remove that file and run the command again",
-            stored.display()
+            hinted(
+                format!("the agent at {} is corrupt", stored.display()),
+                "remove that file, and run the command again"
+            )
         );
         fs::set_permissions(&staging, fs::Permissions::from_mode(0o755))?;
         fs::File::open(&staging)?.sync_all()?;

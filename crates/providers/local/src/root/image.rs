@@ -1,4 +1,4 @@
-//! Making the node image, and keeping it unpacked for the clusters that share it.
+//! Builds the node image, and keeps it unpacked for the clusters that share it.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -7,9 +7,10 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, kill_process_group};
 use windlass_assets::sha256_of_file;
+use windlass_hint::hinted;
 
 use super::{caller, system};
 use crate::image::{FINISH, PACKAGES, SUITE};
@@ -66,16 +67,17 @@ fn bootstrap(root: &Path, proxies: &[(String, String)]) -> Result<()> {
     }
     drop(watchdog);
     let lacks_key = errors.iter().any(|line| line.contains("unknown key"));
-    let hint = if lacks_key {
-        "\nhint: install a debian-archive-keyring that is new enough for Debian 13"
-    } else {
-        ""
-    };
-    ensure!(
-        child.wait()?.success(),
-        "debootstrap failed: {}{hint}",
-        errors[errors.len().saturating_sub(5)..].join("; ")
-    );
+    if !child.wait()?.success() {
+        let last_errors = errors[errors.len().saturating_sub(5)..].join("; ");
+        let message = format!("debootstrap failed: {last_errors}");
+        if lacks_key {
+            bail!(hinted(
+                message,
+                "install a debian-archive-keyring that is new enough for Debian 13"
+            ));
+        }
+        bail!(message);
+    }
     system::run(system::command("chroot").arg(root).arg("/bin/sh"), FINISH)
 }
 
@@ -115,10 +117,10 @@ pub(super) fn unpack(archive: &Path) -> Result<PathBuf> {
     }
     if sha256_of_file(archive)? != sum {
         fs::remove_file(checksum)?;
-        bail!(
-            "the node image {} is corrupt\nhint: run the command again, which makes it anew",
-            archive.display()
-        );
+        bail!(hinted(
+            format!("the node image {} is corrupt", archive.display()),
+            "run the command again to rebuild it"
+        ));
     }
     let staging = Path::new(IMAGES).join("partial");
     system::remove_all(&staging)?;

@@ -10,6 +10,7 @@ use std::process::Stdio;
 use anyhow::{Context, Result, ensure};
 use ipnet::Ipv4Net;
 use rustix::mount::{MountFlags, mount};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_pki::JoinToken;
 use windlass_protocol::{Boot, CgroupVersion, Identity, paths};
 use windlass_spec::{Instance, Network};
@@ -198,13 +199,13 @@ pub(super) fn remove(layout: &Layout, instance: &str, seen_at: Option<Ipv4Addr>)
     let now_at = layout.running(&name)?.and_then(|run| run.address);
     ensure!(
         seen_at.is_none() || now_at.is_none() || seen_at == now_at,
-        "another machine has taken its place"
+        "machine {instance} was not terminated, because a newer machine now has its name"
     );
     container.stop()?;
     erase(layout, instance)
 }
 
-/// The record goes first, so that half a root disk is never started.
+/// The record is removed first, so that half a root disk is never started.
 fn erase(layout: &Layout, instance: &str) -> Result<()> {
     let _ = fs::remove_file(layout.machine_record(instance));
     system::remove_all(&layout.machines().join(instance))
@@ -229,7 +230,7 @@ fn init_command(cgroups: CgroupVersion) -> Vec<String> {
 
 fn create_folder(folder: PathBuf) -> Result<PathBuf> {
     fs::create_dir_all(&folder)
-        .with_context(|| format!("can't make {}", folder.display()))
+        .with_context(|| format!("can't create {}", folder.display()))
         .map(|()| folder)
 }
 
@@ -310,12 +311,7 @@ fn mount_root(layout: &Layout, home: &Path, bundle: &Path) -> Result<PathBuf> {
     ))?;
     let root = create_folder(bundle.join("root"))?;
     toolbox::use_private_mounts()?;
-    mount("overlay", &root, "overlay", MountFlags::empty(), options.as_c_str()).with_context(|| {
-        format!(
-            "can't mount an overlay on {}\nhint: that folder must be on ext4, XFS, Btrfs or the like",
-            upper.display()
-        )
-    })?;
+    mount("overlay", &root, "overlay", MountFlags::empty(), options.as_c_str()).context_with_hint(|| hinted(format!("can't mount an overlay on {}", upper.display()), "put that directory on a file system that supports overlays, such as ext4, XFS or Btrfs"))?;
     Ok(root)
 }
 
@@ -332,7 +328,7 @@ fn next_address(layout: &Layout, network: &Network) -> Result<Ipv4Addr> {
         );
     }
     let address = next_free_address(network.nodes, read_record(&path)?, &taken)
-        .with_context(|| format!("{} is full", network.nodes))?;
+        .with_context(|| format!("the nodes' range {} has no free address", network.nodes))?;
     system::write_record(&path, &address)?;
     File::open(&layout.home)?.sync_all()?;
     Ok(address)
@@ -354,7 +350,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn addresses_go_round_and_pass_over_those_in_use() {
+    fn addresses_wrap_around_and_skip_those_in_use() {
         let at = |last: u8| Ipv4Addr::new(10, 0, 0, last);
         let range = "10.0.0.0/29".parse().unwrap();
         assert_eq!(next_free_address(range, None, &[at(1)]), Some(at(2)));

@@ -11,7 +11,8 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use windlass_hint::{ContextWithHint, hinted};
 use windlass_spec::Network;
 
 use super::container::Container;
@@ -40,7 +41,12 @@ pub(super) fn gateway(network: &Network) -> Ipv4Addr {
 pub(super) fn holder(layout: &Layout) -> Result<Process> {
     Ok(layout
         .running(NETWORK)?
-        .context("the cluster's network is down\nhint: run the command again")?
+        .context_with_hint(|| {
+            hinted(
+                "the cluster's network container is not running",
+                "run `windlass up --yes` to start it",
+            )
+        })?
         .process)
 }
 
@@ -163,9 +169,12 @@ pub(super) fn start_load_balancer(layout: &Layout, port: u16, source: &StateSour
     {
         container.stop()?;
     }
-    let hint = "hint: stop what uses that port, or set spec.local.apiPort to another";
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
-        .with_context(|| format!("can't listen on 127.0.0.1:{port}\n{hint}"))?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).context_with_hint(|| {
+        hinted(
+            format!("can't listen on 127.0.0.1:{port}"),
+            "stop the process that uses that port, or set spec.local.apiPort to another port",
+        )
+    })?;
     container.stop()?;
     let holder = holder(layout)?;
     let mut spec = service_spec(
@@ -194,7 +203,7 @@ pub(super) fn start_load_balancer(layout: &Layout, port: u16, source: &StateSour
 pub(super) fn start_egress(layout: &Layout) -> Result<()> {
     let container = Container::lock(layout, EGRESS)?;
     let holder = holder(layout)?;
-    // The firewall comes first, so that the way out is never open without it.
+    // The firewall comes first, so that there is never outbound access without it.
     toolbox::with(layout, Some(holder), || nft(firewall::RULES))?;
     if layout.running(EGRESS)?.is_none() {
         start_slirp4netns(layout, &container, holder)?;
@@ -238,7 +247,7 @@ fn start_slirp4netns(layout: &Layout, container: &Container, holder: Process) ->
         let may_still_start = process.is_alive() && start.elapsed() < EGRESS_START_TIMEOUT;
         ensure!(
             may_still_start,
-            "slirp4netns does not start: {}",
+            "slirp4netns, which gives nodes outbound access, did not start: {}",
             last_lines(&layout.console(EGRESS)).join("; ")
         );
         system::pause_briefly();

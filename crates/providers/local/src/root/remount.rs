@@ -65,7 +65,7 @@ pub(super) fn refresh(machine: Process, binds: &[Bind]) -> Result<()> {
         if !bind.is_current(machine)? {
             let mounted = std::thread::scope(|scope| scope.spawn(|| bind.mount_in(machine)).join());
             mounted
-                .unwrap_or_else(|_| Err(anyhow!("the step panicked")))
+                .unwrap_or_else(|_| Err(anyhow!("a thread of the privileged helper panicked")))
                 .with_context(|| {
                     format!(
                         "can't mount {} in the running machine",

@@ -1,4 +1,4 @@
-//! Small things that the privileged steps do on the host.
+//! The commands and file operations that the privileged helper runs on the host.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};

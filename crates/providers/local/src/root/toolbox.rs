@@ -1,5 +1,6 @@
-//! The node image as the privileged steps' toolbox: its runc, `ip` and `nft` run with its own
-//! libraries, so the host needs none of them, in any version.
+//! The toolbox is the node image, used as the root file system for the privileged helper's
+//! commands. Its runc, `ip` and `nft` run with its own libraries, so the host does not need them
+//! installed.
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
@@ -40,7 +41,7 @@ pub(super) fn use_private_mounts() -> Result<()> {
     // SAFETY: only unsharing the file table can break Rust's guarantees, and this unshares the
     // mounts.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }
-        .context("can't make a mount namespace")?;
+        .context("can't create a mount namespace")?;
     mount_change(
         "/",
         MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
@@ -85,5 +86,5 @@ pub(super) fn with<T: Send>(
         work()
     };
     std::thread::scope(|scope| scope.spawn(inside).join())
-        .unwrap_or_else(|_| Err(anyhow!("the step panicked")))
+        .unwrap_or_else(|_| Err(anyhow!("a thread of the privileged helper panicked")))
 }

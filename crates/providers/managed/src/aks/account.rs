@@ -150,7 +150,7 @@ fn check_registration(provider: &Value, namespace: &str, subscription: &str) -> 
     AccountCheck::unknown(
         Subject::Apis,
         format!(
-            "{namespace} is not registered, and the first apply can register it only if it has that right"
+            "{namespace} is not registered, and the first apply can register it only if it has that permission"
         ),
         format!("run `az provider register --namespace {namespace} --subscription {subscription}`"),
     )
@@ -262,7 +262,7 @@ fn check_quotas(
 ) -> Vec<AccountCheck> {
     let check = |(quota, vcpus): (&String, &u64)| {
         let fix = format!(
-            "raise it under Quotas in Azure's portal; `az vm list-usage --location {region} --output table` shows it"
+            "raise the quota under Quotas in Azure's portal; `az vm list-usage --location {region} --output table` shows it"
         );
         let entry = items(usage)
             .find(|entry| has_name(&entry["name"]["value"], quota))

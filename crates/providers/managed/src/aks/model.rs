@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
+use windlass_hint::hinted;
 use windlass_spec::managed::Pool;
 use windlass_terraform::json::items;
 use windlass_terraform::{Module, attribute};
@@ -64,10 +65,15 @@ pub(crate) fn check_change(inputs: &Inputs) -> Result<()> {
             .any(|pool| pool["node_public_ip_enabled"] == true);
     ensure!(
         !has_public_nodes || !inputs.narrows_api_access(),
-        "nothing was changed, because spec.kubernetesApiAccess would lock out the nodes, which have public addresses\n\
-         hint: with `windlass edit cluster --name {}`, set that field back and give the subnet `type: Private`; apply \
-         that, which replaces the nodes, and then restrict the API",
-        inputs.cluster.name
+        hinted(
+            "nothing was changed, because spec.kubernetesApiAccess would lock out the nodes, which \
+             have public addresses",
+            format!(
+                "run `windlass edit cluster --name {}` to revert that field and give the subnet \
+                 `type: Private`; apply that, which replaces the nodes, and then restrict the API",
+                inputs.cluster.name
+            )
+        )
     );
     Ok(())
 }
@@ -78,7 +84,7 @@ pub(crate) fn system_machine_type<'a>(inputs: &'a Inputs) -> &'a str {
         .unwrap_or("Standard_D4ds_v5")
 }
 
-/// What every pool has.
+/// Returns the settings that every pool has.
 fn common(inputs: &Inputs) -> Value {
     json!({
         "orchestrator_version": inputs.minor(), "vnet_subnet_id": attribute(SUBNET, MAIN, "id"), "tags=": inputs.tags(Value::Null),
@@ -138,7 +144,8 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
         .add(SUBNET, MAIN, body, "the nodes' addresses")
         .imported_by(format!("{network}/subnets/{subnet}"));
 
-    // AKS's first pool can't be removed or drained, so no group is made that one.
+    // AKS's first pool can't be removed or drained, so it is a pool of its own rather than one of
+    // the manifest's groups.
     let system = json!({
         "name": "system", "temporary_name_for_rotation": "systemnext", "node_count": SYSTEM_NODES, "only_critical_addons_enabled": true, "upgrade_settings": { "max_surge": "10%" },
         "vm_size": system_machine_type(inputs),
@@ -183,7 +190,8 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
     for (label, role, (kind, scope), principal, purpose) in grants {
         let name = windlass_tofu::uuid(&(&lock.id, label));
         let body = json!({ "name": name, "scope": attribute(kind, MAIN, "id"), "role_definition_name": role, "principal_id": principal });
-        // The next to apply must not take it from the first.
+        // The principal is ignored, so that a second operator's apply does not take the role from
+        // the first.
         module
             .add("azurerm_role_assignment", label, body, purpose)
             .imported_by(format!(

@@ -141,7 +141,7 @@ impl PersistentDisks for AksVolumes {
         Ok(self.list(lock).await.unwrap_or_default())
     }
 
-    /// The disk has already gone with the cluster's node resource group.
+    /// The disk has already been deleted with the cluster's node resource group.
     async fn delete_disk(&self, _: &Lockfile, _: &Volume) -> Result<()> {
         Ok(())
     }

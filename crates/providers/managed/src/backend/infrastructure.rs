@@ -5,9 +5,9 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use windlass_plan::{Observed, ResourceId, ResourceKind, Step};
 use windlass_provider::{
-    CloudAccount, Disruptions, Infrastructure, LoadBalancerObject, ManagedApi, ManagedRemains,
-    Observation, ProviderContext, Survey, SurveyRequest, TerraformExport, TerraformRequest,
-    cloud_labels_in_history,
+    CloudAccount, Disruptions, Infrastructure, InventoryRequest, LoadBalancerObject, ManagedApi,
+    ManagedRemains, Observation, ProviderContext, ResourceInventory, TerraformExport,
+    TerraformRequest, cloud_labels_in_history,
 };
 use windlass_spec::Lockfile;
 use windlass_terraform::{AwsTagOwnership, Module};
@@ -48,8 +48,8 @@ impl ManagedProvider {
         }
     }
 
-    /// They are deleted after the control plane and the nodes, whose controllers would create them
-    /// again, and before the network, which they hold.
+    /// The load balancers are deleted after the control plane and the nodes, whose controllers
+    /// would create them again, and before the network, whose deletion they would block.
     async fn add_aws_load_balancers(
         &self,
         account: &dyn CloudAccount,
@@ -90,16 +90,16 @@ impl ManagedProvider {
 
 #[async_trait(?Send)]
 impl Infrastructure for ManagedProvider {
-    async fn survey(&self, request: SurveyRequest<'_>) -> Result<Survey> {
-        let SurveyRequest { cluster, lock, .. } = request;
+    async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory> {
+        let InventoryRequest { cluster, lock, .. } = request;
         let service = &self.service;
         let pools = &service.schema().pools;
         let model =
             |known: &Attributes| Ok(service.model(&service.inputs(cluster, lock, Some(known))?));
-        let (desired, mut resources) = self.tofu.survey(&lock.id, model).await?;
+        let (desired, mut resources) = self.tofu.inventory(&lock.id, model).await?;
         pools.add_drains(&desired, &mut resources);
 
-        let known = self.tofu.surveyed();
+        let known = self.tofu.refreshed_attributes();
         let inputs = service.inputs(cluster, lock, Some(&known))?;
         service.check_change(&inputs)?;
         inputs.refuse_lockout_before_drain(&resources)?;
@@ -108,7 +108,7 @@ impl Infrastructure for ManagedProvider {
             resources,
             ..Observation::default()
         };
-        Ok(Survey {
+        Ok(ResourceInventory {
             desired,
             observation,
         })

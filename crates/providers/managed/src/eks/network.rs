@@ -13,7 +13,7 @@ const TABLE: &str = "aws_route_table";
 
 /// Adds a resource whose id AWS chooses, so that it is imported by its tags. Returns a reference to
 /// it.
-fn tagged(
+fn add_tagged(
     module: &mut Module,
     inputs: &Inputs,
     [kind, label]: [&str; 2],
@@ -55,8 +55,8 @@ pub(super) fn add(module: &mut Module, inputs: &Inputs) -> BTreeMap<String, Stri
             .collect();
     }
     let body = json!({ "cidr_block": inputs.cluster.network.nodes, "enable_dns_hostnames": true });
-    let vpc = tagged(module, inputs, [VPC, MAIN], body, "the cluster's network");
-    let gateway = tagged(
+    let vpc = add_tagged(module, inputs, [VPC, MAIN], body, "the cluster's network");
+    let gateway = add_tagged(
         module,
         inputs,
         ["aws_internet_gateway", MAIN],
@@ -64,7 +64,7 @@ pub(super) fn add(module: &mut Module, inputs: &Inputs) -> BTreeMap<String, Stri
         "the way to the internet",
     );
     let table = |module: &mut Module, label: &str, (key, target): (&str, &str)| {
-        let table_id = tagged(
+        let table_id = add_tagged(
             module,
             inputs,
             [TABLE, label],
@@ -88,7 +88,7 @@ pub(super) fn add(module: &mut Module, inputs: &Inputs) -> BTreeMap<String, Stri
         let body = json!({ "vpc_id": vpc, "availability_zone": subnet.zone, "cidr_block": subnet.range, "map_public_ip_on_launch": subnet.kind == SubnetKind::Public, "tags=": { role: "1" } });
         ids.insert(
             subnet.name.clone(),
-            tagged(
+            add_tagged(
                 module,
                 inputs,
                 ["aws_subnet", &subnet.name],
@@ -97,29 +97,29 @@ pub(super) fn add(module: &mut Module, inputs: &Inputs) -> BTreeMap<String, Stri
             ),
         );
     }
-    let mut of_zones = BTreeMap::new();
+    let mut private_tables = BTreeMap::new();
     for subnet in subnets {
-        let outer = subnets.iter().find(|other| {
+        let public_subnet = subnets.iter().find(|other| {
             subnet.kind == SubnetKind::Private
                 && other.kind != SubnetKind::Private
                 && other.zone == subnet.zone
         });
-        let private = outer.map(|outer| {
-            let make = || {
+        let private = public_subnet.map(|public_subnet| {
+            let add_private_table = || {
                 let label = &subnet.zone;
                 let purpose = "the way out of private subnets";
-                let address = tagged(
+                let address = add_tagged(
                     module,
                     inputs,
                     ["aws_eip", label],
                     json!({ "domain": "vpc" }),
                     purpose,
                 );
-                let nat = tagged(
+                let nat = add_tagged(
                     module,
                     inputs,
                     ["aws_nat_gateway", label],
-                    json!({ "allocation_id": address, "subnet_id": ids[&outer.name] }),
+                    json!({ "allocation_id": address, "subnet_id": ids[&public_subnet.name] }),
                     purpose,
                 );
                 if let Some(nat_block) = module.blocks.last_mut() {
@@ -127,7 +127,10 @@ pub(super) fn add(module: &mut Module, inputs: &Inputs) -> BTreeMap<String, Stri
                 }
                 table(module, label, ("nat_gateway_id", &nat))
             };
-            of_zones.entry(&subnet.zone).or_insert_with(make).clone()
+            private_tables
+                .entry(&subnet.zone)
+                .or_insert_with(add_private_table)
+                .clone()
         });
         associate(
             module,

@@ -1,8 +1,10 @@
+//! Tests of the preflight checks, against the facts of a host that passes them all.
+
 use windlass_spec::{ClusterId, Manifest};
 
 use super::*;
 
-const FIT: &str = "system=Linux;family=rocky rhel centos fedora;release=Rocky;libc=glibc 2.99;systemd=;kernel=5.14.0-1.el9;clock=1000;\
+const GOOD_HOST: &str = "system=Linux;family=rocky rhel centos fedora;release=Rocky;libc=glibc 2.99;systemd=;kernel=5.14.0-1.el9;clock=1000;\
         controllers=cpuset cpu io memory pids;mounts=cgroup2 /sys/fs/cgroup cgroup2 rw 0 0;room=/var/lib 9000;port=22;range=eth0 10.0.0.5/24";
 
 fn cluster_and_lock(fields: &str) -> (Cluster, Lockfile) {
@@ -30,30 +32,32 @@ fn cluster_and_lock(fields: &str) -> (Cluster, Lockfile) {
 fn facts(differences: &str) -> Facts {
     let mut facts = Facts::default();
     facts.add(
-        format!("{differences};machine={};{FIT}", std::env::consts::ARCH)
-            .replace(';', "\0")
-            .as_bytes(),
+        format!(
+            "{differences};machine={};{GOOD_HOST}",
+            std::env::consts::ARCH
+        )
+        .replace(';', "\0")
+        .as_bytes(),
     );
     facts
 }
 
 #[test]
 fn a_glibc_that_is_too_old_for_containerd_is_found_and_the_static_build_fixes_it() {
-    let fault = |fields: &str, glibc: &str| {
+    let problem = |fields: &str, glibc: &str| {
         let (cluster, lock) = cluster_and_lock(fields);
         let requirements = Requirements {
             cluster: &cluster,
             lock: &lock,
             group: &cluster.groups[0],
         };
-        requirements
-            .binary_faults(
-                &facts(&format!("libc=glibc {glibc}")),
-                &AgentBinaries::default(),
-            )
-            .join("\n")
+        let facts = facts(&format!("libc=glibc {glibc}"));
+        match requirements.binary_problem(&facts, &AgentBinaries::default()) {
+            Some(problem) => format!("{problem}\n{}", problem.hints().join("\n")),
+            None => String::new(),
+        }
     };
-    let refusal = fault("", "2.28");
+    let refusal = problem("", "2.28");
     assert!(
         refusal.contains("needs glibc 2.34, and the system has 2.28"),
         "{refusal}"
@@ -72,12 +76,12 @@ fn a_glibc_that_is_too_old_for_containerd_is_found_and_the_static_build_fixes_it
         "containerd: {skipInstall: true}",
         "containerd: {version: 2.0.11}",
     ] {
-        assert_eq!(fault(fields, "2.28"), "", "{fields}");
+        assert_eq!(problem(fields, "2.28"), "", "{fields}");
     }
-    assert_eq!(fault("", "2.34"), "");
+    assert_eq!(problem("", "2.34"), "");
 }
 
-fn faults(fields: &str, differences: &str) -> String {
+fn problems(fields: &str, differences: &str) -> String {
     let (cluster, lock) = cluster_and_lock(fields);
     let requirements = Requirements {
         cluster: &cluster,
@@ -90,8 +94,8 @@ fn faults(fields: &str, differences: &str) -> String {
         .parse()
         .unwrap_or(Ipv4Addr::new(10, 0, 0, 6));
     [
-        requirements.faults(&facts, 1000),
-        requirements.address_faults(
+        requirements.problems(&facts, 1000),
+        requirements.address_problems(
             &facts,
             Ipv4Addr::new(10, 0, 0, 5),
             &[Peer {
@@ -105,14 +109,14 @@ fn faults(fields: &str, differences: &str) -> String {
 }
 
 #[test]
-fn each_fault_is_found_and_the_manifest_can_allow_some() {
+fn each_problem_is_found_and_the_manifest_can_allow_some() {
     let skip_install = "containerd: {skipInstall: true}";
     let v1 = "mounts=cgroup /sys/fs/cgroup/cpu cgroup rw 0 0";
     let cases = [
         ("", "", ""),
         ("", "system=FreeBSD", "nodes need Linux"),
         ("", "family=alpine ", "use Debian"),
-        ("", "machine=riscv64", "it is riscv64"),
+        ("", "machine=riscv64", "its architecture is riscv64"),
         ("", "lacks=nft", "install nftables"),
         ("packages: [nftables]", "lacks=nft", ""),
         ("", "module=veth", "module veth"),
@@ -128,7 +132,7 @@ fn each_fault_is_found_and_the_manifest_can_allow_some() {
         ("", "noexec=/opt", "noexec"),
         ("", "clock=900", "100s behind"),
         ("", "port=2380", "port 2380"),
-        ("", "unit=kubelet", "Kubernetes already"),
+        ("", "unit=kubelet", "Kubernetes is already installed"),
         ("", "remnant=/var/lib/windlass/clusters", "move it away"),
         ("", "unit=containerd", "skipInstall"),
         (skip_install, "unit=containerd", "serves CRI"),
@@ -144,11 +148,11 @@ fn each_fault_is_found_and_the_manifest_can_allow_some() {
             "cni.bin_dir",
         ),
         ("networkCIDR: 10.1.0.0/16", "", "outside networkCIDR"),
-        ("", "peer=10.0.1.6", "shares no link with b"),
+        ("", "peer=10.0.1.6", "not on the same subnet as b"),
         ("networking: {calico: {}}", "peer=10.0.1.6", ""),
     ];
     for (fields, differences, expected) in cases {
-        let found = faults(fields, differences);
+        let found = problems(fields, differences);
         assert!(
             found.contains(expected) && found.lines().count() == usize::from(!expected.is_empty()),
             "{differences}: {found}"

@@ -7,13 +7,13 @@ use super::{CloudShape, Inputs, Platform, regional};
 use crate::asset::Architecture;
 use crate::diagnostic::{Code, Diagnostics};
 use crate::manifest::Field;
-use crate::manifest::readers::check_word;
+use crate::manifest::readers::check_choice;
 use crate::network::overlap;
 use crate::network::{ALL_ADDRESSES, PodNetwork};
 
 pub(super) static DEFINITION: Definition = managed::definition(
     "AKS",
-    |inputs, groups, found| Some(SERVICE.resolve(inputs, groups, found)),
+    |inputs, groups, diagnostics| Some(SERVICE.resolve(inputs, groups, diagnostics)),
     NetworkRules {
         default_node_range: ALL_ADDRESSES,
         default_pod_network: PodNetwork::Cni,
@@ -22,7 +22,8 @@ pub(super) static DEFINITION: Definition = managed::definition(
     NewClusterRules {
         has_zonal_subnets: false,
         machine_type: None,
-        // AKS admits nodes to a restricted API by their shared outbound address, so they must not have public ones.
+        // AKS admits nodes to a restricted API by their shared outbound address, so they must not
+        // have public ones.
         restricted_api_needs_private_nodes: true,
         check_location,
     },
@@ -52,26 +53,26 @@ fn parse_subscription(text: &str) -> Result<String, String> {
     if is_id {
         Ok(text.to_owned())
     } else {
-        Err(format!("{text:?} is not a subscription's id"))
+        Err(format!("{text:?} is not an Azure subscription ID"))
     }
 }
 
-fn read_network(inputs: &Inputs, cluster: &mut Managed, found: &mut Diagnostics) {
+fn read_network(inputs: &Inputs, cluster: &mut Managed, diagnostics: &mut Diagnostics) {
     let spec = inputs.root.get("spec");
     cluster.location.project = spec
         .get(SUBSCRIPTION)
-        .required(found)
-        .parse_with(found, parse_subscription)
+        .required(diagnostics)
+        .parse_with(diagnostics, parse_subscription)
         .unwrap_or_default();
-    cluster.subnets = regional::subnets(inputs, &mut cluster.location, found);
-    inputs.keep_location(&cluster.location, SUBSCRIPTION, found);
+    cluster.subnets = regional::subnets(inputs, &mut cluster.location, diagnostics);
+    inputs.refuse_move(&cluster.location, SUBSCRIPTION, diagnostics);
     if inputs.is_new {
-        check_reserved_ranges(&spec, found);
+        check_reserved_ranges(&spec, diagnostics);
     }
-    managed::refuse_second_subnet(Platform::Aks, inputs, found);
+    managed::refuse_second_subnet(Platform::Aks, inputs, diagnostics);
 }
 
-fn check_reserved_ranges(spec: &Field, found: &mut Diagnostics) {
+fn check_reserved_ranges(spec: &Field, diagnostics: &mut Diagnostics) {
     let mut fields =
         Vec::from(["networkCIDR", "podCIDR", "serviceClusterIPRange"].map(|name| spec.get(name)));
     fields.extend(
@@ -92,7 +93,7 @@ fn check_reserved_ranges(spec: &Field, found: &mut Diagnostics) {
         if let Some(reserved) = RESERVED_ON_AKS.iter().find(overlaps) {
             field
                 .invalid(
-                    found,
+                    diagnostics,
                     format!("{range} overlaps {reserved}, which AKS reserves"),
                 )
                 .hint("use another range");
@@ -100,27 +101,27 @@ fn check_reserved_ranges(spec: &Field, found: &mut Diagnostics) {
     }
 }
 
-fn check_api_access(list: &Field, cluster: &Managed, code: Code, found: &mut Diagnostics) {
+fn check_api_access(list: &Field, cluster: &Managed, code: Code, diagnostics: &mut Diagnostics) {
     if cluster.subnets.iter().any(|subnet| !subnet.is_private) {
         let message = format!(
-            "on aks, {} locks out the nodes of a Public subnet, which have addresses of their own",
+            "on aks, {} locks out the nodes of a Public subnet, because they connect from their own public addresses",
             list.path
         );
-        list.report(found, code, message)
+        list.report(diagnostics, code, message)
             .hint("give the subnet `type: Private`, or use --topology private");
     }
 }
 
-fn read_machines(spec: &Field, cluster: &Managed, found: &mut Diagnostics) -> Machines {
+fn read_machines(spec: &Field, cluster: &Managed, diagnostics: &mut Diagnostics) -> Machines {
     let zones = spec.get("zones");
     for zone in zones.items() {
-        check_word(&zone, "1 2 3", found);
+        check_choice(&zone, "1 2 3", diagnostics);
     }
-    regional::subnet_of(&spec.get("subnets"), &cluster.subnets, found);
+    regional::subnet_of(&spec.get("subnets"), &cluster.subnets, diagnostics);
     Machines {
         machine_type: spec
             .get("machineType")
-            .word()
+            .nonempty_text()
             .unwrap_or("Standard_D2ds_v5".into()),
         architecture: Architecture::Amd64,
         zones_or_subnets: zones.texts(),

@@ -1,6 +1,7 @@
 //! The OIDC issuer of service accounts' tokens, whose URL is the public address of an S3 bucket.
 //!
-//! The address has the bucket's region, which only S3 knows. A plan asks once, and the lockfile keeps the answer.
+//! The address contains the bucket's region, which only S3 knows. The first plan looks it up, and
+//! the lockfile stores the answer.
 
 use serde_json::Value;
 
@@ -15,7 +16,7 @@ const FLAGS: [&str; 3] = [
     "api-audiences",
 ];
 
-/// Where anybody can read the keys that service accounts' tokens are signed with.
+/// The public location of the keys that verify service account tokens.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Issuer {
     /// The store, as `s3://BUCKET/PATH`.
@@ -23,6 +24,7 @@ pub struct Issuer {
     /// The region that `url` names. It is the cluster's until the bucket has been located.
     pub region: String,
     pub url: String,
+    /// Whether Windlass registers the issuer with IAM as an OIDC provider.
     pub has_provider: bool,
 }
 
@@ -37,7 +39,7 @@ impl Issuer {
             .clone();
         let (bucket, path) = split(&store);
         let domain = partition_of(&region).1;
-        // The certificate of S3 covers no bucket with a dot in its name.
+        // S3's wildcard certificate does not cover a bucket with a dot in its name.
         let url = if bucket.contains('.') {
             format!("https://s3.{region}.{domain}/{bucket}{path}")
         } else {
@@ -56,7 +58,7 @@ impl Issuer {
     }
 }
 
-/// The bucket, and the path with its leading slash.
+/// Splits a store into its bucket and its path, which keeps the leading slash.
 fn split(store: &str) -> (&str, &str) {
     let rest = store.trim_start_matches("s3://");
     rest.split_at(rest.find('/').unwrap_or(rest.len()))
@@ -83,7 +85,7 @@ impl Aws {
             .iter_mut()
             .filter_map(|group| group.settings.components.get_mut("kube-apiserver"));
         for (flag, value) in servers.flat_map(|server| &mut server.flags) {
-            // Wherever a flag has the issuer, that comes first.
+            // In a flag with several values, the issuer is always the first.
             let first = match value {
                 Value::Array(items) => items.first_mut(),
                 single => Some(single),

@@ -74,12 +74,13 @@ const ADDONS: [AddonSection; 10] = [
     AddonSection::new("authentication.aws", Switch::Present, &["aws-iam-authenticator"]),
 ];
 
-/// An alias is refused. It could be pointed at another key, and the cluster's keys would be lost with the old one.
+/// An alias is refused. It could be pointed at another key, and the cluster's keys would be lost
+/// with the old one.
 fn check_key_name(name: &str) -> Result<(), String> {
     match name.split(':').collect::<Vec<_>>()[..] {
         ["arn", _, "kms", _, _, key] if key.starts_with("key/") => Ok(()),
         _ => Err(format!(
-            "{name:?} is not a key's ARN, like arn:aws:kms:REGION:ACCOUNT:key/ID"
+            "{name:?} is not a KMS key ARN such as arn:aws:kms:REGION:ACCOUNT:key/ID"
         )),
     }
 }
@@ -94,7 +95,7 @@ pub(super) fn check_location(flags: &CloudShape) -> Result<(), &'static str> {
     if flags.zones.is_empty() {
         Err("--zones is required, as in --zones us-east-1a,us-east-1b")
     } else if flags.region.is_some() {
-        Err("--region follows from --zones here")
+        Err("--region is not needed on this cloud, because --zones determines the region")
     } else {
         Ok(())
     }

@@ -2,7 +2,8 @@
 
 use crate::location::CloudLocation;
 
-/// How the names of a partition's regions start, its name in ARNs, and the DNS suffix of its endpoints.
+/// Each entry has the prefix of a partition's region names, its name in ARNs, and the DNS suffix of
+/// its endpoints.
 const PARTITIONS: [(&str, &str, &str); 7] = [
     ("cn-", "aws-cn", "amazonaws.com.cn"),
     ("us-gov-", "aws-us-gov", "amazonaws.com"),
@@ -15,10 +16,10 @@ const PARTITIONS: [(&str, &str, &str); 7] = [
 
 /// The name of a region's partition as ARNs have it, and the DNS suffix of the region's endpoints.
 pub fn partition_of(region: &str) -> (&'static str, &'static str) {
-    let found = PARTITIONS
+    let partition = PARTITIONS
         .iter()
         .find(|(prefix, ..)| region.starts_with(prefix));
-    found.map_or(("aws", "amazonaws.com"), |&(_, name, dns_suffix)| {
+    partition.map_or(("aws", "amazonaws.com"), |&(_, name, dns_suffix)| {
         (name, dns_suffix)
     })
 }

@@ -1,4 +1,4 @@
-//! What the manifest says about AWS. The resources that follow from it are the provider's.
+//! The resolved settings of a cluster on AWS. The AWS provider turns them into resources.
 
 use std::collections::BTreeMap;
 
@@ -18,13 +18,14 @@ pub struct Aws {
     pub subnets: Vec<Subnet>,
     /// The API's load balancer. Without one, the API is reached at the control planes' addresses.
     pub load_balancer: Option<LoadBalancer>,
-    /// The subnets of the bastions' load balancer, by name: one for each zone. There are none without bastions.
+    /// The subnets of the bastions' load balancer, by name: one for each zone. There are none
+    /// without bastions.
     pub bastion_subnets: Vec<String>,
     /// The API's DNS name, if the cluster has DNS.
     pub api_name: Option<String>,
     /// The groups of nodes, and those of bastions.
     pub groups: Vec<MachineGroup>,
-    /// The agents that machines get in place of this binary.
+    /// The agent binaries that machines download instead of a copy of the running binary.
     pub agents: BTreeMap<Architecture, Download>,
     pub issuer: Option<Issuer>,
 }
@@ -72,7 +73,7 @@ pub struct MachineGroup {
     pub image: String,
     pub subnets: Vec<String>,
     pub max_lifetime_seconds: u32,
-    /// The group's `spec`, with each value in its one proper form.
+    /// The group's `spec`, with normalized values.
     pub spec: Value,
 }
 

@@ -12,7 +12,7 @@ use crate::network::{DEFAULT_NODE_RANGE, PodNetwork};
 
 pub(super) static DEFINITION: Definition = managed::definition(
     "EKS",
-    |inputs, groups, found| Some(SERVICE.resolve(inputs, groups, found)),
+    |inputs, groups, diagnostics| Some(SERVICE.resolve(inputs, groups, diagnostics)),
     NetworkRules {
         default_node_range: DEFAULT_NODE_RANGE,
         default_pod_network: PodNetwork::Cni,
@@ -33,34 +33,38 @@ const SERVICE: Service = Service {
     read_machines,
 };
 
-fn read_network(inputs: &Inputs, cluster: &mut Managed, found: &mut Diagnostics) {
+fn read_network(inputs: &Inputs, cluster: &mut Managed, diagnostics: &mut Diagnostics) {
     let spec = inputs.root.get("spec");
-    cluster.location.network_id = aws::resolve::id(&spec.get("networkID"), &["vpc"], found);
-    (cluster.zonal_subnets, cluster.location.region) =
-        aws::resolve::subnets(&spec, inputs.network, &mut cluster.location.assigned, found);
-    inputs.keep_location(&cluster.location, "project", found);
+    cluster.location.network_id = aws::resolve::id(&spec.get("networkID"), &["vpc"], diagnostics);
+    (cluster.zonal_subnets, cluster.location.region) = aws::resolve::subnets(
+        &spec,
+        inputs.network,
+        &mut cluster.location.assigned,
+        diagnostics,
+    );
+    inputs.refuse_move(&cluster.location, "project", diagnostics);
     cluster.location.has_eks_addons |= inputs.is_new;
     cluster.eks_addons = eks_addons(&spec.get("eksAddons"), cluster.location.has_eks_addons);
     let list = spec.get("subnets");
     let subnets = &cluster.zonal_subnets;
     if !subnets.is_empty() && subnets.iter().all(|subnet| subnet.zone == subnets[0].zone) {
-        list.invalid(found, "EKS needs subnets in two zones")
-            .hint("add one");
+        list.invalid(diagnostics, "EKS needs subnets in two zones")
+            .hint("add a subnet in another zone");
     } else if cluster.location.network_id.is_some()
         && subnets.iter().any(|subnet| subnet.id.is_none())
     {
         list.invalid(
-            found,
-            "in a borrowed VPC, the subnets of a cluster on EKS are borrowed too",
+            diagnostics,
+            "an EKS cluster in a shared VPC must use shared subnets",
         )
-        .hint("give each its id");
+        .hint("give every subnet an id");
     }
     if spec.get("podCIDR").is_set() {
         spec.get("podCIDR")
             .report(
-                found,
+                diagnostics,
                 Code::Unsupported,
-                "spec.podCIDR can't take effect on eks, where pods have addresses of the subnets"
+                "spec.podCIDR is not supported on eks, where pods get their addresses from the subnets"
                     .into(),
             )
             .hint("remove it");
@@ -70,8 +74,8 @@ fn read_network(inputs: &Inputs, cluster: &mut Managed, found: &mut Diagnostics)
     if services.is_set() && (!range.addr().is_private() || !(12..=24).contains(&range.prefix_len()))
     {
         services.invalid(
-            found,
-            "EKS takes a /24 or more, up to a /12, of 10.0.0.0/8, 172.16.0.0/12 or 192.168.0.0/16",
+            diagnostics,
+            "EKS requires a range from a /24 up to a /12, inside 10.0.0.0/8, 172.16.0.0/12 or 192.168.0.0/16",
         );
     }
 }
@@ -91,7 +95,7 @@ fn eks_addons(section: &Field, default: bool) -> EksAddons {
     }
 }
 
-fn check_api_access(list: &Field, _: &Managed, code: Code, found: &mut Diagnostics) {
+fn check_api_access(list: &Field, _: &Managed, code: Code, diagnostics: &mut Diagnostics) {
     let items = list.items();
     // A list of only private ranges has already been reported as a whole.
     if items.iter().filter_map(range_in).all(is_private) {
@@ -102,7 +106,7 @@ fn check_api_access(list: &Field, _: &Managed, code: Code, found: &mut Diagnosti
         .filter(|item| range_in(item).is_some_and(is_private))
     {
         item.report(
-            found,
+            diagnostics,
             code,
             format!("{}: EKS takes only public ranges", item.path),
         )
@@ -110,17 +114,23 @@ fn check_api_access(list: &Field, _: &Managed, code: Code, found: &mut Diagnosti
     }
 }
 
-fn read_machines(spec: &Field, cluster: &Managed, found: &mut Diagnostics) -> Machines {
-    let machine_type = spec.get("machineType").word().unwrap_or("t3.medium".into());
+fn read_machines(spec: &Field, cluster: &Managed, diagnostics: &mut Diagnostics) -> Machines {
+    let machine_type = spec
+        .get("machineType")
+        .nonempty_text()
+        .unwrap_or("t3.medium".into());
     let list = spec.get("subnets");
     let subnets = &cluster.zonal_subnets;
-    let chosen = aws::resolve::subnets_of(&list, Some(Role::Node), subnets, found);
+    let chosen = aws::resolve::subnets_of(&list, Some(Role::Node), subnets, diagnostics);
     if subnets
         .iter()
         .any(|subnet| subnet.kind == SubnetKind::Utility && chosen.contains(&subnet.name))
     {
-        list.invalid(found, "a Utility subnet is for balancers and NAT")
-            .hint("name Public or Private ones");
+        list.invalid(
+            diagnostics,
+            "a Utility subnet is only for load balancers and NAT gateways",
+        )
+        .hint("list Public or Private subnets");
     }
     Machines {
         architecture: aws::resolve::architecture_of(&machine_type),

@@ -1,14 +1,15 @@
-//! The types of root disks and of etcd's disks.
+//! Checks the types of root disks and etcd disks on GCE.
 
 use super::MachineGroup;
 use super::google::series;
 use crate::diagnostic::{Code, Diagnostics};
 use crate::group::Role;
 use crate::manifest::Field;
-use crate::manifest::readers::check_word;
+use crate::manifest::readers::check_choice;
 use crate::platform::regional::plain_name;
 
-const DISKS: &str = "pd-standard pd-balanced pd-ssd pd-extreme hyperdisk-balanced";
+const DISK_TYPES: &str = "pd-standard pd-balanced pd-ssd pd-extreme hyperdisk-balanced";
+/// The machine series that can't attach persistent disks.
 const HYPERDISK_ONLY: [&str; 12] = [
     "c4", "c4a", "c4d", "n4", "n4a", "n4d", "m4", "x4", "h4d", "a4", "a4x", "g4",
 ];
@@ -21,24 +22,31 @@ pub(super) fn needs_hyperdisk(machine_type: &str) -> bool {
 pub(super) fn disk_type(
     [kind, iops, throughput]: [Field; 3],
     default: &str,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> String {
-    check_word(&kind, DISKS, found);
-    let kind = kind.word().unwrap_or(default.into());
+    check_choice(&kind, DISK_TYPES, diagnostics);
+    let kind = kind.nonempty_text().unwrap_or(default.into());
     for (field, fits) in [
         (iops, kind.starts_with("hyperdisk") || kind == "pd-extreme"),
         (throughput, kind.starts_with("hyperdisk")),
     ] {
         if field.is_set() && !fits {
             field
-                .invalid(found, format!("a disk of type {kind} has no such setting"))
+                .invalid(
+                    diagnostics,
+                    format!("a disk of type {kind} has no such setting"),
+                )
                 .hint("remove it, or use hyperdisk-balanced");
         }
     }
     kind
 }
 
-pub(super) fn check_disks(spec: &Field, machine_groups: &[MachineGroup], found: &mut Diagnostics) {
+pub(super) fn check_disks(
+    spec: &Field,
+    machine_groups: &[MachineGroup],
+    diagnostics: &mut Diagnostics,
+) {
     let members: Vec<Field> = spec
         .get("etcdClusters")
         .items()
@@ -49,35 +57,40 @@ pub(super) fn check_disks(spec: &Field, machine_groups: &[MachineGroup], found: 
         disk_type(
             ["volumeType", "volumeIops", "volumeThroughput"].map(|name| member.get(name)),
             "pd-ssd",
-            found,
+            diagnostics,
         );
         member
             .get("name")
-            .parse_with(found, |name| plain_name(name, 63));
+            .parse_with(diagnostics, |name| plain_name(name, 63));
     }
     for machine_group in machine_groups {
         if machine_group.role != Role::ControlPlane || !needs_hyperdisk(&machine_group.machine_type)
         {
             continue;
         }
-        let its_members: Vec<&Field> = members
+        let group_members: Vec<&Field> = members
             .iter()
             .filter(|member| {
                 member.get("instanceGroup").text().as_ref() == Some(&machine_group.name)
             })
             .collect();
-        let unfit = its_members
+        let persistent_disk = group_members
             .iter()
             .map(|member| member.get("volumeType"))
-            .find(|kind| kind.word().is_none_or(|word| word.starts_with("pd-")));
-        if let Some(field) = unfit.or(its_members.is_empty().then(|| spec.get("etcdClusters"))) {
+            .find(|kind| {
+                kind.nonempty_text()
+                    .is_none_or(|word| word.starts_with("pd-"))
+            });
+        if let Some(field) =
+            persistent_disk.or(group_members.is_empty().then(|| spec.get("etcdClusters")))
+        {
             let message = format!(
                 "{} can't attach the persistent disks that etcd gets by default",
                 machine_group.machine_type
             );
             field
-                .report(found, Code::Risky, message)
-                .hint("give each of its etcdMembers the volumeType hyperdisk-balanced");
+                .report(diagnostics, Code::Risky, message)
+                .hint("set volumeType to hyperdisk-balanced in the etcdMembers of this group");
         }
     }
 }

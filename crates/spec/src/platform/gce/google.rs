@@ -8,14 +8,14 @@ use crate::manifest::Field;
 use crate::platform::Inputs;
 use crate::platform::regional::{plain_name, subnets};
 
-const ARM: [&str; 4] = ["t2a", "c4a", "n4a", "a4x"];
+const ARM_SERIES: [&str; 4] = ["t2a", "c4a", "n4a", "a4x"];
 
 pub(crate) fn series(machine_type: &str) -> &str {
     machine_type.split('-').next().unwrap_or_default()
 }
 
 pub(crate) fn architecture_of(machine_type: &str) -> Architecture {
-    if ARM.contains(&series(machine_type)) {
+    if ARM_SERIES.contains(&series(machine_type)) {
         Architecture::Arm64
     } else {
         Architecture::Amd64
@@ -25,18 +25,18 @@ pub(crate) fn architecture_of(machine_type: &str) -> Architecture {
 /// Reads the project, any shared network, and the subnets.
 pub(crate) fn resolve_location(
     inputs: &Inputs,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> (CloudLocation, Vec<RegionalSubnet>) {
     let spec = inputs.root.get("spec");
     let mut location = inputs.running.cloned().unwrap_or_default();
     inputs
         .root
         .get("metadata.name")
-        .parse_with(found, |name| plain_name(&name.replace('.', "-"), 253));
+        .parse_with(diagnostics, |name| plain_name(&name.replace('.', "-"), 253));
     location.project = spec
         .get("project")
-        .required(found)
-        .parse_with(found, |text| plain_name(text, 30))
+        .required(diagnostics)
+        .parse_with(diagnostics, |text| plain_name(text, 30))
         .unwrap_or_default();
     let network = |text: &str| {
         text.splitn(2, '/')
@@ -45,19 +45,20 @@ pub(crate) fn resolve_location(
     };
     location.network_id = spec
         .get("networkID")
-        .word()
-        .and(spec.get("networkID").parse_with(found, network));
-    let subnets = subnets(inputs, &mut location, found);
-    inputs.keep_location(&location, "project", found);
+        .nonempty_text()
+        .and(spec.get("networkID").parse_with(diagnostics, network));
+    let subnets = subnets(inputs, &mut location, diagnostics);
+    inputs.refuse_move(&location, "project", diagnostics);
     (location, subnets)
 }
 
-/// Every region of Google's has the zones `b` and `c`.
+/// Reads a group's zones. The defaults are `b` and `c`, because every Google Cloud region has
+/// those.
 pub(crate) fn zones_of(
     list: &Field,
     role: Role,
     region: &str,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Vec<String> {
     let mut zones = Vec::new();
     for (item, zone) in list
@@ -70,9 +71,9 @@ pub(crate) fn zones_of(
                 .rsplit_once('-')
                 .is_none_or(|(prefix, letter)| prefix != region || plain_name(letter, 4).is_err())
         {
-            item.invalid(found, format!("{zone:?} is no zone of {region}"));
+            item.invalid(diagnostics, format!("{zone:?} is not a zone of {region}"));
         } else if zones.contains(&zone) {
-            item.invalid(found, "this zone is listed twice");
+            item.invalid(diagnostics, "this zone is listed twice");
         }
         zones.push(zone);
     }
@@ -87,8 +88,9 @@ pub(crate) fn zones_of(
     zones
 }
 
-/// Google's labels are in small letters, which the providers see to.
-pub(crate) fn check_labels(labels: &Field, found: &mut Diagnostics) {
+/// Checks labels against Google's rules. Capital letters are allowed here, because the providers
+/// convert them to lower case.
+pub(crate) fn check_labels(labels: &Field, diagnostics: &mut Diagnostics) {
     let fits = |text: &str| {
         text.len() <= 63
             && text
@@ -101,15 +103,15 @@ pub(crate) fn check_labels(labels: &Field, found: &mut Diagnostics) {
             || !fits(&value.text().unwrap_or_default())
         {
             value.invalid(
-                found,
-                "a label's key starts with a letter, and it and its value have at most 63 letters, digits, '-' and '_'",
+                diagnostics,
+                "a label's key must start with a letter, and the key and the value may each have at most 63 letters, digits, '-' or '_'",
             );
         } else if ["windlass-", "k8s-io-"]
             .iter()
             .any(|start| key.to_lowercase().starts_with(start))
         {
             value
-                .invalid(found, "this label is Windlass's own")
+                .invalid(diagnostics, "this label is reserved by Windlass")
                 .hint("remove it");
         }
     }

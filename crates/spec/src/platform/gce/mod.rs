@@ -77,7 +77,7 @@ fn check_key_name(name: &str) -> Result<(), String> {
             _,
         ] => Ok(()),
         _ => Err(format!(
-            "{name:?} is not like projects/P/locations/L/keyRings/R/cryptoKeys/K"
+            "{name:?} is not a KMS key name such as projects/P/locations/L/keyRings/R/cryptoKeys/K"
         )),
     }
 }

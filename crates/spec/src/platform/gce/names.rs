@@ -4,10 +4,11 @@ use crate::group::Role;
 use crate::location::{CloudLocation, RegionalSubnet};
 use crate::names::{ClusterName, shortened};
 
-/// The label, with the cluster's id, of the disks that the PD CSI driver makes for PersistentVolumes.
+/// The label, with the cluster's id, of the disks that the PD CSI driver creates for
+/// PersistentVolumes.
 pub const VOLUME_OWNER_LABEL: &str = "windlass-made-by";
 
-/// kOps' name for one of a cluster's resources.
+/// The name of one of a cluster's resources, in the form that kOps uses.
 pub fn name(thing: &str, cluster: &ClusterName) -> String {
     shortened(&format!("{thing}-{}", cluster.dashed()), 63)
 }
@@ -16,6 +17,7 @@ pub fn network_name(cluster: &ClusterName) -> String {
     shortened(&cluster.dashed(), 63)
 }
 
+/// The name of a group's managed instance group in one zone.
 pub fn manager_name(cluster: &ClusterName, group: &str, zone: &str) -> String {
     name(
         &format!("{}-{group}", zone.rsplit('-').next().unwrap_or_default()),

@@ -1,4 +1,4 @@
-//! The fields for Google Compute Engine, and the checks that need no call to it.
+//! Resolves the manifest's fields for GCE, with all the checks that need no call to Google.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,7 @@ use crate::diagnostic::{Code, Diagnostics};
 use crate::group::{Group, Role};
 use crate::location::{CloudLocation, DnsZone, RegionalSubnet, ZoneSize};
 use crate::manifest::Field;
-use crate::manifest::readers::{agents, check_word, parse_url};
+use crate::manifest::readers::{agents, check_choice, parse_url};
 use crate::names::check_dns_name;
 use crate::network::PodNetwork;
 use crate::platform::inputs::resolve_image;
@@ -19,75 +19,81 @@ use crate::platform::regional::{self, plain_name};
 use crate::platform::{Inputs, Platform, PlatformSettings, Resolved};
 
 const REGISTRIES: [&str; 3] = ["*.pkg.dev", "gcr.io", "*.gcr.io"];
-/// Up to so many nodes, a control plane has so many processors. These and the disks' sizes follow Kubernetes' own scripts.
-const PROCESSORS: [(u32, u32); 5] = [(10, 2), (50, 4), (100, 8), (500, 16), (u32::MAX, 32)];
-/// Up to so many nodes, a control plane's root disk and each etcd disk have these sizes, in GiB.
-const SIZES: [(u32, [u32; 2]); 3] = [(500, [64, 20]), (3000, [100, 100]), (u32::MAX, [500, 200])];
+/// Each entry has a maximum number of nodes, and the vCPUs that a control plane gets up to that
+/// size. These and the disk sizes follow Kubernetes' own scripts for GCE.
+const CONTROL_PLANE_CPUS: [(u32, u32); 5] = [(10, 2), (50, 4), (100, 8), (500, 16), (u32::MAX, 32)];
+/// Each entry has a maximum number of nodes, and the sizes in GiB of a control plane's root disk
+/// and of an etcd disk.
+const DISK_SIZES: [(u32, [u32; 2]); 3] =
+    [(500, [64, 20]), (3000, [100, 100]), (u32::MAX, [500, 200])];
 /// Google's limit for the managed instance group of one zone.
 const MAX_MACHINES: u32 = 2000;
-/// What a machine's name, of 63 characters, leaves for its group's.
-const LONGEST_NAME: usize = 48;
+/// A machine's name has at most 63 characters, which leaves this many for the name of its group.
+const MAX_GROUP_NAME: usize = 48;
 /// An instance takes 64 labels, and Windlass sets up to 8.
 const MAX_LABELS: usize = 56;
 
-fn by_nodes<T: Copy>(table: &[(u32, T)], nodes: u32) -> T {
-    table[table.partition_point(|(most, _)| *most < nodes)].1
+fn for_node_count<T: Copy>(table: &[(u32, T)], nodes: u32) -> T {
+    table[table.partition_point(|(max_nodes, _)| *max_nodes < nodes)].1
 }
 
 pub(super) fn resolve(
     inputs: &Inputs,
     groups: &mut [(Group, Field)],
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Option<Resolved> {
     let spec = inputs.root.get("spec");
-    let (mut location, subnets) = google::resolve_location(inputs, found);
+    let (mut location, subnets) = google::resolve_location(inputs, diagnostics);
     if inputs.running.is_none() {
         location.image = catalog::default_image(Platform::Gce);
     }
     location.max_nodes = location.max_nodes.max(inputs.max_nodes);
     let endpoint = spec
         .get("cloudConfig.gceAPIEndpoint")
-        .parse_with(found, parse_url);
+        .parse_with(diagnostics, parse_url);
     location.endpoint = endpoint.map(|url| format!("{}/", url.trim_end_matches('/')));
     let machine_groups: Vec<MachineGroup> = groups
         .iter_mut()
         .filter_map(|(group, group_spec)| {
-            machine_group(group, [group_spec, &spec], &subnets, &location, found)
+            machine_group(group, [group_spec, &spec], &subnets, &location, diagnostics)
         })
         .collect();
-    check_room(inputs, &subnets, &machine_groups, found);
-    check_disks(&spec, &machine_groups, found);
-    ["kubernetesApiAccess", "sshAccess", "nodePortAccess"]
-        .iter()
-        .for_each(|name| regional::check_ranges(&spec.get(name), found));
-    google::check_labels(&spec.get("cloudLabels"), found);
+    check_subnet_sizes(inputs, &subnets, &machine_groups, diagnostics);
+    check_disks(&spec, &machine_groups, diagnostics);
+    for name in ["kubernetesApiAccess", "sshAccess", "nodePortAccess"] {
+        regional::check_ranges(&spec.get(name), diagnostics);
+    }
+    google::check_labels(&spec.get("cloudLabels"), diagnostics);
 
     let account = spec.get("cloudConfig.gceServiceAccount");
-    match account.word() {
+    match account.nonempty_text() {
         Some(text) if text != "default" && !text.contains('@') => {
-            account.invalid(found, "it is an address, or `default`");
+            account.invalid(
+                diagnostics,
+                "it must be a service account's email address, or `default`",
+            );
         }
         Some(_) => {
             let message = "with one service account for all machines, every worker can read the cluster's keys".into();
-            account
-                .report(found, Code::Risky, message)
-                .hint("remove it, and each role gets its own");
+            account.report(diagnostics, Code::Risky, message).hint(
+                "remove it, so that control planes and workers get separate service accounts",
+            );
         }
         None => {}
     }
     let load_balancer = spec.get("api.loadBalancer");
-    check_word(&load_balancer.get("type"), "Public Internal", found);
+    check_choice(&load_balancer.get("type"), "Public Internal", diagnostics);
     for (field, cause) in [
-        (spec.get("api.dns"), "the API is behind a balancer"),
+        (spec.get("api.dns"), "the API is behind a load balancer"),
         (
             load_balancer.get("subnets"),
-            "the balancer is in the control planes' subnet",
+            "the load balancer is in the control planes' subnet",
         ),
     ] {
         if field.is_set() {
             field
                 .report(
-                    found,
+                    diagnostics,
                     Code::NoEffect,
                     format!("{} has no effect: on GCE {cause}", field.path),
                 )
@@ -96,10 +102,10 @@ pub(super) fn resolve(
     }
     let settings = Gce {
         has_internal_load_balancer: load_balancer.get("type").text().as_deref() == Some("Internal"),
-        api_name: dns(inputs.root, &mut location, found),
-        agents: agents(&spec, found),
-        service_account: account.word(),
-        etcd_size: by_nodes(&SIZES, location.max_nodes)[1],
+        api_name: dns(inputs.root, &mut location, diagnostics),
+        agents: agents(&spec, diagnostics),
+        service_account: account.nonempty_text(),
+        etcd_size: for_node_count(&DISK_SIZES, location.max_nodes)[1],
         groups: machine_groups,
         location,
         subnets,
@@ -111,18 +117,22 @@ pub(super) fn resolve(
     })
 }
 
-/// Sets the zone, and returns the API's name.
-fn dns(root: &Field, location: &mut CloudLocation, found: &mut Diagnostics) -> Option<String> {
+/// Sets the cluster's DNS zone, and returns the API's DNS name.
+fn dns(
+    root: &Field,
+    location: &mut CloudLocation,
+    diagnostics: &mut Diagnostics,
+) -> Option<String> {
     let name = root.get("metadata.name").text()?;
     let kind = root.get("spec.topology.dns.type");
     let zone = root.get("spec.dnsZone");
     let public = root.get("spec.masterPublicName");
-    check_word(&kind, "Public Private None", found);
+    check_choice(&kind, "Public Private None", diagnostics);
     let parent = name
         .split_once('.')
         .map(|(_, parent)| parent.to_owned())
         .filter(|parent| !format!(".{parent}").ends_with(".k8s.local"));
-    let named = zone.parse_with(found, |text| {
+    let named = zone.parse_with(diagnostics, |text| {
         check_dns_name(text.trim_end_matches('.'), 253)
             .map(|()| text.trim_end_matches('.').to_owned())
     });
@@ -133,12 +143,11 @@ fn dns(root: &Field, location: &mut CloudLocation, found: &mut Diagnostics) -> O
         name,
         is_private: kind.text().as_deref() == Some("Private"),
     });
-    if let Some(field) = [&zone, &kind]
-        .into_iter()
-        .find(|field| location.dns.is_none() && field.word().is_some_and(|word| word != "None"))
-    {
+    if let Some(field) = [&zone, &kind].into_iter().find(|field| {
+        location.dns.is_none() && field.nonempty_text().is_some_and(|word| word != "None")
+    }) {
         field.report(
-            found,
+            diagnostics,
             Code::NoEffect,
             format!(
                 "{} has no effect: this cluster gets no DNS record",
@@ -146,7 +155,7 @@ fn dns(root: &Field, location: &mut CloudLocation, found: &mut Diagnostics) -> O
             ),
         );
     }
-    let given = public.parse_with(found, |text| {
+    let given = public.parse_with(diagnostics, |text| {
         check_dns_name(text, 253).map(|()| text.to_owned())
     });
     // kOps writes the default name out, even where nothing resolves it.
@@ -158,89 +167,102 @@ fn dns(root: &Field, location: &mut CloudLocation, found: &mut Diagnostics) -> O
     }
 }
 
-/// `specs` are the group's and the cluster's.
+/// Resolves one group. `specs` has the `spec` of the group and that of the cluster.
 fn machine_group(
     group: &mut Group,
     specs: [&Field; 2],
     subnets: &[RegionalSubnet],
     location: &CloudLocation,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Option<MachineGroup> {
     let [spec, cluster] = specs;
     let is_worker = group.role == Role::Node;
-    if let Err(cause) = plain_name(&group.name, LONGEST_NAME) {
-        spec.report(found, Code::Invalid, format!("on GCE, the name {cause}"));
+    if let Err(cause) = plain_name(&group.name, MAX_GROUP_NAME) {
+        spec.report(
+            diagnostics,
+            Code::Invalid,
+            format!("on GCE, the name {cause}"),
+        );
     }
-    let zones = google::zones_of(&spec.get("zones"), group.role, &location.region, found);
+    let zones = google::zones_of(
+        &spec.get("zones"),
+        group.role,
+        &location.region,
+        diagnostics,
+    );
     let zone_sizes = ZoneSize::divide(&zones, group.size, group.max_size);
     if !is_worker && (group.size, group.max_size, zones.len()) != (1, 1, 1) {
         spec.get(if zones.len() > 1 { "zones" } else { "minSize" })
             .invalid(
-                found,
-                "a control plane belongs to the zone of its etcd disk, so its group has size 1 and one zone",
+                diagnostics,
+                "a control-plane group must have size 1 and one zone, because each control plane is tied to the zone of its etcd disk",
             )
-            .hint("make a group for each control plane");
+            .hint("create one group for each control plane");
     } else if zone_sizes[0].max_size > MAX_MACHINES {
         spec.get("zones")
             .invalid(
-                found,
-                format!("a group has at most {MAX_MACHINES} machines in a zone"),
+                diagnostics,
+                format!("a group may have at most {MAX_MACHINES} machines in a zone"),
             )
-            .hint("add zones, or groups");
+            .hint("add more zones, or split the group");
     }
     let default = if is_worker {
         "e2-medium".into()
     } else {
-        format!("e2-standard-{}", by_nodes(&PROCESSORS, location.max_nodes))
+        format!(
+            "e2-standard-{}",
+            for_node_count(&CONTROL_PLANE_CPUS, location.max_nodes)
+        )
     };
     let machine_type = spec
         .get("machineType")
-        .parse_with(found, |text| plain_name(text, 63))
+        .parse_with(diagnostics, |text| plain_name(text, 63))
         .unwrap_or(default);
     let architecture = architecture_of(&machine_type);
     let image = spec.get("image");
     let name = resolve_image(
         &image,
-        &image.word().unwrap_or(location.image.clone()),
+        &image.nonempty_text().unwrap_or(location.image.clone()),
         Platform::Gce,
         &machine_type,
         architecture,
-        found,
+        diagnostics,
     );
     if !matches!(
         name.split('/').collect::<Vec<_>>()[..],
         [_, _] | [_, "family", _]
     ) {
         image.invalid_with(
-            found,
-            format!("{name:?} is not PROJECT/NAME, PROJECT/family/NAME or a name of the catalog"),
-            "`windlass get versions` lists those",
+            diagnostics,
+            format!("{name:?} is not PROJECT/NAME, PROJECT/family/NAME or an image name from the catalog"),
+            "`windlass get versions` lists the catalog's images",
         );
     } else if name.starts_with("cos-cloud/")
         && architecture == Architecture::Arm64
         && !name.contains("arm64")
     {
         image.invalid(
-            found,
+            diagnostics,
             format!("the image is for amd64, and {machine_type} is arm64"),
         );
     }
-    check_word(&spec.get("gcpProvisioningModel"), "STANDARD SPOT", found);
-    google::check_labels(&spec.get("cloudLabels"), found);
-    check_label_count(specs, &group.name, found);
-    spec.get("guestAccelerators")
-        .items()
-        .iter()
-        .for_each(|accelerator| {
-            accelerator.require(&["acceleratorType", "acceleratorCount"], found)
-        });
+    check_choice(
+        &spec.get("gcpProvisioningModel"),
+        "STANDARD SPOT",
+        diagnostics,
+    );
+    google::check_labels(&spec.get("cloudLabels"), diagnostics);
+    check_label_count(specs, &group.name, diagnostics);
+    for accelerator in spec.get("guestAccelerators").items() {
+        accelerator.require(&["acceleratorType", "acceleratorCount"], diagnostics);
+    }
     if spec
         .get("localSSDs")
         .count()
         .is_some_and(|count| count > 32)
     {
         spec.get("localSSDs")
-            .invalid(found, "no machine takes more than 32");
+            .invalid(diagnostics, "a machine can have at most 32 local SSDs");
     }
     let default = if needs_hyperdisk(&machine_type) {
         "hyperdisk-balanced"
@@ -250,12 +272,15 @@ fn machine_group(
     let root_type = disk_type(
         ["rootVolumeType", "rootVolumeIops", "rootVolumeThroughput"].map(|name| spec.get(name)),
         default,
-        found,
+        diagnostics,
     );
-    let subnet = regional::subnet_of(&spec.get("subnets"), subnets, found)?.clone();
+    let subnet = regional::subnet_of(&spec.get("subnets"), subnets, diagnostics)?.clone();
     if subnet.is_private && spec.get("associatePublicIp").flag() == Some(true) {
         spec.get("associatePublicIp")
-            .invalid(found, "the group's subnet is private")
+            .invalid(
+                diagnostics,
+                "machines in a private subnet can't have public addresses",
+            )
             .hint("remove it");
     }
     let machine_group = MachineGroup {
@@ -264,9 +289,9 @@ fn machine_group(
         root_size: spec.get("rootVolumeSize").count().unwrap_or(if is_worker {
             128
         } else {
-            by_nodes(&SIZES, location.max_nodes)[0]
+            for_node_count(&DISK_SIZES, location.max_nodes)[0]
         }),
-        spec: spec.normal("InstanceGroup"),
+        spec: spec.normalized("InstanceGroup"),
         image: name,
         zone_sizes,
         machine_type,
@@ -279,49 +304,55 @@ fn machine_group(
         group.settings.cloud_registries = REGISTRIES.map(String::from).into();
     }
     if machine_group.is_container_optimized() {
-        fit_to_container_optimized_os(group, specs, found);
+        fit_to_container_optimized_os(group, specs, diagnostics);
     }
     Some(machine_group)
 }
 
-/// `specs` are the group's and the cluster's, whose labels its machines get together.
-fn check_label_count(specs: [&Field; 2], group: &str, found: &mut Diagnostics) {
-    let [of_group, of_cluster] = specs.map(|spec| spec.get("cloudLabels"));
+/// Machines get the labels of both their group and the cluster, so the limit applies to the two
+/// together.
+fn check_label_count(specs: [&Field; 2], group: &str, diagnostics: &mut Diagnostics) {
+    let [group_labels, cluster_labels] = specs.map(|spec| spec.get("cloudLabels"));
     let mut keys = BTreeSet::new();
-    for labels in [&of_group, &of_cluster] {
+    for labels in [&group_labels, &cluster_labels] {
         keys.extend(labels.entries().iter().map(|(key, _)| key.to_lowercase()));
     }
     if keys.len() > MAX_LABELS {
-        let field = if of_group.is_set() {
-            of_group
+        let field = if group_labels.is_set() {
+            group_labels
         } else {
-            of_cluster
+            cluster_labels
         };
         field
             .invalid(
-                found,
+                diagnostics,
                 format!(
-                    "the machines of group {group} would get {} labels, and have room for {MAX_LABELS}",
+                    "the machines of group {group} would get {} labels, but the limit is {MAX_LABELS}",
                     keys.len()
                 ),
             )
-            .hint("remove some");
+            .hint("remove some cloudLabels from the group or from the cluster");
     }
 }
 
-/// Container-Optimized OS has a read-only root, no package manager, a containerd of its own, and perhaps no `nft`.
-fn fit_to_container_optimized_os(group: &mut Group, specs: [&Field; 2], found: &mut Diagnostics) {
+/// Container-Optimized OS has a read-only root, no package manager, a containerd of its own, and
+/// perhaps no `nft`.
+fn fit_to_container_optimized_os(
+    group: &mut Group,
+    specs: [&Field; 2],
+    diagnostics: &mut Diagnostics,
+) {
     let fields = ["packages", "updatePolicy"]
         .into_iter()
         .flat_map(|name| specs.map(|spec| spec.get(name)));
     for field in fields.filter(|field| {
-        field.word().is_some_and(|word| word != "external") || !field.items().is_empty()
+        field.nonempty_text().is_some_and(|word| word != "external") || !field.items().is_empty()
     }) {
         field
             .invalid(
-                found,
+                diagnostics,
                 format!(
-                    "group {} runs Container-Optimized OS, which has no packages",
+                    "group {} runs Container-Optimized OS, which has no package manager",
                     group.name
                 ),
             )
@@ -333,10 +364,10 @@ fn fit_to_container_optimized_os(group: &mut Group, specs: [&Field; 2], found: &
         .filter(|field| field.is_set())
     {
         field.report(
-            found,
+            diagnostics,
             Code::NoEffect,
             format!(
-                "{} has no effect on group {}, whose image has its own",
+                "{} has no effect on group {}, whose image comes with its own containerd and runc",
                 field.path, group.name
             ),
         );
@@ -345,7 +376,8 @@ fn fit_to_container_optimized_os(group: &mut Group, specs: [&Field; 2], found: &
     settings.containerd.is_of_image = true;
     settings.update_policy = None;
     if group.architecture == Some(Architecture::Arm64) {
-        // On arm64 the built-in pause image is made from a Debian package, which this system does not have.
+        // On arm64 the built-in pause image is made from a Debian package, which this system does
+        // not have.
         settings
             .containerd
             .sandbox_image
@@ -369,35 +401,39 @@ fn fit_to_container_optimized_os(group: &mut Group, specs: [&Field; 2], found: &
     }
 }
 
-fn check_room(
+/// Checks that each subnet has enough addresses for its groups.
+fn check_subnet_sizes(
     inputs: &Inputs,
     subnets: &[RegionalSubnet],
     machine_groups: &[MachineGroup],
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
     let list = inputs.root.get("spec.subnets");
     if inputs.network.provider == PodNetwork::Gce && subnets.len() > 1 {
-        list.invalid(found, "the pods' alias ranges belong to one subnet")
-            .hint("keep one, or use another pod network");
+        list.invalid(
+            diagnostics,
+            "networking.gce supports only one subnet, which holds the pods' alias IP ranges",
+        )
+        .hint("keep one subnet, or use another pod network");
     }
     for (subnet, range) in subnets
         .iter()
         .filter_map(|subnet| Some((subnet, subnet.range?)))
     {
-        let most: u64 = machine_groups
+        let max_nodes: u64 = machine_groups
             .iter()
             .filter(|machine_group| machine_group.subnet == *subnet)
             .flat_map(|machine_group| &machine_group.zone_sizes)
             .map(|zone| u64::from(zone.max_size))
             .sum();
-        // Google keeps four addresses.
-        let room = (1u64 << (32 - range.prefix_len())).saturating_sub(4);
-        if most > room {
+        // Google reserves four addresses in every subnet.
+        let capacity = (1u64 << (32 - range.prefix_len())).saturating_sub(4);
+        if max_nodes > capacity {
             list.invalid(
-                found,
-                format!("{range} fits {room} nodes, and its groups have up to {most}"),
+                diagnostics,
+                format!("{range} fits {capacity} nodes, and its groups have up to {max_nodes}"),
             )
-            .hint("give it a larger cidr that holds this one");
+            .hint("give the subnet a larger cidr that contains the current one");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What the manifest says about Google Compute Engine.
+//! The resolved settings of a cluster on GCE. The GCE provider turns them into resources.
 
 use std::collections::BTreeMap;
 
@@ -17,10 +17,10 @@ pub struct Gce {
     /// The API's DNS name, if Windlass or the operator keeps a record for it.
     pub api_name: Option<String>,
     pub groups: Vec<MachineGroup>,
-    /// The agents that machines get in place of this binary.
+    /// The agent binaries that machines download instead of a copy of the running binary.
     pub agents: BTreeMap<Architecture, Download>,
     pub ssh_keys: Vec<String>,
-    /// A service account of the operator's, which all machines then use.
+    /// An existing service account that all machines use, if the manifest names one.
     pub service_account: Option<String>,
     /// The size of an etcd disk in GiB, unless its member gives another.
     pub etcd_size: u32,
@@ -39,7 +39,7 @@ pub struct MachineGroup {
     pub subnet: RegionalSubnet,
     pub root_size: u32,
     pub root_type: String,
-    /// The group's `spec`, with each value in its one proper form.
+    /// The group's `spec`, with normalized values.
     pub spec: Value,
 }
 

@@ -11,7 +11,7 @@ use crate::network::{ALL_ADDRESSES, PodNetwork};
 
 pub(super) static DEFINITION: Definition = managed::definition(
     "GKE",
-    |inputs, groups, found| Some(SERVICE.resolve(inputs, groups, found)),
+    |inputs, groups, diagnostics| Some(SERVICE.resolve(inputs, groups, diagnostics)),
     NetworkRules {
         default_node_range: ALL_ADDRESSES,
         default_pod_network: PodNetwork::Cni,
@@ -39,21 +39,24 @@ fn check_location(flags: &CloudShape) -> Result<(), &'static str> {
     Ok(())
 }
 
-fn read_network(inputs: &Inputs, cluster: &mut Managed, found: &mut Diagnostics) {
-    (cluster.location, cluster.subnets) = google::resolve_location(inputs, found);
-    google::check_labels(&inputs.root.get("spec.cloudLabels"), found);
-    managed::refuse_second_subnet(Platform::Gke, inputs, found);
+fn read_network(inputs: &Inputs, cluster: &mut Managed, diagnostics: &mut Diagnostics) {
+    (cluster.location, cluster.subnets) = google::resolve_location(inputs, diagnostics);
+    google::check_labels(&inputs.root.get("spec.cloudLabels"), diagnostics);
+    managed::refuse_second_subnet(Platform::Gke, inputs, diagnostics);
 }
 
-fn read_machines(spec: &Field, cluster: &Managed, found: &mut Diagnostics) -> Machines {
-    let machine_type = spec.get("machineType").word().unwrap_or("e2-medium".into());
+fn read_machines(spec: &Field, cluster: &Managed, diagnostics: &mut Diagnostics) -> Machines {
+    let machine_type = spec
+        .get("machineType")
+        .nonempty_text()
+        .unwrap_or("e2-medium".into());
     let zones = google::zones_of(
         &spec.get("zones"),
         Role::Node,
         &cluster.location.region,
-        found,
+        diagnostics,
     );
-    regional::subnet_of(&spec.get("subnets"), &cluster.subnets, found);
+    regional::subnet_of(&spec.get("subnets"), &cluster.subnets, diagnostics);
     Machines {
         architecture: google::architecture_of(&machine_type),
         machine_type,

@@ -43,11 +43,15 @@ pub struct Local {
     pub api_port: Option<u16>,
 }
 
-fn resolve(inputs: &Inputs, _: &mut [(Group, Field)], found: &mut Diagnostics) -> Option<Resolved> {
+fn resolve(
+    inputs: &Inputs,
+    _: &mut [(Group, Field)],
+    diagnostics: &mut Diagnostics,
+) -> Option<Resolved> {
     let section = inputs.root.get("spec.local");
     let settings = Local {
         isolated: section.get("isolated").flag().unwrap_or(false),
-        api_port: port(&section.get("apiPort"), found),
+        api_port: port(&section.get("apiPort"), diagnostics),
     };
     Some(Resolved {
         settings: PlatformSettings::Local(settings),

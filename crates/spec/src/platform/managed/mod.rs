@@ -10,7 +10,8 @@ use super::{MachineKind, PlatformTraits};
 pub(super) use resolve::{Machines, Service, is_private, range_in, refuse_second_subnet};
 pub use settings::{EksAddons, GROUP_LABEL, Managed, Pool};
 
-/// The definition of a managed service. Its clusters have no agents, keys or addons of Windlass's.
+/// The definition of a managed service. Windlass runs no agents, holds no keys and installs no Helm
+/// releases in its clusters.
 pub(super) const fn definition(
     title: &'static str,
     resolve: Resolver,

@@ -1,4 +1,5 @@
-//! The fields of a cluster that its cloud runs. The field check has refused all others.
+//! Resolves the fields of a managed cluster. `check_fields` has already refused the fields that
+//! don't apply to one.
 
 use std::collections::BTreeMap;
 
@@ -12,16 +13,16 @@ use crate::manifest::Field;
 use crate::platform::regional::{self, plain_name};
 use crate::platform::{Inputs, Platform, PlatformSettings, Resolved};
 
-/// No cloud lets a pool set a label of these.
-const RESERVED: [&str; 5] = [
+/// A node pool may not set a label whose key contains one of these.
+const RESERVED_LABELS: [&str; 5] = [
     "kubernetes.io/",
     "k8s.io/",
     "eks.amazonaws.com/",
     "kubernetes.azure.com/",
     GROUP_LABEL,
 ];
-/// No connection to a public endpoint comes from these.
-const PRIVATE: [&str; 6] = [
+/// A connection to a public endpoint never comes from these ranges.
+const PRIVATE_RANGES: [&str; 6] = [
     "10.0.0.0/8",
     "100.64.0.0/10",
     "127.0.0.0/8",
@@ -35,7 +36,8 @@ pub(crate) struct Service {
     pub platform: Platform,
     /// Fills in the cluster's location and subnets. The location starts as the lockfile has it.
     pub read_network: fn(&Inputs, &mut Managed, &mut Diagnostics),
-    /// Checks `kubernetesApiAccess`, if that restricts the API. A fault is reported with the given code.
+    /// Checks `kubernetesApiAccess`, if that restricts the API. A problem is reported with the
+    /// given code.
     pub check_api_access: fn(&Field, &Managed, Code, &mut Diagnostics),
     /// Reads a group's `spec`.
     pub read_machines: fn(&Field, &Managed, &mut Diagnostics) -> Machines,
@@ -53,17 +55,17 @@ impl Service {
         &self,
         inputs: &Inputs,
         groups: &[(Group, Field)],
-        found: &mut Diagnostics,
+        diagnostics: &mut Diagnostics,
     ) -> Resolved {
         let mut cluster = Managed {
             location: inputs.running.cloned().unwrap_or_default(),
             ..Managed::default()
         };
-        (self.read_network)(inputs, &mut cluster, found);
-        cluster.api_access = api_access(self, inputs, &cluster, found);
+        (self.read_network)(inputs, &mut cluster, diagnostics);
+        cluster.api_access = api_access(self, inputs, &cluster, diagnostics);
         cluster.pools = groups
             .iter()
-            .map(|(group, spec)| pool(self, group, spec, &cluster, found))
+            .map(|(group, spec)| pool(self, group, spec, &cluster, diagnostics))
             .collect();
         Resolved {
             settings: PlatformSettings::Managed(cluster),
@@ -72,10 +74,17 @@ impl Service {
     }
 }
 
-pub(crate) fn refuse_second_subnet(platform: Platform, inputs: &Inputs, found: &mut Diagnostics) {
+pub(crate) fn refuse_second_subnet(
+    platform: Platform,
+    inputs: &Inputs,
+    diagnostics: &mut Diagnostics,
+) {
     if let Some(second) = inputs.root.get("spec.subnets").items().get(1) {
         second
-            .invalid(found, format!("a cluster on {platform} has one subnet"))
+            .invalid(
+                diagnostics,
+                format!("a cluster on {platform} can have only one subnet"),
+            )
             .hint("remove it");
     }
 }
@@ -85,7 +94,7 @@ pub(crate) fn range_in(field: &Field) -> Option<Ipv4Net> {
 }
 
 pub(crate) fn is_private(range: Ipv4Net) -> bool {
-    PRIVATE.iter().any(|private| {
+    PRIVATE_RANGES.iter().any(|private| {
         private
             .parse::<Ipv4Net>()
             .is_ok_and(|private| private.contains(&range))
@@ -97,18 +106,18 @@ fn api_access(
     service: &Service,
     inputs: &Inputs,
     cluster: &Managed,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Vec<Ipv4Net> {
     let platform = service.platform;
     let list = inputs.root.get("spec.kubernetesApiAccess");
-    regional::check_ranges(&list, found);
+    regional::check_ranges(&list, diagnostics);
     for item in list
         .items()
         .iter()
         .filter(|item| item.text().is_some_and(|text| text.contains(':')))
     {
         item.report(
-            found,
+            diagnostics,
             Code::Unsupported,
             format!(
                 "{}: the API on {platform} has only an IPv4 address",
@@ -132,10 +141,10 @@ fn api_access(
             "{} has only private ranges, and Windlass reaches the API at its public address",
             list.path
         );
-        list.report(found, code, message)
+        list.report(diagnostics, code, message)
             .hint("add the public address from which you connect, as a /32");
     }
-    (service.check_api_access)(&list, cluster, code, found);
+    (service.check_api_access)(&list, cluster, code, diagnostics);
     ranges
 }
 
@@ -144,13 +153,13 @@ fn pool(
     group: &Group,
     spec: &Field,
     cluster: &Managed,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Pool {
     let platform = service.platform;
     if group.role == Role::ControlPlane {
         spec.get("role")
             .report(
-                found,
+                diagnostics,
                 Code::Unsupported,
                 format!("{platform} runs the control plane itself"),
             )
@@ -158,18 +167,26 @@ fn pool(
     }
     if let Err(cause) = plain_name(&group.name, 56) {
         spec.report(
-            found,
+            diagnostics,
             Code::Invalid,
             format!("on {platform}, the name {cause}"),
         );
     }
-    let machines = (service.read_machines)(spec, cluster, found);
+    let machines = (service.read_machines)(spec, cluster, diagnostics);
     let mut labels = BTreeMap::from([(GROUP_LABEL.to_owned(), group.name.clone())]);
     for (key, value) in spec.get("nodeLabels").entries() {
-        if RESERVED.iter().any(|reserved| key.contains(reserved)) {
+        if RESERVED_LABELS
+            .iter()
+            .any(|reserved| key.contains(reserved))
+        {
             value
-                .invalid(found, format!("{platform} lets no pool set this label"))
-                .hint(format!("each node has {GROUP_LABEL}"));
+                .invalid(
+                    diagnostics,
+                    format!("{platform} does not allow a node pool to set this label"),
+                )
+                .hint(format!(
+                    "remove it; to select a group's nodes, use the label {GROUP_LABEL}"
+                ));
         }
         labels.insert(key.clone(), value.text().unwrap_or_default());
     }
@@ -182,6 +199,6 @@ fn pool(
         zones_or_subnets: machines.zones_or_subnets,
         labels,
         taints: group.taints.clone(),
-        spec: spec.normal("InstanceGroup"),
+        spec: spec.normalized("InstanceGroup"),
     }
 }

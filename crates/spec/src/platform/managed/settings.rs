@@ -1,4 +1,4 @@
-//! What the manifest says about a cluster that its cloud runs.
+//! The resolved settings of a managed cluster, which EKS, GKE or AKS runs.
 
 use std::collections::BTreeMap;
 
@@ -34,10 +34,12 @@ pub struct EksAddons {
     pub kube_proxy: bool,
     pub core_dns: bool,
     pub ebs_csi_driver: bool,
-    /// The fields of the add-ons that EKS installed with an older cluster, and that nobody is known to upgrade.
+    /// The fields of the add-ons that EKS installed with an older cluster, and that nobody is known
+    /// to upgrade.
     pub undecided: Vec<String>,
 }
 
+/// A node pool, which is what an instance group becomes in a managed cluster.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Pool {
     pub name: String,
@@ -45,11 +47,11 @@ pub struct Pool {
     pub max_size: u32,
     pub machine_type: String,
     pub architecture: Architecture,
-    /// Its zones or, on EKS, its subnets' names.
+    /// The pool's zones or, on EKS, the names of its subnets.
     pub zones_or_subnets: Vec<String>,
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
-    /// The group's `spec`, with each value in its one proper form.
+    /// The group's `spec`, with normalized values.
     pub spec: Value,
 }
 

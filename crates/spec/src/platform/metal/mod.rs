@@ -40,7 +40,7 @@ pub struct Metal {
     /// The address of a load balancer that the operator runs in front of the API.
     pub api_address: Option<String>,
     pub api_port: Option<u16>,
-    /// The agents that hosts get in place of this binary.
+    /// The agent binaries that hosts download instead of a copy of the running binary.
     pub agents: BTreeMap<Architecture, Download>,
 }
 

@@ -1,4 +1,4 @@
-//! The hosts of a cluster's groups.
+//! Resolves and checks the hosts that the groups of a `metal` cluster list.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -13,30 +13,31 @@ use crate::manifest::readers::{agents, port};
 use crate::names::check_dns_name;
 use crate::platform::{Inputs, PlatformSettings, Resolved};
 
-/// A node's certificate has its name, and must not pass for another server's.
+/// A node's certificate contains its name, so the name must not be one that another server could
+/// have.
 fn node_name(text: &str) -> Result<String, String> {
     check_dns_name(text, 63).map_err(|error| error.0)?;
     if text.contains('.') || ["kubernetes", "localhost"].contains(&text) {
         return Err(format!(
-            "{text:?} can't be a node's name; give a plain one, and put this into `address`"
+            "{text:?} can't be a node's name; choose a name without dots that is not `kubernetes` or `localhost`, and put the host name in `address`"
         ));
     }
     Ok(text.into())
 }
 
-fn host(item: &Field, found: &mut Diagnostics) -> Option<Host> {
+fn host(item: &Field, diagnostics: &mut Diagnostics) -> Option<Host> {
     let name = item
         .get("name")
-        .required(found)
-        .parse_with(found, node_name);
+        .required(diagnostics)
+        .parse_with(diagnostics, node_name);
     let [address, user] =
-        ["address", "user"].map(|key| item.get(key).parse_with(found, Login::check_word));
+        ["address", "user"].map(|key| item.get(key).parse_with(diagnostics, Login::check_word));
     let private = |text: &str| {
         text.parse::<Ipv4Addr>()
             .map_err(|_| format!("{text:?} is not an IPv4 address"))
     };
-    let port = port(&item.get("port"), found);
-    let private_address = item.get("privateAddress").parse_with(found, private);
+    let port = port(&item.get("port"), diagnostics);
+    let private_address = item.get("privateAddress").parse_with(diagnostics, private);
     let login = Login {
         address: address.or(name.clone())?,
         user,
@@ -49,19 +50,24 @@ fn host(item: &Field, found: &mut Diagnostics) -> Option<Host> {
     })
 }
 
-/// A group that lists its hosts has as many instances.
-pub(crate) fn list_hosts(group: &mut Group, spec: &Field, found: &mut Diagnostics) {
+/// Reads a group's hosts, whose number is the group's size.
+pub(crate) fn list_hosts(group: &mut Group, spec: &Field, diagnostics: &mut Diagnostics) {
     let hosts: Vec<Host> = spec
         .get("hosts")
         .items()
         .iter()
-        .filter_map(|item| host(item, found))
+        .filter_map(|item| host(item, diagnostics))
         .collect();
     let count = spec.get("hosts").items().len() as u32;
     for field in ["minSize", "maxSize"].map(|name| spec.get(name)) {
         if field.count().is_some_and(|size| size != count) {
             field
-                .invalid(found, format!("the group lists {count} hosts"))
+                .invalid(
+                    diagnostics,
+                    format!(
+                        "it must equal the number of hosts that the group lists, which is {count}"
+                    ),
+                )
                 .hint("remove it");
         }
     }
@@ -73,16 +79,18 @@ pub(crate) fn list_hosts(group: &mut Group, spec: &Field, found: &mut Diagnostic
 pub(super) fn resolve(
     inputs: &Inputs,
     groups: &mut [(Group, Field)],
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Option<Resolved> {
     let spec = inputs.root.get("spec");
     let section = spec.get("metal");
-    let ssh_user = section.get("sshUser").parse_with(found, Login::check_word);
-    let ssh_port = port(&section.get("sshPort"), found);
+    let ssh_user = section
+        .get("sshUser")
+        .parse_with(diagnostics, Login::check_word);
+    let ssh_port = port(&section.get("sshPort"), diagnostics);
     let mut seen = SeenHosts::default();
     for (group, group_spec) in groups {
         if group.hosts.is_none() {
-            group_spec.get("hosts").required(found);
+            group_spec.get("hosts").required(diagnostics);
         }
         let architecture = |text: &str| {
             serde_json::from_value::<Architecture>(text.into())
@@ -90,8 +98,8 @@ pub(super) fn resolve(
         };
         group.architecture = group_spec
             .get("architecture")
-            .parse_with(found, architecture);
-        refuse_surge(group, [group_spec, &spec], found);
+            .parse_with(diagnostics, architecture);
+        refuse_surge(group, [group_spec, &spec], diagnostics);
         let items = group_spec.get("hosts").items();
         for host in group.hosts.iter_mut().flatten() {
             let Some(item) = items
@@ -102,21 +110,24 @@ pub(super) fn resolve(
             };
             host.login.user = host.login.user.take().or(ssh_user.clone());
             host.login.port = host.login.port.or(ssh_port);
-            seen.add(host, &group.name, item, found);
+            seen.add(host, &group.name, item, diagnostics);
             if let Some(address) = host.private_address
-                && let Err(cause) = inputs.network.admits(address)
+                && let Err(cause) = inputs.network.check_node_address(address)
             {
-                item.get("privateAddress").invalid(found, cause);
+                item.get("privateAddress").invalid(diagnostics, cause);
             }
         }
     }
     let address = |text: &str| check_dns_name(text, 253).map(|()| text.to_owned());
-    let api_address = section.get("apiAddress").parse_with(found, address);
-    let api_port = port(&section.get("apiPort"), found);
+    let api_address = section.get("apiAddress").parse_with(diagnostics, address);
+    let api_port = port(&section.get("apiPort"), diagnostics);
     if api_port.is_some() && !section.get("apiAddress").is_set() {
         section
             .get("apiPort")
-            .invalid(found, "it is a balancer's port, and apiAddress names none")
+            .invalid(
+                diagnostics,
+                "this is the port of your load balancer, but apiAddress is not set",
+            )
             .hint("add apiAddress");
     }
     Some(Resolved {
@@ -124,7 +135,7 @@ pub(super) fn resolve(
         settings: PlatformSettings::Metal(Metal {
             api_address,
             api_port,
-            agents: agents(&spec, found),
+            agents: agents(&spec, diagnostics),
         }),
     })
 }
@@ -135,7 +146,7 @@ struct SeenHosts(HashMap<(&'static str, String), String>);
 
 impl SeenHosts {
     /// Reports the first field in which `host` repeats an earlier one.
-    fn add(&mut self, host: &Host, group: &str, item: &Field, found: &mut Diagnostics) {
+    fn add(&mut self, host: &Host, group: &str, item: &Field, diagnostics: &mut Diagnostics) {
         let endpoint = Login {
             user: None,
             ..host.login.clone()
@@ -155,7 +166,7 @@ impl SeenHosts {
                 .insert((key, value), format!("{} of group {group}", host.name))
             {
                 item.get(key)
-                    .invalid(found, format!("host {other} has the same"))
+                    .invalid(diagnostics, format!("host {other} has the same {key}"))
                     .hint("list each host once");
                 return;
             }
@@ -163,19 +174,20 @@ impl SeenHosts {
     }
 }
 
-/// `specs` are the group's and the cluster's.
-fn refuse_surge(group: &Group, specs: [&Field; 2], found: &mut Diagnostics) {
+/// Hosts can't surge, because Windlass can't create more of them. `specs` has the `spec` of the
+/// group and that of the cluster.
+fn refuse_surge(group: &Group, specs: [&Field; 2], diagnostics: &mut Diagnostics) {
     if group.role == Role::Node && group.rolling_update.max_surge > 0 {
         let fields = ["maxSurge", "maxUnavailable"]
             .map(|name| specs.map(|spec| spec.get("rollingUpdate").get(name)));
         if let Some(field) = fields.as_flattened().iter().find(|field| field.is_set()) {
             let message = format!(
-                "{} calls for spare machines, and hosts are changed in place",
+                "{} needs surge nodes, but Windlass can't create hosts and updates them in place",
                 field.path
             );
             field
-                .report(found, Code::Invalid, message)
-                .hint("use only a maxUnavailable of 1 or more");
+                .report(diagnostics, Code::Invalid, message)
+                .hint("remove maxSurge, and set maxUnavailable to 1 or more");
         }
     }
 }

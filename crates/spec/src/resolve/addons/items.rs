@@ -1,4 +1,4 @@
-//! The items of `spec.addons`.
+//! Resolves the items of `spec.addons`, which add Helm releases or change built-in ones.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +13,7 @@ use crate::names::check_dns_name;
 use crate::network::{Network, PodNetwork};
 use crate::platform::Platform;
 
-/// Helm's limit.
+/// Helm's limit for the name of a release.
 const MAX_NAME: usize = 53;
 
 pub(super) fn resolve(
@@ -21,7 +21,7 @@ pub(super) fn resolve(
     enabled: &BTreeSet<&str>,
     network: &Network,
     cni: &Field,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> BTreeMap<String, AddonItem> {
     let mut items = BTreeMap::new();
     let mut fields = Vec::new();
@@ -32,8 +32,8 @@ pub(super) fn resolve(
     {
         let Some(name) = field
             .get("name")
-            .required(found)
-            .parse_with(found, |name| label(name, MAX_NAME))
+            .required(diagnostics)
+            .parse_with(diagnostics, |name| dns_label(name, MAX_NAME))
         else {
             continue;
         };
@@ -48,19 +48,22 @@ pub(super) fn resolve(
         {
             field
                 .get("name")
-                .invalid(found, format!("{name} is not switched on"))
-                .hint(format!("switch it on in spec.{section}"));
+                .invalid(
+                    diagnostics,
+                    format!("the built-in addon {name} is not enabled"),
+                )
+                .hint(format!("enable it in spec.{section}"));
         } else if items
             .insert(
                 name.clone(),
-                item(&field, enabled.contains(name.as_str()), found),
+                item(&field, enabled.contains(name.as_str()), diagnostics),
             )
             .is_some()
         {
             field
                 .get("name")
-                .invalid(found, format!("there is another item named {name}"))
-                .hint("join the two");
+                .invalid(diagnostics, format!("there is another item named {name}"))
+                .hint("merge the two items");
         }
         fields.push((name, field));
     }
@@ -69,28 +72,30 @@ pub(super) fn resolve(
             let text = other.text().unwrap_or_default();
             if !items.contains_key(&text) && !enabled.contains(text.as_str()) {
                 other
-                    .invalid(found, format!("the cluster has no release {text:?}"))
+                    .invalid(diagnostics, format!("the cluster has no release {text:?}"))
                     .hint("`windlass get addons` lists them");
             } else if comes_after(&items, &text, name, &mut BTreeSet::new()) {
                 other.invalid(
-                    found,
+                    diagnostics,
                     format!("{name} and {text} would wait for each other"),
                 );
             }
         }
     }
-    // A network that was refused counts as this one.
+    // An unsupported pod network also resolves to `Cni`. It already has an error, and needs no
+    // warning.
     if network.provider == PodNetwork::Cni
-        && !found.has_errors()
+        && !diagnostics.has_errors()
         && !items.values().any(|item| item.is_pod_network)
     {
-        let message = "no node is Ready, and `up` waits, until you install a pod network".into();
-        cni.report(found, Code::Risky, message)
-            .hint("add it to spec.addons, with podNetwork: true");
+        let message = "networking.cni installs no pod network, so no node becomes Ready and `windlass up` keeps waiting until you install one".into();
+        cni.report(diagnostics, Code::Risky, message)
+            .hint("add your pod network to spec.addons, with podNetwork: true");
     }
     items
 }
 
+/// Whether `name` is `other`, or waits for it through a chain of `after` fields.
 fn comes_after<'a>(
     items: &'a BTreeMap<String, AddonItem>,
     name: &'a str,
@@ -101,66 +106,68 @@ fn comes_after<'a>(
     name == other || (seen.insert(name) && before.any(|next| comes_after(items, next, other, seen)))
 }
 
-fn label(name: &str, most: usize) -> Result<String, String> {
-    check_dns_name(name, most).map_err(|error| error.to_string())?;
+fn dns_label(name: &str, max_length: usize) -> Result<String, String> {
+    check_dns_name(name, max_length).map_err(|error| error.to_string())?;
     if name.contains('.') {
-        Err("it can't have a dot".into())
+        Err("it must not contain a dot".into())
     } else {
         Ok(name.to_owned())
     }
 }
 
-fn item(field: &Field, is_built_in: bool, found: &mut Diagnostics) -> AddonItem {
+fn item(field: &Field, is_built_in: bool, diagnostics: &mut Diagnostics) -> AddonItem {
     let [content, repository, values, timeout] =
         ["content", "repository", "values", "timeout"].map(|key| field.get(key));
-    let (unfit, cause): (&[&str], _) = match (is_built_in, content.is_set()) {
+    let (inapplicable, cause): (&[&str], _) = match (is_built_in, content.is_set()) {
         (true, _) => {
             if repository.is_set() || field.get("chart").is_set() {
-                repository.required(found);
-                field.get("version").required(found);
+                repository.required(diagnostics);
+                field.get("version").required(diagnostics);
             }
             (
                 &["content", "namespace", "podNetwork"],
-                "a built-in addon can't have this",
+                "this field does not apply to a built-in addon",
             )
         }
         (false, true) => (
             &["repository", "chart", "version", "values", "image"],
-            "an item with content can't have this",
+            "this field does not apply to an item with `content`",
         ),
         (false, false) => {
-            repository.required(found);
-            field.get("version").required(found);
+            repository.required(diagnostics);
+            field.get("version").required(diagnostics);
             (
                 &["image"],
-                "Windlass does not know which value of your chart that is",
+                "Windlass does not know which of your chart's values sets its image; use `values`",
             )
         }
     };
-    unfit
+    for other in inapplicable
         .iter()
         .map(|key| field.get(key))
         .filter(Field::is_set)
-        .for_each(|other| _ = other.invalid(found, cause).hint("remove it"));
+    {
+        other.invalid(diagnostics, cause).hint("remove it");
+    }
     if values.is_set() && !values.value().is_object() {
-        values.invalid(found, "it must be a mapping");
+        values.invalid(diagnostics, "it must be a mapping");
     }
     let seconds = timeout
         .text()
         .and_then(|text| parse_duration(&text))
         .map(|limit| limit.as_secs());
     if seconds.is_some_and(|seconds| !(1..=86_400).contains(&seconds)) {
-        timeout.invalid(found, "it must be from 1s to 24h");
+        timeout.invalid(diagnostics, "it must be from 1s to 24h");
     }
     let url =
         |text: &str| parse_url(&text.replacen("oci://", "https://", 1)).map(|_| text.to_owned());
-    let word = |text: &str| match text.starts_with(char::is_alphanumeric)
-        && text
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || ".-_+".contains(c))
-    {
-        true => Ok(text.to_owned()),
-        false => Err("it can have only letters, digits, and inner . - _ or +"),
+    let chart_word = |text: &str| {
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || ".-_+".contains(c);
+        if text.starts_with(char::is_alphanumeric) && text.chars().all(is_allowed) {
+            Ok(text.to_owned())
+        } else {
+            Err("it must start with a letter or a digit, and may contain only those and . - _ +")
+        }
     };
     if field
         .get("version")
@@ -170,19 +177,19 @@ fn item(field: &Field, is_built_in: bool, found: &mut Diagnostics) -> AddonItem 
         let cause = "YAML reads this as a number, and Helm as a range of versions";
         field
             .get("version")
-            .invalid(found, cause)
-            .hint("give all three parts");
+            .invalid(diagnostics, cause)
+            .hint("write all three numbers, as in 1.2.0");
     }
     AddonItem {
-        repository: repository.parse_with(found, url),
-        chart: field.get("chart").parse_with(found, word),
-        version: field.get("version").parse_with(found, word),
-        image: field.get("image").word(),
+        repository: repository.parse_with(diagnostics, url),
+        chart: field.get("chart").parse_with(diagnostics, chart_word),
+        version: field.get("version").parse_with(diagnostics, chart_word),
+        image: field.get("image").nonempty_text(),
         namespace: field
             .get("namespace")
-            .parse_with(found, |name| label(name, 63)),
+            .parse_with(diagnostics, |name| dns_label(name, 63)),
         values: values.value().clone(),
-        objects: content.parse_with(found, objects).unwrap_or_default(),
+        objects: content.parse_with(diagnostics, objects).unwrap_or_default(),
         after: field.get("after").texts(),
         is_pod_network: field.get("podNetwork").flag() == Some(true),
         timeout_seconds: seconds.and_then(|seconds| seconds.try_into().ok()),
@@ -192,15 +199,15 @@ fn item(field: &Field, is_built_in: bool, found: &mut Diagnostics) -> AddonItem 
 fn objects(text: &str) -> Result<Vec<Value>, String> {
     let documents =
         crate::yaml::documents(text).map_err(|error| format!("it is not YAML: {error}"))?;
-    let of_list = |document: Value| {
+    let flatten_list = |document: Value| {
         document["items"]
             .as_array()
             .cloned()
             .filter(|_| document["kind"] == "List")
             .unwrap_or(vec![document])
     };
-    let objects: Vec<Value> = documents.into_iter().flat_map(of_list).collect();
-    let is_whole = |object: &Value| {
+    let objects: Vec<Value> = documents.into_iter().flat_map(flatten_list).collect();
+    let is_complete = |object: &Value| {
         [
             &object["apiVersion"],
             &object["kind"],
@@ -209,12 +216,12 @@ fn objects(text: &str) -> Result<Vec<Value>, String> {
         .iter()
         .all(|value| value.is_string())
     };
-    match objects.iter().position(|object| !is_whole(object)) {
+    match objects.iter().position(|object| !is_complete(object)) {
         Some(index) => Err(format!(
-            "its object {} lacks apiVersion, kind or metadata.name",
+            "object number {} lacks apiVersion, kind or metadata.name",
             index + 1
         )),
-        None if objects.is_empty() => Err("it holds no object".into()),
+        None if objects.is_empty() => Err("it contains no Kubernetes object".into()),
         None => Ok(objects),
     }
 }

@@ -1,7 +1,8 @@
-//! Whether a network policy must keep pods from the cloud's metadata server, which hands out the node's credentials.
+//! Whether a network policy must keep pods from the cloud's metadata server, which hands out the
+//! node's credentials.
 //!
-//! On GCE a netfilter rule does that, and on AWS the hop limit of IMDSv2. An eBPF data plane moves packets between a pod and
-//! the node's interface directly, where neither can be relied on.
+//! On GCE a netfilter rule does that, and on AWS the hop limit of IMDSv2. An eBPF data plane moves
+//! packets between a pod and the node's interface directly, where neither can be relied on.
 
 use serde_json::Value;
 
@@ -22,7 +23,8 @@ fn is_pinned_before(addons: &Addons, release: &str, section: &Value, line: (u32,
         .is_some_and(|version| version.line() < line)
 }
 
-/// The policy must not make every pod's egress default-deny, which it would if Cilium ignored `enableDefaultDeny`.
+/// The policy must not make every pod's egress default-deny, which it would if Cilium ignored
+/// `enableDefaultDeny`.
 fn can_cilium_enforce_it(addons: &Addons) -> bool {
     let section = &addons.spec["networking"]["cilium"];
     let values = addons.values_of("cilium");

@@ -1,4 +1,4 @@
-//! Which addons are switched on.
+//! Decides which addons are enabled, and checks their settings.
 
 mod items;
 mod metadata_policy;
@@ -14,7 +14,7 @@ use crate::names::alternatives;
 use crate::network::Network;
 use crate::platform::Platform;
 
-/// The fields that say whether an addon is on, and so are of use while it is off.
+/// These fields enable or disable an addon, so they have an effect even while it is disabled.
 const SWITCHES: [&str; 4] = ["enabled", "managed", "disable", "provider"];
 
 pub(super) fn resolve(
@@ -23,7 +23,7 @@ pub(super) fn resolve(
     network: &Network,
     groups: &[(Group, Field)],
     registry: Option<String>,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Addons {
     let mut enabled = BTreeSet::new();
     for addon in Platform::all_addon_sections() {
@@ -33,21 +33,21 @@ pub(super) fn resolve(
             releases,
         } = addon;
         let section = spec.get(path);
-        let fits = platform.is_none_or(|platform| platform.runs_addon(addon));
+        let is_supported = platform.is_none_or(|platform| platform.runs_addon(addon));
         let is_on = match switch {
             Switch::Network(provider) => network.provider == provider,
             Switch::Enabled => section.get("enabled").flag() == Some(true),
             Switch::Default => section
                 .get("enabled")
                 .flag()
-                .unwrap_or(fits || section.is_set()),
+                .unwrap_or(is_supported || section.is_set()),
             Switch::Present => section.is_set(),
             Switch::Provider => {
                 section.get("provider").text().as_deref() == Some("external-dns")
                     && section.get("disable").flag() != Some(true)
             }
         } && section.get("managed").flag() != Some(false);
-        if is_on && fits {
+        if is_on && is_supported {
             enabled.extend(releases);
         } else if is_on {
             let names = alternatives(
@@ -57,9 +57,9 @@ pub(super) fn resolve(
             );
             section
                 .report(
-                    found,
+                    diagnostics,
                     Code::Unsupported,
-                    format!("{} needs cloud {names}", section.path),
+                    format!("{} requires cloudProvider {names}", section.path),
                 )
                 .hint("remove it");
         } else if !matches!(switch, Switch::Network(_)) {
@@ -69,7 +69,7 @@ pub(super) fn resolve(
                 .filter(|(key, field)| field.is_set() && !SWITCHES.contains(&key.as_str()))
             {
                 field.report(
-                    found,
+                    diagnostics,
                     Code::NoEffect,
                     format!(
                         "{} has no effect, because {} is not installed",
@@ -82,11 +82,11 @@ pub(super) fn resolve(
     let provider = spec.get("externalDns.provider");
     if provider.text().as_deref() == Some("dns-controller") {
         let message = format!(
-            "{} dns-controller is obsolete: nodes find the API without DNS, and nothing is installed",
+            "{} dns-controller is obsolete: nodes find the API without DNS, so dns-controller is not installed",
             provider.path
         );
         provider
-            .report(found, Code::Obsolete, message)
+            .report(diagnostics, Code::Obsolete, message)
             .hint("use external-dns for the records of Services and Ingresses")
             .severity = Severity::Warning;
     }
@@ -96,19 +96,19 @@ pub(super) fn resolve(
     {
         enabled.insert("cilium-keys");
     }
-    let normal = spec.normal("Cluster");
-    pairings::check(spec, &normal, platform, network, found);
+    let normal = spec.normalized("Cluster");
+    pairings::check(spec, &normal, platform, network, diagnostics);
     let mut addons = Addons {
         items: items::resolve(
             &spec.get("addons"),
             &enabled,
             network,
             &spec.get("networking.cni"),
-            found,
+            diagnostics,
         ),
         groups: groups
             .iter()
-            .map(|(group, spec)| (group.name.clone(), spec.normal("InstanceGroup")))
+            .map(|(group, spec)| (group.name.clone(), spec.normalized("InstanceGroup")))
             .collect(),
         spec: normal,
         enabled,

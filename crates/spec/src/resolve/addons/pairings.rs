@@ -1,4 +1,4 @@
-//! Settings of addons that can't work, alone or together.
+//! Finds addon settings that can't work, either alone or in combination with others.
 
 use std::net::IpAddr;
 
@@ -11,9 +11,10 @@ use crate::names::{KubernetesVersion, alternatives, check_dns_name};
 use crate::network::{Network, PodNetwork};
 use crate::platform::Platform;
 
-/// Each field, and the words that it takes. One with a comma in front takes several, with commas between.
+/// The fields that take fixed values, and those values. A leading comma means that the field takes
+/// a comma-separated list of them.
 #[rustfmt::skip]
-const WORDS: [(&str, &str); 20] = [
+const CHOICES: [(&str, &str); 20] = [
     ("networking.calico.encapsulationMode", "ipip vxlan"),
     ("networking.calico.ipipMode", "CrossSubnet Always Never"),
     ("networking.calico.vxlanMode", "CrossSubnet Always Never"),
@@ -35,6 +36,7 @@ const WORDS: [(&str, &str); 20] = [
     ("clusterAutoscaler.expander", ",random most-pods least-waste least-nodes price priority"),
     ("authentication.aws.backendMode", ",CRD MountedFile EKSConfigMap"),
 ];
+/// Calico's methods for detecting a node's address. Those that end in `=` take an argument.
 const DETECTIONS: [&str; 6] = [
     "first-found",
     "kubernetes-internal-ip",
@@ -49,41 +51,41 @@ pub(super) fn check(
     normal: &Value,
     platform: Option<Platform>,
     network: &Network,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
-    for (path, words) in WORDS {
+    for (path, words) in CHOICES {
         let field = spec.get(path);
         let allowed = words.trim_start_matches(',').split(' ').collect::<Vec<_>>();
         let is_allowed = |text: &str| {
             text.split(|c| c == ',' && words.starts_with(','))
                 .all(|word| allowed.contains(&word))
         };
-        if let Some(text) = field.word().filter(|text| !is_allowed(text)) {
+        if let Some(text) = field.nonempty_text().filter(|text| !is_allowed(text)) {
             field.invalid_with(
-                found,
-                format!("{text:?} is not known"),
+                diagnostics,
+                format!("{text:?} is not a valid value"),
                 &format!("use one of {}", allowed.join(", ")),
             );
         }
     }
     let at = |path: &str| path.split('.').fold(normal, |value, key| &value[key]);
     let errors = [
-        of_calico(&at, platform, network),
-        of_cilium(&at),
-        of_the_rest(&at, network),
+        calico_rules(&at, platform, network),
+        cilium_rules(&at),
+        other_rules(&at, network),
     ]
     .concat();
-    for (_, path, cause, hint) in errors.into_iter().filter(|(is_so, ..)| *is_so) {
-        spec.get(path).invalid(found, cause).hint(hint);
+    for (_, path, cause, hint) in errors.into_iter().filter(|(is_broken, ..)| *is_broken) {
+        spec.get(path).invalid(diagnostics, cause).hint(hint);
     }
     if let Some(platform) = platform {
-        check_features(spec, &at, platform, found);
+        check_features(spec, &at, platform, diagnostics);
     }
-    check_dns(&spec.get("kubeDNS"), network, found);
+    check_dns(&spec.get("kubeDNS"), network, diagnostics);
 }
 
 /// Reports the settings that need another platform.
-fn check_features(spec: &Field, at: &At, platform: Platform, found: &mut Diagnostics) {
+fn check_features(spec: &Field, at: &At, platform: Platform, diagnostics: &mut Diagnostics) {
     // Where the autoscaler can't run at all, its whole section is reported instead.
     let has_autoscaler = platform.runs_addon(AddonSection::CLUSTER_AUTOSCALER);
     let is_true = |value: &Value| value == true;
@@ -131,18 +133,20 @@ fn check_features(spec: &Field, at: &At, platform: Platform, found: &mut Diagnos
             );
             spec.get(path)
                 .report(
-                    found,
+                    diagnostics,
                     Code::Unsupported,
-                    format!("this value of spec.{path} needs cloud {others}"),
+                    format!("this value of spec.{path} requires cloudProvider {others}"),
                 )
                 .hint("remove it");
         }
     }
 }
 
-/// Whether it is so, the field to blame, the cause and the hint.
+/// A rule has four parts: whether the manifest breaks it, the field to report, the cause, and the
+/// hint.
 type Rule = (bool, &'static str, &'static str, &'static str);
 type Test<'a> = dyn Fn(&Value) -> bool + 'a;
+/// Returns the normalized value at a dotted path below `spec`.
 type At<'a> = dyn Fn(&str) -> &'a Value + 'a;
 
 fn has_word(list: &Value, word: &str) -> bool {
@@ -151,7 +155,7 @@ fn has_word(list: &Value, word: &str) -> bool {
 }
 
 #[rustfmt::skip]
-fn of_calico(at: &At, platform: Option<Platform>, network: &Network) -> Vec<Rule> {
+fn calico_rules(at: &At, platform: Option<Platform>, network: &Network) -> Vec<Rule> {
     let calico = at("networking.calico");
     let is_bpf = calico["bpfEnabled"] == true;
     let is_vxlan = calico["encapsulationMode"] == "vxlan";
@@ -163,41 +167,41 @@ fn of_calico(at: &At, platform: Option<Platform>, network: &Network) -> Vec<Rule
     let version = calico["version"].as_str().map(|text| text.parse::<KubernetesVersion>().ok().filter(|version| version.line() >= (3, 32)));
     let is_detection = |text: &str| DETECTIONS.iter().any(|known| text == *known || (known.ends_with('=') && text.starts_with(known)));
     vec![
-        (is_bpf && proxy["enabled"] == true, "networking.calico.bpfEnabled", "the eBPF data plane takes kube-proxy's place", "remove spec.kubeProxy.enabled"),
-        (network.provider == PodNetwork::Calico && !is_bpf && proxy["enabled"] == false, "kubeProxy.enabled", "without it no Service works", "set spec.networking.calico.bpfEnabled"),
-        (!is_bpf && calico["bpfExternalServiceMode"] == "DSR", "networking.calico.bpfExternalServiceMode", "DSR is a mode of the eBPF data plane", "set bpfEnabled"),
-        (is_vxlan && is_used(&calico["ipipMode"]), "networking.calico.ipipMode", "the encapsulation is vxlan", "use vxlanMode"),
-        (!is_vxlan && is_used(&calico["vxlanMode"]), "networking.calico.vxlanMode", "the encapsulation is ipip", "set encapsulationMode to vxlan"),
-        (calico["crossSubnet"].as_bool().is_some_and(|is_so| is_so == is_always), "networking.calico.crossSubnet", "ipipMode or vxlanMode says otherwise", "remove it"),
-        (platform.is_some_and(|platform| platform.has_addon_feature(AddonFeature::CalicoSourceDestinationCheck)) && calico["awsSrcDstCheck"] == "Enable" && !is_always, "networking.calico.awsSrcDstCheck", "AWS would drop the pods' packets within a subnet", "use Disable, or encapsulate Always"),
+        (is_bpf && proxy["enabled"] == true, "networking.calico.bpfEnabled", "the eBPF data plane replaces kube-proxy, but kube-proxy is enabled", "remove spec.kubeProxy.enabled"),
+        (network.provider == PodNetwork::Calico && !is_bpf && proxy["enabled"] == false, "kubeProxy.enabled", "without kube-proxy or a replacement, no Service works", "set spec.networking.calico.bpfEnabled"),
+        (!is_bpf && calico["bpfExternalServiceMode"] == "DSR", "networking.calico.bpfExternalServiceMode", "DSR requires the eBPF data plane", "set bpfEnabled"),
+        (is_vxlan && is_used(&calico["ipipMode"]), "networking.calico.ipipMode", "it does not apply, because encapsulationMode is vxlan", "use vxlanMode"),
+        (!is_vxlan && is_used(&calico["vxlanMode"]), "networking.calico.vxlanMode", "it does not apply, because encapsulationMode is ipip", "set encapsulationMode to vxlan"),
+        (calico["crossSubnet"].as_bool().is_some_and(|cross_subnet| cross_subnet == is_always), "networking.calico.crossSubnet", "it contradicts ipipMode or vxlanMode", "remove it"),
+        (platform.is_some_and(|platform| platform.has_addon_feature(AddonFeature::CalicoSourceDestinationCheck)) && calico["awsSrcDstCheck"] == "Enable" && !is_always, "networking.calico.awsSrcDstCheck", "AWS would drop the pods' packets within a subnet", "use Disable, or set ipipMode or vxlanMode to Always"),
         (!is_bpf && calico["nftablesMode"].is_string() && (calico["nftablesMode"] == "Enabled") != is_nftables, "networking.calico.nftablesMode", "Calico and kube-proxy must both use nftables, or neither", "remove it, and set spec.kubeProxy.proxyMode"),
-        (version.is_some_and(|version| version.is_none()), "networking.calico.version", "it must be a whole version, from v3.32.0", "remove it"),
+        (version.is_some_and(|version| version.is_none()), "networking.calico.version", "it must be a full version, v3.32.0 or newer", "remove it"),
         (calico["ipv4AutoDetectionMethod"].as_str().is_some_and(|text| !is_detection(text)), "networking.calico.ipv4AutoDetectionMethod", "Calico has no such method", "use first-found, kubernetes-internal-ip, can-reach=, interface=, skip-interface= or cidr="),
-        (calico["typhaPrometheusMetricsPort"].is_number() && calico["typhaPrometheusMetricsEnabled"] != true, "networking.calico.typhaPrometheusMetricsPort", "the metrics are off", "set typhaPrometheusMetricsEnabled"),
+        (calico["typhaPrometheusMetricsPort"].is_number() && calico["typhaPrometheusMetricsEnabled"] != true, "networking.calico.typhaPrometheusMetricsPort", "Typha's metrics are disabled", "set typhaPrometheusMetricsEnabled"),
     ]
 }
 
 #[rustfmt::skip]
-fn of_cilium(at: &At) -> Vec<Rule> {
+fn cilium_rules(at: &At) -> Vec<Rule> {
     let cilium = at("networking.cilium");
     let proxy = &at("kubeProxy")["enabled"];
-    let replaces = cilium["enableNodePort"] == true || proxy == false;
+    let replaces_kube_proxy = cilium["enableNodePort"] == true || proxy == false;
     let is_eni = cilium["ipam"] == "eni";
     let is_native = is_eni || cilium["tunnel"] == "disabled";
     let is_encrypted = cilium["enableEncryption"] == true;
-    let serves = cilium["ingress"]["enabled"] == true || cilium["gatewayAPI"]["enabled"] == true;
-    let replace = "set enableNodePort";
+    let serves_ingress = cilium["ingress"]["enabled"] == true || cilium["gatewayAPI"]["enabled"] == true;
+    let replace_hint = "set enableNodePort";
     vec![
-        (cilium["enableNodePort"] == true && proxy == true, "networking.cilium.enableNodePort", "Cilium then takes kube-proxy's place", "remove spec.kubeProxy.enabled"),
-        (cilium["enableNodePort"] == false && proxy == false, "kubeProxy.enabled", "without it no Service works", "set spec.networking.cilium.enableNodePort"),
+        (cilium["enableNodePort"] == true && proxy == true, "networking.cilium.enableNodePort", "this makes Cilium replace kube-proxy, but kube-proxy is enabled", "remove spec.kubeProxy.enabled"),
+        (cilium["enableNodePort"] == false && proxy == false, "kubeProxy.enabled", "without kube-proxy or a replacement, no Service works", "set spec.networking.cilium.enableNodePort"),
         (cilium["enableRemoteNodeIdentity"] == false, "networking.cilium.enableRemoteNodeIdentity", "Cilium can no longer turn it off", "remove it"),
         (cilium["encryptionType"].is_string() && !is_encrypted, "networking.cilium.encryptionType", "encryption is off", "set enableEncryption"),
         (cilium["nodeEncryption"] == true && !(is_encrypted && cilium["encryptionType"] == "wireguard"), "networking.cilium.nodeEncryption", "it needs WireGuard", "set enableEncryption, and encryptionType to wireguard"),
-        (is_eni && cilium["tunnel"].as_str().is_some_and(|tunnel| tunnel != "disabled"), "networking.cilium.tunnel", "addresses of the VPC need no tunnel", "remove it"),
-        (cilium["autoDirectNodeRoutes"] == true && !is_native, "networking.cilium.autoDirectNodeRoutes", "the traffic goes through a tunnel", "set tunnel to disabled"),
-        (cilium["enableBPFMasquerade"] == true && !replaces, "networking.cilium.enableBPFMasquerade", "it needs Cilium in kube-proxy's place", replace),
-        (serves && !replaces, "networking.cilium", "Ingress and the Gateway API need Cilium in kube-proxy's place", replace),
-        (serves && cilium["enableL7Proxy"] == false, "networking.cilium.enableL7Proxy", "Ingress and the Gateway API need it", "remove it"),
+        (is_eni && cilium["tunnel"].as_str().is_some_and(|tunnel| tunnel != "disabled"), "networking.cilium.tunnel", "with ipam eni, pods have VPC addresses and use no tunnel", "remove it"),
+        (cilium["autoDirectNodeRoutes"] == true && !is_native, "networking.cilium.autoDirectNodeRoutes", "direct routes do not apply while traffic goes through a tunnel", "set tunnel to disabled"),
+        (cilium["enableBPFMasquerade"] == true && !replaces_kube_proxy, "networking.cilium.enableBPFMasquerade", "it works only if Cilium replaces kube-proxy", replace_hint),
+        (serves_ingress && !replaces_kube_proxy, "networking.cilium", "Ingress and the Gateway API work only if Cilium replaces kube-proxy", replace_hint),
+        (serves_ingress && cilium["enableL7Proxy"] == false, "networking.cilium.enableL7Proxy", "Ingress and the Gateway API need the L7 proxy", "remove it"),
         (cilium["bpfLBSockHostNSOnly"] == true && cilium["bpfLBSock"] != true, "networking.cilium.bpfLBSockHostNSOnly", "bpfLBSock is off", "set bpfLBSock"),
         (cilium["clusterID"].as_u64() > Some(0) && cilium["clusterName"].is_null(), "networking.cilium.clusterID", "a cluster with an id needs a name", "set clusterName"),
         (cilium["hubble"]["metrics"][0].is_string() && cilium["hubble"]["enabled"] != true, "networking.cilium.hubble.metrics", "Hubble is off", "set hubble.enabled"),
@@ -205,71 +209,79 @@ fn of_cilium(at: &At) -> Vec<Rule> {
 }
 
 #[rustfmt::skip]
-fn of_the_rest(at: &At, network: &Network) -> Vec<Rule> {
+fn other_rules(at: &At, network: &Network) -> Vec<Rule> {
     let handler = at("nodeTerminationHandler");
-    let scaler = at("clusterAutoscaler");
+    let autoscaler = at("clusterAutoscaler");
     let logs = at("logShipper");
-    let login = at("authentication.aws");
+    let authenticator = at("authentication.aws");
     let needs_proxy = matches!(network.provider, PodNetwork::Flannel | PodNetwork::AmazonVpc);
     let needs_ranges = network.provider == PodNetwork::Flannel || (network.provider == PodNetwork::Cilium && at("networking.cilium.ipam") != "eni");
     let has_queue = handler["enableSQSTerminationDraining"] != false;
     let has_name = logs["output"].as_object().is_some_and(|keys| keys.keys().any(|key| key.eq_ignore_ascii_case("name")));
-    let mappings = login["identityMappings"].as_array().map_or(&[][..], Vec::as_slice);
-    let priorities = scaler["customPriorityExpanderConfig"].as_object();
+    let mappings = authenticator["identityMappings"].as_array().map_or(&[][..], Vec::as_slice);
+    let priorities = autoscaler["customPriorityExpanderConfig"].as_object();
     vec![
-        (needs_proxy && at("kubeProxy.enabled") == false, "kubeProxy.enabled", "this pod network serves no Service by itself", "remove it"),
+        (needs_proxy && at("kubeProxy.enabled") == false, "kubeProxy.enabled", "this pod network needs kube-proxy for Services to work", "remove it"),
         (needs_ranges && at("kubeControllerManager.allocateNodeCIDRs") == false, "kubeControllerManager.allocateNodeCIDRs", "this pod network needs a range for each node", "remove it"),
         (at("kubeDNS.nodeLocalDNS.enabled") == true && at("kubelet.clusterDNS").as_str().is_some_and(|server| server != at("kubeDNS.nodeLocalDNS.localIP").as_str().unwrap_or("169.254.20.10")),
-            "kubelet.clusterDNS", "pods would not ask the node's own cache", "remove it"),
-        (at("metricsServer.enabled") == true && at("kubelet.authenticationTokenWebhook") == false, "kubelet.authenticationTokenWebhook", "metrics-server logs in to kubelets by token", "remove it"),
-        (has_queue && handler["enableRebalanceMonitoring"] == true && handler["enableRebalanceDraining"] != true, "nodeTerminationHandler.enableRebalanceMonitoring", "with a queue, the handler drains on every notice", "set enableRebalanceDraining, or enableSQSTerminationDraining to false"),
-        (priorities.is_some_and(|all| !all.is_empty()) && !has_word(&scaler["expander"], "priority"), "clusterAutoscaler.customPriorityExpanderConfig", "the expander is not priority", "set expander to priority"),
+            "kubelet.clusterDNS", "pods would bypass the node-local DNS cache", "remove it"),
+        (at("metricsServer.enabled") == true && at("kubelet.authenticationTokenWebhook") == false, "kubelet.authenticationTokenWebhook", "metrics-server authenticates to kubelets with a token", "remove it"),
+        (has_queue && handler["enableRebalanceMonitoring"] == true && handler["enableRebalanceDraining"] != true, "nodeTerminationHandler.enableRebalanceMonitoring", "in SQS mode, the handler always drains a node on a rebalance recommendation", "set enableRebalanceDraining, or enableSQSTerminationDraining to false"),
+        (priorities.is_some_and(|all| !all.is_empty()) && !has_word(&autoscaler["expander"], "priority"), "clusterAutoscaler.customPriorityExpanderConfig", "it applies only to the priority expander", "set expander to priority"),
         (priorities.is_some_and(|all| all.keys().any(|key| key.parse::<u32>().is_err())), "clusterAutoscaler.customPriorityExpanderConfig", "each key must be a whole number", "write the priority as the key"),
         (logs["enabled"] == true && !has_name, "logShipper", "its output needs a name", "add output, with the name and keys of a Fluent Bit output"),
-        (!mappings.is_empty() && !has_word(&login["backendMode"], "CRD"), "authentication.aws.identityMappings", "only the backend CRD reads them", "add CRD to backendMode"),
-        (mappings.iter().any(|mapping| mapping["arn"].is_null() || mapping["username"].is_null()), "authentication.aws.identityMappings", "each needs an arn and a username", "add them"),
-        (login.is_object() && at("kubeAPIServer.authenticationTokenWebhookConfigFile").is_string(), "kubeAPIServer.authenticationTokenWebhookConfigFile", "the API server takes one such webhook, and spec.authentication.aws is another", "remove one"),
-        (at("certManager.nameservers")[3].is_string(), "certManager.nameservers", "a pod takes at most three", "remove some"),
+        (!mappings.is_empty() && !has_word(&authenticator["backendMode"], "CRD"), "authentication.aws.identityMappings", "only the CRD backend reads identity mappings", "add CRD to backendMode"),
+        (mappings.iter().any(|mapping| mapping["arn"].is_null() || mapping["username"].is_null()), "authentication.aws.identityMappings", "each mapping needs an arn and a username", "add the missing fields"),
+        (authenticator.is_object() && at("kubeAPIServer.authenticationTokenWebhookConfigFile").is_string(), "kubeAPIServer.authenticationTokenWebhookConfigFile", "the API server takes only one token webhook, and spec.authentication.aws configures another", "remove one of the two"),
+        (at("certManager.nameservers")[3].is_string(), "certManager.nameservers", "a pod can have at most three nameservers", "list three or fewer"),
     ]
 }
 
-fn check_dns(section: &Field, network: &Network, found: &mut Diagnostics) {
+fn check_dns(section: &Field, network: &Network, diagnostics: &mut Diagnostics) {
     for (key, actual) in [
         ("domain", network.dns_domain.clone()),
         ("serverIP", network.dns_service().to_string()),
     ] {
-        if section.get(key).word().is_some_and(|text| text != actual) {
+        if section
+            .get(key)
+            .nonempty_text()
+            .is_some_and(|text| text != actual)
+        {
             section.get(key).invalid_with(
-                found,
-                format!("the cluster's is {actual}"),
+                diagnostics,
+                format!("it must match the cluster's value, {actual}"),
                 "remove it; spec.clusterDNSDomain and spec.serviceClusterIPRange decide these",
             );
         }
     }
     let server = |text: &str| {
-        text.parse::<IpAddr>()
-            .map(drop)
-            .or(text.parse::<std::net::SocketAddr>().map(drop))
-            .or(Err("this is not an address"))
+        if text.parse::<IpAddr>().is_ok() || text.parse::<std::net::SocketAddr>().is_ok() {
+            Ok(())
+        } else {
+            Err("it must be an IP address, with an optional port")
+        }
     };
     let stubs = section.get("stubDomains").entries();
     for (domain, servers) in &stubs {
         if check_dns_name(domain.trim_end_matches('.'), 253).is_err() || servers.items().is_empty()
         {
-            servers.invalid(found, "it needs a domain's name, and at least one server");
+            servers.invalid(
+                diagnostics,
+                "the key must be a domain name, and the list must have at least one server",
+            );
         }
     }
     let lists = stubs
         .iter()
         .map(|(_, servers)| servers.clone())
         .chain([section.get("upstreamNameservers")]);
-    lists
-        .flat_map(|list| list.items())
-        .for_each(|item| _ = item.parse_with(found, server));
+    for item in lists.flat_map(|list| list.items()) {
+        item.parse_with(diagnostics, server);
+    }
     let local = section.get("nodeLocalDNS.localIP");
-    local
-        .word()
-        .and_then(|_| local.parse::<std::net::Ipv4Addr>(found));
+    if local.nonempty_text().is_some() {
+        local.parse::<std::net::Ipv4Addr>(diagnostics);
+    }
     for (whole, parts) in [
         ("externalCoreFile", ["stubDomains", "upstreamNameservers"]),
         (
@@ -283,18 +295,21 @@ fn check_dns(section: &Field, network: &Network, found: &mut Diagnostics) {
         for part in parts
             .map(|path| section.get(path))
             .iter()
-            .filter(|part| part.is_set() && section.get(whole).word().is_some())
+            .filter(|part| part.is_set() && section.get(whole).nonempty_text().is_some())
         {
             part.report(
-                found,
+                diagnostics,
                 Code::NoEffect,
-                format!("{} has no effect beside externalCoreFile", part.path),
+                format!(
+                    "{} has no effect, because externalCoreFile replaces the whole Corefile",
+                    part.path
+                ),
             );
         }
     }
     if section.get("affinity").is_set() && !section.get("affinity").value().is_object() {
         section
             .get("affinity")
-            .invalid(found, "it must be a mapping");
+            .invalid(diagnostics, "it must be a mapping");
     }
 }

@@ -1,4 +1,5 @@
-//! A host with a kernel of its own, under user-mode Linux. It has cgroup v2, whatever the machine that runs the tests has.
+//! A host with a kernel of its own, under user-mode Linux. It has cgroup v2, whatever the machine
+//! that runs the tests has.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -15,7 +16,7 @@ use crate::{Outcome, eventually, run};
 
 const RECIPE: &str = include_str!("image.sh");
 
-/// It is switched off when it is dropped.
+/// A running virtual machine, which is switched off when this is dropped.
 pub struct VirtualMachine {
     process: Child,
     scratch: TempDir,
@@ -23,14 +24,15 @@ pub struct VirtualMachine {
     pub spec: Value,
 }
 
-/// A bare host's files, with the kernel, the programs and the machine's disk in `unpacked`. They are made once.
+/// Returns the directory of a bare host's files, which is built once. Its `unpacked` has the
+/// kernel, the binaries and the machine's disk.
 fn root() -> PathBuf {
     let archive = super::image();
     let root = cache().root().join(format!(
         "hosts/virtual-machine-{}",
         Revision::of(&(&archive, RECIPE))
     ));
-    let _turn = crate::block_on(Cache::wait_for_turn(&root));
+    let _cache_lock = crate::block_on(Cache::lock_entry(&root));
     if !root.exists() {
         let script = r#"rm -rf "$1.partial"; mkdir "$1.partial"; cd "$1.partial"
             tar -xf "$0" --numeric-owner; cp -L /etc/resolv.conf /etc/hosts etc/
@@ -55,13 +57,15 @@ fn version_of(unpacked: &Path, package: &str) -> String {
 }
 
 impl Metal {
-    /// Downloads what a virtual machine needs. Call it before [`Metal::start`], whose network has no way out.
+    /// Downloads what a virtual machine needs. Call it before [`Metal::start`], whose network has
+    /// no way out.
     pub fn prepare_virtual_machine(program: impl AsRef<Path>) {
         drop(crate::Rig::new(program, "warm"));
         root();
     }
 
-    /// Boots one more host. It has no packet filter, so it reaches Services through the kube-proxy of `services_via`.
+    /// Boots one more host. It has no packet filter, so it reaches Services through the kube-proxy
+    /// of `services_via`.
     pub fn boot_virtual_machine(&mut self, name: &str, services_via: &str) -> VirtualMachine {
         self.names.push(name.into());
         self.configure_ssh("");

@@ -1,3 +1,5 @@
+//! Tests the termination of instances against scripted states of EC2 and Auto Scaling.
+
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
@@ -11,8 +13,8 @@ use crate::tags;
 
 const WORKER: &str = "k8s.io/role/node";
 
-/// A group of size 1 with the instance `i-1`, which has the tag `role` and these states in EC2 and
-/// in Auto Scaling.
+/// Describes a group of size 1 with the instance `i-1`, which has the tag `role` and these states
+/// in EC2 and in Auto Scaling.
 fn describe(action: &str, role: &str, (state, lifecycle): (&str, &str)) -> Reply {
     let tags = [
         (tags::ID, CLUSTER_ID),
@@ -58,15 +60,15 @@ async fn events(
 ) -> Result<Vec<String>> {
     let events = Arc::new(Mutex::new(Vec::<String>::new()));
     let log = events.clone();
-    let mut looks = 0;
+    let mut reads = 0;
     let mut is_busy = true;
     let client = fake::client(move |action, _| {
         if action == "DescribeInstances" {
-            log.lock().unwrap().push(states[looks].0.into());
-            looks += 1;
+            log.lock().unwrap().push(states[reads].0.into());
+            reads += 1;
         }
         if action.starts_with("Describe") {
-            return describe(action, role, states[looks - 1]);
+            return describe(action, role, states[reads - 1]);
         }
         log.lock().unwrap().push(action.into());
         if action == "TerminateInstanceInAutoScalingGroup" && std::mem::take(&mut is_busy) {
@@ -143,7 +145,10 @@ async fn an_instance_that_runs_is_a_machine_but_fills_its_group_only_while_in_se
         let machines = listing::machines(&listed, &groups, &[]);
         assert_eq!(machines[0].is_terminating(), is_terminating, "{lifecycle}");
         assert_eq!(
-            listing::vacancy(&client, "nodes").await.unwrap().is_none(),
+            listing::shortfall(&client, "nodes")
+                .await
+                .unwrap()
+                .is_none(),
             is_full,
             "{lifecycle}"
         );

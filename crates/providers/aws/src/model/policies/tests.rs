@@ -1,4 +1,4 @@
-//! What the roles allow, and what the model names in each partition.
+//! Tests what the IAM roles allow, and which names the model uses in each AWS partition.
 
 use serde_json::{Value, json};
 use windlass_addons::merge;
@@ -10,7 +10,7 @@ use windlass_testkit::variants;
 
 use crate::kind::Kind;
 use crate::model::{StoreUrls, model};
-use crate::properties::Read;
+use crate::properties::Properties;
 use crate::resources::driver::Owner;
 use crate::terraform;
 
@@ -25,7 +25,7 @@ pub(super) struct Sample {
 }
 
 impl Sample {
-    /// The default cluster on AWS, with these fields.
+    /// Models the default cluster on AWS, with these fields.
     pub fn new(spec: Value) -> Self {
         Self::named("dev", spec)
     }
@@ -73,7 +73,7 @@ impl Sample {
         }
     }
 
-    /// The inline policies of the role whose name starts so.
+    /// Returns the inline policies of the role whose name starts with `role`.
     fn policies(&self, role: &str) -> Value {
         let found = self
             .resources
@@ -106,7 +106,7 @@ impl Sample {
     }
 }
 
-/// The fields that give the control planes' role the most that it can have.
+/// Returns the fields that give the control planes' role the most permissions that it can have.
 pub(super) fn every_addon() -> Value {
     json!({
         "api": { "dns": {} },
@@ -115,9 +115,17 @@ pub(super) fn every_addon() -> Value {
         "networking": { "amazonvpc": {} },
         "keyEncryption": { "kms": { "key": KEY } },
         "iam": { "allowContainerRegistry": true },
-        "serviceAccountIssuerDiscovery": { "discoveryStore": "s3://issuer/keys", "enableAWSOIDCProvider": true },
+        "serviceAccountIssuerDiscovery": {
+            "discoveryStore": "s3://issuer/keys",
+            "enableAWSOIDCProvider": true,
+        },
         "authentication": { "aws": {} },
-        "awsLoadBalancerController": { "enabled": true, "enableWAF": true, "enableWAFv2": true, "enableShield": true },
+        "awsLoadBalancerController": {
+            "enabled": true,
+            "enableWAF": true,
+            "enableWAFv2": true,
+            "enableShield": true,
+        },
         "certManager": { "enabled": true, "hostedZoneIDs": ["Z0123456789ABCDEFGHIJ"] },
         "clusterAutoscaler": { "enabled": true },
         "externalDns": { "provider": "external-dns" },
@@ -211,9 +219,9 @@ fn an_alias_reaches_no_policy_and_terraform_looks_up_its_key() {
     );
 }
 
-/// The calls in the source of each controller at its pinned versions, by its role and a service:
-/// those that read, those that change what has the cluster's tag, and those that make something
-/// with that tag.
+/// The calls in each controller's source at its pinned versions, by role and service. The three
+/// lists are the calls that read, those that change a resource with the cluster's tag, and those
+/// that create a resource with that tag.
 const CALLS: [(&str, &str, [&str; 3]); 10] = [
     (
         "cloud-controller-manager",
@@ -221,7 +229,8 @@ const CALLS: [(&str, &str, [&str; 3]); 10] = [
         [
             "DescribeAvailabilityZones DescribeInstanceTopology DescribeInstances DescribeRouteTables DescribeSecurityGroups \
              DescribeSubnets DescribeVpcs DescribeAccountAttributes DescribeInternetGateways",
-            "AuthorizeSecurityGroupIngress RevokeSecurityGroupIngress CreateTags DeleteSecurityGroup ModifyInstanceAttribute",
+            "AuthorizeSecurityGroupIngress RevokeSecurityGroupIngress CreateTags \
+             DeleteSecurityGroup ModifyInstanceAttribute",
             "CreateSecurityGroup CreateTags",
         ],
     ),
@@ -256,7 +265,8 @@ const CALLS: [(&str, &str, [&str; 3]); 10] = [
         [
             "DescribeAvailabilityZones DescribeInstances DescribeNetworkInterfaces DescribeRouteTables DescribeSecurityGroups \
              DescribeSubnets DescribeVpcs",
-            "AuthorizeSecurityGroupIngress RevokeSecurityGroupIngress CreateTags DeleteSecurityGroup DeleteTags",
+            "AuthorizeSecurityGroupIngress RevokeSecurityGroupIngress CreateTags \
+             DeleteSecurityGroup DeleteTags",
             "CreateSecurityGroup CreateTags",
         ],
     ),
@@ -306,7 +316,8 @@ const CALLS: [(&str, &str, [&str; 3]); 10] = [
         "cluster-autoscaler",
         "ec2",
         [
-            "DescribeImages DescribeInstanceTypes DescribeLaunchTemplateVersions GetInstanceTypesFromInstanceRequirements",
+            "DescribeImages DescribeInstanceTypes DescribeLaunchTemplateVersions \
+             GetInstanceTypesFromInstanceRequirements",
             "",
             "",
         ],
@@ -457,9 +468,10 @@ fn notices_that_are_switched_off_never_reach_the_termination_handlers_queue() {
         ]
     );
     assert_eq!(
-        rules(
-            json!({ "enableSpotInterruptionDraining": false, "enableScheduledEventDraining": false })
-        ),
+        rules(json!({
+            "enableSpotInterruptionDraining": false,
+            "enableScheduledEventDraining": false,
+        })),
         ["ASGLifecycle", "InstanceStateChange"]
     );
 }

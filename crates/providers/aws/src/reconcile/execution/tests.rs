@@ -1,3 +1,5 @@
+//! Tests that steps survive AWS's eventual consistency and lost replies.
+
 use std::sync::{Arc, Mutex};
 
 use serde_json::{Value, json};
@@ -23,7 +25,7 @@ fn creation(kind: Kind, properties: Value) -> Step {
         .remove(0)
 }
 
-/// Carries out a step, and returns its calls. `script` gets each action, and how often that was
+/// Applies a step, and returns its calls. `script` gets each action, and how often that action was
 /// called before.
 async fn calls_of(step: Step, script: fn(&str, usize) -> Reply) -> Vec<String> {
     let calls = Arc::new(Mutex::new(Vec::<String>::new()));
@@ -52,7 +54,7 @@ async fn an_address_is_released_once_its_nat_gateway_has_let_go_of_it() {
 }
 
 #[tokio::test]
-async fn a_lost_reply_makes_no_twin_though_the_resource_is_listed_late() {
+async fn a_lost_reply_creates_no_duplicate_though_the_resource_is_listed_late() {
     let script = |action: &str, earlier: usize| match (action, earlier) {
         ("AllocateAddress", _) => ec2_error(500, "InternalError"),
         ("DescribeAddresses", 1..) => {

@@ -143,7 +143,7 @@ fn load_balancers(uid: &str, nodes: &[&str]) -> Vec<Resource> {
 
 /// Returns the paths of what is deleted, and of what is listed.
 fn outcome(
-    has_made_network: bool,
+    owns_network: bool,
     nodes: &[&str],
     mut resources: Vec<Resource>,
 ) -> (Vec<String>, Vec<String>) {
@@ -165,7 +165,7 @@ fn outcome(
         id: &OUR_ID.parse().unwrap(),
         project: "p",
         network: NETWORK.into(),
-        has_made_network,
+        owns_network,
     };
     let verdicts = judge(&cluster, &resources, &nodes.iter().map(instance).collect());
     let with = |is_deleted: bool| {
@@ -188,16 +188,16 @@ fn paths(resources: &[Resource]) -> Vec<String> {
 fn of_two_clusters_with_one_name_and_one_network_only_ours_is_deleted() {
     let ours = || load_balancers("aaaaaaaaaaaaaaaa", &[OUR_NODE, ENDED_NODE]);
     let theirs = || load_balancers("bbbbbbbbbbbbbbbb", &[THEIR_NODE]);
-    for has_made_network in [false, true] {
+    for owns_network in [false, true] {
         let (deleted, listed) = outcome(
-            has_made_network,
+            owns_network,
             &[OUR_NODE, THEIR_NODE],
             ours().into_iter().chain(theirs()).collect(),
         );
         assert_eq!(deleted, paths(&ours()));
         assert_eq!(
             listed,
-            if has_made_network {
+            if owns_network {
                 paths(&theirs())
             } else {
                 Vec::new()

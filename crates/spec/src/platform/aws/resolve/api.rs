@@ -1,69 +1,75 @@
-//! The ways in: the API's load balancer and name, the bastions' name, and who may connect.
+//! Resolves how a cluster on AWS is reached: the API's load balancer and DNS name, the bastions'
+//! DNS name, and the addresses that may connect.
 
 use std::collections::BTreeMap;
 
 use ipnet::IpNet;
 
-use super::{check_arn, check_word, id};
+use super::{check_arn, check_choice, id};
 use crate::diagnostic::{Code, Diagnostics, Severity};
 use crate::group::Role;
 use crate::manifest::Field;
-use crate::manifest::readers::keep;
+use crate::manifest::readers::refuse_change;
 use crate::names::{ClusterName, check_dns_name};
 use crate::platform::aws::{
     CloudLocation, DnsZone, LoadBalancer, MachineGroup, Subnet, SubnetKind,
 };
 
+/// Returns the API's load balancer and its DNS name. A cluster has at least one of the two.
 pub(super) fn resolve(
     spec: &Field,
     name: &ClusterName,
     subnets: &[Subnet],
     machine_groups: &[MachineGroup],
     location: &mut CloudLocation,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> (Option<LoadBalancer>, Option<String>) {
-    check_access(spec, found);
-    let api_name = dns(spec, name, location, found);
+    check_access(spec, diagnostics);
+    let api_name = dns(spec, name, location, diagnostics);
     let bastion = spec.get("topology.bastion");
-    check_word(&bastion.get("loadBalancer.type"), "Public Internal", found);
+    check_choice(
+        &bastion.get("loadBalancer.type"),
+        "Public Internal",
+        diagnostics,
+    );
     if bastion.is_set()
         && machine_groups
             .iter()
             .all(|machine_group| machine_group.role.is_some())
     {
         bastion.report(
-            found,
+            diagnostics,
             Code::NoEffect,
             "spec.topology.bastion has no effect: no group has role Bastion".into(),
         );
     }
     let section = spec.get("api.loadBalancer");
-    let direct = spec.get("api").has("dns");
-    let of_control_planes = machine_groups
+    let wants_dns_only = spec.get("api").has("dns");
+    let control_plane_subnets = machine_groups
         .iter()
         .filter(|machine_group| machine_group.role == Some(Role::ControlPlane))
         .flat_map(|machine_group| &machine_group.subnets);
-    let of_control_planes: Vec<&Subnet> = of_control_planes
+    let control_plane_subnets: Vec<&Subnet> = control_plane_subnets
         .filter_map(|name| subnets.iter().find(|subnet| subnet.name == *name))
         .collect();
-    let is_private = of_control_planes
+    let is_private = control_plane_subnets
         .iter()
         .any(|subnet| subnet.kind == SubnetKind::Private);
-    if !section.is_set() && api_name.is_some() && (direct || !is_private) {
+    if !section.is_set() && api_name.is_some() && (wants_dns_only || !is_private) {
         return (None, api_name);
-    } else if direct && (section.is_set() || api_name.is_none()) {
-        let message = "spec.api.dns has no effect: the API is behind a balancer".into();
+    } else if wants_dns_only && (section.is_set() || api_name.is_none()) {
+        let message = "spec.api.dns has no effect: the API is behind a load balancer".into();
         spec.get("api.dns")
-            .report(found, Code::NoEffect, message)
+            .report(diagnostics, Code::NoEffect, message)
             .hint("remove it");
     }
     (
         Some(load_balancer(
             &section,
             subnets,
-            &of_control_planes,
+            &control_plane_subnets,
             api_name.is_some(),
-            found,
+            diagnostics,
         )),
         api_name,
     )
@@ -74,21 +80,21 @@ fn dns(
     spec: &Field,
     name: &ClusterName,
     location: &mut CloudLocation,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Option<String> {
     let kind = spec.get("topology.dns.type");
-    check_word(&kind, "Public Private None", found);
+    check_choice(&kind, "Public Private None", diagnostics);
     let public_name = spec.get("masterPublicName");
     let bastion_name = spec.get("topology.bastion.bastionPublicName");
     let zone_name = spec.get("dnsZone");
-    if kind.word().as_deref() == Some("None")
+    if kind.nonempty_text().as_deref() == Some("None")
         || name.as_str().ends_with(".k8s.local")
         || !name.as_str().contains('.') && !zone_name.is_set()
     {
         // external-dns reads the zone, and the API's certificate gets the name.
         if bastion_name.is_set() {
             bastion_name.report(
-                found,
+                diagnostics,
                 Code::NoEffect,
                 format!(
                     "{} has no effect: the cluster has no DNS",
@@ -99,14 +105,17 @@ fn dns(
         return None;
     }
     let check = |text: &str| check_dns_name(text, 253).map(|()| text.to_owned());
-    let [api_name, _] =
-        [&public_name, &bastion_name].map(|field| field.word().and(field.parse_with(found, check)));
-    let zone = zone_name.word().map_or(name.to_string(), |zone| {
+    let [api_name, _] = [&public_name, &bastion_name].map(|field| {
+        field
+            .nonempty_text()
+            .and(field.parse_with(diagnostics, check))
+    });
+    let zone = zone_name.nonempty_text().map_or(name.to_string(), |zone| {
         zone.trim_end_matches('.').to_owned()
     });
     let zone = DnsZone {
         name: zone,
-        is_private: kind.word().as_deref() == Some("Private"),
+        is_private: kind.nonempty_text().as_deref() == Some("Private"),
     };
     if let Some(running) = &location.dns {
         let describe = |zone: &DnsZone| {
@@ -116,7 +125,12 @@ fn dns(
                 zone.name
             )
         };
-        keep(&zone_name, &describe(&zone), &describe(running), found);
+        refuse_change(
+            &zone_name,
+            &describe(&zone),
+            &describe(running),
+            diagnostics,
+        );
     }
     location.dns = Some(zone);
     api_name.or(Some(format!("api.{name}")))
@@ -125,20 +139,20 @@ fn dns(
 fn load_balancer(
     section: &Field,
     subnets: &[Subnet],
-    of_control_planes: &[&Subnet],
+    control_plane_subnets: &[&Subnet],
     has_dns: bool,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> LoadBalancer {
     let class = section.get("class");
-    check_word(&class, "Network Classic", found);
-    check_word(&section.get("type"), "Public Internal", found);
-    if class.word().as_deref() == Some("Classic") {
+    check_choice(&class, "Network Classic", diagnostics);
+    check_choice(&section.get("type"), "Public Internal", diagnostics);
+    if class.nonempty_text().as_deref() == Some("Classic") {
         let message = format!(
             "{} Classic is obsolete: the API gets a network load balancer",
             class.path
         );
         class
-            .report(found, Code::Obsolete, message)
+            .report(diagnostics, Code::Obsolete, message)
             .hint("use Network")
             .severity = Severity::Warning;
     }
@@ -146,24 +160,30 @@ fn load_balancer(
     let policy = section.get("sslPolicy");
     check_arn(
         &certificate,
-        if certificate.word().is_some_and(|arn| arn.contains(":iam:")) {
+        if certificate
+            .nonempty_text()
+            .is_some_and(|arn| arn.contains(":iam:"))
+        {
             "iam"
         } else {
             "acm"
         },
-        found,
+        diagnostics,
     );
-    if policy.word().is_some() && certificate.word().is_none() {
+    if policy.nonempty_text().is_some() && certificate.nonempty_text().is_none() {
         policy
-            .invalid(found, "the balancer ends no TLS")
+            .invalid(
+                diagnostics,
+                "the load balancer does not terminate TLS, so it has no use for a policy",
+            )
             .hint("set sslCertificate, or remove it");
-    } else if certificate.word().is_some() && !has_dns {
+    } else if certificate.nonempty_text().is_some() && !has_dns {
         let message =
-            "the cluster has no DNS, so make a record for the certificate's name yourself".into();
-        certificate.report(found, Code::Risky, message);
+            "the cluster has no DNS zone, so you must create a DNS record for the certificate's name yourself".into();
+        certificate.report(diagnostics, Code::Risky, message);
     }
     if section.get("accessLog").is_set() {
-        section.get("accessLog.bucket").required(found);
+        section.get("accessLog.bucket").required(diagnostics);
     }
     for group in section
         .get("additionalSecurityGroups")
@@ -171,23 +191,23 @@ fn load_balancer(
         .iter()
         .chain([&section.get("securityGroupOverride")])
     {
-        id(group, &["sg"], found);
+        id(group, &["sg"], diagnostics);
     }
-    let is_internal = section.get("type").word().as_deref() == Some("Internal");
+    let is_internal = section.get("type").nonempty_text().as_deref() == Some("Internal");
     let list = section.get("subnets");
     let mut by_zone = BTreeMap::new();
     for item in list.items() {
-        let name = item.get("name").required(found).text();
-        id(&item.get("allocationId"), &["eipalloc"], found);
-        let unfit = item.get(if is_internal {
+        let name = item.get("name").required(diagnostics).text();
+        id(&item.get("allocationId"), &["eipalloc"], diagnostics);
+        let unsupported_field = item.get(if is_internal {
             "allocationId"
         } else {
             "privateIPv4Address"
         });
-        if unfit.is_set() {
-            unfit.invalid(
-                found,
-                "an internal balancer has private addresses, and a public one elastic ones",
+        if unsupported_field.is_set() {
+            unsupported_field.invalid(
+                diagnostics,
+                "an Internal load balancer takes privateIPv4Address, and a Public one takes allocationId",
             );
         }
         match subnets
@@ -195,41 +215,44 @@ fn load_balancer(
             .find(|subnet| Some(&subnet.name) == name.as_ref())
         {
             Some(subnet) if by_zone.insert(&subnet.zone, subnet).is_none() => {}
-            _ => drop(item.get("name").invalid(
-                found,
-                "it must name a subnet of the cluster, and one for each zone",
-            )),
+            _ => {
+                item.get("name").invalid(
+                    diagnostics,
+                    "it must name a subnet of the cluster, and at most one in each zone",
+                );
+            }
         }
     }
     if list.items().is_empty() {
-        let mut fitting: Vec<&Subnet> = subnets
+        let mut candidates: Vec<&Subnet> = subnets
             .iter()
             .filter(|subnet| is_internal || subnet.kind != SubnetKind::Private)
             .collect();
-        // The last of a zone wins.
-        fitting.reverse();
-        fitting.sort_by_key(|subnet| {
+        // The last candidate in a zone is chosen, so the preferred ones are sorted last: private
+        // subnets for an internal load balancer, and utility subnets for a public one.
+        candidates.reverse();
+        candidates.sort_by_key(|subnet| {
             if is_internal {
                 subnet.kind as i8
             } else {
                 -(subnet.kind as i8)
             }
         });
-        by_zone.extend(fitting.into_iter().map(|subnet| (&subnet.zone, subnet)));
+        by_zone.extend(candidates.into_iter().map(|subnet| (&subnet.zone, subnet)));
     }
-    if let Some(subnet) = of_control_planes
+    if let Some(subnet) = control_plane_subnets
         .iter()
         .find(|subnet| !by_zone.contains_key(&subnet.zone))
     {
         section
             .invalid(
-                found,
+                diagnostics,
                 format!(
-                    "the balancer has no subnet in {}, so it can't reach the control plane there",
+                    "the load balancer has no subnet in {}, so it can't reach the control plane there",
                     subnet.zone
                 ),
             )
-            .hint("add a Utility subnet there, or make the balancer's type Internal");
+            .hint("add a Utility subnet there, or set the load balancer's type to Internal");
     }
     let subnets = by_zone
         .into_values()
@@ -237,12 +260,12 @@ fn load_balancer(
         .collect();
     LoadBalancer {
         is_internal,
-        has_certificate: certificate.word().is_some(),
+        has_certificate: certificate.nonempty_text().is_some(),
         subnets,
     }
 }
 
-fn check_access(spec: &Field, found: &mut Diagnostics) {
+fn check_access(spec: &Field, diagnostics: &mut Diagnostics) {
     let check = |text: &str| match text.parse::<IpNet>() {
         Ok(range) if range != range.trunc() => Err(format!(
             "{range} has host bits set; the range is {}",
@@ -257,7 +280,7 @@ fn check_access(spec: &Field, found: &mut Diagnostics) {
         .iter()
         .flat_map(|list| spec.get(list).items())
     {
-        item.parse_with(found, check);
+        item.parse_with(diagnostics, check);
     }
     let list = spec.get("kubernetesApiAccess");
     let has_groups = ["additionalSecurityGroups", "securityGroupOverride"]
@@ -265,9 +288,10 @@ fn check_access(spec: &Field, found: &mut Diagnostics) {
         .any(|key| spec.get("api.loadBalancer").has(key));
     if list.items().is_empty() && !has_groups {
         list.report(
-            found,
+            diagnostics,
             Code::Risky,
-            "nobody may reach the API, and neither may this command".into(),
+            "spec.kubernetesApiAccess is empty, so nobody can reach the API, not even Windlass"
+                .into(),
         )
         .hint("list your addresses in spec.kubernetesApiAccess");
     }

@@ -1,6 +1,6 @@
-//! The groups' machines and disks.
+//! Resolves and checks the machine types, images, subnets and volumes of groups on AWS.
 
-use super::{check_arn, check_tags, check_word, id};
+use super::{check_arn, check_choice, check_tags, id};
 use crate::asset::Architecture;
 use crate::diagnostic::{Code, Diagnostics};
 use crate::fields::parse_duration;
@@ -12,9 +12,10 @@ use crate::platform::Platform;
 use crate::platform::aws::{CloudLocation, MachineGroup, Subnet, SubnetKind};
 use crate::platform::inputs::resolve_image;
 
-const VOLUMES: &str = "gp3 gp2 io1 io2 st1 sc1 standard";
+const VOLUME_TYPES: &str = "gp3 gp2 io1 io2 st1 sc1 standard";
+/// The fields that take one of a fixed set of values, and those values.
 #[rustfmt::skip]
-const WORDS: [(&str, &str); 7] = [
+const CHOICES: [(&str, &str); 7] = [
     ("rootVolumeType", "gp3 gp2 io1 io2 standard"),
     ("cpuCredits", "standard unlimited"),
     ("tenancy", "default dedicated host"),
@@ -24,8 +25,8 @@ const WORDS: [(&str, &str); 7] = [
     ("mixedInstancesPolicy.spotAllocationStrategy", "lowest-price capacity-optimized capacity-optimized-prioritized price-capacity-optimized"),
 ];
 const PROCESSES: &str = "Launch Terminate AddToLoadBalancer AlarmNotification AZRebalance HealthCheck InstanceRefresh ReplaceUnhealthy ScheduledActions";
-/// These fields shape a node, so they have no effect on a bastion.
-const OF_NODES: &str = "containerd fileAssets hooks kubelet nodeLabels packages sysctlParameters taints updatePolicy rollingUpdate autoscale autoscalePriority";
+/// These fields configure a node, so they have no effect on a bastion.
+const NODE_ONLY_FIELDS: &str = "containerd fileAssets hooks kubelet nodeLabels packages sysctlParameters taints updatePolicy rollingUpdate autoscale autoscalePriority";
 const DAY: u64 = 86_400;
 
 pub(super) fn resolve(
@@ -33,17 +34,17 @@ pub(super) fn resolve(
     groups: &mut [(Group, Field)],
     subnets: &[Subnet],
     location: &CloudLocation,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Vec<MachineGroup> {
     let mut machine_groups = Vec::new();
     for (group, spec) in groups {
         if group.role == Role::ControlPlane && (group.size, group.max_size) != (1, 1) {
             spec.get("minSize")
                 .invalid(
-                    found,
-                    "a control plane belongs to the zone of its etcd disk, so its group has size 1",
+                    diagnostics,
+                    "a control-plane group must have size 1, because each control plane is tied to the zone of its etcd disk",
                 )
-                .hint("make a group for each control plane");
+                .hint("create one group for each control plane");
         }
         let machine_group = machine_group(
             &group.name,
@@ -52,7 +53,7 @@ pub(super) fn resolve(
             spec,
             subnets,
             location,
-            found,
+            diagnostics,
         );
         group.architecture = Some(machine_group.architecture);
         machine_groups.push(machine_group);
@@ -60,15 +61,18 @@ pub(super) fn resolve(
     for document in manifest.of_kind(Kind::InstanceGroup) {
         let spec = Field::root(document).get("spec");
         if spec.get("role").text().as_deref() == Some("Bastion") {
-            for field in OF_NODES
+            for field in NODE_ONLY_FIELDS
                 .split(' ')
                 .map(|name| spec.get(name))
                 .filter(Field::is_set)
             {
                 field.report(
-                    found,
+                    diagnostics,
                     Code::NoEffect,
-                    format!("{} has no effect: a bastion is no node", field.path),
+                    format!(
+                        "{} has no effect: a bastion is not a Kubernetes node",
+                        field.path
+                    ),
                 );
             }
             let size = spec.get("minSize").count().unwrap_or(1);
@@ -80,7 +84,7 @@ pub(super) fn resolve(
                 &spec,
                 subnets,
                 location,
-                found,
+                diagnostics,
             ));
         }
     }
@@ -94,7 +98,7 @@ fn machine_group(
     spec: &Field,
     subnets: &[Subnet],
     location: &CloudLocation,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> MachineGroup {
     let machine = spec.get("machineType");
     let mixed = spec.get("mixedInstancesPolicy.instances");
@@ -104,36 +108,41 @@ fn machine_group(
         "t3.micro"
     };
     let machine_type = machine
-        .word()
+        .nonempty_text()
         .or(mixed.texts().first().cloned())
         .unwrap_or(default.into());
     let architecture = architecture_of(&machine_type);
     for field in mixed.items().iter().chain([&machine]) {
-        let Some(text) = field.word() else { continue };
+        let Some(text) = field.nonempty_text() else {
+            continue;
+        };
         if !text.contains('.')
             || !text
                 .chars()
                 .all(|c| c.is_ascii_alphanumeric() || ".-".contains(c))
         {
             field.invalid(
-                found,
+                diagnostics,
                 format!("{text:?} is not a machine type such as m7g.large"),
             );
         } else if architecture_of(&text) != architecture {
             field.invalid(
-                found,
-                format!("{machine_type} is {architecture}, and one image can't boot both"),
+                diagnostics,
+                format!("{text} has another architecture than {machine_type}, which is {architecture}, and one image can't boot both"),
             );
         }
     }
-    let image = spec.get("image").word().unwrap_or(location.image.clone());
+    let image = spec
+        .get("image")
+        .nonempty_text()
+        .unwrap_or(location.image.clone());
     let image = resolve_image(
         &spec.get("image"),
         &image,
         Platform::Aws,
         &machine_type,
         architecture,
-        found,
+        diagnostics,
     );
     let lifetime = spec.get("maxInstanceLifetime");
     let seconds = lifetime
@@ -141,9 +150,9 @@ fn machine_group(
         .and_then(|text| parse_duration(&text))
         .map_or(0, |duration| duration.as_secs());
     if seconds != 0 && !(DAY..=365 * DAY).contains(&seconds) {
-        lifetime.invalid(found, "it is 0, or between a day and a year");
+        lifetime.invalid(diagnostics, "it must be 0, or between one day and one year");
     }
-    check(spec, role, found);
+    check(spec, role, diagnostics);
     MachineGroup {
         name: name.into(),
         role,
@@ -152,9 +161,9 @@ fn machine_group(
         machine_type,
         architecture,
         image,
-        subnets: subnets_of(&spec.get("subnets"), role, subnets, found),
+        subnets: subnets_of(&spec.get("subnets"), role, subnets, diagnostics),
         max_lifetime_seconds: seconds as u32,
-        spec: spec.normal("InstanceGroup"),
+        spec: spec.normalized("InstanceGroup"),
     }
 }
 
@@ -171,11 +180,13 @@ pub(crate) fn architecture_of(machine_type: &str) -> Architecture {
     }
 }
 
+/// The names of a group's subnets. By default, nodes get the most private kind of subnet that the
+/// cluster has, and bastions the most public kind.
 pub(crate) fn subnets_of(
     list: &Field,
     role: Option<Role>,
     subnets: &[Subnet],
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Vec<String> {
     let mut chosen = Vec::new();
     for item in list.items() {
@@ -188,9 +199,9 @@ pub(crate) fn subnets_of(
             None => {
                 let names: Vec<&str> = subnets.iter().map(|subnet| subnet.name.as_str()).collect();
                 item.invalid_with(
-                    found,
+                    diagnostics,
                     "the cluster has no such subnet",
-                    &format!("it has {}", names.join(", ")),
+                    &format!("use one of {}", names.join(", ")),
                 );
             }
         }
@@ -208,94 +219,100 @@ pub(crate) fn subnets_of(
     if role == Some(Role::ControlPlane) && chosen.iter().any(|subnet| subnet.zone != chosen[0].zone)
     {
         list.invalid(
-            found,
-            "a control plane belongs to the zone of its etcd disk",
+            diagnostics,
+            "a control plane's subnets must be in one zone, because it is tied to the zone of its etcd disk",
         )
-        .hint("name subnets of one zone");
+        .hint("list subnets from a single zone");
     } else if chosen.iter().any(is_private) && !chosen.iter().all(is_private) {
-        list.invalid(found, "a group's subnets are all private, or none is");
+        list.invalid(diagnostics, "a group can't mix private and public subnets");
     }
     chosen.iter().map(|subnet| subnet.name.clone()).collect()
 }
 
-fn check(spec: &Field, role: Option<Role>, found: &mut Diagnostics) {
-    WORDS
-        .iter()
-        .for_each(|(path, words)| check_word(&spec.get(path), words, found));
-    check_tags(&spec.get("cloudLabels"), found);
-    check_arn(&spec.get("iam.profile"), "iam", found);
+fn check(spec: &Field, role: Option<Role>, diagnostics: &mut Diagnostics) {
+    for (path, choices) in CHOICES {
+        check_choice(&spec.get(path), choices, diagnostics);
+    }
+    check_tags(&spec.get("cloudLabels"), diagnostics);
+    check_arn(&spec.get("iam.profile"), "iam", diagnostics);
     for group in spec
         .get("additionalSecurityGroups")
         .items()
         .iter()
         .chain([&spec.get("securityGroupOverride")])
     {
-        id(group, &["sg"], found);
+        id(group, &["sg"], diagnostics);
     }
     for process in spec.get("suspendProcesses").items() {
-        check_word(&process, PROCESSES, found);
+        check_choice(&process, PROCESSES, diagnostics);
     }
     let price = spec.get("maxPrice");
-    price.word().and(price.parse::<f64>(found));
+    price.parse::<f64>(diagnostics);
     let policy = spec.get("mixedInstancesPolicy");
     let pools = policy.get("spotInstancePools");
     if pools.is_set()
         && policy
             .get("spotAllocationStrategy")
-            .word()
+            .nonempty_text()
             .is_some_and(|strategy| strategy != "lowest-price")
     {
         pools
-            .invalid(found, "only the strategy lowest-price has pools")
+            .invalid(
+                diagnostics,
+                "spot pools apply only to the allocation strategy lowest-price",
+            )
             .hint("remove it");
     }
     let hops = spec.get("instanceMetadata.httpPutResponseHopLimit");
     match hops.count() {
-        Some(0 | 65..) => drop(hops.invalid(found, "it is from 1 to 64")),
+        Some(0 | 65..) => {
+            hops.invalid(diagnostics, "it must be between 1 and 64");
+        }
         Some(2..) if role == Some(Role::ControlPlane) => {
-            let message = "every pod on a control plane can then get its role, and with that the cluster's keys".into();
-            hops.report(found, Code::Risky, message).hint("set it to 1");
+            let message = "with a hop limit above 1, every pod on a control plane can use the machine's IAM role, and so read the cluster's keys".into();
+            hops.report(diagnostics, Code::Risky, message)
+                .hint("set it to 1");
         }
         _ => {}
     }
     check_volume(
         ["rootVolumeType", "rootVolumeIops", "rootVolumeThroughput"].map(|name| spec.get(name)),
-        found,
+        diagnostics,
     );
     check_key(
         &spec.get("rootVolumeEncryptionKey"),
         &spec.get("rootVolumeEncryption"),
-        found,
+        diagnostics,
     );
     for volume in spec.get("volumes").items() {
-        volume.require(&["device", "size"], found);
-        check_word(&volume.get("type"), VOLUMES, found);
+        volume.require(&["device", "size"], diagnostics);
+        check_choice(&volume.get("type"), VOLUME_TYPES, diagnostics);
         check_volume(
             ["type", "iops", "throughput"].map(|name| volume.get(name)),
-            found,
+            diagnostics,
         );
-        check_key(&volume.get("key"), &volume.get("encrypted"), found);
+        check_key(&volume.get("key"), &volume.get("encrypted"), diagnostics);
     }
     for mount in spec.get("volumeMounts").items() {
-        mount.require(&["device", "path"], found);
-        check_word(&mount.get("filesystem"), "ext4 xfs", found);
+        mount.require(&["device", "path"], diagnostics);
+        check_choice(&mount.get("filesystem"), "ext4 xfs", diagnostics);
     }
     for part in spec.get("additionalUserData").items() {
-        part.require(&["name", "type", "content"], found);
+        part.require(&["name", "type", "content"], diagnostics);
     }
     for load_balancer in spec.get("externalLoadBalancers").items() {
         check_arn(
             &load_balancer.get("targetGroupArn"),
             "elasticloadbalancing",
-            found,
+            diagnostics,
         );
     }
 }
 
-fn check_volume([kind, iops, throughput]: [Field; 3], found: &mut Diagnostics) {
-    let kind = kind.word().unwrap_or("gp3".into());
+fn check_volume([kind, iops, throughput]: [Field; 3], diagnostics: &mut Diagnostics) {
+    let kind = kind.nonempty_text().unwrap_or("gp3".into());
     if kind.starts_with("io") {
-        iops.required(found);
+        iops.required(diagnostics);
     }
     for (field, fits) in [
         (iops, kind == "gp3" || kind.starts_with("io")),
@@ -304,7 +321,7 @@ fn check_volume([kind, iops, throughput]: [Field; 3], found: &mut Diagnostics) {
         if field.is_set() && !fits {
             field
                 .invalid(
-                    found,
+                    diagnostics,
                     format!("a volume of type {kind} has no such setting"),
                 )
                 .hint("remove it, or use gp3");
@@ -312,30 +329,33 @@ fn check_volume([kind, iops, throughput]: [Field; 3], found: &mut Diagnostics) {
     }
 }
 
-fn check_key(key: &Field, is_encrypted: &Field, found: &mut Diagnostics) {
-    check_arn(key, "kms", found);
-    if key.word().is_some() && is_encrypted.flag() == Some(false) {
-        key.invalid(found, "the volume is not encrypted")
-            .hint(format!("remove {}", is_encrypted.path));
+fn check_key(key: &Field, is_encrypted: &Field, diagnostics: &mut Diagnostics) {
+    check_arn(key, "kms", diagnostics);
+    if key.nonempty_text().is_some() && is_encrypted.flag() == Some(false) {
+        key.invalid(
+            diagnostics,
+            "a KMS key is set, but the volume is not encrypted",
+        )
+        .hint(format!("remove {}", is_encrypted.path));
     }
 }
 
-pub(super) fn check_disks(spec: &Field, found: &mut Diagnostics) {
+pub(super) fn check_disks(spec: &Field, diagnostics: &mut Diagnostics) {
     for member in spec
         .get("etcdClusters")
         .items()
         .iter()
         .flat_map(|cluster| cluster.get("etcdMembers").items())
     {
-        check_word(&member.get("volumeType"), "gp3 gp2 io1 io2", found);
+        check_choice(&member.get("volumeType"), "gp3 gp2 io1 io2", diagnostics);
         check_volume(
             ["volumeType", "volumeIops", "volumeThroughput"].map(|name| member.get(name)),
-            found,
+            diagnostics,
         );
         check_key(
             &member.get("kmsKeyId"),
             &member.get("encryptedVolume"),
-            found,
+            diagnostics,
         );
     }
 }

@@ -1,4 +1,5 @@
-//! Policies, and the issuer by which service accounts get roles.
+//! Checks the IAM policies in the manifest, and sets up the OIDC issuer through which service
+//! accounts assume IAM roles (IRSA).
 
 use super::{check_arn, check_statements};
 use crate::diagnostic::{Code, Diagnostics};
@@ -15,7 +16,7 @@ pub(super) fn resolve(
     network: &Network,
     groups: &mut [(Group, Field)],
     location: &mut CloudLocation,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Option<Issuer> {
     for (role, field) in [
         spec.get("additionalPolicies").entries(),
@@ -25,47 +26,45 @@ pub(super) fn resolve(
     {
         if !ROLES.contains(&role.as_str()) {
             field.invalid_with(
-                found,
+                diagnostics,
                 "there is no such role",
                 "use control-plane, node or bastion",
             );
         }
-        check_statements(&field, found);
-        field
-            .items()
-            .iter()
-            .for_each(|policy| check_arn(policy, "iam", found));
+        check_statements(&field, diagnostics);
+        for policy in field.items() {
+            check_arn(&policy, "iam", diagnostics);
+        }
     }
-    check_arn(&spec.get("iam.permissionsBoundary"), "iam", found);
+    check_arn(&spec.get("iam.permissionsBoundary"), "iam", diagnostics);
     let section = spec.get("serviceAccountIssuerDiscovery");
     let accounts = spec.get("iam.serviceAccountExternalPermissions");
     for account in accounts.items() {
-        account.require(&["name", "namespace", "aws"], found);
-        check_statements(&account.get("aws.inlinePolicy"), found);
-        account
-            .get("aws.policyARNs")
-            .items()
-            .iter()
-            .for_each(|policy| check_arn(policy, "iam", found));
+        account.require(&["name", "namespace", "aws"], diagnostics);
+        check_statements(&account.get("aws.inlinePolicy"), diagnostics);
+        for policy in account.get("aws.policyARNs").items() {
+            check_arn(&policy, "iam", diagnostics);
+        }
     }
     let has_provider = section.get("enableAWSOIDCProvider").flag() == Some(true);
     let for_addons = spec.get("iam.useServiceAccountExternalPermissions");
     if !has_provider && (for_addons.flag() == Some(true) || !accounts.items().is_empty()) {
-        (if accounts.is_set() {
+        let blamed = if accounts.is_set() {
             accounts
         } else {
             for_addons
-        })
-        .invalid(found, "AWS does not know the cluster's service accounts")
+        };
+        blamed
+        .invalid(diagnostics, "service accounts can assume IAM roles only if the cluster has an OIDC provider")
         .hint("set discoveryStore and enableAWSOIDCProvider in spec.serviceAccountIssuerDiscovery");
     }
     let field = section.get("discoveryStore");
     let text = if has_provider {
-        field.required(found).word()
+        field.required(diagnostics).nonempty_text()
     } else {
-        field.word()
+        field.nonempty_text()
     };
-    let issuer = text.and_then(|text| issuer(&field, &text, has_provider, location, found));
+    let issuer = text.and_then(|text| issuer(&field, &text, has_provider, location, diagnostics));
     location.has_had_issuer |= has_provider;
     location.issuer.take_if(|known| {
         issuer
@@ -80,7 +79,7 @@ pub(super) fn resolve(
                 overruled.path, field.path
             );
             overruled
-                .report(found, Code::NoEffect, message)
+                .report(diagnostics, Code::NoEffect, message)
                 .hint("remove one of the two");
         }
     }
@@ -90,7 +89,8 @@ pub(super) fn resolve(
         .filter(|(group, _)| group.role == Role::ControlPlane)
     {
         let server = group.settings.component_mut("kube-apiserver");
-        // The first issuer signs, and tokens of the earlier one stay good.
+        // The first issuer signs new tokens. The default issuer stays in the list, so that existing
+        // tokens remain valid.
         let issuers: Vec<String> = issuer
             .iter()
             .map(|issuer| issuer.url.clone())
@@ -127,17 +127,17 @@ fn issuer(
     text: &str,
     has_provider: bool,
     location: &CloudLocation,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Option<Issuer> {
     let Some(("s3" | "memfs", rest)) = text.trim_end_matches('/').split_once("://") else {
-        field.invalid(found, format!("{text:?} is not s3://BUCKET/PATH"));
+        field.invalid(diagnostics, format!("{text:?} is not s3://BUCKET/PATH"));
         return None;
     };
     if text.starts_with("memfs") {
         field.report(
-            found,
+            diagnostics,
             Code::Risky,
-            format!("memfs is the store of kOps' tests, and is read as s3://{rest}"),
+            format!("memfs:// exists only in kOps' tests, so Windlass reads this as s3://{rest}"),
         );
     }
     Some(Issuer::new(format!("s3://{rest}"), has_provider, location))

@@ -1,5 +1,5 @@
-//! Keeps internet-facing load balancers out of private subnets. AWS accepts them there, but their replies never reach
-//! the client.
+//! Keeps internet-facing load balancers out of private subnets. AWS accepts them there, but their
+//! replies never reach the client.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use crate::manifest::Field;
 use crate::platform::aws::{MachineGroup, Subnet, SubnetKind};
 
 fn is_internal(load_balancer: &Field) -> bool {
-    load_balancer.get("type").word().as_deref() == Some("Internal")
+    load_balancer.get("type").nonempty_text().as_deref() == Some("Internal")
 }
 
 /// A cluster that exists must stay manageable, so it only gets a warning.
@@ -20,21 +20,24 @@ fn code(cluster_exists: bool) -> Code {
     }
 }
 
-/// A load balancer reaches only the zones in which it has a subnet, so it gets one in each zone of the bastions.
-pub(super) fn of_bastions(
+/// A load balancer reaches only the zones in which it has a subnet, so it gets one in each zone of
+/// the bastions.
+pub(super) fn for_bastions(
     spec: &Field,
     subnets: &[Subnet],
     machine_groups: &[MachineGroup],
     cluster_exists: bool,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Vec<String> {
     let names = machine_groups
         .iter()
         .filter(|machine_group| machine_group.role.is_none())
         .flat_map(|machine_group| &machine_group.subnets);
-    let of_bastions = names.filter_map(|name| subnets.iter().find(|subnet| subnet.name == *name));
-    let mut by_zone: BTreeMap<&String, &Subnet> =
-        of_bastions.map(|subnet| (&subnet.zone, subnet)).collect();
+    let bastion_subnets =
+        names.filter_map(|name| subnets.iter().find(|subnet| subnet.name == *name));
+    let mut by_zone: BTreeMap<&String, &Subnet> = bastion_subnets
+        .map(|subnet| (&subnet.zone, subnet))
+        .collect();
     if !is_internal(&spec.get("topology.bastion.loadBalancer")) {
         for (zone, chosen) in by_zone
             .iter_mut()
@@ -51,10 +54,10 @@ pub(super) fn of_bastions(
                 "the bastions' load balancer is internet-facing, and {zone} has only private subnets"
             );
             spec.get("subnets")
-                .report(found, code(cluster_exists), message)
+                .report(diagnostics, code(cluster_exists), message)
                 .hint("add a Utility subnet there, or set spec.topology.bastion.loadBalancer.type to Internal");
         }
-        // A private subnet beside public ones would make some connections hang.
+        // Mixing a private subnet with public ones would make some connections hang.
         if by_zone
             .values()
             .any(|subnet| subnet.kind != SubnetKind::Private)
@@ -68,12 +71,12 @@ pub(super) fn of_bastions(
         .collect()
 }
 
-/// The subnets that the manifest lists for the API's load balancer.
+/// Checks the subnets that the manifest lists for the API's load balancer.
 pub(super) fn check_api(
     spec: &Field,
     subnets: &[Subnet],
     cluster_exists: bool,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
     let load_balancer = spec.get("api.loadBalancer");
     if is_internal(&load_balancer) {
@@ -92,7 +95,7 @@ pub(super) fn check_api(
         {
             let message =
                 format!("the API's load balancer is internet-facing, and subnet {name} is private");
-            field.report(found, code(cluster_exists), message).hint(
+            field.report(diagnostics, code(cluster_exists), message).hint(
                 "name a Utility or Public subnet, or set spec.api.loadBalancer.type to Internal",
             );
         }

@@ -1,4 +1,4 @@
-//! The fields for AWS, and the checks that need no call to it.
+//! Resolves the manifest's fields for AWS, with all the checks that need no call to AWS.
 
 mod api;
 mod groups;
@@ -15,7 +15,7 @@ use crate::diagnostic::Diagnostics;
 use crate::group::Group;
 use crate::location::CloudLocation;
 use crate::manifest::Field;
-use crate::manifest::readers::{agents, check_word, keep};
+use crate::manifest::readers::{agents, check_choice, refuse_change};
 use crate::platform::{Inputs, Platform, PlatformSettings, Resolved};
 pub(crate) use groups::{architecture_of, subnets_of};
 pub(crate) use subnets::resolve as subnets;
@@ -23,7 +23,7 @@ pub(crate) use subnets::resolve as subnets;
 pub(super) fn resolve(
     inputs: &Inputs,
     groups: &mut [(Group, Field)],
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Option<Resolved> {
     let Inputs {
         manifest,
@@ -37,9 +37,9 @@ pub(super) fn resolve(
         image: catalog::default_image(Platform::Aws),
         ..CloudLocation::default()
     });
-    let (subnets, region) = subnets::resolve(spec, network, &mut location.assigned, found);
+    let (subnets, region) = subnets::resolve(spec, network, &mut location.assigned, diagnostics);
     location.region = region;
-    location.network_id = id(&spec.get("networkID"), &["vpc"], found);
+    location.network_id = id(&spec.get("networkID"), &["vpc"], diagnostics);
     if let Some(running) = running {
         let network = |location: &CloudLocation| {
             location
@@ -47,42 +47,51 @@ pub(super) fn resolve(
                 .clone()
                 .unwrap_or("a VPC of its own".into())
         };
-        keep(
+        refuse_change(
             &spec.get("subnets"),
             &location.region,
             &running.region,
-            found,
+            diagnostics,
         );
-        keep(
+        refuse_change(
             &spec.get("networkID"),
             &network(&location),
             &network(running),
-            found,
+            diagnostics,
         );
     }
-    let machine_groups = groups::resolve(manifest, groups, &subnets, &location, found);
-    let (load_balancer, api_name) =
-        api::resolve(spec, name, &subnets, &machine_groups, &mut location, found);
-    let bastion_subnets = load_balancer_subnets::of_bastions(
+    let machine_groups = groups::resolve(manifest, groups, &subnets, &location, diagnostics);
+    let (load_balancer, api_name) = api::resolve(
+        spec,
+        name,
+        &subnets,
+        &machine_groups,
+        &mut location,
+        diagnostics,
+    );
+    let bastion_subnets = load_balancer_subnets::for_bastions(
         spec,
         &subnets,
         &machine_groups,
         running.is_some(),
-        found,
+        diagnostics,
     );
-    load_balancer_subnets::check_api(spec, &subnets, running.is_some(), found);
-    let issuer = identity::resolve(spec, network, groups, &mut location, found);
-    groups::check_disks(spec, found);
-    subnets::check_routes(spec, network, groups, found);
-    check_tags(&spec.get("cloudLabels"), found);
+    load_balancer_subnets::check_api(spec, &subnets, running.is_some(), diagnostics);
+    let issuer = identity::resolve(spec, network, groups, &mut location, diagnostics);
+    groups::check_disks(spec, diagnostics);
+    subnets::check_routes(spec, network, groups, diagnostics);
+    check_tags(&spec.get("cloudLabels"), diagnostics);
     for (group, group_spec) in groups {
         let sections = [&group_spec.get("containerd"), &spec.get("containerd")];
-        group.settings.cloud_registries = registries::in_ecr(&group.settings, sections, found);
+        group.settings.cloud_registries =
+            registries::in_ecr(&group.settings, sections, diagnostics);
     }
     Some(Resolved {
-        api_name: api_name.clone().or(spec.get("masterPublicName").word()),
+        api_name: api_name
+            .clone()
+            .or(spec.get("masterPublicName").nonempty_text()),
         settings: PlatformSettings::Aws(Aws {
-            agents: agents(spec, found),
+            agents: agents(spec, diagnostics),
             location,
             subnets,
             load_balancer,
@@ -94,8 +103,12 @@ pub(super) fn resolve(
     })
 }
 
-/// The id of something that exists, with one of these prefixes.
-pub(crate) fn id(field: &Field, prefixes: &[&str], found: &mut Diagnostics) -> Option<String> {
+/// Reads the id of an existing AWS resource, which must start with one of these prefixes.
+pub(crate) fn id(
+    field: &Field,
+    prefixes: &[&str],
+    diagnostics: &mut Diagnostics,
+) -> Option<String> {
     let check = |text: &str| match text.split_once('-') {
         Some((prefix, rest))
             if prefixes.contains(&prefix)
@@ -108,39 +121,41 @@ pub(crate) fn id(field: &Field, prefixes: &[&str], found: &mut Diagnostics) -> O
             prefixes.join("- or ")
         )),
     };
-    field.word().and(field.parse_with(found, check))
+    field
+        .nonempty_text()
+        .and(field.parse_with(diagnostics, check))
 }
 
-fn check_arn(field: &Field, service: &str, found: &mut Diagnostics) {
+fn check_arn(field: &Field, service: &str, diagnostics: &mut Diagnostics) {
     let is_arn = |text: &str| matches!(text.splitn(6, ':').collect::<Vec<_>>()[..], ["arn", _, named, _, _, _] if named == service);
-    if let Some(text) = field.word().filter(|text| !is_arn(text)) {
+    if let Some(text) = field.nonempty_text().filter(|text| !is_arn(text)) {
         field.invalid(
-            found,
+            diagnostics,
             format!("{text:?} is not an ARN like arn:aws:{service}:..."),
         );
     }
 }
 
-fn check_tags(labels: &Field, found: &mut Diagnostics) {
+fn check_tags(labels: &Field, diagnostics: &mut Diagnostics) {
     for (key, value) in labels.entries() {
         if key.len() > 128 || value.text().is_some_and(|text| text.len() > 256) {
             value.invalid(
-                found,
-                "a tag's key has at most 128 characters, and its value 256",
+                diagnostics,
+                "a tag's key may have at most 128 characters, and its value at most 256",
             );
         } else if key.starts_with("aws:")
             || key.starts_with("windlass/")
             || key == "KubernetesCluster"
         {
             value
-                .invalid(found, "this tag is AWS's or Windlass's own")
+                .invalid(diagnostics, "this tag is reserved by AWS or by Windlass")
                 .hint("remove it");
         }
     }
 }
 
-/// A list of statements, as kOps takes it.
-fn check_statements(field: &Field, found: &mut Diagnostics) {
+/// Checks that the field is a JSON list of IAM policy statements, as in kOps.
+fn check_statements(field: &Field, diagnostics: &mut Diagnostics) {
     let parse = |text: &str| match serde_json::from_str::<Vec<Value>>(text) {
         Ok(statements)
             if statements
@@ -152,5 +167,5 @@ fn check_statements(field: &Field, found: &mut Diagnostics) {
         Ok(_) => Err("each statement needs an Effect".to_owned()),
         Err(error) => Err(format!("it is not a JSON list of statements: {error}")),
     };
-    field.word().and(field.parse_with(found, parse));
+    field.parse_with(diagnostics, parse);
 }

@@ -1,4 +1,4 @@
-//! The registries from which kubelet pulls with the login that the machine's role gets from ECR.
+//! Lists the registries for which kubelet uses the ECR credentials of the machine's IAM role.
 
 use crate::diagnostic::{Code, Diagnostics};
 use crate::manifest::Field;
@@ -10,11 +10,12 @@ const ECR: [&str; 3] = [
     "*.dkr.ecr-fips.*.amazonaws.com",
 ];
 
-/// The registries that get the login for ECR. `sections` are the group's and the cluster's.
+/// Returns the registries as kubelet's match patterns. `sections` are the `containerd` sections of
+/// the group and of the cluster.
 pub(super) fn in_ecr(
     settings: &NodeSettings,
     sections: [&Field; 2],
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> Vec<String> {
     let mut registries = ECR.map(String::from).to_vec();
     let field = sections
@@ -26,16 +27,16 @@ pub(super) fn in_ecr(
     };
     if settings.containerd.registry_mirrors.is_empty() {
         field.report(
-            found,
+            diagnostics,
             Code::NoEffect,
             format!("{} has no effect without registryMirrors", field.path),
         );
     }
     for registry in settings.containerd.registry_mirrors.keys() {
-        // For kubelet a star stands for one part of a name.
-        let most_parts = if registry == "*" { 6 } else { 1 };
-        registries.extend((1..=most_parts).map(|parts| vec![registry.as_str(); parts].join(".")));
+        // In kubelet's patterns, `*` matches only one label of a host name, so "every registry"
+        // needs a pattern for each length.
+        let max_labels = if registry == "*" { 6 } else { 1 };
+        registries.extend((1..=max_labels).map(|parts| vec![registry.as_str(); parts].join(".")));
     }
     registries
 }
-

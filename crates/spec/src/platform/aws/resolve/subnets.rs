@@ -1,4 +1,4 @@
-//! Subnets, and their routes.
+//! Resolves and checks the subnets of a cluster on AWS, and their routes.
 
 use std::collections::BTreeMap;
 
@@ -11,8 +11,8 @@ use crate::manifest::Field;
 use crate::network::{Network, PodNetwork, overlap, parse_range};
 use crate::platform::aws::{Subnet, SubnetKind};
 
-const TARGETS: [&str; 6] = ["igw", "nat", "tgw", "pcx", "vgw", "eni"];
-/// AWS's default quota for one table.
+const ROUTE_TARGET_PREFIXES: [&str; 6] = ["igw", "nat", "tgw", "pcx", "vgw", "eni"];
+/// AWS's default quota of routes in one route table.
 const MAX_ROUTES: u32 = 500;
 
 type Assigned = BTreeMap<String, Ipv4Net>;
@@ -22,11 +22,11 @@ pub(crate) fn resolve(
     spec: &Field,
     network: &Network,
     assigned: &mut Assigned,
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) -> (Vec<Subnet>, String) {
     let mut ranges = vec![network.nodes];
     for item in spec.get("additionalNetworkCIDRs").items() {
-        let Some(range) = item.parse_with(found, parse_range) else {
+        let Some(range) = item.parse_with(diagnostics, parse_range) else {
             continue;
         };
         if let Some(other) = ranges
@@ -34,19 +34,23 @@ pub(crate) fn resolve(
             .chain([&network.services])
             .find(|other| overlap(range, **other))
         {
-            item.invalid(found, format!("{range} overlaps {other}"));
+            item.invalid(diagnostics, format!("{range} overlaps {other}"));
         }
         ranges.push(range);
     }
     let list = spec.get("subnets");
-    let is_vpc_shared = spec.get("networkID").word().is_some();
+    let is_vpc_shared = spec.get("networkID").nonempty_text().is_some();
     if !is_vpc_shared && !(16..=28).contains(&network.nodes.prefix_len()) {
         spec.get("networkCIDR")
-            .invalid(found, "a VPC's range is between /16 and /28");
+            .invalid(diagnostics, "a VPC's range must be between /16 and /28");
     }
     if list.items().is_empty() {
-        list.report(found, Code::Missing, "spec.subnets is required".into())
-            .hint("give each zone a subnet");
+        list.report(
+            diagnostics,
+            Code::Missing,
+            "spec.subnets is required".into(),
+        )
+        .hint("give each zone a subnet");
     }
     let given: Vec<Ipv4Net> = list
         .items()
@@ -56,27 +60,33 @@ pub(crate) fn resolve(
     let mut subnets = Vec::<Subnet>::new();
     let mut region = None;
     for item in list.items() {
-        let Some(mut subnet) = subnet(&item, found) else {
+        let Some(mut subnet) = subnet(&item, diagnostics) else {
             continue;
         };
-        if item.get("cidr").word().is_none() && !item.get("id").is_set() {
+        if item.get("cidr").nonempty_text().is_none() && !item.get("id").is_set() {
             subnet.range = assign(&subnet, network.nodes, &given, assigned);
         }
-        let its_region = region_of(&subnet.zone).unwrap_or_default();
-        if its_region != *region.get_or_insert(its_region.clone()) {
+        let subnet_region = region_of(&subnet.zone).unwrap_or_default();
+        if subnet_region != *region.get_or_insert(subnet_region.clone()) {
             item.get("zone")
-                .invalid(found, "all zones must be of one region");
+                .invalid(diagnostics, "all zones must be in the same region");
         }
         if subnets.iter().any(|other| other.name == subnet.name) {
             item.get("name")
-                .invalid(found, "another subnet has this name");
+                .invalid(diagnostics, "another subnet has this name");
         }
         if subnet.id.is_some() && !is_vpc_shared {
             item.get("id")
-                .invalid(found, "a subnet that exists is in a VPC that exists")
+                .invalid(diagnostics, "a shared subnet must be in a shared VPC")
                 .hint("set spec.networkID");
         } else if !item.get("id").is_set() {
-            check_range(&item.get("cidr"), subnet.range, &ranges, &subnets, found);
+            check_range(
+                &item.get("cidr"),
+                subnet.range,
+                &ranges,
+                &subnets,
+                diagnostics,
+            );
         }
         subnets.push(subnet);
     }
@@ -84,7 +94,7 @@ pub(crate) fn resolve(
         .iter()
         .filter_map(|subnet| Some((subnet, item_of(&list, subnet)?)))
     {
-        let makes_nat = subnet
+        let creates_nat = subnet
             .egress
             .as_ref()
             .is_none_or(|egress| egress.starts_with("eipalloc-"));
@@ -92,23 +102,24 @@ pub(crate) fn resolve(
             |other: &Subnet| other.kind != SubnetKind::Private && other.zone == subnet.zone;
         if subnet.kind == SubnetKind::Private
             && subnet.id.is_none()
-            && makes_nat
+            && creates_nat
             && !subnets.iter().any(is_public)
         {
             item.invalid(
-                found,
+                diagnostics,
                 format!(
-                    "its NAT gateway needs a Utility or Public subnet in {}",
+                    "this private subnet's NAT gateway needs a Utility or Public subnet in {}",
                     subnet.zone
                 ),
             )
-            .hint("add one, or set its egress");
+            .hint("add such a subnet, or set this subnet's egress");
         }
     }
     (subnets, region.unwrap_or_default())
 }
 
-/// Gives a subnet the range that `create cluster` would. A range is never assigned twice, since the subnet that had it may still exist.
+/// Gives a subnet the range that `create cluster` would. A range is never assigned twice, since the
+/// subnet that had it may still exist.
 fn assign(
     subnet: &Subnet,
     network: Ipv4Net,
@@ -143,7 +154,7 @@ fn item_of<'a>(list: &Field<'a>, subnet: &Subnet) -> Option<Field<'a>> {
         .find(|item| item.get("name").text().as_ref() == Some(&subnet.name))
 }
 
-/// `us-east-1a` and the local zone `us-east-1-bos-1a` are both of `us-east-1`.
+/// `us-east-1a` and the local zone `us-east-1-bos-1a` are both in `us-east-1`.
 fn region_of(zone: &str) -> Option<String> {
     let digit = zone.find(|c: char| c.is_ascii_digit())?;
     let end = digit + zone[digit..].find(|c: char| !c.is_ascii_digit())?;
@@ -153,30 +164,30 @@ fn region_of(zone: &str) -> Option<String> {
     (is_plain && zone[..digit].ends_with('-')).then(|| zone[..end].to_owned())
 }
 
-fn subnet(item: &Field, found: &mut Diagnostics) -> Option<Subnet> {
+fn subnet(item: &Field, diagnostics: &mut Diagnostics) -> Option<Subnet> {
     let parse_zone = |text: &str| {
         region_of(text)
             .map(|_| text.to_owned())
             .ok_or("it is not a zone such as us-east-1a")
     };
     let parse_kind = |text: &str| {
-        serde_json::from_value(text.into()).map_err(|_| "it is Public, Private or Utility")
+        serde_json::from_value(text.into()).map_err(|_| "it must be Public, Private or Utility")
     };
-    let name = item.get("name").required(found).text();
+    let name = item.get("name").required(diagnostics).text();
     let zone = item
         .get("zone")
-        .required(found)
-        .parse_with(found, parse_zone);
+        .required(diagnostics)
+        .parse_with(diagnostics, parse_zone);
     let kind = item
         .get("type")
-        .parse_with(found, parse_kind)
+        .parse_with(diagnostics, parse_kind)
         .unwrap_or(SubnetKind::Public);
     let egress = item.get("egress");
-    let shared_id = id(&item.get("id"), &["subnet"], found);
+    let shared_id = id(&item.get("id"), &["subnet"], diagnostics);
     let egress_target = egress
-        .word()
+        .nonempty_text()
         .filter(|word| word == "External")
-        .or_else(|| id(&egress, &["nat", "eipalloc", "tgw"], found));
+        .or_else(|| id(&egress, &["nat", "eipalloc", "tgw"], diagnostics));
     let routes = item.get("additionalRoutes");
     for field in [&egress, &routes]
         .into_iter()
@@ -184,10 +195,10 @@ fn subnet(item: &Field, found: &mut Diagnostics) -> Option<Subnet> {
     {
         if shared_id.is_some() {
             field.report(
-                found,
+                diagnostics,
                 Code::NoEffect,
                 format!(
-                    "{} has no effect: a borrowed subnet keeps its routes",
+                    "{} has no effect: Windlass does not change the routes of a shared subnet",
                     field.path
                 ),
             );
@@ -196,8 +207,8 @@ fn subnet(item: &Field, found: &mut Diagnostics) -> Option<Subnet> {
     if egress_target.as_deref() == Some("External") && routes.is_set() {
         routes
             .invalid(
-                found,
-                "with egress External, the subnet's routes are all yours",
+                diagnostics,
+                "with egress External, Windlass does not manage the subnet's routes",
             )
             .hint("remove one of the two");
     } else if kind != SubnetKind::Private
@@ -207,24 +218,31 @@ fn subnet(item: &Field, found: &mut Diagnostics) -> Option<Subnet> {
             .is_some_and(|target| target != "External")
     {
         egress
-            .invalid(found, "a public subnet's way out is the internet gateway")
+            .invalid(
+                diagnostics,
+                "a public subnet always uses the internet gateway for egress",
+            )
             .hint("remove it");
     }
     let route = |route: &Field| {
         let range = route
             .get("cidr")
-            .required(found)
-            .parse_with(found, parse_range);
+            .required(diagnostics)
+            .parse_with(diagnostics, parse_range);
         Some((
             range?.to_string(),
-            id(route.get("target").required(found), &TARGETS, found)?,
+            id(
+                route.get("target").required(diagnostics),
+                &ROUTE_TARGET_PREFIXES,
+                diagnostics,
+            )?,
         ))
     };
     let routes = routes.items().iter().filter_map(route).collect();
     let range = item
         .get("cidr")
-        .word()
-        .and(item.get("cidr").parse_with(found, parse_range));
+        .nonempty_text()
+        .and(item.get("cidr").parse_with(diagnostics, parse_range));
     Some(Subnet {
         name: name?,
         zone: zone?,
@@ -239,17 +257,17 @@ fn subnet(item: &Field, found: &mut Diagnostics) -> Option<Subnet> {
 fn check_range(
     field: &Field,
     range: Option<Ipv4Net>,
-    of_vpc: &[Ipv4Net],
+    vpc_ranges: &[Ipv4Net],
     others: &[Subnet],
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
     let taken = |range: Ipv4Net| {
         others
             .iter()
             .find(|other| other.range.is_some_and(|used| overlap(used, range)))
     };
-    let length = range.map_or(of_vpc[0].prefix_len() + 3, |range| range.prefix_len());
-    let free = of_vpc[0]
+    let length = range.map_or(vpc_ranges[0].prefix_len() + 3, |range| range.prefix_len());
+    let free = vpc_ranges[0]
         .subnets(length)
         .into_iter()
         .flatten()
@@ -258,9 +276,11 @@ fn check_range(
         format!("{free} is free")
     });
     let cause = match range {
-        None if field.word().is_none() => "no range is free for it".into(),
+        None if field.nonempty_text().is_none() => {
+            "networkCIDR has no free range for this subnet".into()
+        }
         None => return,
-        Some(range) if !of_vpc.iter().any(|block| block.contains(&range)) => {
+        Some(range) if !vpc_ranges.iter().any(|block| block.contains(&range)) => {
             format!("{range} is outside of networkCIDR and additionalNetworkCIDRs")
         }
         Some(range) if range.prefix_len() > 28 => format!("{range} is smaller than a /28"),
@@ -269,15 +289,16 @@ fn check_range(
             None => return,
         },
     };
-    field.invalid(found, cause).hint(hint);
+    field.invalid(diagnostics, cause).hint(hint);
 }
 
-/// The cloud controller gives each node of `kubenet` a route.
+/// Checks that `kubenet` can work. The cloud controller adds a route for each node, all in one
+/// route table.
 pub(super) fn check_routes(
     spec: &Field,
     network: &Network,
     groups: &[(Group, Field)],
-    found: &mut Diagnostics,
+    diagnostics: &mut Diagnostics,
 ) {
     if network.provider != PodNetwork::Kubenet {
         return;
@@ -286,25 +307,25 @@ pub(super) fn check_routes(
     let nodes: u32 = groups.iter().map(|(group, _)| group.max_size).sum();
     if nodes >= MAX_ROUTES {
         let message = format!(
-            "kubenet needs a route for each of {nodes} nodes, and a table's quota is {MAX_ROUTES}"
+            "kubenet needs a route for each of {nodes} nodes, and the default quota of a route table is {MAX_ROUTES}"
         );
         field
-            .report(found, Code::Risky, message)
+            .report(diagnostics, Code::Risky, message)
             .hint("raise the quota, or use another pod network");
     }
-    let is_apart = |subnet: &Field| {
+    let needs_own_route_table = |subnet: &Field| {
         subnet.get("type").text().as_deref() == Some("Private") || subnet.has("additionalRoutes")
     };
     if spec
         .get("subnets")
         .items()
         .iter()
-        .any(|subnet| is_apart(subnet) && !subnet.get("id").is_set())
+        .any(|subnet| needs_own_route_table(subnet) && !subnet.get("id").is_set())
     {
         field
             .invalid(
-                found,
-                "the cloud controller routes kubenet in one table, and these subnets need several",
+                diagnostics,
+                "kubenet needs all subnets to share one route table, but these subnets need several",
             )
             .hint("use public subnets without additionalRoutes, or another pod network");
     }

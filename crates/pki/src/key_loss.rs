@@ -1,4 +1,4 @@
-//! Whether one keyring may take the place of another without losing a key.
+//! Checking whether one keyring can replace another without losing a key.
 
 use std::collections::BTreeSet;
 
@@ -6,10 +6,12 @@ use windlass_spec::Revision;
 
 use crate::{Keyring, Rotated};
 
-/// The signing keys that rotations have dropped on purpose. Encryption keys are never dropped, since backups need them.
+/// The signing keys that rotations have dropped on purpose. Encryption keys are never dropped,
+/// since backups need them.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct DroppedKeys {
-    /// The certificates of the cluster's former CAs, in PEM. The CAs of etcd and the front proxy rotate with them.
+    /// The certificates of the cluster's former CAs, in PEM. The CAs of etcd and the front proxy
+    /// rotate with them.
     pub ca_certificates: String,
     /// The fingerprints of the former service-account keys.
     pub service_account_keys: BTreeSet<Revision>,
@@ -31,7 +33,7 @@ impl DroppedKeys {
 }
 
 impl Keyring {
-    /// The kinds of key that would be lost if this keyring were written over `copy`.
+    /// Returns the kinds of key that would be lost if this keyring were written over `copy`.
     pub fn would_lose(&self, copy: &Keyring, dropped: &DroppedKeys) -> Vec<Rotated> {
         let knows_ca = |certificate: &&str| {
             self.ca_certificates().contains(certificate)
@@ -135,7 +137,8 @@ mod tests {
         }
 
         let all: Vec<_> = line.iter().chain(&fork).collect();
-        let (mut written, mut refused) = (0, 0);
+        let mut written = 0;
+        let mut refused = 0;
         for _ in 0..300 {
             let mut copy = &all[random.usize(..all.len())].0;
             let mut ever_held = copy.all_encryption_keys();
@@ -172,7 +175,8 @@ mod tests {
         let other = states(&first, &[Rotated::EncryptionKey, Rotated::Ca]);
         for (base, dropped) in &one {
             for (copy, _) in &other {
-                let (mut merged, mut dropped) = (base.clone(), dropped.clone());
+                let mut merged = base.clone();
+                let mut dropped = dropped.clone();
                 merged.keep_encryption_keys_of(copy);
                 dropped.record(copy, &merged);
                 assert_eq!(merged.encryption_keys()[0], base.encryption_keys()[0]);

@@ -1,13 +1,14 @@
-//! Checking the manifest's hosts before anything is changed, and the resources that they should
-//! have.
+//! Runs the preflight checks on the manifest's hosts before anything is changed, and lists the
+//! resources that each host should have.
 
 use std::net::Ipv4Addr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use futures::future::join_all;
 use serde_json::json;
+use windlass_hint::Hinted;
 use windlass_plan::Desired;
-use windlass_provider::{AgentBinaries, Survey};
+use windlass_provider::{AgentBinaries, ResourceInventory};
 use windlass_spec::{Cluster, Instance, Lockfile};
 
 use crate::checks::{Peer, Requirements, ports_between};
@@ -16,6 +17,7 @@ use crate::facts::Facts;
 use crate::fleet::{Fleet, HostRecord, disk_id, host_id};
 use crate::observe::gather_facts;
 use crate::script::Script;
+use crate::ssh::{describe_with_fix, give_up_hint};
 
 /// A host of the manifest.
 struct Candidate<'a> {
@@ -28,17 +30,19 @@ struct Candidate<'a> {
     facts: Result<Facts>,
     /// Whether it is enrolled and has this cluster's marker.
     is_ours: bool,
-    faults: Vec<String>,
+    problems: Vec<String>,
+    /// The next moves that are printed after the problems of all hosts.
+    hints: Vec<String>,
 }
 
 impl Fleet {
-    /// Fails with the faults of all hosts together, so that the operator can fix them in one go.
-    pub async fn survey(
+    /// Fails with the problems of all hosts together, so that the operator can fix them in one go.
+    pub async fn inventory(
         &self,
         cluster: &Cluster,
         lock: &Lockfile,
         agents: &AgentBinaries,
-    ) -> Result<Survey> {
+    ) -> Result<ResourceInventory> {
         let records = self.records().await?;
         let listed = cluster
             .groups
@@ -63,15 +67,17 @@ impl Fleet {
         for candidate in &mut candidates {
             // Enrolled hosts are checked too, because a new agent or containerd reaches them in
             // place.
-            if let Ok(facts) = &candidate.facts {
-                let faults = candidate.requirements.binary_faults(facts, agents);
-                candidate.faults.extend(faults);
+            if let Ok(facts) = &candidate.facts
+                && let Some(problem) = candidate.requirements.binary_problem(facts, agents)
+            {
+                candidate.problems.push(problem.to_string());
+                candidate.hints.extend_from_slice(problem.hints());
             }
         }
         let between_hosts = join_all(
             candidates
                 .iter()
-                .map(|candidate| candidate.faults_with_peers(&candidates)),
+                .map(|candidate| candidate.problems_with_peers(&candidates)),
         )
         .await;
         let removes_hosts = records.keys().any(|name| {
@@ -79,25 +85,24 @@ impl Fleet {
                 .iter()
                 .all(|candidate| candidate.node.name != *name)
         });
-        for (candidate, faults) in candidates.iter_mut().zip(between_hosts) {
-            candidate.faults.extend(faults);
-            let faults = candidate.connection_faults(removes_hosts);
-            candidate.faults.extend(faults);
+        for (candidate, problems) in candidates.iter_mut().zip(between_hosts) {
+            candidate.problems.extend(problems);
+            candidate.check_connection(removes_hosts);
         }
-        require_no_faults(&candidates)?;
+        require_no_problems(&candidates)?;
 
         let desired = candidates.iter().flat_map(Candidate::resources).collect();
         let facts = candidates
             .into_iter()
             .map(|candidate| (candidate.node.name, candidate.facts));
         let observation = self.observe(facts.collect()).await?;
-        Ok(Survey {
+        Ok(ResourceInventory {
             desired,
             observation,
         })
     }
 
-    /// Gathers a host's facts, and finds the faults that it has by itself.
+    /// Gathers a host's facts, and finds the problems that it has by itself.
     async fn inspect<'a>(
         &self,
         requirements: Requirements<'a>,
@@ -120,9 +125,10 @@ impl Fleet {
             record,
             facts,
             is_ours,
-            faults: Vec::new(),
+            problems: Vec::new(),
+            hints: Vec::new(),
         };
-        candidate.faults.extend(candidate.impossible_change());
+        candidate.problems.extend(candidate.impossible_change());
         if let Ok(facts) = &mut candidate.facts
             && !is_ours
             && !facts.has("marker")
@@ -131,7 +137,7 @@ impl Fleet {
                 Ok(output) => {
                     facts.add(&output);
                     let now = jiff::Timestamp::now().as_second();
-                    candidate.faults.extend(requirements.faults(facts, now));
+                    candidate.problems.extend(requirements.problems(facts, now));
                 }
                 Err(error) => candidate.facts = Err(error),
             }
@@ -140,26 +146,33 @@ impl Fleet {
     }
 }
 
-fn require_no_faults(candidates: &[Candidate<'_>]) -> Result<()> {
-    let unfit: Vec<String> = candidates
+fn require_no_problems(candidates: &[Candidate<'_>]) -> Result<()> {
+    let failed: Vec<String> = candidates
         .iter()
-        .filter(|candidate| !candidate.faults.is_empty())
+        .filter(|candidate| !candidate.problems.is_empty())
         .map(|candidate| {
             format!(
                 "\n  {}:\n    {}",
                 candidate.node.name,
-                candidate.faults.join("\n    ")
+                candidate.problems.join("\n    ")
             )
         })
         .collect();
-    ensure!(
-        unfit.is_empty(),
-        "{} of {} hosts are not fit, so nothing was changed:{}",
-        unfit.len(),
-        candidates.len(),
-        unfit.concat()
+    if failed.is_empty() {
+        return Ok(());
+    }
+    let total = candidates.len();
+    let noun = if total == 1 { "host" } else { "hosts" };
+    let message = format!(
+        "{} of {total} {noun} failed the preflight checks, so nothing was changed:{}",
+        failed.len(),
+        failed.concat()
     );
-    Ok(())
+    let hints = candidates
+        .iter()
+        .flat_map(|candidate| candidate.hints.clone())
+        .collect();
+    bail!(Hinted::new(message, hints))
 }
 
 impl Candidate<'_> {
@@ -187,7 +200,8 @@ impl Candidate<'_> {
             && let Some(marker) = facts.marker()
         {
             return Some(format!(
-                "it is host {} of cluster {}, whose state is in {}; take it out of that, or if that has let it go, run `windlass metal discard {}`",
+                "it is already host {} of cluster {}, whose state is in {}; remove it from that \
+                 cluster or, if that cluster no longer uses it, run `windlass metal discard {}`",
                 marker.host_name(),
                 marker.cluster,
                 marker.store,
@@ -195,7 +209,7 @@ impl Candidate<'_> {
             ));
         }
         let record = self.record.as_ref()?;
-        let fix = "take it out of the manifest, apply that, and add it again";
+        let fix = "remove the host from the manifest, apply that, and then add it again";
         let changes_address = facts
             .node_address()
             .is_some_and(|address| facts.has_address(address) && Some(address) != self.address());
@@ -205,7 +219,7 @@ impl Candidate<'_> {
             Some(format!("its node's address can't change; {fix}"))
         } else if !self.is_ours && record.login != self.listed.login && !record.is_given_up {
             Some(format!(
-                "this is another machine than the one at {}; {fix}",
+                "this is a different machine from the one that was enrolled at {}; {fix}",
                 record.login
             ))
         } else {
@@ -213,32 +227,26 @@ impl Candidate<'_> {
         }
     }
 
-    /// Says why the host's facts could not be gathered, as lines.
-    fn connection_faults(&self, removes_hosts: bool) -> Vec<String> {
-        let Err(error) = &self.facts else {
-            return Vec::new();
-        };
-        let mut faults: Vec<String> = format!("{error:#}").lines().map(str::to_owned).collect();
-        let Some(record) = &self.record else {
-            return faults;
-        };
-        if record.is_given_up {
-            return vec!["it is given up; take it out of the manifest".into()];
+    /// Adds the problem of a host whose facts could not be gathered.
+    fn check_connection(&mut self, removes_hosts: bool) {
+        let Err(error) = &self.facts else { return };
+        match &self.record {
+            None => self.problems.push(describe_with_fix(error)),
+            Some(record) if record.is_given_up => self
+                .problems
+                .push("it was given up; remove it from the manifest".into()),
+            // A host that is lost must not keep the others from leaving.
+            Some(record) if removes_hosts && record.login == self.listed.login => {}
+            Some(_) => {
+                self.problems.push(describe_with_fix(error));
+                self.hints.push(give_up_hint(&self.node.name));
+            }
         }
-        // A host that is lost must not keep the others from leaving.
-        if removes_hosts && record.login == self.listed.login {
-            return Vec::new();
-        }
-        faults.push(format!(
-            "hint: if it is gone for good, run `windlass metal give-up {}`",
-            self.node.name
-        ));
-        faults
     }
 
-    /// Finds the faults that show only between hosts. Those between two hosts that are both in the
-    /// cluster already are left to `status`.
-    async fn faults_with_peers(&self, all: &[Self]) -> Vec<String> {
+    /// Finds the problems that show only between hosts. Those between two hosts that are both in
+    /// the cluster already are left to `status`.
+    async fn problems_with_peers(&self, all: &[Self]) -> Vec<String> {
         let Ok(facts) = &self.facts else {
             return Vec::new();
         };
@@ -250,7 +258,7 @@ impl Candidate<'_> {
             .filter(|other| other.node.name != self.node.name)
             .filter_map(|other| Some((other, other.address()?)))
             .collect();
-        let mut faults = Vec::new();
+        let mut problems = Vec::new();
         if self.is_new() {
             let peers: Vec<Peer<'_>> = others
                 .iter()
@@ -259,11 +267,11 @@ impl Candidate<'_> {
                     address: *address,
                 })
                 .collect();
-            faults.extend(self.requirements.address_faults(facts, address, &peers));
-            faults.extend(Self::find_duplicate(facts, address, &others));
+            problems.extend(self.requirements.address_problems(facts, address, &peers));
+            problems.extend(Self::find_duplicate(facts, address, &others));
         }
-        faults.extend(self.probe_ports(&others).await);
-        faults
+        problems.extend(self.probe_ports(&others).await);
+        problems
     }
 
     /// Finds another host with the same address or host name, which may be the same machine.
@@ -278,7 +286,8 @@ impl Candidate<'_> {
         {
             let name = &other.node.name;
             return Some(format!(
-                "{name} has its address {address} too; list each machine once, or set privateAddress"
+                "host {name} has the same address, {address}; list each machine only once, or \
+                 set privateAddress"
             ));
         }
         let hostname = facts.one("hostname");
@@ -290,7 +299,7 @@ impl Candidate<'_> {
         };
         let (other, _) = others.iter().find(|(other, _)| has_same_hostname(other))?;
         Some(format!(
-            "{} has its host name {hostname:?} too; rename one",
+            "host {} has the same hostname, {hostname:?}; rename one of them",
             other.node.name
         ))
     }
@@ -313,13 +322,13 @@ impl Candidate<'_> {
             .await
         {
             Ok(output) => probed.add(&output),
-            Err(error) => return Some(format!("{error:#}")),
+            Err(error) => return Some(describe_with_fix(&error)),
         }
         let mut blocked: Vec<&str> = probed.all("blocked").collect();
         blocked.sort();
         (!blocked.is_empty()).then(|| {
             format!(
-                "it can't reach {}; open that in the firewalls",
+                "it can't reach {}; allow that traffic in the firewalls",
                 blocked.join(", ")
             )
         })

@@ -34,22 +34,25 @@ pub fn backups(listed: &[ListedBackup]) -> String {
 
 pub fn restore(preview: &RestorePreview) -> String {
     let backup = &preview.backup.backup;
-    let ended = match preview.ended_nodes.join(", ") {
+    let terminations = match preview.terminated_nodes.join(", ") {
         names if names.is_empty() => names,
         names => format!(
-            "  5. DESTRUCTIVE: end the machines that the manifest lacks, and replace those that are too new: {names}\n"
+            "  5. DESTRUCTIVE: terminate the machines that are not in the manifest, and replace \
+             those newer than the backup's Kubernetes: {names}\n"
         ),
     };
-    let start = match preview.recreates {
-        true => "make the cluster again, from the manifest and the keys that are kept with it",
-        false => "keep what etcd holds now, as a backup if it answers, and set aside on its disks",
+    let start = if preview.recreates {
+        "recreate the cluster from the manifest and the keys that are stored with the backup"
+    } else {
+        "save etcd's current data: as a backup if etcd answers, and as a copy on its disks"
     };
     format!(
-        "{} backup {}, taken {} at {:.0}, of Kubernetes {}:\n  1. verify it\n  2. {start}\n  \
-         3. DESTRUCTIVE: replace {}, and start etcd from the backup. All later changes are undone\n  \
-         4. apply the stored manifest, with Kubernetes {}, and restart kubelet and kube-proxy on every worker\n{ended}",
+        "{} backup {}, taken {} at {:.0}, of Kubernetes {}:\n  1. verify the backup\n  2. \
+         {start}\n  3. DESTRUCTIVE: replace {}, and start etcd from the backup. All later changes \
+         are undone\n  4. apply the stored manifest, with Kubernetes {}, and restart kubelet and \
+         kube-proxy on every worker\n{terminations}",
         if preview.resumes {
-            "Go on restoring"
+            "Resume restoring"
         } else {
             "Restore"
         },
@@ -64,7 +67,7 @@ pub fn restore(preview: &RestorePreview) -> String {
 
 pub fn rotation(preview: &RotationPreview) -> String {
     let pods = format!(
-        "; then restart the {} that use the API, within their budgets",
+        "; then restart the {} that use the API, respecting their PodDisruptionBudgets",
         count(preview.pods, "pod")
     );
     let (nodes, first, second) = match preview.of {
@@ -72,12 +75,13 @@ pub fn rotation(preview: &RotationPreview) -> String {
         Rotated::ServiceAccountKey => ("the control planes", "", pods.as_str()),
         Rotated::EncryptionKey => ("the control planes", "", "; then rewrite every Secret"),
     };
-    let resumed = preview
-        .resumes
-        .map_or(String::new(), |stage| format!(", going on from {stage}"));
+    let resumed = preview.resumes.map_or(String::new(), |stage| {
+        format!(", resuming from stage {stage}")
+    });
     let mut text = format!(
-        "Rotate the {}{resumed}. Each stage restarts the services of {nodes}, one by one:\n  \
-         1. take a backup, and trust both{first}\n  2. switch to the new{second}\n  3. drop the old\n",
+        "Rotate the {}{resumed}. Each stage restarts the services of {nodes}, one by one:\n  1. \
+         take a backup, and trust both the old and the new key{first}\n  2. switch to the new \
+         key{second}\n  3. stop trusting the old key\n",
         preview.of
     );
     for warning in &preview.warnings {
@@ -111,15 +115,18 @@ pub fn dumped(dumped: &Dumped, folder: &Path) -> String {
         ""
     };
     let mut text = format!(
-        "{} has {}{objects}.\n",
+        "The dump in {} contains {}{objects}.\n",
         folder.display(),
         count(dumped.nodes.len(), "node")
     );
     for (node, cause) in &dumped.missing {
-        let _ = writeln!(text, "Not {node}: {cause}");
+        let _ = writeln!(text, "Node {node} is missing from the dump: {cause}");
     }
     if let Some(cause) = &dumped.api_error {
-        let _ = writeln!(text, "Not the cluster's objects: {cause}");
+        let _ = writeln!(
+            text,
+            "The cluster's objects are missing from the dump: {cause}"
+        );
     }
     if dumped.passed_over > 0 {
         let _ = writeln!(
@@ -128,5 +135,5 @@ pub fn dumped(dumped: &Dumped, folder: &Path) -> String {
             count(dumped.passed_over, "node")
         );
     }
-    text + "Secrets are redacted by their form, so read it before you pass it on.\n"
+    text + "Secrets are redacted by pattern matching, so review the dump before you share it.\n"
 }

@@ -1,4 +1,4 @@
-//! The verbs for backups, keys and diagnosis.
+//! The subcommands for backups, keys and diagnosis.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,7 +11,8 @@ use super::{CloudOnly, Consent, Format, Named, wait};
 
 #[derive(Debug, Args)]
 pub struct Backup {
-    /// Look for backups here too, as when the state store is lost: a folder, s3:// or gs://
+    /// Look for backups here too, for example if the state store is lost: a directory, s3:// or
+    /// gs://
     #[arg(long, global = true, value_name = "STORE")]
     pub backup_store: Option<String>,
     #[command(subcommand)]
@@ -30,7 +31,7 @@ pub enum BackupVerb {
         #[arg(short, long, hide = true)]
         yes: bool,
     },
-    /// Store the backups that are only on the control planes, and print their ids
+    /// Copy backups that are only on the control planes to the backup store, and print their ids
     Fetch {
         #[command(flatten)]
         named: Named,
@@ -61,7 +62,7 @@ pub enum BackupVerb {
         #[arg(long, value_name = "NAME")]
         member: Option<String>,
     },
-    /// Put the cluster back as it was at a backup, or make a deleted one again; it must be named
+    /// Restore the cluster from a backup, or recreate a deleted cluster; --name is required
     Restore {
         /// The backup's id, or latest
         id: String,
@@ -72,7 +73,8 @@ pub enum BackupVerb {
         /// How long to wait for the cluster to validate
         #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = wait)]
         wait: Duration,
-        /// Replace or remove nodes even if PersistentVolumes, such as those of type hostPath or local, have their data on them
+        /// Replace or remove nodes even if PersistentVolumes, such as those of type hostPath or
+        /// local, have their data on them
         #[arg(long)]
         delete_node_volumes: bool,
         #[command(flatten)]
@@ -82,7 +84,7 @@ pub enum BackupVerb {
 
 #[derive(Debug, Subcommand)]
 pub enum Etcd {
-    /// Compact etcd, defragment its members one at a time, and clear the alarm NOSPACE
+    /// Compact etcd, defragment its members one at a time, and clear the NOSPACE alarm
     #[command(visible_alias = "defrag")]
     Defragment {
         #[command(flatten)]
@@ -96,7 +98,7 @@ pub enum Etcd {
 
 #[derive(Debug, Args)]
 pub struct ExportFlag {
-    /// Keep the cluster's entries in the kubeconfig working
+    /// Update the cluster's kubeconfig entries so that they keep working
     #[arg(long, action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true", value_name = "BOOL")]
     pub create_kube_config: bool,
 }
@@ -110,7 +112,7 @@ pub enum Rotatable {
 
 #[derive(Debug, Args)]
 pub struct Rotate {
-    /// What to rotate; ca is all three authorities
+    /// What to rotate; ca rotates all three CAs
     pub key: Rotatable,
     #[command(flatten)]
     pub named: Named,
@@ -129,17 +131,18 @@ pub struct Rotate {
 
 #[derive(Debug, Args)]
 pub struct Pace {
-    /// How long to wait for each node to be Ready again, and for etcd or a group to be healthy enough
+    /// How long to wait for each node to be Ready again, and for etcd or a group to be healthy
+    /// enough
     #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = wait)]
     pub validation_timeout: Duration,
 }
 
 #[derive(Debug, Args)]
-#[command(mut_arg("cloudonly", |flag| flag.help("Don't need the API; etcd's quorum is still guarded")))]
+#[command(mut_arg("cloudonly", |flag| flag.help("Work even if the API is down; etcd's quorum is still protected")))]
 pub struct Restart {
     #[command(flatten)]
     pub named: Named,
-    /// The service
+    /// The service to restart
     #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(Restarting::SERVICES))]
     pub service: String,
     /// Only on these groups
@@ -159,7 +162,7 @@ pub struct Restart {
 pub struct Status {
     #[command(flatten)]
     pub named: Named,
-    /// Show it again whenever it changes; in JSON, one line each time
+    /// Print the status again whenever it changes; with -o json, one line each time
     #[arg(short, long)]
     pub watch: bool,
     #[command(flatten)]
@@ -170,13 +173,13 @@ pub struct Status {
 pub struct Dump {
     #[command(flatten)]
     pub named: Named,
-    /// The folder to write
-    #[arg(long, value_name = "FOLDER")]
+    /// The directory to write the dump to
+    #[arg(long, value_name = "DIR")]
     pub dir: PathBuf,
-    /// Take this many nodes at random; control planes and failing nodes are always among them
+    /// Dump this many nodes, chosen at random; control planes and failing nodes are always included
     #[arg(long, alias = "max-nodes-to-dump", value_name = "COUNT")]
     pub max_nodes: Option<usize>,
-    /// How long to wait for the next node
+    /// How long to wait for the next node's dump
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = wait)]
     pub wait: Duration,
     #[command(flatten)]

@@ -1,4 +1,5 @@
-//! A network of its own, and bare machines on it. They are the local provider's, without its agent.
+//! An isolated network with bare machines on it. The local provider creates both, but the machines
+//! run a test's script instead of the agent.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -15,10 +16,10 @@ use windlass_spec::Revision;
 use crate::cache::cache;
 use crate::{Outcome, run};
 
-/// That of a default cluster's VPC, whose first address is the rig's.
+/// This is the range of a default cluster's VPC. The test itself has its first address.
 const NETWORK: &str = "172.20.0.0/16";
 pub const ADDRESS: &str = "172.20.0.1";
-/// Where machines see the shared folder.
+/// Machines see the shared directory at this path.
 pub(crate) const SHARED: &str = "/mnt/windlass/discovery";
 
 pub(crate) struct TestNetwork {
@@ -28,15 +29,16 @@ pub(crate) struct TestNetwork {
     agent: String,
 }
 
-/// While it lives, the thread that made it is on a yard's network, and so is all that this starts.
-pub(crate) struct Visit(File);
+/// While this guard lives, the thread that created it is in the test network, and so is every
+/// process that the thread starts.
+pub(crate) struct NamespaceGuard(File);
 
 pub(crate) fn enter(network: &File) {
     move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))
         .expect("the network");
 }
 
-impl Drop for Visit {
+impl Drop for NamespaceGuard {
     fn drop(&mut self) {
         enter(&self.0);
     }
@@ -46,34 +48,32 @@ impl TestNetwork {
     /// The machines boot from the archive `image`, and run `script` in the agent's place.
     pub fn start(program: &Path, image: &Path, script: &str) -> Self {
         let folder = crate::scratch();
-        let (agents, agent) = (
-            folder.path().join("discovery/agents"),
-            windlass_assets::sha256(script),
-        );
+        let agents = folder.path().join("discovery/agents");
+        let agent = windlass_assets::sha256(script);
         fs::create_dir_all(&agents)
             .and_then(|()| fs::write(agents.join(&agent), script))
             .expect("the script");
-        let yard = Self {
+        let network = Self {
             program: program.into(),
             id: Revision::of(&folder.path()).to_string(),
             folder,
             agent,
         };
-        let origin = json!({ "store": yard.folder.path(), "name": "hosts" });
-        let stock = json!({ "owner": { "user": 0, "group": 0 }, "origin": origin, "image_archive": image, "cache": cache().root(), "programs": [] });
-        yard.step(json!({ "MakeFolder": stock }));
+        let origin = json!({ "store": network.folder.path(), "name": "hosts" });
+        let contents = json!({ "owner": { "user": 0, "group": 0 }, "origin": origin, "image_archive": image, "cache": cache().root(), "programs": [] });
+        network.step(json!({ "CreateFolder": contents }));
         for name in ["cache", "dumps"] {
-            fs::create_dir_all(yard.home().join(name)).expect("the folder");
+            fs::create_dir_all(network.home().join(name)).expect("the folder");
         }
-        yard.step(json!({ "StartNetwork": Self::network() }));
-        yard
+        network.step(json!({ "StartNetwork": Self::network() }));
+        network
     }
 
-    pub fn visit(&self) -> Visit {
-        let visit = Visit(File::open("/proc/thread-self/ns/net").expect("our network"));
+    pub fn enter_namespace(&self) -> NamespaceGuard {
+        let guard = NamespaceGuard(File::open("/proc/thread-self/ns/net").expect("our network"));
         enter(&File::open(self.process("network").join("ns/net")).expect("the rig's network"));
         run(Command::new("ip").args(["link", "set", "lo", "up"]), "").ok();
-        visit
+        guard
     }
 
     fn network() -> Value {
@@ -88,6 +88,7 @@ impl TestNetwork {
         self.folder.path().join("discovery")
     }
 
+    /// Asks the local provider's privileged helper to carry out one operation.
     fn step(&self, operation: Value) {
         let mut command = Command::new(&self.program);
         let mut child = command
@@ -117,20 +118,18 @@ impl TestNetwork {
         )
     }
 
-    /// Unless it is made `anew`, it has the disk of its last boot.
+    /// Boots a machine. It keeps the disk of its last boot, unless `anew` is set.
     pub fn boot(&self, name: &str, address: Ipv4Addr, anew: bool) {
         assert_ne!(address.to_string(), ADDRESS);
         // A machine gets the address after the last one's.
         let last = json!({ "format": 1, "windlass": "", "data": Ipv4Addr::from_bits(address.to_bits() - 1) });
         fs::write(self.home().join("last-address.json"), last.to_string()).expect("the address");
-        let (instance, source) = (
-            json!({ "name": name, "group": "", "role": "Node" }),
-            json!({ "state": self.folder.path(), "agent": self.agent }),
-        );
+        let instance = json!({ "name": name, "group": "", "role": "Node" });
+        let source = json!({ "state": self.folder.path(), "agent": self.agent });
         self.step(json!({ "StartMachine": { "instance": instance, "network": Self::network(), "source": source, "anew": anew, "backups": "" } }));
     }
 
-    pub fn end(&self, name: &str) {
+    pub fn terminate(&self, name: &str) {
         self.step(json!({ "RemoveMachine": { "name": name } }));
     }
 

@@ -1,4 +1,7 @@
-//! Who gets certificates, and which.
+//! Decides which machines may join the cluster, and issues their certificates.
+//!
+//! The decision rests on the machine's node record in the state, which holds its join token until
+//! it has joined, and its public keys afterwards.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -8,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use ipnet::Ipv4Net;
 use jiff::Timestamp;
 use serde_json::Value;
-use windlass_pki::{Authority, Facts, is_signed, node_lifetime};
+use windlass_pki::{CertificateAuthority, CertificateInfo, is_signed, node_lifetime};
 use windlass_protocol::join::{Certificates, Claim, Grant, JoinRequest, Proof, Refused};
 use windlass_protocol::{CloudMachine, PublishedConfig, VerifiedMachine};
 use windlass_spec::{ClusterId, ClusterName, Revision, Role, Secret};
@@ -18,18 +21,20 @@ use windlass_state::documents::{self, JoinState, NodeRecord};
 use crate::core::SyncedKeys;
 use crate::core::credentials::{KUBELET, NODE_USER_PREFIX, node_profiles};
 
-pub(crate) struct Gate {
+pub(crate) struct CertificateIssuer {
     pub cluster_id: ClusterId,
     pub state: Prefix,
     pub keys: SyncedKeys,
-    pub ca: Authority,
-    /// The only addresses that it certifies. With a Service's, a node could pose as the API server.
+    pub ca: CertificateAuthority,
+    /// Only addresses in this range go into certificates. With a Service's address, a node could
+    /// pose as the API server.
     pub nodes: Ipv4Net,
-    /// It knows each machine's address, and vouches for those that it makes.
+    /// The cloud knows each machine's address, and verifies the identity of the machines that it
+    /// creates.
     pub cloud: Option<Arc<dyn CloudMachine>>,
 }
 
-/// A node that has shown its certificate, and is still admitted.
+/// A node that has shown its certificate, and whose node record still has its key.
 pub(crate) struct JoinedNode {
     pub name: String,
     pub is_registered: bool,
@@ -42,32 +47,34 @@ fn refused(reason: &str) -> Refused {
     Refused(reason.to_owned())
 }
 
-impl Gate {
-    /// `address` is where the request came from. Of the request, only the public keys reach the certificates.
+impl CertificateIssuer {
+    /// `address` is where the request came from. Of the request, only the public keys reach the
+    /// certificates.
     pub async fn join(
         &self,
         request: &JoinRequest,
         address: Ipv4Addr,
         now: Timestamp,
     ) -> Result<Grant> {
-        let invalid = || refused("the token is not valid for this name, or it was used already");
+        let invalid =
+            || refused("the join token is not valid for this name, or it was used already");
         let claim = &request.claim;
         ensure!(
             claim.cluster_id == self.cluster_id,
-            refused("this is another cluster")
+            refused("the machine was created for another cluster")
         );
         // The name becomes part of a path in the store.
         claim.name.parse::<ClusterName>().map_err(|_| invalid())?;
         let signature = match (&request.proof, &self.cloud) {
             (Proof::Token { signature }, None) => signature,
-            (Proof::CloudMachine { evidence }, Some(cloud)) => {
+            (Proof::Cloud { evidence }, Some(cloud)) => {
                 return self
                     .join_through_cloud(&**cloud, claim, evidence, address, now)
                     .await;
             }
             _ => return Err(invalid().into()),
         };
-        let key = documents::admission(&claim.name);
+        let key = documents::node_record(&claim.name);
         let stored = self.state.read_versioned(&key).await?.ok_or_else(invalid)?;
         let joined = JoinState::Joined {
             keys: claim.keys.clone(),
@@ -76,10 +83,10 @@ impl Gate {
         match &stored.value.join_state {
             JoinState::Invited { token, until } if stored.value.role == Role::Node => {
                 ensure!(token.has_signed(&claim.message(), signature), invalid());
-                ensure!(now <= *until, refused("the token has expired"));
+                ensure!(now <= *until, refused("the join token has expired"));
             }
-            // The first answer may have been lost. A second is of no use to anyone without the private keys, and only
-            // the first caller can repeat the signature.
+            // The first answer may have been lost. A second is of no use to anyone without the
+            // private keys, and only the first caller can repeat the signature.
             join_state if *join_state == joined => {}
             _ => return Err(invalid().into()),
         }
@@ -87,18 +94,18 @@ impl Gate {
             .grant(&claim.name, &stored.value.group, &claim.keys, address, now)
             .await?;
         // Of two requests that race, only the one whose write succeeds gets an answer.
-        let spent = NodeRecord {
+        let updated = NodeRecord {
             join_state: joined,
             granted: Some(grant.config.revision()),
             ..stored.value
         };
         self.state
-            .write(&key, &spent, Some(&stored.version))
+            .write(&key, &updated, Some(&stored.version))
             .await?;
         Ok(grant)
     }
 
-    /// A machine joins once. After that its cloud would vouch for any pod on its network too.
+    /// A machine joins once. After that, any pod on it could get the same proof from the cloud.
     async fn join_through_cloud(
         &self,
         cloud: &dyn CloudMachine,
@@ -115,7 +122,7 @@ impl Gate {
             .verify(&claim.name, &claim.message(), evidence)
             .await?
             .map_err(Refused)?;
-        let key = documents::admission(&claim.name);
+        let key = documents::node_record(&claim.name);
         let (stored, version) = self
             .state
             .read_versioned(&key)
@@ -137,14 +144,14 @@ impl Gate {
         };
         ensure!(
             [&JoinState::Closed, &join_state].contains(&&record.join_state),
-            refused("the machine has joined already")
+            refused("the machine has joined already, with other keys")
         );
         let grant = self
             .grant(&claim.name, &group, &claim.keys, address, now)
             .await?;
         ensure!(
             grant.config.summary()?.role == Role::Node,
-            refused("the machine is no worker")
+            refused("the machine is not in a group of workers")
         );
         let granted = grant.config.revision();
         cloud.tag_revision(&claim.name, &granted).await?;
@@ -170,7 +177,12 @@ impl Gate {
         address: Ipv4Addr,
         now: Timestamp,
     ) -> Result<Certificates> {
-        let unknown = || refused("these keys are not those of an admitted node");
+        let unknown = || {
+            refused(
+                "the node's keys are not in any node record, so it may have been removed or \
+                 replaced",
+            )
+        };
         let JoinRequest {
             claim,
             proof: Proof::Key { signature },
@@ -186,7 +198,10 @@ impl Gate {
             join_state: JoinState::Joined { keys, .. },
             address: fixed_address,
             ..
-        }) = self.state.read(&documents::admission(&claim.name)).await?
+        }) = self
+            .state
+            .read(&documents::node_record(&claim.name))
+            .await?
         else {
             return Err(unknown().into());
         };
@@ -209,11 +224,11 @@ impl Gate {
         address: Ipv4Addr,
         now: Timestamp,
     ) -> Result<Grant> {
-        let active_revisions = documents::require_published(&self.state).await?;
+        let active_revisions = documents::require_active_revisions(&self.state).await?;
         let revision = active_revisions
             .groups
             .get(group)
-            .with_context(|| format!("group {group} has no config"))?;
+            .with_context(|| format!("instance group {group} has no published config"))?;
         let config = PublishedConfig::read(&self.state, revision).await?;
         let registry_logins = self.keys.registry_logins(&config.summary()?).await?;
         Ok(Grant {
@@ -245,9 +260,9 @@ impl Gate {
             ),
         }
         let lifetime = node_lifetime(
-            documents::require_published(&self.state)
+            documents::require_active_revisions(&self.state)
                 .await?
-                .upkeep
+                .maintenance
                 .certificate_lifetime_seconds,
         );
         let certify = |(credential, profile): (&str, _)| {
@@ -256,7 +271,11 @@ impl Gate {
                 .and_then(|key| self.ca.certify(key, &profile, now, lifetime).ok());
             Ok((
                 credential.to_owned(),
-                certificate.ok_or_else(|| Refused(format!("no usable key for {credential}")))?,
+                certificate.ok_or_else(|| {
+                    Refused(format!(
+                        "the request has no valid public key for {credential}"
+                    ))
+                })?,
             ))
         };
         node_profiles(name, address)
@@ -265,17 +284,22 @@ impl Gate {
             .collect()
     }
 
-    /// Identifies a node by a certificate that TLS has verified. That of an instance which was removed or replaced is
-    /// still valid, so the key must be the admitted one too.
-    pub async fn authenticate(&self, certificate: Option<&Facts>) -> Result<JoinedNode> {
-        let unknown = || refused("this certificate is not that of an admitted node");
+    /// Identifies a node by a certificate that TLS has verified. That of an instance which was
+    /// removed or replaced is still valid, so the key must also be the one in the node record.
+    pub async fn authenticate(&self, certificate: Option<&CertificateInfo>) -> Result<JoinedNode> {
+        let unknown = || {
+            refused(
+                "the certificate matches no node record, so the node may have been removed or \
+                 replaced",
+            )
+        };
         let certificate = certificate.ok_or_else(unknown)?;
         let name = certificate
             .common_name
             .strip_prefix(NODE_USER_PREFIX)
             .ok_or_else(unknown)?;
         name.parse::<ClusterName>().map_err(|_| unknown())?;
-        match self.state.read(&documents::admission(name)).await? {
+        match self.state.read(&documents::node_record(name)).await? {
             Some(NodeRecord {
                 join_state: JoinState::Joined { keys, .. },
                 granted: Some(granted),
@@ -303,15 +327,16 @@ impl Gate {
             .await
     }
 
-    /// A node that is changed in place says which of its group's configs it `runs`.
+    /// Returns the config from which the node's Node object is created. A host that is updated in
+    /// place says which of its group's configs it `runs`.
     pub async fn config_of(
         &self,
         node: &JoinedNode,
         runs: Option<Revision>,
     ) -> Result<PublishedConfig> {
         let granted = PublishedConfig::read(&self.state, &node.granted).await?;
-        let admitted = granted.summary()?;
-        let Some(runs) = runs.filter(|_| admitted.is_in_place) else {
+        let joined_with = granted.summary()?;
+        let Some(runs) = runs.filter(|_| joined_with.is_in_place) else {
             return Ok(granted);
         };
         let running = match PublishedConfig::read(&self.state, &runs).await {
@@ -327,7 +352,7 @@ impl Gate {
         };
         let claimed = running.summary()?;
         Ok(
-            if claimed.group == admitted.group && claimed.role == admitted.role {
+            if claimed.group == joined_with.group && claimed.role == joined_with.role {
                 running
             } else {
                 granted
@@ -345,7 +370,7 @@ impl Gate {
         };
         Ok(self
             .state
-            .update(&documents::admission(&node.name), mark)
+            .update(&documents::node_record(&node.name), mark)
             .await?)
     }
 }

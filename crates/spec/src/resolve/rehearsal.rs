@@ -1,4 +1,5 @@
-//! A small, isolated, local copy of any cluster, on which to rehearse a change.
+//! Derives the manifest of a rehearsal cluster. That is a small, isolated, local copy of any
+//! cluster, on which `windlass rehearse` tries a change.
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -10,27 +11,32 @@ use crate::kind::Kind;
 use crate::manifest::{Document, Manifest, set};
 use crate::platform::Platform;
 
-const CLOUD_ONLY: &str = "a local cluster can't have it";
-const SEPARATE_KEYS: &str = "the twin has its own keys and stores";
-const NO_NETWORK: &str = "the twin has no way out to a package server";
+const CLOUD_ONLY: &str = "not available in a local cluster";
+const SEPARATE_KEYS: &str = "the rehearsal cluster has its own keys and stores";
+const NO_NETWORK: &str = "the rehearsal cluster can't reach a package repository";
 
-/// Fields that would reach beyond the twin.
-const ALWAYS: [(&str, &str); 8] = [
+/// These fields are always removed, because they would reach outside the rehearsal cluster. Each
+/// comes with the reason that is shown.
+const ALWAYS_REMOVED: [(&str, &str); 8] = [
     ("spec.keyStore", SEPARATE_KEYS),
     ("spec.secretStore", SEPARATE_KEYS),
     ("spec.keyEncryption", SEPARATE_KEYS),
     ("spec.encryptionConfig", SEPARATE_KEYS),
-    ("spec.local.apiPort", "the twin gets a free port"),
+    (
+        "spec.local.apiPort",
+        "the rehearsal cluster gets a free port",
+    ),
     ("spec.packages", NO_NETWORK),
     ("spec.updatePolicy", NO_NETWORK),
     (
         "spec.containerd.skipInstall",
-        "the twin's machines have no containerd of their own",
+        "the rehearsal cluster's machines have no containerd of their own",
     ),
 ];
 
-/// Fields that a cloud's pod network allows, and kubenet may not.
-const OF_THE_NETWORK: [&str; 9] = [
+/// A value of these fields may be valid with a cloud's pod network and invalid with kubenet. It is
+/// removed in that case.
+const NETWORK_FIELDS: [&str; 9] = [
     "spec.networkCIDR",
     "spec.nonMasqueradeCIDR",
     "spec.podCIDR",
@@ -42,69 +48,75 @@ const OF_THE_NETWORK: [&str; 9] = [
     "spec.masterKubelet.maxPods",
 ];
 
+/// A field or a document of the original manifest that the rehearsal cluster does not have.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct LeftOut {
+pub struct OmittedField {
     pub reason: String,
-    /// `Kind/name`.
+    /// The document, as `Kind/name`.
     pub document: String,
-    /// Empty for the whole document.
+    /// The path of the field. It is empty if the whole document was left out.
     pub path: String,
 }
 
-struct Twin {
+/// The documents while they are being adapted.
+struct Rehearsal {
     values: Vec<Value>,
-    left_out: Vec<LeftOut>,
+    left_out: Vec<OmittedField>,
 }
 
 impl Manifest {
-    /// The twin's manifest, and all that it lacks. It has every control plane, and one or two nodes of each group, as
-    /// many as suits the cluster's size in the manifest `before` the change.
-    pub fn twin(
+    /// Returns the rehearsal cluster's manifest, and everything that was left out of it. It has
+    /// every control plane, and at most two workers in each group. The limit is one if the manifest
+    /// `before` the change has more than two groups of workers.
+    pub fn for_rehearsal(
         &self,
         before: &Self,
         runs_hooks: bool,
-    ) -> Result<(Self, Vec<LeftOut>), Diagnostics> {
-        let mut twin = Twin {
+    ) -> Result<(Self, Vec<OmittedField>), Diagnostics> {
+        let mut rehearsal = Rehearsal {
             values: self.values(),
             left_out: Vec::new(),
         };
         let workers =
             |value: &&Value| value["spec"]["role"] == "Node" && value["spec"]["minSize"] != 0;
-        let most = if before.values().iter().filter(workers).count() > 2 {
+        let max_workers = if before.values().iter().filter(workers).count() > 2 {
             1
         } else {
             2
         };
-        for index in 0..twin.values.len() {
-            ALWAYS
-                .iter()
-                .for_each(|(path, reason)| twin.remove(index, path, reason));
+        for index in 0..rehearsal.values.len() {
+            for (path, reason) in ALWAYS_REMOVED {
+                rehearsal.remove(index, path, reason);
+            }
             for path in Platform::all_addon_sections()
                 .into_iter()
                 .filter(|section| !matches!(section.switch, Switch::Network(_)))
                 .map(|section| section.path)
                 .chain(["addons", "kubeDNS.coreDNSImage"])
             {
-                twin.remove(
+                rehearsal.remove(
                     index,
                     &format!("spec.{path}"),
-                    "the twin has no way out to a chart or an image",
+                    "the rehearsal cluster can't download charts or images",
                 );
             }
             if !runs_hooks {
-                twin.remove(index, "spec.hooks", "hooks run only with --run-hooks");
+                rehearsal.remove(index, "spec.hooks", "hooks run only with --run-hooks");
             }
-            twin.keep_versions(index, self);
-            twin.make_local(index, most);
+            rehearsal.keep_versions(index, self);
+            rehearsal.make_local(index, max_workers);
         }
+        // Remove whatever the checks refuse in a local cluster, until they find nothing more to
+        // remove.
         loop {
-            twin.values.retain(|value| !value.is_null());
-            let manifest = Self::from_values("the twin's manifest", &twin.values)?;
+            rehearsal.values.retain(|value| !value.is_null());
+            let manifest =
+                Self::from_values("the rehearsal cluster's manifest", &rehearsal.values)?;
             let outcome = manifest.resolve(None);
-            let (Ok((_, found)) | Err(found)) = &outcome;
-            let count = twin.left_out.len();
-            // From the end, so that the indices of the items before stay true.
-            for diagnostic in found.0.iter().rev() {
+            let (Ok((_, diagnostics)) | Err(diagnostics)) = &outcome;
+            let count = rehearsal.left_out.len();
+            // Going backwards keeps the indices of earlier list items valid.
+            for diagnostic in diagnostics.0.iter().rev() {
                 let is_blamed = |document: &Document| {
                     Some(document.kind()) == diagnostic.kind && document.name() == diagnostic.name
                 };
@@ -114,7 +126,7 @@ impl Manifest {
                     .position(is_blamed)
                     .zip(reason_to_drop(diagnostic))
                 {
-                    twin.remove(
+                    rehearsal.remove(
                         index,
                         diagnostic
                             .path
@@ -124,9 +136,9 @@ impl Manifest {
                     );
                 }
             }
-            if twin.left_out.len() == count {
-                twin.left_out.sort();
-                return outcome.map(|_| (manifest, twin.left_out));
+            if rehearsal.left_out.len() == count {
+                rehearsal.left_out.sort();
+                return outcome.map(|_| (manifest, rehearsal.left_out));
             }
         }
     }
@@ -136,17 +148,18 @@ fn reason_to_drop(diagnostic: &Diagnostic) -> Option<&'static str> {
     let is_error = diagnostic.severity == Severity::Error;
     match diagnostic.code {
         Code::Unsupported => Some(CLOUD_ONLY),
-        Code::Obsolete if is_error => Some("it is obsolete"),
+        Code::Obsolete if is_error => Some("the field is obsolete"),
         Code::NoEffect if diagnostic.path.starts_with("spec.sysctlParameters[") => {
-            Some("this sysctl is the whole host's")
+            Some("this sysctl would change the host")
         }
-        Code::Invalid if OF_THE_NETWORK.contains(&diagnostic.path.as_str()) => Some(CLOUD_ONLY),
+        Code::Invalid if NETWORK_FIELDS.contains(&diagnostic.path.as_str()) => Some(CLOUD_ONLY),
         _ => None,
     }
 }
 
-impl Twin {
-    /// A local cluster has older defaults than the original, and would rehearse other versions than that runs.
+impl Rehearsal {
+    /// Pins the original's versions. A local cluster has older defaults, so it would otherwise
+    /// rehearse versions that the original does not run.
     fn keep_versions(&mut self, index: usize, original: &Manifest) {
         let platform = original.platform();
         let value = &mut self.values[index];
@@ -165,7 +178,7 @@ impl Twin {
         }
     }
 
-    fn make_local(&mut self, index: usize, most: u64) {
+    fn make_local(&mut self, index: usize, max_workers: u64) {
         let value = &mut self.values[index];
         let spec = value["spec"].clone();
         if value["kind"] == Kind::Cluster.as_str() {
@@ -185,7 +198,7 @@ impl Twin {
                 self.remove(
                     index,
                     "spec.networking",
-                    "the twin's pod network is kubenet",
+                    "the rehearsal cluster's pod network is kubenet",
                 );
                 self.remove(index, "spec.kubeProxy.enabled", "kubenet needs kube-proxy");
             }
@@ -215,8 +228,8 @@ impl Twin {
                     json!(
                         size("minSize")
                             .or(size("maxSize"))
-                            .unwrap_or(most)
-                            .min(most)
+                            .unwrap_or(max_workers)
+                            .min(max_workers)
                     ),
                 );
             } else if hosts.is_some() {
@@ -235,7 +248,8 @@ impl Twin {
             name(&value["metadata"]["name"])
         );
         if let Some(taken) = take(value, path).filter(|taken| !taken.is_null()) {
-            // An index would be one of the shortened list.
+            // List items are reported by value, because earlier removals have shifted their
+            // indices.
             let path = match path
                 .strip_suffix(']')
                 .and_then(|path| path.rsplit_once('['))
@@ -244,7 +258,7 @@ impl Twin {
                 Some(((list, _), item)) => format!("{list}[{item}]"),
                 None => path.to_owned(),
             };
-            self.left_out.push(LeftOut {
+            self.left_out.push(OmittedField {
                 reason: reason.into(),
                 document,
                 path,
@@ -306,16 +320,18 @@ mod tests {
           spec: {role: Node, minSize: 40, maxSize: 90, machineType: m5.large, taints: ['a:NoSchedule']}";
 
     #[test]
-    fn a_twin_keeps_the_settings_and_names_all_that_could_reach_outside() {
+    fn a_rehearsal_cluster_keeps_the_settings_and_lists_what_could_reach_outside() {
         let original = Manifest::parse("prod.yaml", PRODUCTION.as_bytes()).unwrap();
-        let (twin, left_out) = original.twin(&original, false).unwrap();
-        let (cluster, _) = twin.resolve(None).unwrap();
+        let (rehearsal, left_out) = original.for_rehearsal(&original, false).unwrap();
+        let (cluster, _) = rehearsal.resolve(None).unwrap();
         assert_eq!(
             cluster.kubernetes_version,
             crate::catalog::default_version_on(Platform::Aws)
         );
         assert_eq!(cluster.assets.source, Some(crate::AssetSource::Upstream));
-        assert!(cluster.local().unwrap().isolated && !twin.to_yaml().unwrap().contains("s3://"));
+        assert!(
+            cluster.local().unwrap().isolated && !rehearsal.to_yaml().unwrap().contains("s3://")
+        );
         assert_eq!(
             cluster
                 .groups
@@ -352,7 +368,7 @@ mod tests {
         }
         assert_eq!(
             original
-                .twin(&original, true)
+                .for_rehearsal(&original, true)
                 .unwrap()
                 .0
                 .resolve(None)

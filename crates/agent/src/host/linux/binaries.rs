@@ -14,17 +14,17 @@ use windlass_protocol::{ExecProcess, architecture};
 use windlass_spec::Asset;
 
 use super::{containerd, files, process};
-use crate::host::Programs;
+use crate::host::Binaries;
 use crate::paths;
 
-/// Through the shell, a program that is missing gives the message and the exit code that it gives
+/// Through the shell, a binary that is missing gives the message and the exit code that it gives
 /// over SSH.
 const START: &str = r#"exec "$@""#;
 
-pub(super) struct LinuxPrograms;
+pub(super) struct LinuxBinaries;
 
 #[async_trait(?Send)]
-impl Programs for LinuxPrograms {
+impl Binaries for LinuxBinaries {
     async fn install(&self, asset: &Asset) -> Result<()> {
         let cache = Cache::new(paths::CACHE.into(), false);
         let folder = cache.fetch(asset, &Silent).await?;
@@ -33,21 +33,24 @@ impl Programs for LinuxPrograms {
         } else {
             paths::BIN
         };
-        for program in &asset.programs {
-            let target = folder.join(program);
+        for binary in &asset.programs {
+            let target = folder.join(binary);
             if containerd::is_optional(&asset.name, architecture()) && !target.exists() {
                 continue;
             }
-            target
-                .metadata()
-                .with_context(|| format!("the machine lacks {}", target.display()))?;
-            files::link(&target, &Path::new(links).join(program))?;
+            target.metadata().with_context(|| {
+                format!(
+                    "the binary {} is missing from the machine",
+                    target.display()
+                )
+            })?;
+            files::link(&target, &Path::new(links).join(binary))?;
         }
         Ok(())
     }
 
-    async fn run(&self, program: &str, arguments: &[&str]) -> Result<String> {
-        process::run(program, arguments).await
+    async fn run(&self, binary: &str, arguments: &[&str]) -> Result<String> {
+        process::run(binary, arguments).await
     }
 
     fn start_command(&self, command: &[String]) -> Result<ExecProcess> {

@@ -1,4 +1,4 @@
-//! A store of which each document is read once, for as long as a preview takes.
+//! A cache around a backend, so that a preview reads each document only once.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -12,24 +12,28 @@ use crate::Error;
 
 type Documents = HashMap<String, Option<(Vec<u8>, Version)>>;
 
-pub(crate) struct Remembering {
+pub(crate) struct ReadCache {
     pub inner: Arc<dyn Backend>,
-    /// Absent while every read goes to the store.
-    pub known: Mutex<Option<Documents>>,
+    /// The documents that have been read. It is `None` while the cache is off.
+    pub documents: Mutex<Option<Documents>>,
 }
 
-impl Remembering {
-    pub fn known(&self) -> MutexGuard<'_, Option<Documents>> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+impl ReadCache {
+    pub fn documents(&self) -> MutexGuard<'_, Option<Documents>> {
+        self.documents
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     fn forget(&self, path: &str) {
-        self.known().as_mut().map(|known| known.remove(path));
+        if let Some(documents) = self.documents().as_mut() {
+            documents.remove(path);
+        }
     }
 }
 
 #[async_trait]
-impl Backend for Remembering {
+impl Backend for ReadCache {
     fn place(&self, path: &str) -> String {
         self.inner.place(path)
     }
@@ -38,22 +42,30 @@ impl Backend for Remembering {
         self.inner.on_this_host(path)
     }
 
+    fn is_s3(&self) -> bool {
+        self.inner.is_s3()
+    }
+
     fn takes_files(&self) -> bool {
         self.inner.takes_files()
     }
 
     async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Version)>, Error> {
-        if let Some(known) = self.known().as_ref().and_then(|known| known.get(path)) {
-            return Ok(known.clone());
+        if let Some(cached) = self
+            .documents()
+            .as_ref()
+            .and_then(|documents| documents.get(path))
+        {
+            return Ok(cached.clone());
         }
         let found = self.inner.get(path).await?;
-        // The lease is renewed meanwhile, and must always be read anew.
-        if let Some(known) = self
-            .known()
+        // The lease is never cached, because it is renewed in the background.
+        if let Some(documents) = self
+            .documents()
             .as_mut()
             .filter(|_| !path.ends_with(crate::documents::LEASE))
         {
-            known.insert(path.into(), found.clone());
+            documents.insert(path.into(), found.clone());
         }
         Ok(found)
     }

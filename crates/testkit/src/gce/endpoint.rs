@@ -1,4 +1,5 @@
-//! The mock's HTTP. Each call and its reply are checked against the discovery documents, and a machine's against its rights.
+//! The HTTP endpoint of the mocked Google APIs. Each call and its reply are checked against
+//! Google's discovery documents, and a machine's calls also against its IAM permissions.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -30,15 +31,16 @@ pub struct Project {
     pub compute: Compute,
     pub dns: Dns,
     pub iam: Iam,
-    /// Calls and replies that break the documents, and machines' calls that their rights don't allow.
+    /// The calls and replies that violate the discovery documents, and the machines' calls that IAM
+    /// has denied.
     pub faults: Vec<String>,
     /// The permissions that machines have used.
     pub used: std::collections::BTreeSet<String>,
-    /// For the instances whose names start so.
+    /// The instances whose names have this prefix get identity tokens with this flaw.
     pub flaw: Option<(String, Flaw)>,
 }
 
-pub(super) struct Front {
+pub(super) struct MockApi {
     project: Mutex<Project>,
     discovery: Discovery,
     signer: Signer,
@@ -67,7 +69,8 @@ impl Project {
         is_allowed
     }
 
-    /// Whether an instance's service account has a permission, such as `get`, on an object of the bucket.
+    /// Whether an instance's service account has a permission, such as `get`, on an object of the
+    /// bucket.
     pub fn may_access_object(&self, instance: &str, verb: &str, object: &str) -> bool {
         let (_, machine) = self
             .compute
@@ -145,7 +148,7 @@ impl Project {
             return reply;
         }
         let verb = call.id().rsplit('.').next().unwrap_or_default();
-        // Its cipher only keeps the two texts apart.
+        // The mock's encryption only adds a prefix, so that ciphertext differs from plaintext.
         match verb {
             "encrypt" => Ok(json!({ "ciphertext": format!("KMS0{}", word(&body["plaintext"])) })),
             "decrypt" => Ok(json!({ "plaintext": word(&body["ciphertext"]).strip_prefix("KMS0") })),
@@ -163,7 +166,7 @@ impl Project {
     }
 }
 
-impl Front {
+impl MockApi {
     pub fn new() -> Arc<Self> {
         Arc::new(Self {
             project: Mutex::default(),
@@ -213,12 +216,12 @@ impl Front {
             return Err((400, path));
         };
         let body = serde_json::from_slice(body).unwrap_or_default();
-        let mut faults = call.faults_of_request(&query, &body);
+        let mut faults = call.request_problems(&query, &body);
         if machine.is_some_and(|machine| !project.permits_call(&machine, &call)) {
             return Err((403, format!("{} is not allowed", call.id())));
         }
         let reply = project.answer(&call, &query, body).map(without_blanks);
-        faults.extend(reply.iter().flat_map(|reply| call.faults_of_reply(reply)));
+        faults.extend(reply.iter().flat_map(|reply| call.reply_problems(reply)));
         faults.extend(
             reply
                 .as_ref()
@@ -241,25 +244,25 @@ impl Front {
     }
 }
 
-async fn signing_keys(State(front): State<Arc<Front>>) -> Response {
-    respond(Ok(front.signer.keys().to_string()))
+async fn signing_keys(State(api): State<Arc<MockApi>>) -> Response {
+    respond(Ok(api.signer.keys().to_string()))
 }
 
 async fn metadata(
-    State(front): State<Arc<Front>>,
+    State(api): State<Arc<MockApi>>,
     ConnectInfo(caller): ConnectInfo<SocketAddr>,
     head: Parts,
 ) -> Response {
-    respond(front.answer_metadata(&head, caller.ip()))
+    respond(api.answer_metadata(&head, caller.ip()))
 }
 
 async fn api_call(
-    State(front): State<Arc<Front>>,
+    State(api): State<Arc<MockApi>>,
     ConnectInfo(caller): ConnectInfo<SocketAddr>,
     head: Parts,
     body: Bytes,
 ) -> Response {
-    respond(front.answer_call(&head, &body, caller.ip()))
+    respond(api.answer_call(&head, &body, caller.ip()))
 }
 
 fn respond(answer: Answer) -> Response {

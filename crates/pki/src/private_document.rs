@@ -1,34 +1,39 @@
-//! Private documents as they are stored: plain, or encrypted with a passphrase or by a key service.
+//! Private documents as they are stored: in plain text, or encrypted with a passphrase or a KMS
+//! key.
 
 use argon2::{Algorithm, Argon2, Params, Version};
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
+use windlass_hint::Hinted;
 use windlass_spec::Secret;
 
 use crate::{Error, random};
 
-/// RFC 9106's choice for machines that can't spare 2 GiB.
+/// The Argon2id parameters that RFC 9106 recommends for machines that can't spare 2 GiB.
 const COST: Cost = Cost {
     memory_kib: 64 << 10,
     passes: 3,
     lanes: 4,
 };
 
+/// A keyring or a secret in its stored form. The variant is the kind of encryption.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "encryption", rename_all = "camelCase")]
-pub enum Guarded {
+pub enum PrivateDocument {
     None {
         text: Secret,
     },
-    /// AES-256-GCM, under a key from Argon2id. The salt and the nonce are in hexadecimal, and the rest in Base64.
+    /// The text is encrypted with AES-256-GCM, under a key from Argon2id. The salt and the nonce
+    /// are in hexadecimal, and the ciphertext is in Base64.
     Passphrase {
         argon2id: Cost,
         salt: String,
         nonce: String,
         ciphertext: String,
     },
-    /// AES-256-GCM, under a key of its own that the service's `key` has wrapped.
+    /// The text is encrypted with AES-256-GCM, under a random data key. `wrapped` is that data key,
+    /// encrypted with the KMS key `key`.
     Kms {
         key: String,
         wrapped: String,
@@ -37,13 +42,14 @@ pub enum Guarded {
     },
 }
 
-/// A cloud's key service, which encrypts a few bytes under a key that never leaves it.
+/// A cloud's key management service, which encrypts a few bytes with a key that never leaves it.
 #[async_trait::async_trait]
 pub trait Kms: Send + Sync {
-    async fn wrap(&self, key: &str, plain: &[u8]) -> Result<Vec<u8>, String>;
-    async fn unwrap(&self, key: &str, wrapped: &[u8]) -> Result<Vec<u8>, String>;
+    async fn wrap(&self, key: &str, plain: &[u8]) -> Result<Vec<u8>, Hinted>;
+    async fn unwrap(&self, key: &str, wrapped: &[u8]) -> Result<Vec<u8>, Hinted>;
 }
 
+/// The Argon2id parameters. They are stored with each document, so that the default can change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Cost {
@@ -52,15 +58,16 @@ pub struct Cost {
     lanes: u32,
 }
 
-impl Guarded {
-    /// `label` is bound to the ciphertext, so that one document can't be passed off as another.
+impl PrivateDocument {
+    /// Encrypts `text` if there is a passphrase. `label` is bound to the ciphertext, so that one
+    /// document can't be passed off as another.
     pub fn seal(text: Secret, label: &str, passphrase: Option<&Secret>) -> Result<Self, Error> {
         let Some(passphrase) = passphrase else {
             return Ok(Self::None { text });
         };
         let salt = random::<16>();
-        let (nonce, ciphertext) =
-            encrypt(&key(passphrase, &salt, COST)?, &text, label).ok_or(Error::KeyDerivation)?;
+        let (nonce, ciphertext) = encrypt(&derive_key(passphrase, &salt, COST)?, &text, label)
+            .ok_or(Error::KeyDerivation)?;
         Ok(Self::Passphrase {
             argon2id: COST,
             salt: hex::encode(salt),
@@ -69,19 +76,21 @@ impl Guarded {
         })
     }
 
-    pub async fn seal_by(
+    /// Encrypts `text` with a new data key, and that with the KMS key `key`.
+    pub async fn seal_with_kms(
         kms: &dyn Kms,
         key: &str,
         text: Secret,
         label: &str,
     ) -> Result<Self, Error> {
-        let own = random::<32>();
-        let wrapped = BASE64_STANDARD.encode(
-            kms.wrap(key, &own)
-                .await
-                .map_err(|cause| Error::Kms(key.into(), cause))?,
-        );
-        let (nonce, ciphertext) = encrypt(&own, &text, label).ok_or(Error::KeyDerivation)?;
+        let data_key = random::<32>();
+        let wrapped = BASE64_STANDARD.encode(kms.wrap(key, &data_key).await.map_err(|source| {
+            Error::Kms {
+                key: key.into(),
+                source,
+            }
+        })?);
+        let (nonce, ciphertext) = encrypt(&data_key, &text, label).ok_or(Error::KeyDerivation)?;
         Ok(Self::Kms {
             key: key.into(),
             wrapped,
@@ -90,6 +99,7 @@ impl Guarded {
         })
     }
 
+    /// Decrypts a document that has a passphrase, or returns the text of a plain one.
     pub fn open(&self, label: &str, passphrase: Option<&Secret>) -> Result<Secret, Error> {
         match (self, passphrase) {
             (Self::None { text }, None) => Ok(text.clone()),
@@ -102,20 +112,21 @@ impl Guarded {
                 },
                 Some(passphrase),
             ) => {
-                let key = key(
+                let key = derive_key(
                     passphrase,
                     &hex::decode(salt).map_err(|_| Error::KeyDerivation)?,
                     *argon2id,
                 )?;
                 decrypt(&key, nonce, ciphertext, label).ok_or(Error::WrongPassphrase)
             }
-            // Whoever can write the store, and lacks the passphrase, must not be able to put plain keys in.
+            // A plain document is refused if a passphrase is expected. Otherwise anybody who can
+            // write to the store could substitute their own keys.
             _ => Err(Error::WrongPassphrase),
         }
     }
 
-    /// As [`Guarded::open`], also for a document that a key service guards.
-    pub async fn open_by(
+    /// Does what [`PrivateDocument::open`] does, and also decrypts a document that has a KMS key.
+    pub async fn open_with_kms(
         &self,
         kms: Option<&dyn Kms>,
         label: &str,
@@ -133,19 +144,26 @@ impl Guarded {
         else {
             return self.open(label, passphrase);
         };
-        let failed = |cause: &str| Error::Kms(key.clone(), cause.into());
-        let kms = kms.ok_or_else(|| failed("this Windlass was built without its cloud"))?;
-        let own = kms
+        let kms_error = |source| Error::Kms {
+            key: key.clone(),
+            source,
+        };
+        let failed = |cause: &str| kms_error(Hinted::new(cause, Vec::new()));
+        let kms =
+            kms.ok_or_else(|| failed("this build of Windlass has no support for that cloud"))?;
+        let data_key = kms
             .unwrap(key, &BASE64_STANDARD.decode(wrapped).unwrap_or_default())
             .await
-            .map_err(|cause| failed(&cause))?;
-        decrypt(&own, nonce, ciphertext, label).ok_or_else(|| failed("the document is damaged"))
+            .map_err(kms_error)?;
+        decrypt(&data_key, nonce, ciphertext, label)
+            .ok_or_else(|| failed("the document is damaged"))
     }
 }
 
 /// Returns the nonce and the ciphertext.
 fn encrypt(key: &[u8], text: &Secret, label: &str) -> Option<(String, String)> {
-    let (nonce, mut bytes) = (random(), text.expose().as_bytes().to_vec());
+    let nonce = random();
+    let mut bytes = text.expose().as_bytes().to_vec();
     let key = LessSafeKey::new(UnboundKey::new(&AES_256_GCM, key).ok()?);
     key.seal_in_place_append_tag(
         Nonce::assume_unique_for_key(nonce),
@@ -157,10 +175,8 @@ fn encrypt(key: &[u8], text: &Secret, label: &str) -> Option<(String, String)> {
 }
 
 fn decrypt(key: &[u8], nonce: &str, ciphertext: &str, label: &str) -> Option<Secret> {
-    let (key, mut bytes) = (
-        LessSafeKey::new(UnboundKey::new(&AES_256_GCM, key).ok()?),
-        BASE64_STANDARD.decode(ciphertext).ok()?,
-    );
+    let key = LessSafeKey::new(UnboundKey::new(&AES_256_GCM, key).ok()?);
+    let mut bytes = BASE64_STANDARD.decode(ciphertext).ok()?;
     let nonce = Nonce::try_assume_unique_for_key(&hex::decode(nonce).ok()?).ok()?;
     String::from_utf8(
         key.open_in_place(nonce, Aad::from(label), &mut bytes)
@@ -171,7 +187,9 @@ fn decrypt(key: &[u8], nonce: &str, ciphertext: &str, label: &str) -> Option<Sec
     .map(Secret::new)
 }
 
-fn key(passphrase: &Secret, salt: &[u8], cost: Cost) -> Result<[u8; 32], Error> {
+/// Derives the key from a passphrase. The cost is capped, so that a damaged document can't exhaust
+/// memory or time.
+fn derive_key(passphrase: &Secret, salt: &[u8], cost: Cost) -> Result<[u8; 32], Error> {
     let params = Params::new(cost.memory_kib, cost.passes, cost.lanes, None)
         .ok()
         .filter(|_| cost.memory_kib <= 4 << 20 && cost.passes <= 64);
@@ -194,7 +212,7 @@ mod tests {
     #[test]
     fn only_the_passphrase_and_the_label_open_it() {
         let secret = |text: &str| Secret::new(text.into());
-        let sealed = Guarded::seal(secret("the key"), "a", Some(&secret("right"))).unwrap();
+        let sealed = PrivateDocument::seal(secret("the key"), "a", Some(&secret("right"))).unwrap();
         assert!(!serde_json::to_string(&sealed).unwrap().contains("the key"));
         assert_eq!(
             sealed.open("a", Some(&secret("right"))).unwrap(),

@@ -1,4 +1,5 @@
-//! A new config is on trial until the node is healthy with it. If it fails, the node goes back to the last that was.
+//! Validates a new config on an SSH host. If the node does not become healthy with it, the agent
+//! rolls back to the last config with which the node was healthy.
 
 use std::time::Duration;
 
@@ -16,8 +17,9 @@ use crate::core::{Agent, credentials};
 use crate::paths;
 use crate::services::Service;
 
-const SETBACK: &str = "/var/lib/windlass/setback.json";
-/// Names the assignment that can't be gone back to, because a newer etcd has run on its data.
+const FAILURE_FILE: &str = "/var/lib/windlass/setback.json";
+/// This file names the assignment that must not be rolled back to, because a newer etcd has run on
+/// its data.
 const NEWER_ETCD: &str = "/var/lib/windlass/newer-etcd.json";
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// A service may answer once before it exits, so it must pass two rounds of health checks.
@@ -25,51 +27,56 @@ const MIN_HEALTHY_TIME: Duration = Duration::from_secs(4);
 /// The limit for each stage, and for the node to turn Ready after the last.
 const STAGE_TIMEOUT: Duration = Duration::from_secs(300);
 
-pub(crate) struct Trial<'a> {
+pub(crate) struct Validation<'a> {
     agent: &'a Agent,
-    /// What this run of the agent goes by.
+    /// The assignment that this run of the agent applies.
     assignment: Assignment,
     /// The last assignment with which the node was healthy.
-    good: Option<Assignment>,
-    began: Timestamp,
+    last_healthy: Option<Assignment>,
+    started_at: Timestamp,
 }
 
-impl<'a> Trial<'a> {
+impl<'a> Validation<'a> {
     /// Chooses the agent's assignment: the newest, or the last good one if the newest has failed.
     pub fn begin(agent: &'a Agent) -> Result<Self> {
         let files = agent.files();
         let newest: Assignment = files.read_document(paths::ASSIGNMENT)?;
-        let good = files
+        let last_healthy = files
             .read_document::<Assignment>(paths::GOOD_ASSIGNMENT)
             .ok();
-        let setback = files
-            .read_document::<AssignmentFailure>(SETBACK)
+        let assignment_failure = files
+            .read_document::<AssignmentFailure>(FAILURE_FILE)
             .ok()
-            .filter(|setback| setback.assignment == newest.id);
+            .filter(|assignment_failure| assignment_failure.assignment == newest.id);
         let id = newest.id.clone();
-        let assignment = match good.clone().filter(|_| setback.is_some()) {
-            Some(good) => Assignment {
+        let assignment = match last_healthy
+            .clone()
+            .filter(|_| assignment_failure.is_some())
+        {
+            Some(last_healthy) => Assignment {
                 restarts_all: false,
-                ..good
+                ..last_healthy
             },
             None => newest,
         };
-        let is_on_trial = good.as_ref().is_none_or(|good| good.id != assignment.id);
+        let is_validating = last_healthy
+            .as_ref()
+            .is_none_or(|last_healthy| last_healthy.id != assignment.id);
         agent.status.edit(|report| {
             report.assignment = Some(id);
-            report.is_on_trial = is_on_trial;
-            report.setback = setback;
+            report.is_validating = is_validating;
+            report.assignment_failure = assignment_failure;
         });
         let _ = agent.assignment.set(assignment.clone());
         Ok(Self {
             agent,
             assignment,
-            good,
-            began: Timestamp::now(),
+            last_healthy,
+            started_at: Timestamp::now(),
         })
     }
 
-    /// Returns when the agent must start over, to go back.
+    /// Returns only when the agent must restart in order to roll back.
     pub async fn watch(&self) -> Result<()> {
         let status = &self.agent.status;
         let files = self.agent.files();
@@ -77,11 +84,10 @@ impl<'a> Trial<'a> {
         let mut entered_at = Instant::now();
         let mut unhealthy_at = Instant::now();
         let etcd = |config: &NodeConfig| config.release_of("etcd").map(|version| version.line());
-        let has_newer_etcd = self
-            .good
-            .as_ref()
-            .is_some_and(|good| etcd(&good.config) != etcd(&self.assignment.config));
-        while status.report().is_on_trial {
+        let has_newer_etcd = self.last_healthy.as_ref().is_some_and(|last_healthy| {
+            etcd(&last_healthy.config) != etcd(&self.assignment.config)
+        });
+        while status.report().is_validating {
             sleep(CHECK_INTERVAL).await;
             let report = status.report();
             if std::mem::replace(&mut stage, report.stage) != report.stage {
@@ -89,27 +95,35 @@ impl<'a> Trial<'a> {
             }
             if has_newer_etcd && !self.has_newer_data() && report.has_healthy(Service::Etcd.name())
             {
-                files.write_document(NEWER_ETCD, &self.good.as_ref().map(|good| &good.id))?;
+                files.write_document(
+                    NEWER_ETCD,
+                    &self
+                        .last_healthy
+                        .as_ref()
+                        .map(|last_healthy| &last_healthy.id),
+                )?;
             }
             match self.check(&report).await {
-                Ok(()) if self.good.is_some() && unhealthy_at.elapsed() < MIN_HEALTHY_TIME => {}
+                Ok(())
+                    if self.last_healthy.is_some() && unhealthy_at.elapsed() < MIN_HEALTHY_TIME => {
+                }
                 Ok(()) => {
                     files.write_document(paths::GOOD_ASSIGNMENT, &self.assignment)?;
                     status.announce(|report| {
-                        report.is_on_trial = false;
-                        report.setback = None;
+                        report.is_validating = false;
+                        report.assignment_failure = None;
                     });
                 }
                 Err(cause) if report.is_stuck() || entered_at.elapsed() > STAGE_TIMEOUT => {
-                    let setback = self.setback(&report, cause);
-                    if setback.has_gone_back {
+                    let assignment_failure = self.assignment_failure(&report, cause);
+                    if assignment_failure.has_rolled_back {
                         tracing::warn!(
-                            "going back to the last config that was healthy: {}",
-                            setback.cause
+                            "rolling back to the last healthy config: {}",
+                            assignment_failure.cause
                         );
-                        return files.write_document(SETBACK, &setback);
+                        return files.write_document(FAILURE_FILE, &assignment_failure);
                     }
-                    status.edit(|report| report.setback = Some(setback));
+                    status.edit(|report| report.assignment_failure = Some(assignment_failure));
                 }
                 Err(_) => unhealthy_at = Instant::now(),
             }
@@ -119,10 +133,14 @@ impl<'a> Trial<'a> {
 
     fn has_newer_data(&self) -> bool {
         let newer = self.agent.files().read_document::<Revision>(NEWER_ETCD);
-        newer.is_ok_and(|id| self.good.as_ref().is_some_and(|good| good.id == id))
+        newer.is_ok_and(|id| {
+            self.last_healthy
+                .as_ref()
+                .is_some_and(|last_healthy| last_healthy.id == id)
+        })
     }
 
-    fn setback(&self, report: &Report, cause: anyhow::Error) -> AssignmentFailure {
+    fn assignment_failure(&self, report: &Report, cause: anyhow::Error) -> AssignmentFailure {
         let failing = report
             .crashing()
             .chain(&report.services)
@@ -139,7 +157,7 @@ impl<'a> Trial<'a> {
             assignment: self.assignment.id.clone(),
             cause,
             log,
-            has_gone_back: self.good.is_some() && !self.has_newer_data(),
+            has_rolled_back: self.last_healthy.is_some() && !self.has_newer_data(),
         }
     }
 
@@ -150,7 +168,7 @@ impl<'a> Trial<'a> {
             .map_or(String::new(), |reason| format!(": {reason}"));
         ensure!(
             report.stage == Stage::Running,
-            "it stays in stage {}{waiting}",
+            "the node is stuck in stage {}{waiting}",
             report.stage
         );
         let is_healthy = report
@@ -159,7 +177,7 @@ impl<'a> Trial<'a> {
             .all(|service| service.problem.is_none());
         ensure!(
             is_healthy && report.has_healthy(Service::Kubelet.name()),
-            "a service is not healthy"
+            "the node's services are not all healthy"
         );
 
         let name = &self.agent.boot.name;
@@ -178,24 +196,24 @@ impl<'a> Trial<'a> {
             .flatten();
         let ready = conditions
             .find(|condition| condition.type_ == "Ready")
-            .context("its Node has no status")?;
+            .with_context(|| format!("Node {name} has no Ready condition yet"))?;
         ensure!(
             ready.status == "True",
-            "its Node is not Ready: {}",
+            "Node {name} is not Ready: {}",
             ready.message.clone().unwrap_or_default()
         );
         // The Node still says Ready for a kubelet that has restarted and can't reach it.
-        if self.good.as_ref().is_some_and(|good| {
+        if self.last_healthy.as_ref().is_some_and(|last_healthy| {
             self.assignment
-                .update_from(&good.config)
+                .update_from(&last_healthy.config)
                 .restarts
                 .contains(Service::Kubelet.name())
         }) {
             let lease = call(Api::<Lease>::namespaced(client, "kube-node-lease").get(name)).await?;
             let renewed = lease.spec.and_then(|spec| spec.renew_time);
             ensure!(
-                renewed.is_some_and(|time| time.0 > self.began),
-                "its kubelet has not renewed its lease"
+                renewed.is_some_and(|time| time.0 > self.started_at),
+                "kubelet has not renewed the Lease of Node {name} since the update"
             );
         }
         Ok(())

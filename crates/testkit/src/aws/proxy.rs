@@ -1,4 +1,5 @@
-//! What stands before moto: it counts, delays and fails calls, holds machines to their policies, and is their metadata service.
+//! The proxy in front of moto. It counts, delays and fails calls, enforces the machines' IAM
+//! policies, and serves their instance metadata.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -19,31 +20,32 @@ use super::permissions::{self, Call};
 use super::{ACCOUNT, MOTO};
 
 /// In lockstep, a round ends once no call has come or been answered for this long.
-const QUIET: Duration = Duration::from_millis(400);
+const ROUND_QUIET_TIME: Duration = Duration::from_millis(400);
 
+/// What the proxy has recorded, and the failures that a test has asked it for.
 #[derive(Default)]
-pub struct Front {
-    /// Of the command, as `service:Action`.
+pub struct Proxy {
+    /// The calls of `windlass` commands, each as `service:Action`.
     pub calls: Vec<String>,
-    /// Of machines.
+    /// The machines' calls that their policies have allowed.
     pub allowed: Vec<String>,
     pub denied: Vec<String>,
     pub delay: Duration,
-    /// Every so many calls, one is throttled or loses its answer.
+    /// One in this many calls is throttled or loses its answer.
     pub fails_one_in: Option<usize>,
     /// No call of this `service:Action` is carried out or answered.
     pub stalls_at: Option<&'static str>,
-    /// With a number, the calls that are under way together are answered together, and those rounds are counted.
+    /// If this is set, concurrent calls are answered together, and it counts those rounds.
     pub rounds: Option<u32>,
-    open: usize,
-    stirred: Option<Instant>,
+    open_calls: usize,
+    last_activity: Option<Instant>,
     failures: HashMap<String, u32>,
 }
 
-pub(super) type Shared = Arc<Mutex<Front>>;
+pub(super) type Shared = Arc<Mutex<Proxy>>;
 
-pub(super) fn lock(front: &Shared) -> MutexGuard<'_, Front> {
-    front
+pub(super) fn lock(proxy: &Shared) -> MutexGuard<'_, Proxy> {
+    proxy
         .lock()
         .unwrap_or_else(std::sync::PoisonError::into_inner)
 }
@@ -79,7 +81,7 @@ pub(super) async fn account(http: &reqwest::Client) -> reqwest::Result<Value> {
         .await
 }
 
-pub(super) async fn serve(listener: TcpListener, front: Shared) {
+pub(super) async fn serve(listener: TcpListener, proxy: Shared) {
     let http = reqwest::Client::builder()
         .no_proxy()
         .tls_certs_only([])
@@ -89,13 +91,13 @@ pub(super) async fn serve(listener: TcpListener, front: Shared) {
     let routes = Router::new()
         .route("/latest/{*path}", any(metadata_call))
         .fallback(api_call)
-        .with_state(Server { front, http });
+        .with_state(Server { proxy, http });
     crate::cloud::http::serve(listener, routes).await;
 }
 
 #[derive(Clone)]
 struct Server {
-    front: Shared,
+    proxy: Shared,
     http: reqwest::Client,
 }
 
@@ -113,14 +115,14 @@ async fn metadata_call(
 }
 
 async fn api_call(State(server): State<Server>, head: Parts, body: Bytes) -> Response {
-    let response = answer(head, body, server.front, server.http).await;
+    let response = answer(head, body, server.proxy, server.http).await;
     response.unwrap_or_else(|error| reply(502, error.to_string()))
 }
 
 async fn answer(
     head: Parts,
     body: Bytes,
-    front: Shared,
+    proxy: Shared,
     http: reqwest::Client,
 ) -> Result<Response, Failure> {
     let call = Call::read(&head, &body);
@@ -162,22 +164,24 @@ async fn answer(
                 ),
             ));
         } else if !permissions::allows(&instance["role"]["policies"], &call, &user, &account) {
-            lock(&front)
+            lock(&proxy)
                 .denied
                 .push(format!("{} {call}", instance["role"]["name"]));
             return Ok(refusal(&call, 403, "AccessDenied"));
         }
-        lock(&front).allowed.push(call.action.clone());
+        lock(&proxy).allowed.push(call.action.clone());
         return forward().await;
     }
 
     let (delay, stalls, fault) = {
-        let mut front = lock(&front);
-        front.calls.push(call.action.clone());
-        (front.open, front.stirred) = (front.open + 1, Some(Instant::now()));
-        let (count, every) = (front.calls.len(), front.fails_one_in);
+        let mut proxy = lock(&proxy);
+        proxy.calls.push(call.action.clone());
+        proxy.open_calls += 1;
+        proxy.last_activity = Some(Instant::now());
+        let count = proxy.calls.len();
+        let every = proxy.fails_one_in;
         // No call fails so often that a sound client would give up.
-        let failures = front
+        let failures = proxy
             .failures
             .entry(format!(
                 "{} {} {:?}",
@@ -190,8 +194,8 @@ async fn answer(
             .filter(|every| count.is_multiple_of(*every) && *failures < 2)
             .map(|every| count / every % 2);
         *failures = fault.map_or(0, |_| *failures + 1);
-        let is_stalled = front.stalls_at == Some(&call.action);
-        (front.delay, is_stalled, fault)
+        let is_stalled = proxy.stalls_at == Some(&call.action);
+        (proxy.delay, is_stalled, fault)
     };
     sleep(delay).await;
     let response = match (fault, call.service.as_str()) {
@@ -204,29 +208,32 @@ async fn answer(
             .map(|_| refusal(&call, 500, "InternalError")),
         (None, _) => forward().await,
     };
-    end_of_round(&front).await;
+    end_of_round(&proxy).await;
     response
 }
 
-async fn end_of_round(front: &Shared) {
+async fn end_of_round(proxy: &Shared) {
     let round = {
-        let mut front = lock(front);
-        (front.open, front.stirred) = (front.open - 1, Some(Instant::now()));
-        front.rounds
+        let mut proxy = lock(proxy);
+        proxy.open_calls -= 1;
+        proxy.last_activity = Some(Instant::now());
+        proxy.rounds
     };
-    while round.is_some() && lock(front).rounds == round {
+    while round.is_some() && lock(proxy).rounds == round {
         sleep(Duration::from_millis(5)).await;
-        let mut front = lock(front);
-        if front.rounds == round
-            && front.open == 0
-            && front.stirred.is_some_and(|at| at.elapsed() > QUIET)
+        let mut proxy = lock(proxy);
+        if proxy.rounds == round
+            && proxy.open_calls == 0
+            && proxy
+                .last_activity
+                .is_some_and(|at| at.elapsed() > ROUND_QUIET_TIME)
         {
-            front.rounds = round.map(|count| count + 1);
+            proxy.rounds = round.map(|count| count + 1);
         }
     }
 }
 
-/// Only with a token, as IMDSv2 has it.
+/// Serves instance metadata, but only to a caller with a token, as IMDSv2 does.
 fn metadata(head: &Parts, peer: IpAddr, account: &Value) -> Response {
     let mut instances = account["instances"].as_object().into_iter().flatten();
     let Some((name, instance)) =

@@ -2,17 +2,18 @@
 
 use std::fmt;
 
+/// A scaling group that has fewer machines than it should, and the reason.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Vacancy {
+pub struct Shortfall {
     pub group: String,
     /// The number of machines that count toward the group's size.
     pub present: u64,
     pub wanted: u64,
-    pub cause: VacancyCause,
+    pub cause: ShortfallCause,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum VacancyCause {
+pub enum ShortfallCause {
     /// Somebody has told the cloud to launch no machines in the group.
     LaunchSuspended,
     /// The cloud is still trying to launch machines for the whole group.
@@ -21,8 +22,8 @@ pub enum VacancyCause {
         /// What the cloud says about its last attempt, such as that a quota is used up.
         last_error: Option<String>,
     },
-    /// The same, on a cloud where each zone of a group has a size of its own. The numbers are
-    /// then those of this zone.
+    /// The cloud is still trying to launch machines in one zone of the group. Each zone has a size
+    /// of its own there, and the numbers are those of this zone.
     LaunchingInZone {
         cloud: &'static str,
         zone: String,
@@ -30,7 +31,7 @@ pub enum VacancyCause {
     },
 }
 
-impl fmt::Display for Vacancy {
+impl fmt::Display for Shortfall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
             group,
@@ -39,27 +40,29 @@ impl fmt::Display for Vacancy {
             cause,
         } = self;
         let last_error = match cause {
-            VacancyCause::LaunchSuspended => {
+            ShortfallCause::LaunchSuspended => {
                 return write!(
                     f,
-                    "group {group} has {present} of its {wanted} machines, and its process Launch is suspended"
+                    "group {group} has {present} of its {wanted} machines, and gets no more \
+                     while its scaling process Launch is suspended"
                 );
             }
-            VacancyCause::Launching { cloud, last_error } => {
+            ShortfallCause::Launching { cloud, last_error } => {
                 write!(
                     f,
-                    "{cloud} has launched {present} of the {wanted} machines of {group}"
+                    "{cloud} has launched {present} of the {wanted} machines of group {group}"
                 )?;
                 last_error
             }
-            VacancyCause::LaunchingInZone {
+            ShortfallCause::LaunchingInZone {
                 cloud,
                 zone,
                 last_error,
             } => {
                 write!(
                     f,
-                    "{cloud} has made {present} of the {wanted} machines of {group} in {zone}"
+                    "{cloud} has launched {present} of the {wanted} machines of group {group} in \
+                     {zone}"
                 )?;
                 last_error
             }

@@ -1,4 +1,4 @@
-//! Certificate authorities.
+//! Certificate authorities (CAs), and issuing certificates with them.
 
 use jiff::{SignedDuration, Timestamp};
 use rcgen::{
@@ -12,32 +12,34 @@ use crate::certificate::{Credential, PrivateKey};
 use crate::token::random;
 
 const DAY: i64 = 24 * 60 * 60;
-const AUTHORITY_LIFETIME: SignedDuration = SignedDuration::from_secs(3650 * DAY);
+const CA_LIFETIME: SignedDuration = SignedDuration::from_secs(3650 * DAY);
 /// Certificates start this much in the past, for machines whose clocks are behind.
 pub(crate) const BACKDATE: SignedDuration = SignedDuration::from_mins(5);
 
-/// At least `seconds`, or 455 days, and up to a sixteenth more, so that the nodes of a cluster don't all expire together.
+/// Picks the lifetime of a node's certificate: `seconds`, or 455 days, plus up to a sixteenth more,
+/// so that the nodes of a cluster don't all expire together.
 pub fn node_lifetime(seconds: Option<u32>) -> SignedDuration {
     let least = seconds.map_or(455 * DAY, i64::from);
     SignedDuration::from_secs(least + i64::from(u32::from_le_bytes(random())) % (least / 16 + 1))
 }
 
+/// The side of a TLS connection that a certificate may be used for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Usage {
     Client,
     Server,
-    /// Both, as etcd members need.
+    /// The certificate is for both sides, as etcd members need.
     Peer,
 }
 
-/// All that a certificate says, besides its key and its dates.
+/// Everything that a certificate says, besides its key and its dates.
 #[derive(Debug, Clone)]
 pub struct Profile {
     pub common_name: String,
     /// The Kubernetes group.
     pub organization: Option<String>,
     pub usage: Usage,
-    /// DNS names and addresses.
+    /// The subject alternative names, which are DNS names and IP addresses.
     pub names: Vec<String>,
 }
 
@@ -61,16 +63,17 @@ impl Profile {
     }
 }
 
+/// A self-signed CA with its private key.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Authority {
+pub struct CertificateAuthority {
     pub certificate: String,
     key: PrivateKey,
 }
 
-impl Authority {
+impl CertificateAuthority {
     pub fn generate(name: &str, now: Timestamp) -> Result<Self, Error> {
         let key = PrivateKey::generate()?;
-        let mut params = params(&Profile::client(name, None), now, AUTHORITY_LIFETIME)?;
+        let mut params = params(&Profile::client(name, None), now, CA_LIFETIME)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         Ok(Self {
@@ -83,7 +86,8 @@ impl Authority {
         &self.key
     }
 
-    /// Certifies somebody's public key. All else in the certificate is the caller's word, not the requester's.
+    /// Issues a certificate for somebody's public key. Everything else in it comes from `profile`,
+    /// so the requester can't choose it.
     pub fn certify(
         &self,
         public_key: &str,
@@ -109,7 +113,7 @@ impl Authority {
             .pem())
     }
 
-    /// Makes a key and certifies it.
+    /// Generates a key and issues a certificate for it.
     pub fn issue(
         &self,
         profile: &Profile,
@@ -156,17 +160,17 @@ fn params(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Facts;
+    use crate::CertificateInfo;
 
     #[test]
     fn node_certificates_last_455_to_485_days_and_differ() {
         let now = Timestamp::from_second(1_800_000_000).unwrap();
-        let authority = Authority::generate("test", now).unwrap();
+        let ca = CertificateAuthority::generate("test", now).unwrap();
         let days = |_| {
-            let credential = authority
+            let credential = ca
                 .issue(&Profile::client("node", None), now, node_lifetime(None))
                 .unwrap();
-            Facts::from_pem(&credential.certificate)
+            CertificateInfo::from_pem(&credential.certificate)
                 .unwrap()
                 .validity
                 .lifetime()
@@ -185,18 +189,18 @@ mod tests {
         let now = Timestamp::from_second(1_800_000_000).unwrap();
         let profile = Profile::server("node", vec!["node".into(), "10.0.0.1".into()]);
         let hours = SignedDuration::from_hours;
-        let credential = Authority::generate("test", now)
+        let credential = CertificateAuthority::generate("test", now)
             .unwrap()
             .issue(&profile, now, hours(90))
             .unwrap();
-        let facts = Facts::from_pem(&credential.certificate).unwrap();
-        assert!(!facts.validity.is_due(now + hours(59)) && facts.validity.is_due(now + hours(61)));
+        let info = CertificateInfo::from_pem(&credential.certificate).unwrap();
+        assert!(!info.validity.is_due(now + hours(59)) && info.validity.is_due(now + hours(61)));
         assert!(
-            !facts.validity.is_ending(now + hours(67)) && facts.validity.is_ending(now + hours(68))
+            !info.validity.is_ending(now + hours(67)) && info.validity.is_ending(now + hours(68))
         );
-        assert!(facts.is_for(&credential.key.public().unwrap()));
+        assert!(info.is_for(&credential.key.public().unwrap()));
         assert_eq!(
-            facts.addresses,
+            info.addresses,
             ["10.0.0.1".parse::<std::net::IpAddr>().unwrap()]
         );
     }

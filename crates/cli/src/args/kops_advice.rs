@@ -1,0 +1,145 @@
+//! What to use in place of the commands and flags that kOps has and Windlass lacks.
+
+use clap::error::{ContextKind, ContextValue};
+
+const A_FIELD: &str = "is not supported; look for an equivalent manifest field in \
+                       docs/fields.md, and set it with --set";
+const NO_ROTATION: &str = "is not needed: `windlass rotate` runs every stage of a rotation, and \
+                           `windlass get certificates` lists the certificates";
+
+/// Each entry has kOps commands or flags, and the advice for them. A trailing `*` matches any
+/// suffix.
+const ADVICE: [(&str, &str); 26] = [
+    (
+        "--interactive -i",
+        "is not supported; update one group with --instance-group, or one node with `windlass \
+         delete instance NAME`",
+    ),
+    (
+        "--validate-count",
+        "is not needed: a rolling update waits until each new node is healthy, and \
+         --node-interval adds a pause",
+    ),
+    ("keypair keypairs promote trust distrust", NO_ROTATION),
+    (
+        "--k8s-resources --private-key --ssh-user",
+        "is not needed: nodes upload their own dumps, and the objects are always gathered",
+    ),
+    (
+        "addons clusterapi enroll instance-selector",
+        "has no counterpart: `windlass toolbox` has only `template` and `dump`; addons go in \
+         spec.addons",
+    ),
+    (
+        "ciliumpassword",
+        "is not supported; the secrets are dockerconfig and encryptionconfig",
+    ),
+    (
+        "gen-cli-docs",
+        "is not supported; use --help, or docs/cli.md",
+    ),
+    (
+        "cloudformation --target --out",
+        "is not supported; `windlass update cluster --target terraform --out DIR` writes the \
+         files for Terraform",
+    ),
+    (
+        "--phase --lifecycle-overrides --instance-group --instance-group-roles",
+        "is not supported; a plan is always applied in full. To limit which nodes are replaced, \
+         give groups or roles to `windlass rolling-update cluster`",
+    ),
+    (
+        "--prune",
+        "is not needed: a plan always deletes what was removed from the manifest",
+    ),
+    (
+        "--ignore-kubelet-version-skew",
+        "is not needed: workers get a version only once every API server has it",
+    ),
+    (
+        "--internal --api-server",
+        "is not supported; the API has one address, which spec.api or spec.local.apiPort decides",
+    ),
+    (
+        "--kubeconfig --use-kubeconfig",
+        "is not needed: Windlass reaches the API with the keys in the state, and KUBECONFIG says \
+         where it exports to",
+    ),
+    (
+        "--max-unready-nodes",
+        "is not supported; `windlass validate cluster -o json` lists each failure, for a script \
+         to evaluate",
+    ),
+    (
+        "--external --region",
+        "is not supported; `windlass local discard ID` deletes the machines of a cluster whose \
+         state is gone",
+    ),
+    (
+        "--wait --count --interval",
+        "is not needed: this command returns when its work is done",
+    ),
+    ("--config", "is not supported; use --state"),
+    (
+        "--logtostderr --alsologtostderr --vmodule",
+        "is not supported; -v LEVEL logs to standard error, and `windlass exec NODE -- \
+         journalctl` has the nodes' logs",
+    ),
+    (
+        "--container-runtime",
+        "is not needed: every node runs containerd",
+    ),
+    (
+        "--ssh-public-key",
+        "is not supported here; use `windlass create sshpublickey -i FILE`",
+    ),
+    (
+        "set unset",
+        "is not supported; use `windlass edit cluster --set PATH=VALUE`, or --unset PATH",
+    ),
+    ("describe", "is not supported; use `windlass get -o yaml`"),
+    (
+        "--server",
+        "is not supported; `windlass history` shows who changed the cluster, and `kubectl \
+         version` what it runs",
+    ),
+    (
+        "--type",
+        "is not supported; `windlass get clusters` and `windlass get secrets` list what is \
+         stored",
+    ),
+    (
+        "azure openstack digitalocean hetzner scaleway",
+        "is not supported: the providers are local, metal, aws, gce, eks, gke and aks",
+    ),
+    (
+        "--zone --subnet --ipv6 --instance-manager --encrypt-etcd-storage --etcd-storage-type \
+         --gce-* --os-* --bastion-* --control-plane-* --master-* --node-*",
+        A_FIELD,
+    ),
+];
+
+/// Returns the message that replaces clap's, if the rejected argument is one that kOps has.
+pub fn advice(error: &clap::Error) -> Option<String> {
+    let kinds = [
+        ContextKind::InvalidSubcommand,
+        ContextKind::InvalidValue,
+        ContextKind::InvalidArg,
+    ];
+    let ContextValue::String(word) = kinds.into_iter().find_map(|kind| error.get(kind))? else {
+        return None;
+    };
+    let word = word.split('=').next()?;
+    // A flag of ours with a bad value is named with its placeholder, and a near miss has a better
+    // suggestion.
+    let is_typo = error.get(ContextKind::SuggestedArg).is_some() && word.contains("-cou");
+    let matches = |known: &str| {
+        known.strip_suffix('*').map_or(word == known, |start| {
+            word.starts_with(start) && !word.contains(' ') && !is_typo
+        })
+    };
+    let (_, advice) = ADVICE
+        .iter()
+        .find(|(words, _)| words.split_whitespace().any(matches))?;
+    Some(format!("error: {word} {advice}"))
+}

@@ -1,0 +1,78 @@
+//! The documents that describe the cluster as a whole: its manifest, its lockfile and etcd's
+//! records.
+
+use serde_json::Value;
+use windlass_plan::etcd;
+use windlass_spec::Lockfile;
+
+use super::{APPLIED, LOCK, MANIFEST};
+use crate::{Error, Key, Prefix, StoredManifest};
+
+pub fn manifest() -> Key<StoredManifest> {
+    Key::new(MANIFEST)
+}
+
+pub fn lock() -> Key<Lockfile> {
+    Key::new(LOCK)
+}
+
+/// A second copy of the lockfile. Without the cluster ID in it, nothing could prove which cloud
+/// resources are the cluster's.
+pub fn lock_copy() -> Key<Lockfile> {
+    Key::new("history/lock.json")
+}
+
+/// Reads the lockfile. It returns `None` only if the cluster was never applied, and fails if an
+/// applied cluster has lost it.
+pub async fn stored_lock(state: &Prefix) -> Result<Option<Lockfile>, Error> {
+    if let Some(lock) = state.read(&lock()).await? {
+        return Ok(Some(lock));
+    }
+    // Only an apply writes these, and only after the lockfile. A deletion removes them before it.
+    let applied = [
+        "publication.json",
+        "proposal.json",
+        "terraform.json",
+        "hosts.json",
+        APPLIED,
+    ];
+    let entries = state.list().await?;
+    let mut was_applied = entries
+        .iter()
+        .any(|entry| applied.contains(&entry.as_str()));
+    for (folder, name) in [
+        ("discovery/", "trust.json"),
+        ("private/", "tofu.json"),
+        ("history/", LOCK),
+    ] {
+        if !was_applied && entries.iter().any(|entry| entry == folder) {
+            was_applied = state.bytes(&format!("{folder}{name}")).await?.is_some();
+        }
+    }
+    if !was_applied {
+        return Ok(None);
+    }
+    // A concurrent apply may have written the lockfile since the first read.
+    match state.read(&lock()).await? {
+        Some(lock) => Ok(Some(lock)),
+        None => Err(Error::LockMissing(state.place(&lock()))),
+    }
+}
+
+/// The manifest's documents as of the last apply.
+pub fn applied() -> Key<Vec<Value>> {
+    Key::new(APPLIED)
+}
+
+/// The record of whether an etcd cluster has started, and in which epoch. `cluster` is one of
+/// [`ETCD_CLUSTERS`].
+pub fn etcd(cluster: &str) -> Key<etcd::Record> {
+    Key::new(format!("etcd/{cluster}.json"))
+}
+
+pub const ETCD_CLUSTERS: [&str; 2] = ["main", "events"];
+
+/// The resource addresses in the Terraform files that were written so far.
+pub fn terraform<T>() -> Key<T> {
+    Key::new("terraform.json")
+}

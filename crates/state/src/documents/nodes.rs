@@ -1,0 +1,125 @@
+//! The documents about single nodes: the record that lets a machine join, and its agent's report.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use windlass_pki::JoinToken;
+use windlass_plan::roll::Mark;
+use windlass_spec::{Revision, Role, Secret};
+
+use crate::{Error, Key, Prefix};
+
+/// An agent's report. `writer` is the node's name, with whatever prefix its cloud requires.
+pub fn report<T>(writer: &str) -> Key<T> {
+    Key::new(format!("{writer}.json"))
+}
+
+pub async fn report_writers(reports: &Prefix) -> Result<Vec<String>, Error> {
+    reports.names_ending(".json").await
+}
+
+/// The record that allows an instance to be a node of this cluster, with its progress through
+/// joining and updates.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeRecord {
+    pub group: String,
+    pub role: Role,
+    #[serde(rename = "standing")]
+    pub join_state: JoinState,
+    /// Set before a drain cordons the node, so that the cordon can be undone even if the command is
+    /// killed.
+    pub cordoned: bool,
+    /// The revision of the config that the join service gave the machine. Its Node gets its labels
+    /// and taints from there.
+    pub granted: Option<Revision>,
+    /// Whether the Node has been given them. That happens only once, so that a node can't undo a
+    /// taint that the operator adds later.
+    pub registered: bool,
+    /// A control plane's etcd member. The name is needed until the member has been removed.
+    #[serde(default)]
+    pub member: Option<String>,
+    /// The generation rises with each machine that gets this name.
+    #[serde(default)]
+    pub generation: u32,
+    /// How far a rolling update has come with this node.
+    #[serde(default)]
+    pub mark: Option<Mark>,
+    /// A surge node exists only during its group's rolling update.
+    #[serde(default, rename = "isSpare")]
+    pub is_surge: bool,
+    /// The only address that an SSH host's certificates may contain.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<Ipv4Addr>,
+}
+
+impl NodeRecord {
+    pub fn new(group: &str, role: Role, join_state: JoinState) -> Self {
+        Self {
+            group: group.into(),
+            role,
+            join_state,
+            cordoned: false,
+            granted: None,
+            registered: false,
+            member: None,
+            generation: 0,
+            mark: None,
+            is_surge: false,
+            address: None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(
+    tag = "name",
+    rename_all = "camelCase",
+    rename_all_fields = "camelCase"
+)]
+pub enum JoinState {
+    /// Nobody may join under this name. Control planes stay in this state, because they issue their
+    /// own certificates.
+    Closed,
+    /// The machine that has the token may join until the deadline.
+    Invited { token: JoinToken, until: Timestamp },
+    /// The token is used up. Only the holder of these public keys, which are listed by credential
+    /// name, gets certificates.
+    Joined {
+        keys: BTreeMap<String, String>,
+        proof: Secret,
+    },
+}
+
+/// `instance` must be a DNS name, because it becomes part of a path.
+pub fn node_record(instance: &str) -> Key<NodeRecord> {
+    Key::new(format!("private/admissions/{instance}.json"))
+}
+
+pub async fn node_record_names(state: &Prefix) -> Result<Vec<String>, Error> {
+    state
+        .below("private/admissions")
+        .names_ending(".json")
+        .await
+}
+
+/// Reads every node record, by instance name.
+pub async fn node_records(state: &Prefix) -> Result<BTreeMap<String, NodeRecord>, Error> {
+    let read = async |name: String| {
+        Ok::<_, Error>(
+            state
+                .read(&node_record(&name))
+                .await?
+                .map(|record| (name, record)),
+        )
+    };
+    let all: Vec<_> = stream::iter(node_record_names(state).await?)
+        .map(read)
+        .buffered(32)
+        .try_collect()
+        .await?;
+    Ok(all.into_iter().flatten().collect())
+}
