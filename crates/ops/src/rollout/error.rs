@@ -111,7 +111,12 @@ pub(super) fn stopped_by(failure: anyhow::Error) -> anyhow::Error {
         .and_then(RollError::hint)
     {
         hints.push(hint);
+        hints.push(
+            "fix the cause first; only then run the same command again to continue from here"
+                .into(),
+        );
+    } else {
+        hints.push("run the same command again to continue from here".into());
     }
-    hints.push("run the same command again to continue from here".into());
     Hinted::new("the rolling update has stopped", hints).caused_by(failure)
 }

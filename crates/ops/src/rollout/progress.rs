@@ -56,7 +56,10 @@ impl<'a> Progress<'a> {
         // The other lines are a node's logs, which the final error shows.
         let cause = cause.to_string();
         let summary = cause.lines().next().unwrap_or_default();
-        let message = format!("stopping at a safe point: {summary}");
+        let message = format!(
+            "stopping: {summary}; no further node is taken out of service, and running steps \
+             finish or are cancelled"
+        );
         tracing::info!("{message}");
         self.ui.event(&Event::new(EventKind::Stopping, message));
     }

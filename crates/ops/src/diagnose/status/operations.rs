@@ -33,7 +33,10 @@ impl Operation {
             }
             Self::Roll { .. } => "up".into(),
         };
-        format!("{subject} is unfinished; run `windlass {command} --yes` to finish it")
+        format!(
+            "{subject} is unfinished; fix any problem that stopped it, then run \
+             `windlass {command} --yes` to finish it"
+        )
     }
 }
 
