@@ -35,6 +35,7 @@ fn significant_lines(text: &str) -> Vec<String> {
             {
                 continue;
             }
+            _ if is_deprecation_notice(line) => continue,
             _ => line.into(),
         };
         let line = &line[..line.floor_char_boundary(LINE_LENGTH)];
@@ -48,6 +49,11 @@ fn significant_lines(text: &str) -> Vec<String> {
     lines
 }
 
+/// kubelet prints one of these for most of its flags at every start, which would bury its error.
+fn is_deprecation_notice(line: &str) -> bool {
+    line.starts_with("Flag --") && line.contains(" has been deprecated")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -59,5 +65,15 @@ mod tests {
             significant_lines(&round.repeat(9)),
             ["failed: no room", "exited"]
         );
+    }
+
+    #[test]
+    fn notices_of_deprecated_flags_are_dropped_and_errors_about_flags_are_not() {
+        let error = "E1231 23:02:06 run.go:72] --old has been deprecated, and can't be set";
+        let mut log = format!("{error}\n");
+        for number in 0..LINES_SHOWN {
+            log += &format!("Flag --flag-{number} has been deprecated, Use the config file.\n");
+        }
+        assert_eq!(significant_lines(&log), [error]);
     }
 }
