@@ -67,6 +67,7 @@ pub(super) async fn check_services(
     client: &dyn HttpClient,
     services: &[Service],
     histories: &mut HashMap<Service, History>,
+    is_booting: bool,
 ) -> Vec<ServiceReport> {
     let names: Vec<&str> = services.iter().map(|service| service.name()).collect();
     let probes = join_all(services.iter().map(|service| probe(client, *service)));
@@ -84,7 +85,7 @@ pub(super) async fn check_services(
             .ok()
             .and_then(|states| states.get(index))
             .unwrap_or(&unknown);
-        let problem = match (&states, &unit.phase) {
+        let mut problem = match (&states, &unit.phase) {
             (Err(error), _) => Some(format!("can't ask systemd about {name}: {error:#}")),
             (_, UnitPhase::Running) => probe.err().map(|error| error.to_string()),
             (_, UnitPhase::Stopped) => Some(format!("{name} is stopped")),
@@ -112,6 +113,10 @@ pub(super) async fn check_services(
         let is_starting = unit.phase == UnitPhase::Running
             && exits == 0
             && history.healthy_at.elapsed() <= STARTUP_GRACE;
+        // The API server fails some of its checks during every start, which would read as a fault.
+        if problem.is_some() && is_starting && is_booting && *service == Service::ApiServer {
+            problem = Some(format!("{name} is still starting"));
+        }
         let log = if problem.is_some() && !is_starting {
             logs::last_lines(host.services(), name).await
         } else {

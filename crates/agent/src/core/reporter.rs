@@ -100,7 +100,10 @@ async fn keep_checking(agent: &Agent, newest: &watch::Sender<Report>) -> ! {
         }
         let services = async {
             match &http {
-                Some(http) => health::check_services(host, &**http, &started, &mut histories).await,
+                Some(http) => {
+                    health::check_services(host, &**http, &started, &mut histories, !is_running)
+                        .await
+                }
                 None => Vec::new(),
             }
         };

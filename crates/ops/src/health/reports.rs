@@ -5,6 +5,15 @@ use windlass_protocol::{FailureCause, Report, ServiceReport, Stage};
 use super::cause::{Cause, older_agents, program_output};
 use super::failure::{Failure, FailureKind};
 
+/// A boot can't finish without these services. It can without others, such as the scheduler.
+const NEEDED_TO_BOOT: [&str; 5] = [
+    "containerd",
+    "kubelet",
+    "etcd",
+    "etcd-events",
+    "kube-apiserver",
+];
+
 /// Lists the failures in a report, with causes before their effects.
 pub(crate) fn of_report(node: &str, report: &Report) -> Vec<Failure> {
     let machine_failure =
@@ -94,13 +103,23 @@ fn of_boot(node: &str, report: &Report) -> Option<Failure> {
             format!("boot stage {stage} failed: {}", failure.message),
         ));
     }
-    if let Some(reason) = &report.waiting {
-        let cause = cause_of(report.waiting_cause, reason, stage);
-        return Some(machine_failure(
-            cause,
+    let mut failure = match &report.waiting {
+        Some(reason) => machine_failure(
+            cause_of(report.waiting_cause, reason, stage),
             format!("still booting, in stage {stage}: {reason}"),
-        ));
+        ),
+        None if stage == Stage::Running => return None,
+        None => machine_failure(Cause::Other, format!("still booting, in stage {stage}")),
+    };
+    // A wait with a known cause, such as a lost disk, says more than the crash does.
+    if failure.cause == Cause::Other
+        && let Some(service) = report
+            .crashing()
+            .find(|service| NEEDED_TO_BOOT.contains(&service.name.as_str()))
+    {
+        let name = &service.name;
+        failure.message =
+            format!("the boot, in stage {stage}, is blocked by {name}, which keeps crashing");
     }
-    (stage != Stage::Running)
-        .then(|| machine_failure(Cause::Other, format!("still booting, in stage {stage}")))
+    Some(failure)
 }

@@ -94,6 +94,27 @@ fn a_failure_names_the_node_the_service_and_the_log_and_causes_come_first() {
 }
 
 #[test]
+fn a_boot_is_blocked_only_by_a_service_that_it_needs_and_that_keeps_crashing() {
+    let boot = |service: &str, exits: u32| {
+        let report = Report {
+            stage: Stage::Kubelet,
+            waiting: Some("waiting for a pod CIDR".into()),
+            waiting_cause: Some(FailureCause::Other),
+            services: vec![crashing(service, exits)],
+            ..Report::default()
+        };
+        of_report("a", &report).remove(1).message
+    };
+    assert_eq!(
+        boot("kubelet", 4),
+        "the boot, in stage kubelet, is blocked by kubelet, which keeps crashing"
+    );
+    let waiting = "still booting, in stage kubelet: waiting for a pod CIDR";
+    assert_eq!(boot("kubelet", 1), waiting);
+    assert_eq!(boot("kube-scheduler", 4), waiting);
+}
+
+#[test]
 fn a_machine_that_says_nothing_gets_its_cause_from_the_platform_or_its_console() {
     let mut machines = healthy_machines();
     machines[0].address = None;
