@@ -72,9 +72,11 @@ pub async fn revise(
 }
 
 pub fn say_how_to_apply(environment: &Environment, session: &Session) {
+    let name = &session.name;
     environment.terminal.say(&format!(
-        "Apply it with `windlass update cluster --name {} --yes`.",
-        session.name
+        "Apply it with `windlass update cluster --name {name} --yes`.\n\
+         To preview it together with any rolling update that it needs, run \
+         `windlass up --name {name}`."
     ));
 }
 

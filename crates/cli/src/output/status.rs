@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use windlass_ops::diagnose::{ListedCertificate, Problem, Status};
-use windlass_ops::health::InstanceSummary;
+use windlass_ops::health::{Cause, InstanceSummary};
 use windlass_ops::nodes::AgentVersion;
 use windlass_spec::Role;
 
@@ -91,7 +91,7 @@ fn worker_groups(status: &Status) -> String {
     if rows.is_empty() {
         return String::new();
     }
-    format!("\n{}", table(["GROUP", "READY", "STALE"], rows))
+    format!("\n{}", table(["GROUP", "READY", "OUTDATED"], rows))
 }
 
 fn summary(status: &Status) -> String {
@@ -146,12 +146,12 @@ fn list(items: impl IntoIterator<Item = String>) -> String {
 }
 
 fn agents(agents: &AgentVersion) -> String {
-    let build = agents
-        .sha256
-        .as_ref()
-        .map_or(String::new(), |sha256| format!(" ({sha256:.8})"));
+    let checksum = match &agents.sha256 {
+        Some(sha256) => format!("{sha256:.8}"),
+        None => "checksum not reported".into(),
+    };
     format!(
-        "{}{build} on {}",
+        "{} ({checksum}) on {}",
         agents.version,
         count(agents.nodes.len(), "node")
     )
@@ -172,7 +172,11 @@ fn expiry(certificate: &ListedCertificate) -> String {
 fn problems(problems: &[Problem]) -> String {
     let mut text = String::new();
     for (index, problem) in problems.iter().enumerate().take(SHOWN_PROBLEMS) {
-        let _ = writeln!(text, "\n[{}] {}", problem.cause, problem.failure);
+        let label = match problem.cause {
+            Cause::Other => String::new(),
+            cause => format!("[{cause}] "),
+        };
+        let _ = writeln!(text, "\n{label}{}", problem.failure);
         if index < PROBLEMS_WITH_LOG {
             // systemd's own lines name the unit, and only say that it has exited and restarted.
             let log: Vec<_> = problem

@@ -142,8 +142,9 @@ impl Forecast {
                     fix,
                 ));
             } else if let Err(cause) = placement.place(pod) {
-                let problem = format!("has nowhere to go: {cause}");
-                let fix = "add a node that it fits on, or set rollingUpdate.maxSurge";
+                let problem = format!("will be Pending until a node has room for it: {cause}");
+                let fix =
+                    "to avoid that, add a node that it fits on, or set rollingUpdate.maxSurge";
                 obstacles.push(Obstacle::new(
                     ObstacleKind::NowhereToGo,
                     node,
@@ -310,7 +311,7 @@ mod tests {
         let tainted = json!({ "taints": [{ "key": "k", "effect": "NoSchedule" }] });
         let cases = [
             (json!({}), json!({ "cpu": "250m" }), "", ""),
-            (json!({}), json!({ "cpu": "400m" }), "room", ""),
+            (json!({}), json!({ "cpu": "400m" }), "its requests", ""),
             (json!({}), apart, "anti-affinity", "anti-affinity"),
             (json!({}), near, "", ""),
             (
