@@ -18,16 +18,16 @@ pub enum PodWait {
         pod: String,
         finalizers: String,
     },
-    /// Its workload has other replicas, and none of them is ready yet.
+    /// The pod's workload has other replicas, and none of them is ready yet.
     LastReadyReplica {
         pod: String,
     },
-    /// An admission webhook needs it until another of the webhook's pods is ready.
+    /// An admission webhook needs the pod until another of the webhook's pods is ready.
     ServesWebhook {
         pod: String,
         dependence: Dependence,
     },
-    /// The API has not evicted it, most often because of a PodDisruptionBudget.
+    /// The API has not evicted the pod, most often because of a PodDisruptionBudget.
     EvictionFailed {
         pod: String,
         error: Error,
@@ -69,7 +69,7 @@ pub struct Dependence {
     pub webhook: String,
     /// If the pod has a controller, the webhook would have to admit its own replacement.
     pub has_controller: bool,
-    /// Whether the webhook has no other pod that could become ready.
+    /// Whether the webhook has no other pod that could become ready, so that waiting won't help.
     pub is_lasting: bool,
 }
 

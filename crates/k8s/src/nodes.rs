@@ -15,8 +15,8 @@ use crate::watch::Watch;
 /// The annotation by which anyone can ask for the replacement of a Node's machine.
 pub const NEEDS_UPDATE: &str = "kops.k8s.io/needs-update";
 
-/// The annotation that tells our cordon from the operator's. It is needed where the state store
-/// has no record of the node, as in a restored backup or a managed cluster.
+/// The annotation that marks a cordon as Windlass's, and not the operator's. It is needed where the
+/// state store has no record of the node, as in a restored backup or a managed cluster.
 pub const CORDONED: &str = "windlass/cordoned";
 
 pub async fn list_nodes(client: &kube::Client) -> Result<Vec<Node>, Error> {

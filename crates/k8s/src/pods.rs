@@ -28,6 +28,7 @@ pub fn pod_name(pod: &Pod) -> String {
     format!("{}/{}", namespace(pod), pod.name_any())
 }
 
+/// The pod's owner that manages it, such as a ReplicaSet. A bare pod has none.
 pub fn controller(pod: &Pod) -> Option<&OwnerReference> {
     pod.owner_references()
         .iter()

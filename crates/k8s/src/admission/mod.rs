@@ -23,11 +23,11 @@ use crate::pods::{controller, has_ended, is_pod_ready, pod_name};
 /// How long pods may be refused before a command stops. Endpoints and the use of a quota lag by
 /// some seconds.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(30);
-/// This limit holds instead while a webhook's pod is starting, as it does after a drain has moved
-/// it to a node that lacks its image.
+/// This limit replaces [`REFUSAL_TIMEOUT`] while a webhook's pod is starting, as it does after a
+/// drain has moved it to a node that lacks its image.
 const WEBHOOK_START_TIMEOUT: Duration = Duration::from_secs(300);
-/// How long an answer is reused. A drain that a PodDisruptionBudget holds up asks several times a
-/// second.
+/// How long the list of webhooks, and each successful dry run, is reused. A drain that a
+/// PodDisruptionBudget holds up asks several times a second.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(2);
 
 /// The next move for an operator who gets a [`PodsRefused`].
@@ -75,15 +75,17 @@ struct Evicted {
     count_before: usize,
 }
 
-/// Watches over the evictions of one drain, or of one restart of pods.
+/// Checks, for one drain or one restart of pods, that each evicted pod can be created again.
 pub struct EvictionGuard<'a> {
     client: &'a kube::Client,
     webhooks: Webhooks,
     /// The UIDs of the controllers whose pods were admitted since `read_at`.
     admitted: HashSet<String>,
+    /// When `webhooks` was last read from the API.
     read_at: Option<Instant>,
     /// The key is the UID of the workload's controller.
     evicted: HashMap<String, Evicted>,
+    /// Since when every round has failed with [`PodsRefused`].
     refused_since: Option<Instant>,
 }
 
@@ -99,7 +101,8 @@ impl<'a> EvictionGuard<'a> {
         }
     }
 
-    /// Begins a round of evictions.
+    /// Begins a round of evictions, which is one pass over the pods. It reads the webhooks again
+    /// and forgets the earlier dry runs, if those are older than two seconds.
     pub async fn refresh(&mut self) -> Result<()> {
         if self
             .read_at
@@ -113,11 +116,13 @@ impl<'a> EvictionGuard<'a> {
     }
 
     /// Chooses which of a node's pods go now, or fails with [`PodsRefused`] if any of them could
-    /// not come back. The `daemons` are not evicted, but must be created again on the node's new
-    /// machine.
+    /// not come back. The `daemons`, which are the pods of DaemonSets, are not evicted, but must be
+    /// created again on the node's new machine. `others_are_ending` says that pods evicted earlier
+    /// are still terminating.
     ///
-    /// The pods of webhooks go last, because the others' replacements need them. One that is not
-    /// ready goes first, because its replacement may be what repairs the webhook.
+    /// The pods of webhooks go last, because the others' replacements need them. If pods are being
+    /// refused, a webhook's pod that is not ready goes first, because its replacement may be what
+    /// repairs the webhook.
     pub async fn choose<'p>(
         &mut self,
         pods: &[&'p Pod],
@@ -244,12 +249,13 @@ impl<'a> EvictionGuard<'a> {
         }
     }
 
-    /// Whether a webhook that admits pods depends on this one.
+    /// Whether the pod is behind the Service of a webhook that must admit new pods.
     pub fn serves_a_webhook(&self, pod: &Pod) -> bool {
         self.webhooks.are_served_by(pod)
     }
 
-    /// Whether no pod could be created any more without this one.
+    /// Whether no pod could be created any more without this pod, because it is a webhook's only
+    /// pod.
     pub async fn is_irreplaceable(&self, pod: &Pod) -> Result<bool> {
         Ok(self
             .webhooks

@@ -26,8 +26,9 @@ impl Refusal {
         }
     }
 
-    /// Returns `None` unless the dry run's error shows that admission control would refuse the
-    /// controller too. If the request was not exactly the controller's, a denial may be due to the
+    /// Turns the error of a dry run into a refusal. Returns `None` unless the dry run's error shows
+    /// that admission control would refuse the controller too. `is_exact` says that the dry run
+    /// sent the same request as the controller would. If it did not, a denial may be due to the
     /// difference, so then only a webhook that is down and a quota count.
     pub(super) fn of_dry_run(code: u16, message: &str, is_exact: bool) -> Option<Self> {
         let says = |parts: &[&str]| parts.iter().any(|part| message.contains(part));
@@ -54,7 +55,8 @@ impl std::fmt::Display for Refusal {
     }
 }
 
-/// The API words it as `exceeded quota: q, requested: pods=1, used: pods=2, limited: pods=2`.
+/// Whether the message is about a quota whose use is within its limits. The API words it as
+/// `exceeded quota: q, requested: pods=1, used: pods=2, limited: pods=2`.
 fn is_quota_only_full(message: &str) -> bool {
     let Some((used, limits)) = message
         .split_once("exceeded quota: ")

@@ -25,9 +25,9 @@ pub struct Webhooks(Vec<Webhook>);
 
 struct Webhook {
     config: ValidatingWebhook,
-    /// The namespace of its Service.
+    /// The namespace of the webhook's Service.
     namespace: String,
-    /// Selects the pods behind its Service.
+    /// Selects the pods behind the webhook's Service.
     backends: Selector,
 }
 
@@ -66,7 +66,9 @@ impl Webhook {
         .await
     }
 
-    /// A webhook with `matchConditions` is taken to exempt its own pods, since only the API server can evaluate those.
+    /// Whether this webhook would be asked to admit the replacement of `pod`, which is one of the
+    /// webhook's own pods. A webhook with `matchConditions` is taken to exempt its own pods, since
+    /// only the API server can evaluate those.
     async fn must_admit(&self, client: &kube::Client, pod: &Pod) -> Result<bool> {
         let has_conditions = self
             .config
@@ -87,6 +89,8 @@ impl Webhook {
 }
 
 impl Webhooks {
+    /// Reads the validating and mutating webhooks that cover the creation of pods, whose
+    /// `failurePolicy` is not `Ignore`, and that are served by pods in the cluster.
     pub async fn read(client: &kube::Client) -> Result<Self> {
         let validating =
             list_all(&Api::<ValidatingWebhookConfiguration>::all(client.clone())).await?;
@@ -151,8 +155,9 @@ impl Webhooks {
         Ok(false)
     }
 
-    /// Says whether evicting the pod would leave a webhook without any. A dry run can't show that,
-    /// because it passes for as long as the pod runs.
+    /// Returns the webhook, if any, whose only ready pod this is, and which could not get the pod
+    /// back after an eviction. A dry run can't show that, because it passes for as long as the pod
+    /// runs.
     pub async fn dependence_on(
         &self,
         client: &kube::Client,

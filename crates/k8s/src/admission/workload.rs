@@ -19,7 +19,8 @@ use crate::request::{call_if_found, call_within};
 /// A webhook may take 30 s to time out, and only then does the API server name it.
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(40);
 
-/// Kubernetes' own controllers of pods: the API group, the kind, and the service account that creates the pods.
+/// Kubernetes' own controllers of pods: the API group, the kind, and the service account that
+/// creates the pods.
 const CONTROLLERS: [(&str, &str, &str); 5] = [
     ("apps", "ReplicaSet", "replicaset-controller"),
     ("apps", "StatefulSet", "statefulset-controller"),
@@ -28,6 +29,7 @@ const CONTROLLERS: [(&str, &str, &str); 5] = [
     ("", "ReplicationController", "replication-controller"),
 ];
 
+/// The controller that owns a pod, such as a ReplicaSet.
 pub struct Workload<'a> {
     client: &'a kube::Client,
     pod: &'a Pod,
@@ -54,7 +56,7 @@ impl std::fmt::Display for Workload<'_> {
 }
 
 impl<'a> Workload<'a> {
-    /// Returns `None` if nothing will try to replace the pod.
+    /// Looks up the pod's controller. Returns `None` if nothing will try to replace the pod.
     pub async fn of(client: &'a kube::Client, pod: &'a Pod) -> Result<Option<Self>> {
         let Some(owner) = controller(pod).filter(|owner| owner.kind != "Node" && !has_ended(pod))
         else {
@@ -103,7 +105,8 @@ impl<'a> Workload<'a> {
             .filter(|refusal| !refusal.is_quota_only_full))
     }
 
-    /// How many pods it has that are not being deleted. It is `None` if it has no fixed number of replicas.
+    /// Counts the workload's pods that have not ended and are not being deleted. Returns `None` if
+    /// the workload has no fixed number of replicas.
     pub(super) async fn count_pods(&self) -> Result<Option<usize>> {
         let Some(BuiltInController { object, .. }) = self
             .built_in
@@ -130,8 +133,9 @@ impl<'a> Workload<'a> {
         ))
     }
 
-    /// Why the API refuses its pods, if it has fewer than `count` although it wants that many. A workload may be short
-    /// for other reasons, as a StatefulSet is while it starts its pods in order.
+    /// Returns why the API refuses the workload's pods, if the workload has fewer than `count`
+    /// although it wants that many. A workload may be short for other reasons, as a StatefulSet is
+    /// while it starts its pods in order.
     pub(super) async fn why_fewer_than(&self, count: usize) -> Result<Option<Refusal>> {
         let Some(BuiltInController { object, .. }) = &self.built_in else {
             return Ok(None);
@@ -151,7 +155,8 @@ impl<'a> Workload<'a> {
         let failure = conditions.find(|condition| {
             condition["type"] == "ReplicaFailure" && condition["status"] == "True"
         });
-        // A full quota refuses a ReplicaSet until the evicted pod is gone, and the condition stays until it tries again.
+        // A full quota refuses a ReplicaSet until the evicted pod is gone, and the condition stays
+        // until the ReplicaSet tries again.
         match failure
             .and_then(|failure| failure["message"].as_str())
             .map(Refusal::parse)
@@ -162,7 +167,8 @@ impl<'a> Workload<'a> {
         }
     }
 
-    /// The pod as its controller would send it. The running pod differs, since mutating webhooks have changed it.
+    /// The pod as its controller would send it. The running pod differs, since mutating webhooks
+    /// have changed it.
     fn replacement(&self) -> Value {
         let running = json!(self.pod);
         let template = self
@@ -198,7 +204,7 @@ impl<'a> Workload<'a> {
         json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec })
     }
 
-    /// The API's reason for refusing a new pod. Nothing is stored.
+    /// Creates the replacement pod as a dry run, and returns the API's reason if it refuses.
     async fn dry_run(&self) -> Result<Option<Refusal>> {
         let mut request = http::Request::post(format!(
             "/api/v1/namespaces/{}/pods?dryRun=All",

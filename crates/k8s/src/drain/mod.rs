@@ -27,7 +27,7 @@ use crate::watch::Watch;
 const LAST_POD_GRACE: Duration = Duration::from_secs(60);
 /// How often the Node is read while pods terminate. If its kubelet dies, the pods never change.
 const KUBELET_CHECK_INTERVAL: Duration = Duration::from_secs(2);
-/// One of these labels has the same value on all pods of one revision of a workload.
+/// One of these labels has the same value on all pods that a workload made from one pod template.
 const REVISION_LABELS: [&str; 2] = ["pod-template-hash", "controller-revision-hash"];
 
 #[derive(Debug, Clone, Copy)]
@@ -35,9 +35,10 @@ pub struct DrainRules {
     pub timeout: Duration,
     /// The node's kubelet can't reach the API, so the drain does not wait for its pods to end.
     pub is_cut_off: bool,
-    /// Whether a pod stays if the API would refuse its replacement.
+    /// Whether a pod is left running, and not evicted, if the API would refuse its replacement.
     pub checks_admission: bool,
-    /// Whether a new machine takes this one's place, on which the DaemonSets must create pods again.
+    /// Whether a new machine takes this one's place, on which the DaemonSets must create pods
+    /// again.
     pub replaces_daemons: bool,
 }
 

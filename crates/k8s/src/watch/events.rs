@@ -67,6 +67,7 @@ pub(super) fn events_renewed<K: Watchable>(
     stream::unfold(follower, next).boxed()
 }
 
+/// Holds kube's watcher, and replaces it with a new one after each error.
 struct Follower<K> {
     api: Api<K>,
     config: watcher::Config,
@@ -75,6 +76,7 @@ struct Follower<K> {
     listed_at: Option<Instant>,
     /// The error after which `watcher` has to be replaced.
     broken_by: Option<Error>,
+    /// Spaces out the attempts to start over.
     pauses: Poller,
 }
 

@@ -42,6 +42,7 @@ pub struct Watch<K> {
     updater: Option<Updater<K>>,
 }
 
+/// The background task that keeps a view current, and the channel on which the view arrives.
 struct Updater<K> {
     view: Receiver<View<K>>,
     task: JoinHandle<()>,
@@ -85,7 +86,8 @@ impl<K: Watchable> Watch<K> {
         }
     }
 
-    /// Returns the objects, or the API's error while that is down. It waits only for a list.
+    /// Returns the objects, or the API's error while that is down. It waits only while the objects
+    /// are being listed, and never for a change.
     pub async fn current(&mut self) -> Result<Vec<K>, Error> {
         let is_known = |view: &View<K>| !matches!(view, View::Listing);
         let view = self.view().wait_for(is_known).await;
@@ -180,6 +182,7 @@ pub async fn wait_for_object<K: Watchable, T, Reason: Display>(
         .await
 }
 
+/// Applies the API's events to `view` for ever, and starts over whenever the probe fails.
 async fn update<K: Watchable>(
     api: Api<K>,
     selection: ListParams,

@@ -11,7 +11,8 @@ use super::mirror::{FileMirror, has_file, put_file};
 use crate::manifest::lockfile::locked_settings;
 use crate::session::Session;
 
-/// Two descriptions of one file, which differ in where it is downloaded from.
+/// One file, described twice: with the URL that it is copied from, and with the URL that nodes
+/// download it from.
 struct File {
     at_origin: Asset,
     for_nodes: Asset,
@@ -112,6 +113,7 @@ async fn copy_file(
     checksums_path: &str,
 ) -> Result<bool> {
     session.cache.require_online(url)?;
+    // `pin` returns the asset with its checksum filled in.
     let sha256 = session
         .cache
         .pin(asset)
@@ -138,7 +140,8 @@ async fn add_checksum(store: &Store, checksums_path: &str, path: &str, sha256: &
     let name = path.rsplit('/').next().unwrap_or(path);
     let checksums = store.read_mirrored(checksums_path).await?;
     let new_line = format!("{sha256}  {name}");
-    // A checksum file of this file alone is written after the upload, which it proves complete.
+    // `PATH.sha256` is not written here. `put_file` writes it after the upload, as the proof that
+    // the upload finished.
     if checksums_path == format!("{path}.sha256") || checksums.lines().any(|line| line == new_line)
     {
         return Ok(());

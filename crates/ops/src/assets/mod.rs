@@ -24,7 +24,9 @@ pub struct ListedAsset {
     /// This is `file`, `chart` or `image`.
     #[serde(rename = "type")]
     pub kind: &'static str,
+    /// Where the asset comes from: a file's URL, a chart's name and version, or an image's name.
     pub source: String,
+    /// The asset's URL or name in the mirror, if it has one.
     pub mirror: Option<String>,
     /// With `--copy`, this is `copied`, or `present` if the mirror already had the asset.
     pub outcome: Option<&'static str>,

@@ -1,5 +1,9 @@
 //! The control planes' audit logs: reading the stored ones, and storing those that are still only
 //! on the machines.
+//!
+//! A log is stored in pieces, called *segments*, under the name of its control plane's etcd member.
+//! The *outbox* is where control planes that can't reach the backup store leave their files for the
+//! next command to collect.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -18,8 +22,9 @@ use crate::session::Session;
 /// This is long enough for one log file of 100 MiB.
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// Passes the stored lines to `write`, one control plane after the other and oldest first. If the
-/// cluster does not exist, the logs of deleted clusters with its name are read instead.
+/// Passes the stored lines to `write`, one control plane after the other and oldest first. `member`
+/// limits the output to the control plane with that etcd member. If the cluster does not exist, the
+/// logs of deleted clusters with its name are read instead.
 pub async fn read_audit_logs(
     session: &Session,
     member: Option<&str>,
@@ -84,9 +89,9 @@ pub async fn read_audit_logs(
     Ok(())
 }
 
-/// Saves the audit log of a control plane that is about to be replaced. An agent of Windlass 0.1.0
-/// does not store its log, and on a cloud that agent stays until its machine is replaced. So the
-/// rolling update downloads the log while the API server still runs.
+/// Saves the audit log of a control plane that is about to be replaced, if its agent is from
+/// Windlass 0.1.0. Such an agent does not store its log, and on a cloud that agent stays until its
+/// machine is replaced. So the rolling update downloads the log while the API server still runs.
 ///
 /// A failed download does not stop the update, which may be what repairs this node's kubelet.
 pub(crate) async fn rescue_audit_log(
@@ -158,8 +163,8 @@ pub(crate) async fn store_audit_logs(session: &Session) -> Result<()> {
             .ui
             .doing(&format!("storing the audit log of {}", segment.member));
         match outbox.get_file(&segment.file(), &file).await {
-            // Its control plane has just replaced it with a longer one, which the next command
-            // stores.
+            // The control plane has just replaced this segment with a longer one, which the next
+            // command stores.
             Err(windlass_state::Error::Missing(_)) => continue,
             fetched => fetched?,
         }

@@ -16,11 +16,11 @@ use crate::backup_location::backups_in;
 use crate::nodes::agent_requests::AgentClient;
 use crate::session::Session;
 
-/// A member without quorum may never answer. A restore must then go on without backing up the
-/// current data.
+/// How long the backup before a restore may make no progress. An etcd member without quorum may
+/// never answer. A restore must then go on without backing up the current data.
 const BEFORE_RESTORE_STALL_LIMIT: Duration = Duration::from_secs(120);
 
-/// Takes a backup on a healthy etcd member, or else on any member that runs. Returns its ID.
+/// Takes a backup on a healthy etcd member, or else on a lagging one. Returns the backup's ID.
 pub async fn take_backup(session: &Session, reason: Reason, lease: &Lease) -> Result<String> {
     let lock = crate::manifest::stored::lock(session).await?;
     let mut agent_client = AgentClient::new(session, &lock, lease)?;

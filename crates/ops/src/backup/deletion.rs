@@ -1,4 +1,8 @@
 //! What becomes of a cluster's backups when the cluster is deleted.
+//!
+//! The *recovery bundle* is the copy of the manifest, lockfile and keys that is stored beside the
+//! backups. Clusters that had the same name share a directory in the backup store, and are told
+//! apart by their ids.
 
 use std::collections::{HashMap, HashSet};
 
@@ -13,8 +17,9 @@ use super::stores::backups;
 use crate::keystore::remove_item;
 use crate::session::Session;
 
-/// Marks the recovery bundle of a cluster that is being deleted, or removes it if no backup needs
-/// it. Returns whether the cluster may still have backups, which need its keys.
+/// Sets `is_deleted` in the recovery bundle of a cluster that is being deleted. If no backup needs
+/// the bundle, it removes the bundle and the audit logs instead. Returns whether the cluster may
+/// still have backups, which need its keys.
 pub(crate) async fn retire_recovery_bundle(
     session: &Session,
     deletes_backups: bool,

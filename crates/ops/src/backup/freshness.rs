@@ -60,7 +60,8 @@ pub(crate) async fn last_backup(
     } else {
         2 * interval + 10
     };
-    // A cluster without backups is judged by its own age, which is that of its CA.
+    // A cluster without backups is judged by its own age, which is the age of its CA certificate.
+    // The inventory, which lists the cluster's keys, has that certificate.
     let ca_bundle = inventory(session).await?.ca_bundle.unwrap_or_default();
     let ca = windlass_pki::CertificateInfo::from_pem(&ca_bundle)?.validity;
     let created = ca.not_after - ca.lifetime();

@@ -1,6 +1,10 @@
 //! The recovery bundle, which holds a cluster's manifest, lockfile and keys.
 //!
 //! It is stored beside the backups, so that they can be restored after the state is gone.
+//!
+//! The *inventory* is the state's list of the stored copies of the cluster's keyring and secrets.
+//! Each copy is an `Item`. The bundle has its own inventory, and the *private documents* (the
+//! keyring and secrets) that are in the state store. Those in a separate key store are only named.
 
 use anyhow::{Context, Result};
 use windlass_pki::{EncryptionKey, Keyring};
@@ -28,7 +32,8 @@ pub(crate) async fn save_recovery_bundle(session: &Session) -> Result<()> {
     let (Some(lock), Some(_)) = (session.stored_lock().await?, &inventory.keyring) else {
         return Ok(());
     };
-    // The deletion wrote the bundle before it began to remove the state.
+    // The cluster is being deleted, and the deletion wrote the bundle before it began to remove the
+    // state.
     if inventory.is_being_erased {
         return Ok(());
     }
@@ -53,6 +58,7 @@ pub(crate) async fn save_recovery_bundle(session: &Session) -> Result<()> {
     let former_stores = stores
         .filter(|store| Some(store) != lock.backup_store.as_ref())
         .collect();
+    // This document exists only for a cluster of SSH hosts.
     let hosts = state.read(&checkpoint::document(checkpoint::HOSTS)).await?;
     let mut bundle = RecoveryBundle {
         manifest,
@@ -84,6 +90,7 @@ pub(crate) async fn save_recovery_bundle(session: &Session) -> Result<()> {
             .await?;
         anyhow::Ok(())
     };
+    // `None` stands for the state store.
     write(None).await?;
     if let Some(location) = &bundle.lock.backup_store {
         write(Some(location)).await?;
@@ -132,6 +139,7 @@ pub(crate) async fn open_from_bundle(
                 .await?
         }
     };
+    // `false` below says that the passphrase is not a new one, so it is asked for only once.
     let known = session.passphrase.get().cloned();
     let passphrase = if item.has_passphrase {
         Some(known.map_or_else(|| session.ui.passphrase(false), Ok)?)

@@ -182,7 +182,8 @@ pub async fn find_backup(session: &Session, id: &str) -> Result<ListedBackup> {
     })
 }
 
-/// Restarts a backup's retention period, so that it can't expire while it is being restored.
+/// Restarts a backup's retention period, so that the backup can't expire while it is being
+/// restored.
 pub(crate) async fn hold_for_restore(session: &Session, listed: &ListedBackup) -> Result<()> {
     let records: Vec<Backup> = self::backup_stores(session)
         .await?

@@ -1,4 +1,8 @@
 //! Moving backups from the machines to the store, and from there to this host.
+//!
+//! The *outbox* is where control planes that can't reach the backup store leave their files for the
+//! next command to collect. The *recovery bundle* is the copy of the manifest, lockfile and keys
+//! that is stored beside the backups.
 
 use anyhow::{Context, Result};
 use tempfile::TempPath;
@@ -93,8 +97,8 @@ pub(crate) async fn store_backups(session: &Session) -> Result<()> {
     Ok(())
 }
 
-/// Counts the backups that would be lost with the machines, because the backup store holds no
-/// files.
+/// Counts the backups that would be lost with the machines, because the backup store is Vault,
+/// which can't hold files.
 pub(crate) async fn stranded_backups(session: &Session) -> Result<usize> {
     let location = session
         .stored_lock()
@@ -110,6 +114,7 @@ pub(crate) async fn stranded_backups(session: &Session) -> Result<usize> {
         .count())
 }
 
+/// Copies a backup to the store `to`, after checking its checksum, unless it was found there.
 pub(crate) async fn copy_backup(session: &Session, id: &str, to: &Prefix) -> Result<()> {
     let listed = find_backup(session, id).await?;
     if listed.store.to_string() == to.to_string() {

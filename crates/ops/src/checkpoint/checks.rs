@@ -1,4 +1,11 @@
 //! Noticing that the state is older than the cluster, or incomplete, before anything is changed.
+//!
+//! The state is compared with two copies of it. A *checkpoint* is the copy of the state that a
+//! command leaves with the control planes. The *recovery bundle* is the copy of the manifest,
+//! lockfile and keys that is stored beside the backups. A *stamp* is a serial number and a hash, by
+//! which the state is compared with its copies. The state's stamp is in its *inventory*, the
+//! document that lists the cluster's keys and secrets. *Synced* keys are those that were copied to
+//! the control planes.
 
 use anyhow::{Result, bail};
 use windlass_hint::hinted;
@@ -64,8 +71,9 @@ pub(crate) async fn require_current_state(session: &Session) -> Result<()> {
     Ok(())
 }
 
-/// Detects an older state that has no serial yet. A bundle's manifest was once the stored one, so
-/// only an older state has never had it.
+/// Whether the bundle has a manifest that is nowhere in the state's history. The bundle's manifest
+/// was once the stored one, so the state must then be older than the bundle. This check is only for
+/// a state that has no serial yet.
 pub(crate) async fn has_unknown_manifest(
     session: &Session,
     bundle: &RecoveryBundle,
@@ -88,8 +96,8 @@ pub(crate) async fn has_unknown_manifest(
             .any(|revision| revision.documents == bundle.manifest))
 }
 
-/// Fails if the state has lost a document. A plan or a deletion would take its absence to mean that
-/// nothing was created yet.
+/// Fails if the state has lost a document. A plan or a deletion would take the document's absence
+/// to mean that nothing was created yet.
 pub(crate) async fn require_whole_state(session: &Session) -> Result<()> {
     let Some(lock) = session.stored_lock().await? else {
         return Ok(());
@@ -121,6 +129,7 @@ pub(crate) async fn lost_documents(
     let Some(inventory) = inventory.filter(|inventory| !inventory.is_being_erased) else {
         return Ok(Vec::new());
     };
+    // `publication.json` says which node configs are in effect.
     let mut expected = vec!["publication.json", checkpoint::HOSTS, checkpoint::OPENTOFU];
     expected.retain(|path| {
         inventory

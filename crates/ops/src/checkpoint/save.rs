@@ -1,4 +1,9 @@
 //! Leaving a checkpoint of the state with the control planes.
+//!
+//! A *checkpoint* is the copy of the state that a command leaves with the control planes. A *stamp*
+//! is a serial number and a hash, by which the state is compared with its copies. The state's stamp
+//! is in its *inventory*, the document that lists the cluster's keys and secrets. A stamp or key is
+//! *synced* if it is the control planes' copy.
 
 use std::collections::BTreeMap;
 
@@ -31,6 +36,7 @@ pub(crate) async fn finish_with_checkpoint(session: &Session) -> Result<()> {
         return Ok(());
     };
     let storage = session.node_storage(&lock)?;
+    // The receipt exists once the keys have been copied to the control planes.
     if storage.keys.read(&key_sync::receipt()).await?.is_some()
         && save_checkpoint(session, &storage, &lock).await?
     {
@@ -39,8 +45,8 @@ pub(crate) async fn finish_with_checkpoint(session: &Session) -> Result<()> {
     Ok(())
 }
 
-/// Saves a checkpoint unless the control planes' is current. Returns whether the state has changed
-/// since the last one.
+/// Saves a checkpoint unless the control planes already have a current one. Returns whether the
+/// state has changed since the last checkpoint.
 pub(crate) async fn save_checkpoint(
     session: &Session,
     storage: &NodeStorage,
@@ -61,6 +67,7 @@ pub(crate) async fn save_checkpoint(
     let mut documents =
         read_documents(session, checkpoint::DOCUMENTS.map(String::from).into()).await?;
     let present: Vec<String> = documents.keys().cloned().collect();
+    // The epoch starts at 1, and each restore of etcd raises it.
     let epoch = session
         .state()
         .read(&documents::etcd(ETCD_CLUSTERS[0]))
@@ -115,6 +122,7 @@ async fn recent_configs(session: &Session, storage: &NodeStorage) -> Result<Vec<
     let Some(active_revisions) = documents::read_active_revisions(&session.state()).await? else {
         return Ok(Vec::new());
     };
+    // A held addon list waits until every control plane runs the new Kubernetes version.
     let addon_lists = [&active_revisions.addons].into_iter().chain(
         active_revisions
             .held_addons

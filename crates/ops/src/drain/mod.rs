@@ -15,7 +15,7 @@ use crate::nodes::records;
 pub(crate) type Waiting<'a> = &'a dyn Fn(&str);
 
 pub(crate) struct Drain<'a> {
-    /// The state that has the node's record.
+    /// The cluster's state, which has a record for each node.
     pub state: &'a Prefix,
     pub client: &'a kube::Client,
     pub node: &'a str,
@@ -54,7 +54,7 @@ impl Drain<'_> {
         })
     }
 
-    /// Undoes our own cordon, and never the operator's.
+    /// Uncordons the node if its record says that Windlass cordoned it. An operator's cordon stays.
     pub async fn undo_cordon(&self, timeout: Duration, waiting: Waiting<'_>) -> Result<()> {
         let record = self.state.read(&documents::node_record(self.node)).await?;
         if record.is_some_and(|record| record.cordoned) {
@@ -66,7 +66,7 @@ impl Drain<'_> {
         Ok(())
     }
 
-    /// Records whether the node has our cordon.
+    /// Stores in the node's record whether Windlass has cordoned the node.
     pub async fn mark(&self, cordoned: bool) -> Result<()> {
         records::change(self.state, self.node, |record| record.cordoned = cordoned).await
     }

@@ -21,8 +21,8 @@ use crate::session::Session;
 #[serde(rename_all = "camelCase")]
 pub struct DefragmentPreview {
     pub cluster: ClusterName,
-    /// The members go in this order. Each etcd cluster's leader goes last, so that its leadership
-    /// moves only once.
+    /// The members are defragmented in this order. Each etcd cluster's leader goes last, so that
+    /// its leadership moves only once.
     pub members: Vec<DefragmentedMember>,
     pub warnings: Vec<String>,
 }
@@ -34,7 +34,7 @@ pub struct DefragmentedMember {
     pub etcd_cluster: &'static str,
     pub member: String,
     pub node: String,
-    /// The size of its database file.
+    /// The size of the member's database file, before it is defragmented.
     pub bytes: u64,
     pub alarms: Vec<String>,
 }
@@ -44,7 +44,8 @@ pub async fn preview_defragment(session: &Session) -> Result<DefragmentPreview> 
     plan_defragment(&session.name, &list_machines(session, &lock).await?)
 }
 
-/// Fails, and leaves the alarm, if a member's data alone is over the quota.
+/// Compacts each etcd cluster, defragments its members one at a time, and clears the alarm NOSPACE.
+/// It fails, and leaves the alarm, if a member is still over its quota afterwards.
 pub async fn defragment(
     session: &Session,
     preview: &DefragmentPreview,
@@ -125,6 +126,7 @@ async fn defragment_member(
     Ok(size)
 }
 
+/// Has the agent on the member's node carry out `action`, and returns the agent's answer.
 async fn maintain(
     agent_client: &AgentClient<'_>,
     member: &DefragmentedMember,
@@ -139,6 +141,8 @@ async fn maintain(
         .await
 }
 
+/// Returns the hint for a machine whose agent is too old to defragment etcd. The agent of a machine
+/// in a cloud's scaling group (`in_group`) is updated by replacing the machine.
 fn how_to_get_new_agents(name: &ClusterName, machine: &Machine) -> String {
     let apply = format!("`windlass update cluster --name {name} --yes`");
     let has_alarm = machine
@@ -172,6 +176,7 @@ fn plan_defragment(name: &ClusterName, machines: &[Machine]) -> Result<Defragmen
         let report = machine
             .report
             .clone()
+            // A machine without an address is stopped, so its last report is out of date.
             .filter(|_| machine.address.is_some())
             .unwrap_or_default();
         ensure!(
@@ -220,6 +225,7 @@ fn plan_defragment(name: &ClusterName, machines: &[Machine]) -> Result<Defragmen
     }
     // The sort is stable, so each leader stays behind its followers.
     members.append(&mut leaders);
+    // `ETCD_CLUSTERS[0]` is `main`, which goes before `events`.
     members.sort_by_key(|member| member.etcd_cluster != ETCD_CLUSTERS[0]);
     ensure!(
         !members.is_empty(),

@@ -1,4 +1,5 @@
-//! Maintaining etcd through the control planes' agents, which check each task against etcd itself before they act.
+//! Maintaining etcd through the control planes' agents, which check each task against etcd itself
+//! before they act.
 
 mod defragment;
 mod repair;

@@ -1,5 +1,9 @@
 //! Replacing corrupt etcd members from the healthy majority. `up` does this between its plan and
-//! its roll.
+//! its rolling update.
+//!
+//! A *report* is the status that the Windlass agent on each node writes, which can be read without
+//! the Kubernetes API. A machine that has no address is stopped. `ETCD_CLUSTERS[0]` is the etcd
+//! cluster `main`.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -31,8 +35,8 @@ use crate::wait::{Wait, pace_of_reports, wait_until};
 const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(90);
 /// A new member may have to receive a large database.
 const REJOIN_TIMEOUT: Duration = Duration::from_secs(600);
-/// By the time that etcd has exited this often, its agent has read its log, and would have reported
-/// a corruption.
+/// By the time that etcd has exited this often, the node's agent has read etcd's log, and would
+/// have reported a corruption.
 const EXITS_UNTIL_DIAGNOSED: u32 = 8;
 
 /// What is done about the corruption in one etcd cluster.
@@ -73,7 +77,8 @@ impl fmt::Display for EtcdRepair {
     }
 }
 
-/// The repairs that an apply's preview shows. `node_set` is the one that its plan was made from.
+/// Returns the repairs for an apply's preview. `node_set` has the machines that the apply's plan
+/// was made from.
 pub(crate) async fn find_repairs(
     session: &Session,
     lock: &Lockfile,
@@ -82,15 +87,15 @@ pub(crate) async fn find_repairs(
 ) -> Result<Vec<EtcdRepair>> {
     let machines = match session.self_hosted(lock)?.machines {
         Machines::Named(_) | Machines::Hosts(_) => node_set.machines.values().cloned().collect(),
-        // The plan of a cloud has not read the reports.
+        // On a cloud, planning reads no reports, so the machines are listed again.
         Machines::ScalingGroups(groups) => groups.list(lock).await?,
     };
     Ok(plan_repairs(revisions, &machines))
 }
 
-/// Repairs etcd after `plan` has run. It looks again, since a control plane that the plan has
-/// started shows only now that its files are corrupt. `shown` are the repairs that the operator has
-/// seen in the preview.
+/// Repairs etcd after `plan` has run. It reads the reports again, since a control plane that the
+/// plan has started shows only now that its files are corrupt. `shown` are the repairs that the
+/// operator has seen in the preview.
 pub(crate) async fn repair_etcd(
     session: &Session,
     lock: &Lockfile,
@@ -138,7 +143,8 @@ pub(crate) async fn repair_etcd(
     Ok(())
 }
 
-/// Waits for as long as the answer is likely to change. A healthy cluster is looked at only once.
+/// Returns the repairs that are needed, after waiting for members that are still starting. A
+/// healthy cluster is looked at only once.
 async fn await_diagnosis(
     session: &Session,
     lock: &Lockfile,
@@ -247,8 +253,8 @@ impl Repairer<'_> {
         let cluster = self.repair.etcd_cluster;
         let machines = list_machines(self.session, self.lock).await?;
         let found = integrity(member, cluster, &machines);
-        // The agent does nothing if it can't confirm the damage at that moment, as between two
-        // starts of etcd.
+        // The request is repeated, because the agent does nothing if it can't confirm the damage at
+        // that moment, as between two starts of etcd.
         if found == Integrity::Unreadable
             && let Some(machine) = running_machine_of(member, &machines)
         {
@@ -280,6 +286,7 @@ fn running_machine_of<'a>(member: &str, machines: &'a [Machine]) -> Option<&'a M
     })
 }
 
+/// Returns what the agent's report says about the data of `member` in the etcd cluster `cluster`.
 fn integrity(member: &str, cluster: &str, machines: &[Machine]) -> Integrity {
     let Some(report) =
         running_machine_of(member, machines).and_then(|machine| machine.report.as_ref())
@@ -304,6 +311,7 @@ fn integrity(member: &str, cluster: &str, machines: &[Machine]) -> Integrity {
 
 fn plan_repairs(revisions: &ActiveRevisions, machines: &[Machine]) -> Vec<EtcdRepair> {
     let of_cluster = |etcd_cluster: &'static str| {
+        // `pins` has one entry for each control plane, keyed by the name of its etcd member.
         let members: BTreeMap<String, Integrity> = revisions
             .pins
             .keys()
@@ -333,7 +341,8 @@ fn plan_repairs(revisions: &ActiveRevisions, machines: &[Machine]) -> Vec<EtcdRe
     ETCD_CLUSTERS.into_iter().filter_map(of_cluster).collect()
 }
 
-/// Whether a control plane's next reports may show a corruption that this one does not.
+/// Whether a control plane's next reports may show a corruption that this report does not.
+/// `was_started` says that the plan has just had a step for the machine.
 fn is_undiagnosed(report: &Report, was_started: bool) -> bool {
     if report.predates_etcd_maintenance()
         || report.failure.as_ref().is_some_and(Failure::is_lasting)

@@ -1,4 +1,9 @@
 //! Replacing the keyring, and removing the copies of private documents that are no longer in use.
+//!
+//! The *private documents* are the keyring and the secrets. The *inventory* is the state's list of
+//! the stored copies of the cluster's keyring and secrets. Each copy is an `Item`. A copy is
+//! *pending* while it is being written, and *retired* once it is out of use and has yet to be
+//! deleted.
 
 use anyhow::Result;
 use windlass_pki::Keyring;
@@ -16,6 +21,8 @@ pub(crate) async fn replace_keyring(
     lease: &Lease,
     change: impl Fn(&mut Inventory),
 ) -> Result<()> {
+    // The keys that are dropped on purpose are recorded, so that an older copy which still has them
+    // is not taken for a newer one.
     let mut dropped = crate::keystore::inventory(session).await?.dropped_keys();
     dropped.record(&crate::keystore::keyring(session).await?, keyring);
     switch_keyring(session, keyring, lease, |inventory| {

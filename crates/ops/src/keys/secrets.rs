@@ -1,5 +1,8 @@
 //! The secrets that nodes use, such as `dockerconfig`. A change reaches the nodes with the next
 //! apply.
+//!
+//! These are Windlass's own secrets, and not Kubernetes Secrets. The *inventory* is the document in
+//! the state that lists their versions.
 
 use anyhow::{Context, Result, bail, ensure};
 use windlass_hint::hinted;

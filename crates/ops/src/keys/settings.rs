@@ -1,5 +1,9 @@
 //! Creating the cluster's keys, and storing them where `keyStore` and `secretStore` say, encrypted
 //! as `keyEncryption` says.
+//!
+//! The *inventory* is the state's list of the stored copies of the cluster's keyring and secrets.
+//! Each copy is an `Item`. etcd's *record* in the state says whether etcd has been initialised, and
+//! gives its *epoch*, a number that each restore raises.
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
@@ -22,8 +26,8 @@ fn is_stored_as(item: &Item, store: &Option<String>, settings: &KeySettings) -> 
 
 /// Describes the stored keys for the planner, or returns `None` if they have yet to be created.
 ///
-/// Keys are created only once. New keys would lock a cluster that has run out of its own Secrets
-/// and disks, so missing ones are an error then.
+/// Keys are created only once. Once the cluster `has_run`, missing keys are an error, because new
+/// keys could not decrypt its Secrets and disks.
 pub(crate) async fn observe_keys(
     session: &Session,
     inventory: &Inventory,
@@ -45,6 +49,8 @@ pub(crate) async fn observe_keys(
             "`windlass state recover --yes` restores them"
         )
     );
+    // The trust document has the cluster's id and CA certificates. It is under the discovery
+    // prefix, the part of the state that nodes may read.
     let has_trust = state.discovery().read(&discovery::trust()).await?.is_some();
     let Some(keyring) = inventory.keyring.as_ref().filter(|_| has_all && has_trust) else {
         return Ok(None);

@@ -1,5 +1,11 @@
 //! The key sync, which gives the machines what they can't fetch themselves: the control planes'
 //! copy of the keys, and a copy of the state if they can't reach the state store.
+//!
+//! The *receipt* is a hash of everything that the last finished sync copied. The *discovery* prefix
+//! is the part of the state that nodes may read, and its *trust* document has the CA certificates.
+//! A *checkpoint* is the copy of the state that a command leaves with the control planes. The
+//! *inventory* is the state's list of the stored copies of the cluster's keyring and secrets. Each
+//! copy is an `Item`.
 
 use anyhow::Result;
 use serde::Serialize;
@@ -127,7 +133,12 @@ async fn sync_secrets(
 }
 
 /// Updates the machines' copy of the state. The active revisions are written last, because they
-/// name the other documents.
+/// name the other documents. The *active revisions* are the document that says which node configs
+/// are in effect, by their hashes.
+///
+/// etcd's *record* in the state says whether etcd has been initialised, and gives its *epoch*, a
+/// number that each restore raises. The machines' record is overwritten only by one of a later
+/// epoch.
 async fn copy_state(state: &Prefix, copy: &Prefix) -> Result<()> {
     for key in ETCD_CLUSTERS.map(documents::etcd) {
         let record = state.require(&key).await?;

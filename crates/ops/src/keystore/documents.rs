@@ -1,7 +1,8 @@
 //! Storing, decrypting and deleting the cluster's private documents: its keyring and its secrets.
 //!
-//! Each copy is written once under a new name, and is in use only when the inventory names it. So
-//! an interrupted move or change of encryption leaves the old copy in use.
+//! Each copy is written once under a new name, and is in use only when the *inventory*, the state's
+//! list of these copies, names it. An `Item` is the inventory's entry for one copy. So an
+//! interrupted move or change of encryption leaves the old copy in use.
 
 use anyhow::{Context, Result, ensure};
 use windlass_pki::{PrivateDocument, random};
@@ -53,6 +54,7 @@ pub(crate) async fn passphrase(session: &Session) -> Result<&Secret> {
     }
     let inventory = super::inventory::inventory(session).await?;
     let earlier = inventory.items().find(|item| item.has_passphrase);
+    // If nothing is encrypted yet, the passphrase is new, and the terminal asks for it twice.
     let passphrase = session.ui.passphrase(earlier.is_none())?;
     if let Some(item) = earlier {
         open_with(session, item, Some(&passphrase)).await?;
@@ -81,7 +83,8 @@ pub(crate) async fn open(session: &Session, item: &Item) -> Result<Secret> {
 }
 
 /// Prepares a document for a machine, which can't ask for a passphrase. It is encrypted with the
-/// KMS key if there is one, and is plain text otherwise.
+/// KMS key if there is one, and is plain text otherwise. `label` is bound to the ciphertext, and is
+/// needed again to decrypt it.
 pub(crate) async fn seal_unattended(
     session: &Session,
     text: Secret,
@@ -103,8 +106,9 @@ pub(crate) async fn seal_unattended(
     .await?)
 }
 
-/// Writes a copy of a private document, and lists it as pending in the inventory. Without a
-/// `version`, it is a new document.
+/// Writes a copy of a private document, and lists it as pending in the inventory. `version`
+/// identifies the contents when this is another copy of an existing document, and is `None` for new
+/// contents. `store` is the location of a separate key store, or `None` for the state store.
 pub(crate) async fn store_private(
     session: &Session,
     text: Secret,

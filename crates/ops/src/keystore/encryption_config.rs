@@ -36,8 +36,8 @@ pub(crate) fn parse_secret(name: SecretName, text: &Secret) -> Result<Value> {
     Ok(config)
 }
 
-/// Whether an API server with the EncryptionConfiguration `one` can decrypt everything that it can
-/// with `other`.
+/// Whether an API server with the EncryptionConfiguration `one` can decrypt everything that an API
+/// server with `other` can.
 pub(crate) fn reads_all_of(one: &Secret, other: &Secret) -> Result<bool> {
     Ok(covers(
         &parse_secret(SecretName::EncryptionConfig, one)?,
@@ -58,6 +58,7 @@ fn items(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }
 
+/// Whether `one` has, for every resource, each of the keys and providers that `other` has.
 fn covers(one: &Value, other: &Value) -> bool {
     let rules = [one, other]
         .into_iter()

@@ -1,4 +1,8 @@
-//! The inventory, which names the copy of each private document that is in use.
+//! The inventory, which is the state's list of the stored copies of the cluster's keyring and
+//! secrets.
+//!
+//! Each copy is an `Item`. A copy is *pending* while it is being written, then in use, and finally
+//! *retired* until it is deleted.
 
 use anyhow::{Result, ensure};
 use windlass_hint::hinted;
@@ -7,6 +11,7 @@ use windlass_state::documents::{Inventory, Item};
 
 use crate::session::Session;
 
+/// Reads the inventory, or returns an empty one if none is stored yet.
 pub(crate) async fn inventory(session: &Session) -> Result<Inventory> {
     Ok(session
         .state()

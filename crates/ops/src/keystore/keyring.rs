@@ -1,4 +1,7 @@
 //! Reading and switching the keyring, which holds the cluster's CAs and its other keys.
+//!
+//! The *inventory* is the state's list of the stored copies of the cluster's keyring and secrets.
+//! Each copy is an `Item`.
 
 use anyhow::Result;
 use windlass_pki::Keyring;
@@ -34,7 +37,7 @@ pub(crate) async fn keyring(session: &Session) -> Result<Keyring> {
 }
 
 /// Stores `keyring` and puts it to use, without deleting the old copy. It works even if the old
-/// keyring can't be decrypted.
+/// keyring can't be decrypted. `change` is applied to the inventory in the same write.
 pub(crate) async fn switch_keyring(
     session: &Session,
     keyring: &Keyring,

@@ -1,5 +1,8 @@
 //! Comparing the state with a copy of it, to notice that the state was rolled back, as when a
 //! bucket is restored.
+//!
+//! A *stamp* is a serial number and a hash, by which the state is compared with its copies. The
+//! state's stamp is in its *inventory*, the document that lists the cluster's keys and secrets.
 
 use anyhow::Result;
 use windlass_hint::hinted;
@@ -22,8 +25,8 @@ pub(crate) fn older_state(session: &Session, evidence: &str) -> anyhow::Error {
     .into()
 }
 
-/// Fails if the stamp of a copy is ahead of the state's. `holder` is a plural, such as "the
-/// backups".
+/// Fails if the stamp of a copy is ahead of the state's. `holder` says in the error who has the
+/// copy. It is a plural, such as "the backups".
 pub(crate) fn require_not_behind(
     session: &Session,
     theirs: Option<&Stamp>,
@@ -72,8 +75,8 @@ pub(crate) fn lacking_keys(
     copy: &Keyring,
 ) -> Vec<Rotated> {
     let mut dropped = inventory.dropped_keys();
-    // Format 1 has no list of dropped service-account keys. In a rotation's last stage, a copy that
-    // is one stage behind shows which key that is.
+    // A state in the first storage format has no list of dropped service-account keys. In a
+    // rotation's last stage, a copy that is one stage behind shows which key that is.
     if let Some(Rotation {
         of,
         stage: RotationStage::DropOld,

@@ -1,5 +1,5 @@
-//! The one step of a managed cluster that is not left to its cloud: draining a node pool before
-//! that is deleted.
+//! Draining a managed cluster's node pool before the pool is deleted. This is the one step that
+//! Windlass does not leave to the cloud.
 //!
 //! EKS terminates all the nodes at once and waits only minutes for their pods. GKE ignores
 //! PodDisruptionBudgets after an hour at the latest, and AKS says that it does not drain.
@@ -18,7 +18,8 @@ use crate::rollout::DrainOptions;
 use crate::rollout::volumes::check_volumes;
 use crate::session::Session;
 
-/// Carries out a step of the kind [`ResourceKind::PoolNodes`], which is one of `plan`.
+/// Drains the node pool that `step` names. `step` has the kind [`ResourceKind::PoolNodes`]. The
+/// whole `plan` is needed to cordon the other pools that it deletes too.
 pub(crate) async fn drain_pool(
     session: &Session,
     step: &Step,
@@ -77,7 +78,8 @@ pub(crate) async fn drain_pool(
         require_no_node_volumes(session, lock, node).await
     };
     let outcome = pools.drain(pool, may_drain).await;
-    // Without the lease, the cordons may be those of another command.
+    // A failed drain undoes its cordons, unless this command has lost its lease on the cluster.
+    // Then the cordons may be those of another command.
     if outcome.is_err()
         && lease.check().await.is_ok()
         && let Err(error) = pools.uncordon().await
@@ -97,7 +99,8 @@ pub(crate) async fn drain_pool(
     })
 }
 
-/// The plan has checked this too, but a claim may have been bound since it was made.
+/// Fails if a PersistentVolume keeps its data on the node. The plan has checked this too, but a
+/// claim may have been bound since then.
 async fn require_no_node_volumes(session: &Session, lock: &Lockfile, node: &str) -> Result<()> {
     let check = check_volumes(session, lock, &[node.to_owned()]).await;
     if let Some(cause) = &check.node_volumes_error {

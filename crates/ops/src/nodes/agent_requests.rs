@@ -3,6 +3,10 @@
 //! The command never reaches etcd itself. It writes a request with a new id into the state, and
 //! each agent answers that id in its report. So an answer always describes etcd as it was after the
 //! question was asked.
+//!
+//! A *report* is the status that the Windlass agent on each node writes, which can be read without
+//! the Kubernetes API. A control plane *steps down* by giving up its leaderships and leaving the
+//! load balancers.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
@@ -20,8 +24,8 @@ use windlass_state::{Lease, Prefix};
 
 use crate::session::Session;
 
-/// Every step on a control plane starts with a query, so a longer pause than this would make each
-/// roll slower.
+/// Every step on a control plane starts with a query, so a longer pause between looks at the
+/// reports would make each rolling update slower.
 const ANSWER_POLL_INTERVAL: Duration = Duration::from_millis(25);
 /// An agent sees a new request within half a second, and gives a lagging etcd member two seconds to
 /// answer.
@@ -31,15 +35,17 @@ const UNRESPONSIVE_AFTER: Duration = Duration::from_secs(30);
 /// How long stepping down, or a task, may go on without showing progress.
 const STALL_TIMEOUT: Duration = Duration::from_secs(900);
 
+/// Sends requests to the control planes' agents, and collects their answers.
 pub(crate) struct AgentClient<'a> {
     machines: Machines,
     lock: &'a Lockfile,
     state: Prefix,
     lease: &'a Lease,
     stall_timeout: Duration,
-    /// Every request names this etcd member, because its agent goes back into service once one does
-    /// not.
+    /// The etcd member of the control plane that is asked to step down. Every request repeats the
+    /// name, because the agent goes back into service as soon as a request lacks it.
     stepped_down_member: RefCell<Option<String>>,
+    /// Since when each running control plane has answered no request, by node name.
     unanswered_since: RefCell<HashMap<String, Instant>>,
     /// When the store will accept the next write of the request.
     next_write: Cell<Instant>,
@@ -268,14 +274,15 @@ impl<'a> AgentClient<'a> {
     }
 
     async fn await_answers(&self, request: &Revision, sent_at: Instant) -> Result<Vec<Machine>> {
+        // `pace` lengthens a duration if the state store is a bucket.
         let timeout = self.state.pace(ANSWER_TIMEOUT);
         loop {
             sleep(self.state.pace(ANSWER_POLL_INTERVAL)).await;
             let machines = self.machines.list(self.lock).await?;
             let waited = sent_at.elapsed();
-            // An agent takes requests only once it has its config, and it ignores the one that it
-            // finds then. So one that has never answered may never answer this request, and is
-            // given less time.
+            // An agent takes requests only once it has its node config (`report.revision`), and it
+            // ignores the request that it finds then. So an agent that has never answered may never
+            // answer this request, and is given less time.
             let may_still_answer = |machine: &Machine| {
                 let Some(report) = &machine.report else {
                     return false;

@@ -1,4 +1,5 @@
-//! Moving the agents of running nodes to this Windlass, with no roll. Only the agent restarts, and no pod notices.
+//! Updating the agents of running nodes to this version of Windlass, without a rolling update. Only
+//! the agent restarts, and no pod notices.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -29,6 +30,7 @@ pub struct AgentVersion {
     pub nodes: Vec<String>,
 }
 
+/// Groups the nodes by the agent binary that they report.
 pub(crate) fn versions<'a>(machines: impl Iterator<Item = &'a Machine>) -> Vec<AgentVersion> {
     let mut nodes = BTreeMap::<_, BTreeSet<String>>::new();
     for machine in machines {
@@ -54,9 +56,12 @@ pub(crate) fn versions<'a>(machines: impl Iterator<Item = &'a Machine>) -> Vec<A
         .collect()
 }
 
-/// Gives the `outdated` instances the agent whose checksum is `agent`. `node_set` has their reports from before.
+/// Gives the `outdated` instances the agent whose checksum is `agent`. `node_set` has their status
+/// reports from before the update, and `wanted` has the build that each architecture should then
+/// report.
 ///
-/// The control planes go first and one at a time, so that an agent which does not work stops at the first.
+/// The control planes go first and one at a time, so that an agent which does not work reaches only
+/// one of them.
 pub(crate) async fn update_agents(
     session: &Session,
     lock: &Lockfile,
@@ -110,7 +115,9 @@ pub(crate) async fn update_agents(
     Ok(())
 }
 
-/// The later stages of a boot are not waited for. They need etcd and the API, which the plan may have yet to repair.
+/// Fails until the node reports the wanted agent. If the node was fully running `before`, the new
+/// agent must also be past the boot stage `services`. The later stages of a boot are not waited
+/// for. They need etcd and the API, which the plan may have yet to repair.
 fn require_started(
     node: &str,
     before: Option<&Report>,

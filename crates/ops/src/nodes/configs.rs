@@ -1,5 +1,9 @@
-//! Reading NodeConfigs from the store as they are needed. What follows from them is decided in
+//! Reading NodeConfigs from the state store as they are needed. The decisions that use them are in
 //! `windlass_plan`.
+//!
+//! A NodeConfig has everything that the manifest decides about a group's nodes, and its *revision*
+//! is its hash. `ActiveRevisions` says which configs are in effect. A *pin* is the revision of the
+//! node config that one control plane boots with.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -19,8 +23,8 @@ pub(crate) struct Configs {
     known: RefCell<ConfigSet>,
 }
 
-/// Only an apply writes configs, and none is ever removed, so the state must have been put back in
-/// time.
+/// Builds the error for a config that is not in the state. Configs are never removed, so the state
+/// must have been put back in time.
 pub(crate) fn missing_config(state: &Prefix, revision: &Revision) -> anyhow::Error {
     anyhow!(hinted(
         format!(

@@ -57,6 +57,8 @@ pub async fn exec(session: &Session, node: &str, command: &[String]) -> Result<u
     }
 }
 
+/// Runs the command through the node's agent, on a platform that offers no shell of its own. The
+/// two sides exchange encrypted messages through the store.
 async fn exec_through_agent(
     session: &Session,
     backend: &SelfHosted,

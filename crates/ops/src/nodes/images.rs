@@ -1,4 +1,8 @@
 //! Loading the operator's images onto present and future nodes.
+//!
+//! The archive and a list of all archives are stored under the *discovery* prefix, the part of the
+//! state that nodes may read. Each load has a `sequence` number, by which each node's agent reports
+//! that it has loaded or refused the archive.
 
 use std::path::Path;
 use std::time::Duration;
@@ -18,7 +22,8 @@ enum LoadOutcome {
     Refused { node: String, cause: String },
 }
 
-/// Returns the images' names once every running node has them.
+/// Stores an image archive for the nodes, and waits up to `limit` until every running node has
+/// loaded it. Returns the names of its images.
 pub async fn load_image(
     session: &Session,
     archive: &Path,
@@ -36,7 +41,8 @@ pub async fn load_image(
     let machines = session.self_hosted(&lock)?.machines;
     let listed = prefix.read(&discovery::images()).await?.unwrap_or_default();
     let before = drop_refused_images(session, &listed, &machines.list(&lock).await?);
-    // The clock takes part, so that the number of a load that was taken back is never used again.
+    // The number is based on the clock, so that the number of a load that was undone is never used
+    // again.
     let now = jiff::Timestamp::now().as_millisecond().unsigned_abs();
     let sequence = listed.last().map_or(now, |last| now.max(last.sequence + 1));
     let image = Image {
@@ -86,8 +92,8 @@ pub async fn load_image(
     }
 }
 
-/// A load that was interrupted may have left an archive that no node takes. This returns the
-/// others.
+/// Returns `images` without those that every node has refused. An interrupted load may have left
+/// such an archive.
 fn drop_refused_images(session: &Session, images: &[Image], machines: &[Machine]) -> Vec<Image> {
     let reports: Vec<_> = machines
         .iter()

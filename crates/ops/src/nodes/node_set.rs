@@ -1,4 +1,10 @@
-//! A cluster's nodes: what the state records about each, together with what the provider says about its machine.
+//! A cluster's nodes: what the state records about each, together with what the provider says about
+//! its machine.
+//!
+//! A node's *record* is its document in the state store. The *mark* in a node's record says how far
+//! a rolling update has come with the node. A node config's *revision* is its hash, and
+//! `ActiveRevisions` says which configs are in effect. A *report* is the status that the Windlass
+//! agent on each node writes, which can be read without the Kubernetes API.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -21,6 +27,7 @@ use super::configs::Configs;
 pub(crate) struct NodeSet {
     /// Every instance has a record here, even a machine whose stored record is lost.
     pub node_records: BTreeMap<String, NodeRecord>,
+    /// The machines that exist, by node name.
     pub machines: HashMap<String, Machine>,
     /// The machines whose replacement somebody has asked for.
     pub requests: HashMap<String, ReplacementRequest>,
@@ -81,7 +88,8 @@ impl NodeSet {
             .collect();
     }
 
-    /// Drops the records of all other nodes, and gives these the groups that they have after a plan.
+    /// Drops the records of the nodes that are not in `kept`, and updates the group and `is_surge`
+    /// of the rest from `kept`. This changes only the copy in memory.
     pub fn keep_only(&mut self, kept: &[NodeState]) {
         let mut before = std::mem::take(&mut self.node_records);
         for node in kept {
@@ -120,8 +128,9 @@ impl NodeSet {
         }
     }
 
-    /// Asks for the replacement of each node that has kOps' annotation `needs-update`. A new machine that is still
-    /// being validated is left out, because the Node may be that of its predecessor.
+    /// Asks for the replacement of each node that has kOps' annotation `needs-update`. A new
+    /// machine that is still being validated is left out, because the Node may be that of its
+    /// predecessor.
     pub fn request_annotated(&mut self, nodes: &[Node]) {
         for node in nodes
             .iter()
@@ -181,7 +190,8 @@ impl NodeSet {
         }
     }
 
-    /// How a host gets to the config `to`. Other machines are replaced instead, and give `None`.
+    /// Returns what an SSH host must restart to get to the config `to`. Returns `None` if there is
+    /// no such config, or if the machine is of a kind that is replaced instead.
     pub async fn in_place_update(
         &self,
         name: &str,
@@ -262,6 +272,7 @@ fn machine_state(machine: &Machine, record: &NodeRecord) -> MachineState {
     }
 }
 
+/// The revision of the machine's node config, from its report or else from its tags in the cloud.
 fn booted_with(machine: &Machine) -> Option<&Revision> {
     let reported = machine
         .report
@@ -274,6 +285,7 @@ fn booted_with(machine: &Machine) -> Option<&Revision> {
     reported.or(tagged)
 }
 
+/// The error of a machine that has never been healthy, and is stuck getting its certificates.
 fn join_failure(report: &Report) -> Option<String> {
     if report.is_stuck() && !report.was_healthy && report.stage == Stage::Certificates {
         report

@@ -1,4 +1,7 @@
 //! Writing the node records, which give a machine the right to join under its name.
+//!
+//! A node's *record* is its document in the state store. The *mark* in a node's record says how far
+//! a rolling update has come with the node.
 
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
@@ -10,13 +13,16 @@ use windlass_state::documents::{self, JoinState, NodeRecord};
 
 const TOKEN_LIFETIME: SignedDuration = SignedDuration::from_hours(1);
 
+/// Whether an apply or a rolling update launches a machine. A *surge node* is an extra worker that
+/// a group has only during its rolling update.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum LaunchedBy {
     Apply,
     Roll { is_surge: bool },
 }
 
-/// Writes the record for a new machine of this name, which shuts out any earlier one. A worker gets a join token.
+/// Writes the record for a new machine of this name, which shuts out any earlier machine of the
+/// name. Returns the one-time join token for a worker, and `None` for any other role.
 pub(crate) async fn admit(
     state: &Prefix,
     instance: &Instance,
@@ -37,7 +43,8 @@ pub(crate) async fn admit(
     };
     let next_record = |earlier: Option<NodeRecord>| {
         let earlier = earlier.unwrap_or(new.clone());
-        // An apply that replaces a machine in the middle of a roll leaves it to the next roll to validate.
+        // An apply that replaces a machine in the middle of a roll leaves the new machine for the
+        // next roll to validate.
         let mark = match earlier.mark {
             None if by == LaunchedBy::Apply => None,
             Some(Mark::Removing) => Some(Mark::Removing),
@@ -72,7 +79,8 @@ pub(crate) async fn change(
         .await?)
 }
 
-/// Marks a node. If its record has been lost, `known` takes its place, since the mark must be stored in any case.
+/// Stores `mark` in a node's record. If the record has been lost, `known` is stored in its place,
+/// since the mark must be stored in any case.
 pub(crate) async fn set_mark(
     state: &Prefix,
     instance: &str,
@@ -90,7 +98,8 @@ pub(crate) async fn set_mark(
         .await?)
 }
 
-/// A machine that stopped before it joined still has its token, which may have expired meanwhile.
+/// Gives an unused join token a new lifetime. A machine that stopped before it joined still has its
+/// token, which may have expired meanwhile.
 pub(crate) fn extend_invitation(record: &mut NodeRecord) {
     if let JoinState::Invited { until, .. } = &mut record.join_state {
         *until = Timestamp::now() + TOKEN_LIFETIME;

@@ -1,4 +1,7 @@
 //! Reading and writing the document that puts NodeConfigs and addon lists into effect.
+//!
+//! That document is `ActiveRevisions`. It names each config and list by its *revision*, the hash of
+//! its contents. To *publish* is to write the document.
 
 use std::collections::HashSet;
 
@@ -46,8 +49,8 @@ pub(crate) async fn store_configs(
     Ok(())
 }
 
-/// The configs are stored first, so that a killed command never leaves a revision active that can't
-/// be read.
+/// Puts `next` into effect. The configs are stored first, so that a killed command never leaves a
+/// revision active that can't be read.
 pub(crate) async fn publish(
     session: &Session,
     next: &ActiveRevisions,

@@ -1,4 +1,11 @@
 //! Restoring the documents of the state that are missing, damaged or out of date.
+//!
+//! The documents come from the newest copy of the state. A *checkpoint* is the copy of the state
+//! that a command leaves with the control planes. The *recovery bundle* is the copy of the
+//! manifest, lockfile and keys that is stored beside the backups. Each has a *serial*, a number
+//! that rises with every change. The serial is part of the *stamp* in the *inventory*, the document
+//! that lists the cluster's keys and secrets. etcd's *record* in the state says whether etcd has
+//! been initialised, and gives its *epoch*, a number that each restore raises.
 
 use std::collections::BTreeMap;
 
@@ -35,7 +42,9 @@ pub(super) struct DocumentRepair {
     is_newer: bool,
     /// The data to write, by path.
     documents: BTreeMap<String, Value>,
+    /// The manifest's documents, if the manifest must be stored again.
     manifest: Option<Vec<Value>>,
+    /// The inventory to write, if the state's is lost or older.
     pub inventory: Option<Inventory>,
     /// The epoch to give etcd's records that are lost or behind.
     epoch: Option<u32>,
@@ -124,8 +133,8 @@ pub(super) async fn plan_document_repair(session: &Session) -> Result<DocumentRe
         .map(serial)
         .max()
         .unwrap_or(0);
-    // Of copies with the same serial this takes the last, which is the control planes' and the more
-    // complete.
+    // Of copies with the same serial this takes the last, which is the control planes' checkpoint.
+    // That has more documents than a recovery bundle.
     let newest = copies
         .into_iter()
         .max_by_key(|copy| serial(&copy.checkpoint.inventory));
@@ -167,7 +176,8 @@ pub(super) async fn plan_document_repair(session: &Session) -> Result<DocumentRe
             plan_document(session, &mut repair, path, data).await?;
         }
     }
-    // A newer copy replaces the stamp that says which documents there were.
+    // The stamp lists the documents that the state had, and each lost one must have a copy. This is
+    // not checked for a newer copy, which brings its own stamp.
     if !is_newer {
         let inventory = stored.unwrap_or_default();
         for path in lost_documents(session, &repair.lock, Some(&inventory)).await? {
@@ -257,8 +267,9 @@ async fn copies_of_state(
     Ok(copies)
 }
 
-/// A state from before the first checkpoint has no serial, so only the contents tell whether its
-/// recovery bundle is newer.
+/// Whether `copy` comes from a recovery bundle whose secrets, manifest or keys are newer than the
+/// state's. A state from before the first checkpoint has no serial, so only the contents tell
+/// whether its recovery bundle is newer.
 async fn bundle_is_newer(
     session: &Session,
     copy: &Checkpoint,

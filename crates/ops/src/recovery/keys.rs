@@ -1,4 +1,7 @@
 //! Merging the copies of the keyring, so that the state has every key that any of them has.
+//!
+//! The *recovery bundle* is the copy of the manifest, lockfile and keys that is stored beside the
+//! backups. The *inventory* is the document in the state that lists the cluster's keys and secrets.
 
 use anyhow::{Context, Result};
 use windlass_pki::Keyring;
@@ -98,7 +101,8 @@ pub(super) async fn repair_keys(
     switch_keyring(session, &merged, lease, change).await
 }
 
-/// Restarts the rotation that was under way in the control planes' keyring, if there was one.
+/// Returns a rotation at its first stage, to repeat the one that was under way in the control
+/// planes' keyring, if there was one.
 ///
 /// The keyring does not say which of its two keys is the new one, so the rotation may end on the
 /// old key.

@@ -1,6 +1,11 @@
 //! `state recover`, which repairs a state that is older than its cluster or has lost a document.
 //!
 //! Its sources are the control planes' checkpoint, the recovery bundle, and the machines' reports.
+//!
+//! A *checkpoint* is the copy of the state that a command leaves with the control planes. The
+//! *recovery bundle* is the copy of the manifest, lockfile and keys that is stored beside the
+//! backups. A *report* is the status that the Windlass agent on each node writes, which can be read
+//! without the Kubernetes API.
 
 mod documents;
 mod keys;
@@ -41,8 +46,8 @@ pub async fn preview_recovery(session: &Session) -> Result<RecoveryPreview> {
     let mut nodes = NodeRepair::default();
     if !documents.lock.platform.is_managed() {
         repairs.extend(describe_key_repair(session, &documents).await?);
-        // The state does not know every host until its documents are restored, so this is planned
-        // again then.
+        // The state does not know every host until its documents are restored, so `recover` plans
+        // the nodes' repair again after that.
         nodes = plan_node_repair(session, &documents.lock).await?;
         repairs.extend(nodes.describe());
     }
@@ -62,9 +67,9 @@ pub async fn recover(session: &Session, preview: &RecoveryPreview, lease: &Lease
     }
     let storage = session.node_storage(lock)?;
     let key_copies = crate::recovery::keys::key_copies(session, &preview.documents).await?;
-    // Without the receipt, the control planes' copy of the keys counts as outdated, so it is
-    // rewritten even if this command is interrupted. Otherwise SSH hosts would be sent the older
-    // copy from the state.
+    // The receipt is the proof that the last sync of the keys finished. Without it, the control
+    // planes' copy of the keys counts as outdated, so that copy is rewritten even if this command
+    // is interrupted. Otherwise SSH hosts would be sent the older copy from the state.
     let has_machines = storage.keys.read(&key_sync::keyring()).await?.is_some();
     if has_machines {
         lease.confirm().await?;

@@ -1,5 +1,8 @@
 //! Recreating the records of running nodes that an older state does not know, from what their
 //! machines report.
+//!
+//! A node's *record* is its document in the state store. It gives a machine the right to be a node
+//! under its name.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -45,6 +48,7 @@ pub(super) async fn plan_node_repair(session: &Session, lock: &Lockfile) -> Resu
     let backend = session.self_hosted(lock)?;
     let state = session.machines_state(lock)?;
     let known = documents::node_records(&state).await?;
+    // These are the control planes' addresses, in the part of the state that nodes may read.
     let listed = state
         .discovery()
         .read(&discovery::control_planes())
@@ -99,7 +103,7 @@ pub(super) async fn plan_node_repair(session: &Session, lock: &Lockfile) -> Resu
         let runs = reports.any(|report| report.was_healthy && report.etcd.contains_key(cluster));
         let record = state.read(&documents::etcd(cluster)).await.ok().flatten();
         // A record with a backup is that of a restore, whose control planes have yet to start from
-        // it.
+        // that backup.
         if runs
             && record
                 .is_some_and(|record| record.phase != Phase::Initialized && record.backup.is_none())
@@ -119,8 +123,8 @@ pub(super) async fn repair_nodes(
     let state = session.machines_state(lock)?;
     for (name, record) in &repair.node_records {
         lease.check().await?;
-        // The join service reads the config that a node was granted from the machines' copy of the
-        // state.
+        // `granted` names the node config that the worker joined with. The join service on the
+        // control planes reads that config from the machines' copy of the state.
         if let Some(key) = record
             .granted
             .as_ref()

@@ -1,5 +1,8 @@
 //! Creating the rehearsal cluster, and changing it while its workloads get traffic. Every `session`
 //! here is that of the rehearsal cluster.
+//!
+//! The rehearsal cluster is a small local copy of the real one. A `Script` has its manifests from
+//! before and after the change.
 
 use std::time::Duration;
 

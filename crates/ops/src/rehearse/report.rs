@@ -23,8 +23,11 @@ pub struct Rehearsal {
     pub changes: Vec<Change>,
     /// The parts of the manifest that a local rehearsal cluster can't have.
     pub left_out: Vec<OmittedField>,
+    /// What the pre-flight checks found.
     pub findings: Vec<Finding>,
+    /// What the preview expected to hold up the drains.
     pub obstacles: Vec<Obstacle>,
+    /// How long each phase took.
     pub steps: Vec<Timed>,
     pub node_steps: Vec<NodeStep>,
     pub services: Vec<Probed>,

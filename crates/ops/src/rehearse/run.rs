@@ -1,5 +1,7 @@
 //! The life of a rehearsal cluster: a leftover one is deleted, and a new one is created, changed
 //! and then deleted too.
+//!
+//! The rehearsal cluster is a small local copy of the real one, on which a change is tried first.
 
 use std::rc::Rc;
 use std::time::Duration;

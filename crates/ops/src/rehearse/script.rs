@@ -26,9 +26,12 @@ pub struct Request {
     pub from: Option<Manifest>,
     /// Documents that replace the stored ones of the same kind and name.
     pub changed: Manifest,
+    /// The Kubernetes version to change to.
     pub version: Option<Target>,
+    /// Whether the manifest's hooks run on the rehearsal cluster too.
     pub runs_hooks: bool,
     pub workloads: Workloads,
+    /// The pre-flight checks whose findings do not stop the change.
     pub ignored_checks: Vec<Check>,
     pub options: RollOptions,
 }
@@ -107,8 +110,8 @@ fn with_version(
     .apply(manifest)?)
 }
 
-/// Returns the newest revision of the manifest that matches the configs that the nodes run, with
-/// its Kubernetes version written out.
+/// Returns the newest manifest in the history that matches the node configs that are in effect,
+/// with its Kubernetes version written out.
 async fn as_it_runs(session: &Session, stored: &Manifest) -> Result<Manifest> {
     let lock = session.stored_lock().await?;
     let active = documents::read_active_revisions(&session.state()).await?;
@@ -145,6 +148,7 @@ async fn running_configs(
     active: &ActiveRevisions,
 ) -> Result<Vec<Rc<NodeConfig>>> {
     let configs = Configs::new(session.state());
+    // Each control plane is pinned to a node config of its own.
     let mut running = configs.of_pins(active).await?;
     running.sort_by_key(|pin| pin.kubernetes_version.clone());
     running.truncate(1);
@@ -157,8 +161,8 @@ async fn running_configs(
     Ok(running)
 }
 
-/// Whether `cluster` produces `config`. Their revisions can't be compared, because the lockfile may
-/// have moved on to newer binaries than the config has.
+/// Whether `cluster` produces `config`. The hashes of the two configs can't be compared, because
+/// the lockfile may have moved on to newer binaries than the config has.
 fn gives_config(
     cluster: &Cluster,
     lock: &Lockfile,

@@ -1,4 +1,8 @@
 //! The traffic of a rehearsal: every node probes each Service, and this command writes to the API.
+//!
+//! A rehearsal tries a change on a local copy of the cluster. The nodes' agents read the list of
+//! probes from the *discovery* prefix, the part of the state that nodes may read, and return their
+//! counts in their status reports.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -72,7 +76,7 @@ pub struct Writes {
 
 impl Writes {
     /// Describes the failed and lost writes. A single control plane is expected to be down for a
-    /// while, so failed writes count only if it `is_replicated`.
+    /// while, so failed writes count only if `is_replicated` says that there are several.
     pub(super) fn failures(&self, is_replicated: bool) -> Vec<String> {
         let mut failures = Vec::new();
         if is_replicated && let Some(cause) = &self.last_failure {
@@ -103,6 +107,7 @@ pub(super) struct Traffic<'a> {
     /// from overwriting the counts of the machine before it.
     counts: RefCell<HashMap<(String, Option<Ipv4Addr>), Counts>>,
     writes: RefCell<Writes>,
+    /// The numbers of the writes that the API has confirmed.
     acknowledged: RefCell<BTreeSet<u64>>,
 }
 
@@ -257,8 +262,8 @@ impl<'a> Traffic<'a> {
         }
     }
 
-    /// Stops the probes and returns the results. After a change that succeeded, the API
-    /// `must_answer`.
+    /// Stops the probes and returns the results. With `must_answer`, which is set after a change
+    /// that succeeded, it is an error if the API can't list the written keys.
     pub async fn finish(self, must_answer: bool) -> Result<(Vec<Probed>, Writes)> {
         self.collect_counts().await?;
         self.session

@@ -1,4 +1,8 @@
 //! Terminating the control planes, and telling their successors to start etcd from the backup.
+//!
+//! etcd's *record* in the state says whether etcd has been initialised, and gives its *epoch*, a
+//! number that each restore raises. `ETCD_CLUSTERS[0]` is the etcd cluster `main`, which is the one
+//! in the backup.
 
 use anyhow::{Context, Result};
 use windlass_plan::etcd::{Phase, Record};
@@ -15,8 +19,9 @@ use crate::manifest::edit::edit_existing;
 use crate::nodes::{list_machines, read_node_set, records};
 use crate::session::Session;
 
-/// Raises etcd's epoch, unless an earlier command has done that for this backup. No member starts
-/// from a disk of an earlier epoch, so from then on the old data can't come back.
+/// Terminates the control planes and raises etcd's epoch, unless an earlier command has done that
+/// for this backup. No member starts from a disk of an earlier epoch, so from then on the old data
+/// can't come back.
 pub(super) async fn start_new_epoch(
     session: &Session,
     lock: &Lockfile,
@@ -72,8 +77,8 @@ pub(super) async fn start_new_epoch(
 /// Makes sure that the control planes can be launched again, before any is terminated.
 async fn prepare_launches(session: &Session) -> Result<()> {
     let preview = apply::preview(session, &edit_existing(session).await?).await?;
-    // The control planes still exist, so the plan launches none. One such step has the provider
-    // prepare for that too.
+    // The control planes still exist, so the plan launches none. A step that replaces one is added,
+    // and never run, so that the provider checks and downloads what a launch needs.
     let mut plan = preview.plan.clone();
     let instances = preview.resolved.instances();
     if let Some(control_plane) = instances
@@ -90,7 +95,8 @@ async fn prepare_launches(session: &Session) -> Result<()> {
     backend.download_for(&preview.lock, &plan).await
 }
 
-/// A restore is often needed because etcd is broken, so a backup that fails is only a warning.
+/// Backs up the data that the restore will replace, if a control plane runs. A restore is often
+/// needed because etcd is broken, so a backup that fails is only a warning.
 async fn back_up_present_data(session: &Session, lock: &Lockfile, lease: &Lease) -> Result<()> {
     let machines = list_machines(session, lock).await?;
     if machines
@@ -109,7 +115,8 @@ async fn back_up_present_data(session: &Session, lock: &Lockfile, lease: &Lease)
     Ok(())
 }
 
-/// Their etcd disks stay.
+/// Terminates the control planes' machines, but keeps their etcd disks. It also clears what an
+/// unfinished rolling update has noted in the nodes' records.
 async fn terminate_control_planes(session: &Session, lock: &Lockfile, lease: &Lease) -> Result<()> {
     let state = session.machines_state(lock)?;
     let machines = session.self_hosted(lock)?.machines;
@@ -118,6 +125,8 @@ async fn terminate_control_planes(session: &Session, lock: &Lockfile, lease: &Le
         if record.role == Role::ControlPlane && node_set.machines.contains_key(name) {
             let resource = ResourceId::instance(name);
             let intent = resource.to_string();
+            // The step is noted in the lease first, so that the next command knows if it was
+            // interrupted.
             lease.intend(&intent).await?;
             machines
                 .terminate(lock, TerminateRequest::by_name(name))

@@ -22,7 +22,8 @@ pub(super) async fn add_keys_of_backup(
     restore_encryption_config(session, backup, lease).await
 }
 
-/// A rotation since the backup may have dropped the keys that its Secrets are encrypted with.
+/// Adds the backup's encryption keys to the cluster's keyring, for decrypting only. A rotation
+/// since the backup may have dropped the keys that the backup's Secrets are encrypted with.
 async fn add_encryption_keys(session: &Session, backup: &Backup, lease: &Lease) -> Result<()> {
     let before = keyring(session).await?;
     let mut after = before.clone();
@@ -35,8 +36,8 @@ async fn add_encryption_keys(session: &Session, backup: &Backup, lease: &Lease) 
     Ok(())
 }
 
-/// The operator's own encryptionconfig goes back to the backup's version only if the current one
-/// can't read the backup.
+/// Puts the operator's secret `encryptionconfig` back to the backup's version, but only if the
+/// current version can't read the backup.
 async fn restore_encryption_config(
     session: &Session,
     backup: &Backup,

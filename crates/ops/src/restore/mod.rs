@@ -1,9 +1,10 @@
 //! Restoring a backup of etcd.
 //!
-//! The command terminates the control planes and raises etcd's epoch. It then applies the manifest,
-//! and the first new control plane to boot starts etcd from the backup. The document `restore.json`
-//! exists from the first destructive step until the cluster's contents are tidied up, so that a
-//! killed restore goes on where it stopped.
+//! The command terminates the control planes and raises etcd's *epoch*, a number in the state that
+//! keeps members from starting with their old data. It then applies the manifest, and the first new
+//! control plane to boot starts etcd from the backup. The document `restore.json` exists from the
+//! first destructive step until the cluster's contents are tidied up, so that a killed restore goes
+//! on where it stopped.
 
 mod control_planes;
 mod keys;
@@ -33,8 +34,9 @@ use crate::rotation::restart_pods_with_old_ca;
 use crate::session::Session;
 use crate::wait::{Wait, wait_until};
 
-/// Carries out a previewed restore, and returns once the cluster validates. `limit` holds for each
-/// wait.
+/// Carries out a previewed restore, and returns once the cluster validates. `limit` is the timeout
+/// of each wait. `deletes_node_volumes` allows terminating machines that hold a PersistentVolume's
+/// data.
 pub async fn restore(
     session: &Session,
     preview: &RestorePreview,
@@ -96,8 +98,8 @@ async fn check_backup(
     let backup = &preview.backup.backup;
     preview.volumes.require_consent(deletes_node_volumes)?;
     require_current_keys(session).await?;
-    // The hold comes first, so that the running cluster's retention can't delete the backup during
-    // the restore.
+    // The backup's retention period is restarted first, so that the running cluster's retention
+    // can't delete the backup during the restore.
     if session
         .stored_lock()
         .await?
@@ -142,8 +144,8 @@ async fn tidy_once_started(session: &Session, limit: Duration) -> Result<()> {
         failed = until_a_control_plane_fails(session, limit) => failed,
     };
     if outcome.is_err() {
-        // With an epoch that is not etcd's, the next command does not take this attempt for one to
-        // go on with.
+        // The next command resumes a restore only if `restore.json` has etcd's current epoch.
+        // Changing the epoch there makes that command start over.
         let with_other_epoch = |stored: Option<Restore>| {
             stored.map(|restore| Restore {
                 epoch: restore.epoch + 1,

@@ -16,7 +16,8 @@ use crate::rollout::volumes::guard::guard_replacement;
 use crate::rollout::{DrainOptions, taints};
 use crate::session::Session;
 
-/// A restore may lower the version, and no kubelet may be of a newer minor version than the API servers.
+/// Whether the machine is a worker whose kubelet has a newer minor version than `restored`. A
+/// restore may lower the version, and no kubelet may be newer than the API servers.
 pub(super) fn is_too_new(machine: &Machine, restored: &KubernetesVersion) -> bool {
     let version = machine
         .report
@@ -26,6 +27,7 @@ pub(super) fn is_too_new(machine: &Machine, restored: &KubernetesVersion) -> boo
         && version.is_some_and(|version| version.minor() > restored.minor())
 }
 
+/// Terminates the workers that are too new, so that their scaling groups replace them.
 pub(super) async fn replace_too_new_workers(
     session: &Session,
     lock: &Lockfile,
@@ -34,7 +36,7 @@ pub(super) async fn replace_too_new_workers(
     lease: &Lease,
 ) -> Result<()> {
     let groups = match session.self_hosted(lock)?.machines {
-        // The plan has had a step for each of them.
+        // On these platforms, the apply's plan has already had a step for each such worker.
         Machines::Named(_) | Machines::Hosts(_) => return Ok(()),
         Machines::ScalingGroups(groups) => groups,
     };
@@ -54,7 +56,8 @@ pub(super) async fn replace_too_new_workers(
     Ok(())
 }
 
-/// The backup has the Nodes of its time. Some have no machine now, and a roll may have had others cordoned or tainted.
+/// Deletes the restored Nodes that have no machine now, and removes the cordons and taints that a
+/// rolling update had set when the backup was taken.
 pub(super) async fn reconcile_nodes(session: &Session) -> Result<()> {
     let lock = stored::lock(session).await?;
     let client = api(session, &lock).await?;
@@ -70,7 +73,8 @@ pub(super) async fn reconcile_nodes(session: &Session) -> Result<()> {
     taints::clear(&client).await
 }
 
-/// The pods are deleted at once, since no kubelet would ever confirm that they have stopped.
+/// Deletes a Node that has no machine. The pods are deleted at once, since no kubelet would ever
+/// confirm that they have stopped.
 async fn delete_node_and_pods(client: &kube::Client, node: &str) -> Result<()> {
     for pod in pods_on(client, node).await? {
         let pods = Api::<Pod>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());

@@ -31,10 +31,11 @@ pub struct RestorePreview {
     pub control_planes: Vec<String>,
     /// The manifest's version, which the new control planes run.
     pub kubernetes_version: KubernetesVersion,
-    /// The other machines that are terminated: those that the manifest no longer has, and workers
-    /// that would be too new.
+    /// The machines that are terminated besides the control planes: those that the manifest no
+    /// longer has, and workers that would be too new.
     #[serde(rename = "endedNodes")]
     pub terminated_nodes: Vec<String>,
+    /// The PersistentVolumes whose data would be lost with the terminated machines.
     #[serde(flatten)]
     pub volumes: VolumeCheck,
 }

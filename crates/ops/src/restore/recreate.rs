@@ -1,4 +1,8 @@
-//! Creating the state of a deleted cluster again, from the recovery bundle that is kept with its backups.
+//! Creating the state of a deleted cluster again, from the recovery bundle that is kept with its
+//! backups.
+//!
+//! The bundle is a copy of the cluster's manifest, lockfile and keys. The *inventory* is the
+//! state's list of the stored copies of the cluster's keyring and secrets. Each copy is an `Item`.
 
 use anyhow::Result;
 use windlass_plan::etcd::{Phase, Record};
@@ -12,7 +16,8 @@ use crate::keystore::{change_inventory, store_private_verified};
 use crate::manifest::edit::{edit, write_manifest};
 use crate::session::Session;
 
-/// The lockfile is written last, because its existence tells the next command that this is done.
+/// Stores the manifest, the keys, etcd's records and a lockfile with a new cluster id. The lockfile
+/// is written last, because its existence tells the next command that this is done.
 pub(super) async fn recreate_state(
     session: &Session,
     backup: &Backup,
@@ -26,7 +31,8 @@ pub(super) async fn recreate_state(
     }
     copy_keys(session, &bundle, &edit.manifest.key_settings()?).await?;
 
-    // etcd counts as initialised, so that no machine starts an empty one before the restore has named its backup.
+    // etcd counts as initialised, so that no machine starts an empty one before the restore has
+    // named its backup.
     let record = Record {
         epoch: backup.epoch,
         phase: Phase::Initialized,
@@ -38,7 +44,8 @@ pub(super) async fn recreate_state(
             .update(&documents::etcd(name), |_| Some(record.clone()))
             .await?;
     }
-    // The cluster gets a new id, so that it never takes what is left of the old one for its own.
+    // The cluster gets a new id, so that it never mistakes the old cluster's leftover resources for
+    // its own.
     let lock = Lockfile {
         id: ClusterId::from_random(windlass_pki::random()),
         host: None,
@@ -52,7 +59,8 @@ pub(super) async fn recreate_state(
     Ok(())
 }
 
-/// The cluster gets copies of the bundle's keys and secrets, so that deleting it later leaves the bundle usable.
+/// Stores new copies of the bundle's keys and secrets for the cluster, so that deleting the cluster
+/// later leaves the bundle usable.
 async fn copy_keys(
     session: &Session,
     bundle: &RecoveryBundle,

@@ -54,8 +54,9 @@ pub(super) async fn await_published(
     watch.wait_until(timeout, report, check).await
 }
 
-/// A backup from before a rotation brings the old CA bundle back, and pods that start right after the restore read
-/// that. This deletes those pods. It fails, and may be tried again, until every namespace has the current bundle.
+/// Deletes the pods that may have read an old CA bundle after a restore. A backup from before a
+/// rotation brings the old bundle back, until the controller manager overwrites it. It fails, and
+/// may be tried again, until every namespace has the current bundle.
 pub(crate) async fn restart_pods_with_old_ca(
     session: &Session,
     backup_time: Timestamp,

@@ -1,9 +1,10 @@
 //! Rotating a CA or a key in three stages: trust both keys, switch to the new one, and drop the old
 //! one.
 //!
-//! A stage is written together with the keyring, so a killed command goes on from there. Every node
-//! must run with a stage's keys before the next stage begins, which is why no node is ever shown a
-//! key that it does not trust.
+//! The current stage is stored in the *inventory*, the state's list of the cluster's keys, in the
+//! same write that changes the keyring. So a killed command goes on from there. Every node must run
+//! with a stage's keys before the next stage begins, which is why no node is ever shown a key that
+//! it does not trust.
 
 mod ca_bundle;
 mod pods;
@@ -66,8 +67,9 @@ pub async fn run(
     leased(session, LeaseTerm::LONG, work).await
 }
 
-/// `export` is what the operator's kubeconfig gets at each stage of a CA's rotation, so that it
-/// keeps working.
+/// Runs the stages that are not finished yet. `export` is the kind of credential that the
+/// operator's kubeconfig gets at each stage of a CA's rotation, so that the kubeconfig keeps
+/// working.
 pub async fn rotate(
     session: &Session,
     what: Rotated,
@@ -116,9 +118,9 @@ pub async fn rotate(
     // A command that was killed as it entered the last stage has left a copy with the old keys.
     lease.confirm().await?;
     remove_retired(session).await?;
-    // The recovery bundle gets the new keys while the rotation still counts as unfinished, so that
-    // a killed command writes it again. It is then written once more, since it holds the inventory
-    // too.
+    // The recovery bundle, which is the copy of the keys beside the backups, gets the new keys
+    // while the rotation still counts as unfinished, so that a killed command writes it again. It
+    // is then written once more, since it holds the inventory too.
     save_recovery_bundle(session).await?;
     change_inventory(session, |inventory| inventory.rotation = None).await?;
     save_recovery_bundle(session).await
@@ -132,6 +134,8 @@ fn describe_stage(stage: RotationStage) -> &'static str {
     }
 }
 
+/// Changes the keyring for `stage`, and stores the keyring and the stage together. The first stage
+/// takes a backup before that.
 async fn store_stage(
     session: &Session,
     what: Rotated,
@@ -159,7 +163,8 @@ async fn store_stage(
     .await
 }
 
-/// Restarts each node that does not run with the stored keyring yet.
+/// Copies the stored keyring to the control planes, and restarts the services of each node that
+/// does not run with it yet. Workers restart only for a CA.
 async fn distribute_keys(
     session: &Session,
     what: Rotated,

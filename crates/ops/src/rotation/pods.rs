@@ -78,7 +78,7 @@ pub(super) async fn list_api_clients(client: &kube::Client) -> Result<ApiClients
 }
 
 /// Deletes the pods from before `since` all at once, whatever their PodDisruptionBudgets say. It
-/// fails, and may be tried again, if one could not come back.
+/// fails, and may be tried again, if a pod could not be created again.
 pub(super) async fn delete_older(client: &kube::Client, since: Timestamp) -> Result<()> {
     let mut pods = list_pods(client).await?;
     pods.retain(|pod| is_older(pod, since) && controller(pod).is_some() && !is_terminating(pod));
@@ -99,7 +99,7 @@ pub(super) async fn delete_older(client: &kube::Client, since: Timestamp) -> Res
     Ok(())
 }
 
-/// What one round has left to do.
+/// The old pods that are still to be restarted after one round.
 #[derive(Default)]
 struct Remaining {
     pods: usize,
@@ -168,8 +168,8 @@ pub(super) async fn restart_older(
     }
 }
 
-/// A watch on the pods does not announce, for instance, that a PodDisruptionBudget now allows an
-/// eviction.
+/// Whether a watch on the pods would announce the end of this wait. A watch does not announce, for
+/// instance, that a PodDisruptionBudget now allows an eviction.
 fn ends_with_a_pod_change(wait: &Wait) -> bool {
     match wait {
         Wait::WorkloadNotReady { .. } | Wait::ReplacementNotReady { .. } => true,
@@ -252,8 +252,8 @@ async fn restart_next_replica(
     Ok(Some(Wait::Pod(wait)))
 }
 
-/// Has the Deployment of an only replica replace it, which starts the new pod first. Returns
-/// whether that has begun.
+/// Restarts a Deployment's only pod as `kubectl rollout restart` does, which starts the new pod
+/// first. Returns false if the pod has no Deployment that can do that.
 async fn restart_deployment(client: &kube::Client, pod: &Pod, since: Timestamp) -> Result<bool> {
     let namespace = pod.namespace().unwrap_or_default();
     let Some(owner) = controller(pod).filter(|owner| owner.kind == "ReplicaSet") else {

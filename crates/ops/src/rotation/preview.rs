@@ -19,6 +19,7 @@ use crate::session::Session;
 #[serde(rename_all = "camelCase")]
 pub struct RotationPreview {
     pub cluster: ClusterName,
+    /// The CA or key that is rotated.
     pub of: Rotated,
     /// The stage that an earlier command has reached.
     pub resumes: Option<RotationStage>,

@@ -1,5 +1,8 @@
-//! What must happen inside the cluster once all nodes have reached a stage, and before the next
-//! stage begins.
+//! What must happen inside the cluster during a key rotation, once all nodes have the keys of one
+//! stage and before the next stage begins.
+//!
+//! The stages are: trust both keys, switch to the new one, and drop the old one. The current stage
+//! is stored in the *inventory*, the state's list of the cluster's keys.
 
 use std::time::Duration;
 
@@ -62,6 +65,7 @@ impl StageWork<'_> {
         .await
     }
 
+    /// Gets every pod and token Secret a service account token that is signed with the new key.
     async fn renew_tokens(&self, client: &kube::Client) -> Result<()> {
         let rotation = inventory(self.session).await?.rotation;
         if rotation.is_some_and(|rotation| rotation.reached_at.is_none()) {
@@ -105,8 +109,9 @@ impl StageWork<'_> {
         Ok(())
     }
 
-    /// When the stage was first found reached. The time is stored, so that a second command leaves
-    /// alone the pods that the first has restarted.
+    /// Returns when a command first saw that all nodes had reached the stage, by the API server's
+    /// clock. The time is stored, so that a second command leaves alone the pods that the first has
+    /// restarted.
     async fn stage_reached_at(&self, client: &kube::Client) -> Result<Timestamp> {
         let now = api_time(client).await?;
         change_inventory(self.session, |inventory| {
@@ -136,8 +141,9 @@ pub(super) async fn restart_nodes(
     Box::pin(roll(session, &preview, &options, lease)).await
 }
 
-/// API servers only ever add CAs to this ConfigMap, so aggregated API servers would go on accepting
-/// the old CA's clients. Once it is deleted, the API servers write it again with the current CAs.
+/// Deletes the ConfigMap from which aggregated API servers learn which CAs to trust. API servers
+/// only ever add CAs to this ConfigMap, so aggregated API servers would go on accepting the old
+/// CA's clients. Once it is deleted, the API servers write it again with the current CAs.
 async fn reset_aggregated_api_trust(client: &kube::Client) -> Result<()> {
     let config_maps = Api::<ConfigMap>::namespaced(client.clone(), "kube-system");
     call_if_found(config_maps.delete("extension-apiserver-authentication", &Default::default()))
@@ -157,7 +163,8 @@ pub(super) async fn list_token_secrets(client: &kube::Client) -> Result<Vec<Secr
     .await?)
 }
 
-/// The controller manager fills in a missing token, and signs it with the new key.
+/// Removes the token from each of the Secrets that hold a service account token. The controller
+/// manager fills in a missing token, and signs it with the new key.
 async fn clear_token_secrets(client: &kube::Client) -> Result<()> {
     let without_token = Patch::Merge(json!({ "data": { "token": null } }));
     for secret in list_token_secrets(client).await? {

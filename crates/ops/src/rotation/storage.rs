@@ -73,7 +73,8 @@ impl StoredResource {
     }
 }
 
-/// `only` names resources, with or without their group. Without a lease, the objects are only
+/// Takes a backup and rewrites the objects, for `windlass upgrade storage`. `only` limits that to
+/// some resources, named with or without their API group. Without a lease, the objects are only
 /// counted.
 pub async fn rewrite_storage(
     session: &Session,
@@ -127,9 +128,11 @@ pub async fn rewrite_storage(
     Ok(rewritten)
 }
 
+/// Fails unless all control planes have the same minor version and the current `encryptionconfig`.
 /// Any API server may handle a write, so all of them must store the same version under the same
 /// key.
 async fn require_uniform_api_servers(session: &Session) -> Result<()> {
+    // `pins` are the node configs that the control planes boot with, one for each.
     let pins = Configs::new(session.state())
         .of_pins(&active_revisions(session).await?)
         .await?;
@@ -224,7 +227,8 @@ async fn trim_stored_versions(
     Ok(())
 }
 
-/// Returns the number of the resource's objects. Without a lease, it only counts them.
+/// Writes each object of one resource back. Returns the number of the resource's objects. Without a
+/// lease, it only counts them.
 pub(super) async fn rewrite(
     client: &kube::Client,
     resource: &ApiResource,
@@ -260,7 +264,8 @@ async fn write_back(
     };
     let name = object.name_any();
     let write = async || match call(api.replace(&name, &Default::default(), object)).await {
-        // Somebody else has written or deleted the object since it was read, which does as well.
+        // Somebody else has written or deleted the object since it was read, so the old stored form
+        // is gone anyway.
         Err(error) if matches!(error.status_code(), Some(404 | 409)) => Ok(()),
         Err(error) => Err(error),
         Ok(_) => Ok(()),

@@ -58,6 +58,7 @@ pub(super) struct OldPools<'a> {
     pub state: &'a Prefix,
     /// The key of the label in which each node has the name of its pool.
     pub node_label: &'a str,
+    /// The names of the pools.
     pub names: Vec<&'a str>,
     /// Those of the pools' instance groups that stay in the manifest, and so get new pools.
     pub groups: Vec<GroupSize<'a>>,
@@ -67,8 +68,8 @@ pub(super) struct OldPools<'a> {
 }
 
 impl OldPools<'_> {
-    /// Drains the nodes of one pool, one at a time. `may_drain` is asked about each node once that
-    /// is cordoned, and so can get no new volume.
+    /// Drains the nodes of one pool, one at a time. `may_drain` is asked about each node once the
+    /// node is cordoned, and so can get no new volume.
     pub async fn drain(
         &self,
         pool: &str,
@@ -118,7 +119,7 @@ impl OldPools<'_> {
         }
     }
 
-    /// Undoes all our cordons, and none of the operator's.
+    /// Undoes all of Windlass's cordons, and none of the operator's.
     pub async fn uncordon(&self) -> Result<()> {
         for node in list_nodes(self.client).await? {
             if has_our_cordon(&node) {
@@ -138,7 +139,8 @@ impl OldPools<'_> {
         self.names.iter().any(|name| *name == self.pool_of(node))
     }
 
-    /// A cloud may report a pool as created although its nodes have not joined.
+    /// Fails until each group has its minimum number of Ready nodes outside the old pools. A cloud
+    /// may report a pool as created although its nodes have not joined.
     fn require_new_nodes(&self, nodes: &[Node]) -> Result<(), PoolWait<'_>> {
         for wanted in &self.groups {
             let is_new_and_ready = |node: &&Node| {
@@ -157,8 +159,8 @@ impl OldPools<'_> {
 
     /// Cordons the nodes of all old pools, so that no pod moves twice, and returns all nodes.
     ///
-    /// Any other node with our cordon is uncordoned. It belongs to a pool that an interrupted
-    /// command was replacing, and that the manifest now keeps.
+    /// Any other node that Windlass has cordoned is uncordoned. It belongs to a pool that an
+    /// interrupted command was replacing, and that the manifest now keeps.
     async fn cordon(&self) -> Result<Vec<Node>> {
         let nodes = list_nodes(self.client).await?;
         for node in &nodes {
