@@ -18,8 +18,8 @@ use crate::layout::Layout;
 use crate::model::LocalKind;
 use crate::sudo;
 
-/// These are below the ports that the kernel gives to outgoing connections, one of which could
-/// otherwise take the API's port after a reboot.
+/// The ports from which the API's port is chosen. They are below those that the kernel gives to
+/// outgoing connections, one of which could otherwise take the API's port after a reboot.
 const API_PORTS: Range<u16> = 20000..30000;
 
 fn find_free_port() -> Option<u16> {
@@ -32,6 +32,8 @@ fn find_free_port() -> Option<u16> {
 
 #[async_trait(?Send)]
 impl ApiAccess for Local {
+    /// Returns the API's address on loopback. The port is the manifest's, or else the one in the
+    /// lockfile, or else a free one.
     fn endpoint(&self, cluster: &Cluster, lock: Option<&Lockfile>) -> Result<ApiEndpoint> {
         let port = cluster
             .local()
@@ -60,7 +62,8 @@ impl ApiAccess for Local {
 }
 
 impl Local {
-    /// The backup store, if that is a folder. Machines can reach no other kind of store.
+    /// Returns the cluster's part of the backup store, if that store is a folder. Machines can
+    /// reach no other kind of store.
     fn backup_folder(&self, lock: &Lockfile) -> Option<Prefix> {
         let store = match &lock.backup_store {
             Some(location) => self.context.store.open_other(location).ok()?,
@@ -72,6 +75,8 @@ impl Local {
 }
 
 impl Storage for Local {
+    /// Names the folders on this host that the machines have mounted. The machines need a copy of
+    /// the state only if the state store is not a folder.
     fn node_storage(&self, lock: &Lockfile) -> NodeStorage {
         let layout = Layout::new(&lock.id);
         NodeStorage {

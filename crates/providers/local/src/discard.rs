@@ -1,4 +1,4 @@
-//! Deleting a local cluster whose state is lost.
+//! `windlass local discard`, which deletes a local cluster whose state is lost.
 
 use anyhow::{Result, ensure};
 use windlass_hint::hinted;
@@ -10,7 +10,9 @@ use crate::layout::{FolderRecord, Layout, read_record};
 use crate::request::{Operation, Request};
 use crate::sudo;
 
-/// Deletes the cluster's machines and data. Without `yes`, it only says what those are.
+/// Deletes the cluster's machines and data, and refuses if the cluster still has its state. Without
+/// `yes`, it only says what would be deleted. `access` is for opening the state store that the
+/// cluster was created from.
 pub async fn discard(id: &ClusterId, yes: bool, access: Access, ui: &dyn ProviderUi) -> Result<()> {
     let layout = Layout::new(id);
     ensure!(

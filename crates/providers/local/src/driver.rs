@@ -14,6 +14,7 @@ use crate::{image, sudo};
 
 const PROXY_VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
 
+/// Returns the backend through which the operations reach a cluster of containers on this host.
 pub fn backend(context: &ProviderContext) -> Backend {
     let local = Rc::new(Local::new(context));
     Backend::SelfHosted(SelfHosted {
@@ -43,15 +44,19 @@ pub fn backend(context: &ProviderContext) -> Backend {
     })
 }
 
-/// Examines the backups of any platform's cluster in a container on this host.
+/// Returns an examiner that verifies the backups of any platform's cluster, in a container on this
+/// host.
 pub fn snapshot_examiner(context: &ProviderContext) -> Rc<dyn SnapshotExaminer> {
     Rc::new(Local::new(context))
 }
 
+/// The provider. Each of the traits that [`backend`] needs is implemented in another module.
 pub(crate) struct Local {
     pub context: ProviderContext,
+    /// The cluster's state store and name, which are recorded in its folder on this host.
     pub origin: Origin,
-    /// The cluster's state, if that is a folder, which the machines can then have mounted.
+    /// The folder of the cluster's state, if the state store is a folder. The machines then have
+    /// that folder mounted, and need no copy.
     pub store_folder: Option<PathBuf>,
 }
 
@@ -74,6 +79,8 @@ impl Local {
             .unwrap_or_else(|| Layout::new(&lock.id).state())
     }
 
+    /// Says where a container finds the state and its agent. `agent` is the checksum of the agent
+    /// binary.
     pub fn state_source(&self, lock: &Lockfile, agent: &str) -> StateSource {
         StateSource {
             state: self.state_folder(lock),
@@ -81,11 +88,13 @@ impl Local {
         }
     }
 
-    /// Has the privileged helper carry out an operation on the cluster.
+    /// Has the privileged helper, which is this binary run through sudo, carry out an operation on
+    /// the cluster.
     pub async fn operate(&self, lock: &Lockfile, operation: Operation) -> Result<()> {
         sudo::send(&Request::Cluster(lock.id.clone(), operation)).await
     }
 
+    /// Whether the cache has a complete archive of the node image, the machines' root file system.
     pub fn has_image(&self) -> bool {
         let archive = image::archive(&self.context.cache);
         archive.exists() && archive.with_added_extension("sha256").exists()
@@ -100,7 +109,7 @@ impl Local {
         if self.has_image() {
             return Ok(());
         }
-        // These go into the request, because sudo drops them from the environment.
+        // The proxy variables go into the request, because sudo drops them from the environment.
         let proxy = |name: &str| {
             let value = std::env::var(name)
                 .or(std::env::var(name.to_uppercase()))

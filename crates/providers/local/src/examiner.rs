@@ -1,4 +1,5 @@
-//! Verifying a backup in a container on this host.
+//! Verifies a backup by restoring its etcd snapshot in a container on this host. The container
+//! belongs to a temporary cluster, which has only a folder.
 
 use std::path::Path;
 
@@ -30,7 +31,8 @@ impl SnapshotExaminer for Local {
         let etcd_folder = cache.fetch(etcd, &*self.context.ui).await?;
         self.build_image().await?;
 
-        // The id is the same each time, so that the next run cleans up after one that was killed.
+        // The temporary cluster's id is a hash of the real cluster's store and name. It is the same
+        // each time, so that the next run cleans up after one that was killed.
         let id: ClusterId = Revision::of(&("scratch", &self.origin)).as_str().parse()?;
         let request = |operation| Request::Cluster(id.clone(), operation);
         let contents = FolderContents {

@@ -1,9 +1,10 @@
 //! The firewall rules that keep nodes and pods away from the host's cloud credentials.
 //!
-//! slirp4netns turns each connection of a pod into one of the host, so a cloud's metadata service
-//! would answer a pod as it answers the host. The rules are loaded into the cluster's network
-//! namespace, which routes between the nodes and slirp4netns. A node has a namespace of its own, so
-//! nothing that it does to its firewall or routes changes them.
+//! slirp4netns gives a cluster its outbound access by turning each connection of a pod into a
+//! connection of the host, so a cloud's metadata service would answer a pod as it answers the host.
+//! The rules are loaded into the cluster's network namespace, which routes between the nodes and
+//! slirp4netns. A node has a separate namespace, so nothing that it does to its firewall or routes
+//! changes these rules.
 
 use std::path::PathBuf;
 
@@ -32,14 +33,15 @@ table ip metadata {
 }
 "#;
 
-/// A copy of the rules that were loaded. It tells a plan, which runs without root, what is in
-/// force.
+/// Returns the path of a copy of the rules that were loaded. The copy tells a plan, which runs
+/// without root, what is in force.
 pub(crate) fn loaded_rules(layout: &Layout) -> PathBuf {
     layout
         .bundle(Service::Egress.container())
         .join("firewall.nft")
 }
 
+/// Whether the rules that were last loaded are exactly [`RULES`].
 pub(crate) fn is_loaded(layout: &Layout) -> bool {
     std::fs::read_to_string(loaded_rules(layout)).is_ok_and(|rules| rules == RULES)
 }

@@ -1,10 +1,12 @@
-//! The recipe of the nodes' root file system.
+//! The recipe of the node image, which is the root file system of all of a local cluster's
+//! containers. `root::image` builds it with debootstrap.
 
 use std::path::PathBuf;
 
 use windlass_assets::Cache;
 use windlass_spec::Revision;
 
+/// The Debian release that the image is built from.
 pub(crate) const SUITE: &str = "trixie";
 /// The minor version of glibc 2 in that suite.
 pub(crate) const GLIBC_MINOR: u32 = 41;
@@ -12,8 +14,9 @@ pub(crate) const GLIBC_MINOR: u32 = 41;
 pub(crate) const PACKAGES: &str = "busybox-static,ca-certificates,catatonit,conntrack,containerd,containernetworking-plugins,\
     dbus,etcd-client,etcd-server,iproute2,iptables,nftables,procps,slirp4netns,systemd";
 
-/// This script runs inside the new root. It takes out what debootstrap copied from the host or
-/// enabled, and masks every unit that would change the kernel, which is the host's.
+/// The script that runs inside the new root after debootstrap. It takes out what debootstrap copied
+/// from the host or enabled, and masks every unit that would change the kernel, which is the
+/// host's.
 pub(crate) const FINISH: &str = r#"
 set -eu
 rm -rf /etc/systemd/system/* /etc/hostname /etc/resolv.conf /etc/containerd /etc/default/etcd /etc/init.d/etcd
@@ -34,8 +37,9 @@ mkdir -p /etc/systemd/journald.conf.d
 printf '[Journal]\nReadKMsg=no\nAudit=\nSystemMaxUse=200M\n' > /etc/systemd/journald.conf.d/windlass.conf
 "#;
 
-/// The image's archive in the cache. Its checksum is beside it, with `.sha256` added, once it is
-/// complete.
+/// Returns the path of the image's archive in the cache. The name holds a hash of the recipe, so a
+/// changed recipe is built anew. Once the archive is complete, its checksum is beside it, with
+/// `.sha256` added.
 pub(crate) fn archive(cache: &Cache) -> PathBuf {
     let recipe = Revision::of(&(SUITE, PACKAGES, FINISH));
     cache.root().join(format!(

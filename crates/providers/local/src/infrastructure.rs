@@ -1,4 +1,6 @@
-//! Planning and changing a local cluster's folder, network, load balancer and egress.
+//! Observes and changes a local cluster's folder, network, load balancer and egress (the container
+//! that gives it outbound access). Before a plan is applied, this module also checks the host and
+//! downloads what the plan needs.
 
 use std::path::PathBuf;
 
@@ -19,11 +21,13 @@ use crate::model::{self, LocalKind};
 use crate::request::{FolderContents, Operation, Owner, Request};
 use crate::{image, observe, sudo};
 
-/// systemd, journald, dbus, containerd and kubelet use this many instances, and each pod two more.
+/// The inotify instances that a node's systemd, journald, dbus, containerd and kubelet use. Each
+/// pod uses two more.
 const INOTIFY_PER_NODE: usize = 20;
 
 /// What is about to be done on this host.
 pub(crate) struct HostNeeds {
+    /// The number of machines that will be started.
     pub nodes: usize,
     pub builds_image: bool,
     pub starts_egress: bool,
@@ -109,6 +113,7 @@ fn count_starts(plan: &Plan, kind: ResourceKind) -> usize {
 
 #[async_trait(?Send)]
 impl Infrastructure for Local {
+    /// Returns the resources that the cluster should have, and those that exist.
     async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory> {
         Ok(ResourceInventory {
             desired: model::model(request.cluster, request.lock),
@@ -116,6 +121,7 @@ impl Infrastructure for Local {
         })
     }
 
+    /// Returns what exists of the cluster. It fails if the cluster's machines are on another host.
     async fn observe(&self, lock: &Lockfile) -> Result<Observation> {
         let layout = Layout::new(&lock.id);
         if let Some(host) = &lock.host
@@ -131,6 +137,8 @@ impl Infrastructure for Local {
             );
         }
         let mut observation = observe::observe(&layout, &self.origin, &self.binary_folders(lock)?)?;
+        // A container keeps the folder that it mounted, even after the state is put back from a
+        // copy. That shows in the inode of `discovery`, the part of the state that all nodes read.
         let discovery = self.state_folder(lock).join("discovery");
         for resource in &mut observation.resources {
             // Only the machines and the load balancer have the state mounted.
@@ -154,6 +162,8 @@ impl Infrastructure for Local {
         Ok(observation)
     }
 
+    /// Carries out one step of a plan. `agent` is the checksum of the agent binary, which the load
+    /// balancer's container runs.
     async fn execute(&self, lock: &Lockfile, step: &Step, agent: Option<&str>) -> Result<()> {
         let kind = LocalKind::of(step.resource.kind)
             .with_context(|| format!("a local cluster has no {}", step.resource))?;

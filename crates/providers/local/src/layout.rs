@@ -1,5 +1,6 @@
-//! Where a local cluster is on the host, and the records that describe it. The operator can read
-//! them without root.
+//! Where a local cluster's files are on the host, and the JSON records that describe the cluster.
+//! The privileged helper, which runs as root, writes the records. The operator can read them
+//! without root.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -19,11 +20,12 @@ pub(crate) const RUNTIME: &str = "/run/windlass";
 /// The containers of a cluster that are not machines.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Service {
-    /// It holds the network namespace that the machines are plugged into.
+    /// This container holds the network namespace that the machines are plugged into.
     Network,
-    /// It forwards a port on the host's loopback to the API servers.
+    /// This container forwards a port on the host's loopback to the API servers.
     LoadBalancer,
-    /// It gives nodes and pods outbound access, by turning their connections into the host's.
+    /// This container gives nodes and pods outbound access, by turning their connections into the
+    /// host's.
     Egress,
 }
 
@@ -44,7 +46,7 @@ pub(crate) fn machine_container(instance: &str) -> String {
     format!("node-{instance}")
 }
 
-/// Everything of one cluster is under two folders named by its id, and in cgroups named by it.
+/// The paths of one cluster. All its files are under two folders that are named by its id.
 #[derive(Debug, Clone)]
 pub(crate) struct Layout {
     pub id: ClusterId,
@@ -67,13 +69,13 @@ impl Layout {
         self.home.join("folder.json")
     }
 
-    /// This holds hard links to the cache's binaries, so that emptying the cache does not break a
-    /// running cluster.
+    /// The cluster's own folder of binaries. It holds hard links to the binaries in the operator's
+    /// download cache, so that emptying that cache does not break a running cluster.
     pub fn cache(&self) -> PathBuf {
         self.home.join("cache")
     }
 
-    /// The control planes' plain copy of the keys and secrets.
+    /// The control planes' unencrypted copy of the keys and secrets.
     pub fn keys(&self) -> PathBuf {
         self.home.join("keys")
     }
@@ -88,14 +90,17 @@ impl Layout {
         self.home.join("backups")
     }
 
+    /// Where the nodes put the diagnostic archives that a command has asked for.
     pub fn dumps(&self) -> PathBuf {
         self.home.join("dumps")
     }
 
+    /// The etcd disks, which are one folder for each member.
     pub fn disks(&self) -> PathBuf {
         self.home.join("disks")
     }
 
+    /// The machines' root disks and records, in one folder for each machine.
     pub fn machines(&self) -> PathBuf {
         self.home.join("machines")
     }
@@ -117,17 +122,21 @@ impl Layout {
         self.bundle(container).join("run.json")
     }
 
+    /// The record of the [`Inode`] of the state's `discovery` folder that the container has
+    /// mounted.
     pub fn state_folder_record(&self, container: &str) -> PathBuf {
         self.bundle(container).join("state-folder.json")
     }
 
-    /// Whether the container has another folder mounted than the one that is at `discovery` now.
+    /// Whether the container still has a folder mounted that has since been replaced. `discovery`
+    /// is the path of the part of the state that all nodes read.
     pub fn has_former_state_folder(&self, container: &str, discovery: &Path) -> Result<bool> {
         let mounted = read_record::<Option<Inode>>(&self.state_folder_record(container))?.flatten();
         Ok(mounted.is_some_and(|mounted| Some(mounted) != inode_of(discovery)))
     }
 
-    /// The container's run, if it is alive and on the network that is there now.
+    /// Returns the container's record if the container is alive, and so is the network that it was
+    /// plugged into.
     pub fn running(&self, container: &str) -> Result<Option<Run>> {
         let run =
             read_record::<Run>(&self.run_record(container))?.filter(|run| run.process.is_alive());
@@ -135,12 +144,13 @@ impl Layout {
     }
 }
 
+/// The contents of `folder.json`. A cluster's folder is incomplete without it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct FolderRecord {
     #[serde(flatten)]
     pub origin: Origin,
-    /// The unpacked node image, which all its containers share.
+    /// The unpacked node image, which all the cluster's containers share.
     pub image: PathBuf,
 }
 
@@ -152,6 +162,7 @@ pub(crate) struct Origin {
 }
 
 impl FolderRecord {
+    /// The root file system in the unpacked image.
     pub fn root(&self) -> PathBuf {
         self.image.join("root")
     }
@@ -169,7 +180,9 @@ pub(crate) struct Run {
     pub process: Process,
     /// The process that holds the network namespace that it is plugged into.
     pub network: Option<Process>,
+    /// The address of a machine. Other containers have none.
     pub address: Option<Ipv4Addr>,
+    /// The port on the host's loopback, if the container is the load balancer.
     pub port: Option<u16>,
 }
 
@@ -181,6 +194,7 @@ pub(crate) struct Process {
 }
 
 impl Process {
+    /// Returns `None` if there is no such process, or if it is a zombie.
     pub fn find(pid: u32) -> Option<Self> {
         let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
         // The command's name may hold anything. After it, the state is the first field, and the
@@ -208,8 +222,8 @@ pub(crate) fn inode_of(path: &Path) -> Option<Inode> {
         .map(|found| (found.dev(), found.ino()))
 }
 
-/// Only a file that is not there counts as absent. A machine that seemed absent would be erased
-/// and launched again.
+/// Reads a JSON record. It returns `None` only if the file does not exist, and fails on any other
+/// problem, because a machine that seemed absent would be erased and launched again.
 pub(crate) fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -220,6 +234,7 @@ pub(crate) fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<T>>
     }
 }
 
+/// Returns the sorted names in a folder. A folder that does not exist counts as empty.
 pub(crate) fn entries(folder: &Path) -> Result<Vec<String>> {
     let listed = match fs::read_dir(folder) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
@@ -235,6 +250,7 @@ pub(crate) fn entries(folder: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
+/// Returns the last ten lines of a log, or none if it can't be read.
 pub(crate) fn last_lines(path: &Path) -> Vec<String> {
     let text = String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
     let lines: Vec<&str> = text.lines().collect();

@@ -13,14 +13,16 @@ use crate::infrastructure::HostNeeds;
 use crate::request::{MachineStart, Operation};
 
 impl Local {
-    /// Describes a start that keeps the machine's root disk.
+    /// Returns the request to start a machine with the root disk that it has. `agent` is the
+    /// checksum of the agent binary.
     fn machine_start(
         &self,
         lock: &Lockfile,
         instance: &Instance,
         agent: &str,
     ) -> Result<MachineStart> {
-        // The operator creates these folders, and not root, to be able to read what is put there.
+        // The folders for dumps and backups are created here, and not by root, so that the operator
+        // can read what is put there.
         let storage = self.node_storage(lock);
         storage.dumps.make_folder()?;
         let backups = storage.backups.make_folder()?;
@@ -52,6 +54,7 @@ impl MachineSet for Local {
 
 #[async_trait(?Send)]
 impl Launcher for Local {
+    /// Starts a new machine, and erases any earlier machine of that name.
     async fn launch(&self, lock: &Lockfile, request: LaunchRequest<'_>) -> Result<()> {
         let start = MachineStart {
             erases_root_disk: true,
@@ -61,6 +64,7 @@ impl Launcher for Local {
         self.operate(lock, Operation::StartMachine(start)).await
     }
 
+    /// Starts an existing machine again or, if it is running, restarts its agent.
     async fn start(&self, lock: &Lockfile, request: StartRequest<'_>) -> Result<()> {
         let start = self.machine_start(lock, request.instance, request.agent)?;
         self.operate(lock, Operation::StartMachine(start)).await

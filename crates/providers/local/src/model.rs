@@ -1,4 +1,5 @@
-//! The resources of a local cluster.
+//! The resources that a local cluster should have, and the order in which they depend on each
+//! other.
 
 use serde_json::json;
 use windlass_plan::{Desired, ResourceId, ResourceKind};
@@ -10,11 +11,14 @@ use crate::layout::Service;
 /// cluster.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum LocalKind {
+    /// The cluster's folder on this host, which holds the machines' disks and binaries.
     Folder,
+    /// A container that is not a machine.
     Service(Service),
 }
 
 impl LocalKind {
+    /// Converts a plan's kind. It returns `None` for any other kind, such as an instance.
     pub fn of(kind: ResourceKind) -> Option<Self> {
         let mut all = Service::ALL
             .into_iter()
@@ -58,6 +62,8 @@ pub(crate) fn needs_of_instance(instance: &Instance, cluster: &ClusterName) -> V
     needs
 }
 
+/// Returns every resource that the cluster should have. The planner compares them with those that
+/// exist.
 pub(crate) fn model(cluster: &Cluster, lock: &Lockfile) -> Vec<Desired> {
     let name = &cluster.name;
     let resource = |kind: LocalKind, properties, purpose: &str| {

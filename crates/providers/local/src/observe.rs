@@ -1,4 +1,4 @@
-//! What exists of a local cluster.
+//! Finds out what exists of a local cluster, from its records on the host. It needs no root.
 
 use std::path::{Path, PathBuf};
 
@@ -15,7 +15,8 @@ use crate::layout::{
 };
 use crate::model::{LocalKind, needs_of_instance};
 
-/// `binary_folders` are those that the cluster's copy of the cache should have.
+/// Returns the cluster's resources and machines. `origin` is the cluster's state store and name.
+/// `binary_folders` are the folders that the cluster's copy of the download cache should have.
 pub(crate) fn observe(
     layout: &Layout,
     origin: &Origin,
@@ -60,7 +61,8 @@ fn stopped() -> Condition {
     Condition::NeedsRepair("it is stopped".into())
 }
 
-/// Returns `None` if there is no folder.
+/// Returns the condition of the cluster's folder, or `None` if there is none. The folder of an
+/// earlier cluster with the same store and name is reported as foreign.
 fn condition_of_folder(
     layout: &Layout,
     origin: &Origin,
@@ -92,6 +94,7 @@ fn condition_of_folder(
     }))
 }
 
+/// Observes the container of the network, the load balancer or the egress, if it exists.
 fn observe_service(
     layout: &Layout,
     service: Service,
@@ -125,7 +128,8 @@ fn observe_service(
 fn observe_machine(layout: &Layout, instance: Instance) -> Result<Machine> {
     let container = machine_container(&instance.name);
     let address = layout.running(&container)?.and_then(|run| run.address);
-    // A node can write anything there, and that must not stop a command such as `delete`.
+    // An agent's report that can't be read counts as none. A node can write anything into that
+    // file, and that must not stop a command such as `delete`.
     let report = read_record(&layout.bundle(&container).join("report/report.json"))
         .ok()
         .flatten()

@@ -1,4 +1,5 @@
-//! What the privileged helper answers: one line of JSON for each reply, on its standard output.
+//! What the privileged helper, which is this binary run as root, answers to a request: one line of
+//! JSON for each reply, on its standard output.
 
 use std::io::Write;
 
@@ -11,6 +12,7 @@ pub(crate) enum Reply {
     Started,
     /// A line for the operator about how a long request is going.
     Progress(String),
+    /// What an etcd snapshot holds, in answer to `Operation::Examine`.
     Examined(Contents),
     Failed(Explanation),
 }
@@ -20,7 +22,8 @@ impl Reply {
         serde_json::from_str(line).ok()
     }
 
-    /// A failure to write is ignored, so that a request is finished even if its caller has gone.
+    /// Prints the reply. A failure to write is ignored, so that a request is finished even if its
+    /// caller has gone.
     pub fn send(&self) {
         if let Ok(line) = serde_json::to_string(self) {
             let _ = writeln!(std::io::stdout(), "{line}");

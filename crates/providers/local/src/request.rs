@@ -1,4 +1,5 @@
-//! What the provider asks of its privileged helper.
+//! What the provider asks of its privileged helper, which is this binary run as root. Each request
+//! goes to a new helper process, as one line of JSON.
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
@@ -21,8 +22,10 @@ pub(crate) enum Request {
     BuildImage {
         archive: PathBuf,
         owner: Owner,
+        /// The names and values of environment variables such as `https_proxy`.
         proxies: Vec<(String, String)>,
     },
+    /// Acts on the cluster with this id.
     Cluster(ClusterId, Operation),
 }
 
@@ -68,6 +71,7 @@ impl Owner {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Operation {
+    /// Creates the cluster's folder on the host, or adds what it lacks.
     CreateFolder(FolderContents),
     /// Removes all that is left of the cluster.
     RemoveFolder,
@@ -76,12 +80,14 @@ pub(crate) enum Operation {
         port: u16,
         source: StateSource,
     },
-    /// Starts the egress and loads its firewall. One that is running only gets the firewall.
+    /// Starts the egress, the container that gives the cluster outbound access, and loads its
+    /// firewall. An egress that is running only gets the firewall.
     StartEgress,
     /// Stops the container of the network, the load balancer or the egress.
     Stop {
         container: String,
     },
+    /// Creates the folder that holds an etcd member's data.
     CreateDisk {
         member: String,
     },
@@ -96,7 +102,9 @@ pub(crate) enum Operation {
         etcd: PathBuf,
         is_in_image: bool,
     },
-    /// With `seen_at`, it fails for a machine that runs at another address.
+    /// Stops a machine and erases its root disk. `seen_at` is the address at which the caller saw
+    /// the machine. A machine that runs at another address is its replacement, so the operation
+    /// fails.
     RemoveMachine {
         name: String,
         seen_at: Option<Ipv4Addr>,
@@ -108,12 +116,13 @@ pub(crate) struct MachineStart {
     pub instance: Instance,
     pub network: Network,
     pub source: StateSource,
-    /// Whether the machine starts from the plain image. If not, a running one only gets a new
-    /// agent.
+    /// Whether the machine starts afresh from the node image. Otherwise it keeps its root disk, and
+    /// a machine that is running only gets fresh mounts and a restart of its agent.
     #[serde(rename = "anew")]
     pub erases_root_disk: bool,
     /// The folder for a control plane's backups.
     pub backups: PathBuf,
+    /// The one-time token with which a new worker joins the cluster.
     pub token: Option<JoinToken>,
 }
 
@@ -123,6 +132,7 @@ pub(crate) struct FolderContents {
     pub owner: Owner,
     pub origin: Origin,
     pub image_archive: PathBuf,
+    /// The root of the operator's download cache.
     pub cache: PathBuf,
     /// The folders of the cluster's binaries, relative to `cache`.
     #[serde(rename = "programs")]
@@ -132,12 +142,14 @@ pub(crate) struct FolderContents {
 /// Where a container finds the cluster's state and its agent.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct StateSource {
+    /// The folder on the host that has the cluster's state, or the machines' copy of it.
     pub state: PathBuf,
-    /// The checksum of the agent in the discovery prefix.
+    /// The checksum of the agent binary, which is also its name in the [`Self::discovery`] folder.
     pub agent: String,
 }
 
 impl StateSource {
+    /// The part of the state that every node may read.
     pub fn discovery(&self) -> PathBuf {
         self.state.join("discovery")
     }

@@ -57,7 +57,8 @@ pub(crate) async fn send(request: &Request) -> Result<()> {
     Ok(())
 }
 
-/// As [`send`], but passes on the helper's progress, and returns what it has found in a snapshot.
+/// As [`send`], but passes on the helper's progress. It returns a snapshot's contents if the
+/// request was to examine one, and otherwise `None`.
 pub(crate) async fn exchange(
     request: &Request,
     on_progress: impl Fn(&str),

@@ -22,6 +22,8 @@ use crate::ssh::SshConfig;
 
 #[async_trait(?Send)]
 impl ApiAccess for Metal {
+    /// Returns the API's address as the manifest gives it. The host is empty if the manifest names
+    /// none, and `find_host` then chooses one.
     fn endpoint(&self, cluster: &Cluster, _: Option<&Lockfile>) -> Result<ApiEndpoint> {
         let settings = cluster.metal().cloned().unwrap_or_default();
         Ok(ApiEndpoint {
@@ -30,11 +32,12 @@ impl ApiAccess for Metal {
         })
     }
 
-    /// Chooses the first control plane that serves the API. It goes by the name that `ssh` uses for
-    /// that host, unless `ssh` needs a jump host to get there.
+    /// Returns the address of a control plane, preferring one that serves the API. That is the name
+    /// which `ssh` uses for the host. If `ssh` needs a jump host to get there, or the name is an
+    /// IPv6 address, it is the host's private address.
     async fn find_host(&self, lock: &Lockfile) -> Result<String> {
         let fleet = self.fleet(lock);
-        // The reports tell which control planes serve.
+        // This call reads the agents' reports, and so sets each connection's `serves_api`.
         fleet.machines().await?;
         let hosts = fleet.control_planes().await?;
         let host = hosts
@@ -49,6 +52,7 @@ impl ApiAccess for Metal {
         })
     }
 
+    /// Connects through a port on loopback, which leads to the API servers through SSH.
     async fn connect(&self, lock: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client> {
         let port = self.fleet(lock).api_port().await?;
         ApiAddress::not_in_certificate(&Ipv4Addr::LOCALHOST.to_string(), port).connect(login)
@@ -96,7 +100,8 @@ impl Shell for Metal {
 
 #[async_trait(?Send)]
 impl SnapshotExaminer for Metal {
-    /// Prefers a control plane, because the operator's machine may not be able to run containers.
+    /// Restores an etcd snapshot, and returns what it holds. That is done on a control plane if one
+    /// answers, because the operator's machine may not be able to run containers.
     async fn examine_snapshot(&self, etcd: &Asset, snapshot: &Path) -> Result<Contents> {
         for host in self.stored_hosts().await? {
             if host.is_control_plane() && host.run(Script::default()).await.is_ok() {

@@ -20,6 +20,8 @@ pub(crate) fn folder(asset: &Asset) -> String {
         .to_string()
 }
 
+/// Returns the checksum of the agent binary that the host should run: the download that the
+/// manifest names, or else the default agent, which is usually this binary.
 pub(crate) fn agent_checksum(host: &Host, cache: &Cache) -> Result<String> {
     match &host.record.agent {
         Some(pinned) => Ok(pinned.sha256.clone()),
@@ -27,6 +29,8 @@ pub(crate) fn agent_checksum(host: &Host, cache: &Cache) -> Result<String> {
     }
 }
 
+/// Returns the path of an agent binary on this machine. `pinned` is the download that the manifest
+/// names, if it names one.
 pub(crate) async fn fetch_agent(
     cache: &Cache,
     pinned: Option<&Download>,
@@ -45,7 +49,8 @@ struct Upload {
     sha256: String,
 }
 
-/// Sends the host its agent and these assets. Without a `ui`, it shows no progress.
+/// Uploads the host's agent and the binaries of these assets, except those that the host already
+/// has intact. Nothing is started. Without a `ui`, no progress is shown.
 pub(crate) async fn stage<'a>(
     host: &Host,
     cache: &Cache,
@@ -101,6 +106,7 @@ pub(crate) async fn stage<'a>(
         if to_stage.contains(&agent) {
             script = script.then("chmod 755", [&agent]);
         }
+        // `label` gives the binaries the SELinux label without which systemd would not run them.
         host.run(script.then("label", &to_stage)).await?;
     }
     host.connection.state().staged.extend(to_stage);

@@ -1,5 +1,8 @@
 //! The preflight checks of a host. Each problem comes with its fix, and is printed below the host's
 //! name.
+//!
+//! The checks judge the [`Facts`] that `look` and `inspect` in `host.sh` have printed, so each key,
+//! such as `lacks` or `remnant`, is defined there.
 
 use std::net::Ipv4Addr;
 
@@ -14,7 +17,9 @@ use windlass_spec::{
 use crate::facts::Facts;
 use crate::script::Script;
 
+/// The supported distributions, as `ID` or `ID_LIKE` in `/etc/os-release` names them.
 const FAMILIES: [&str; 5] = ["debian", "ubuntu", "rhel", "fedora", "centos"];
+/// The cgroup controllers that kubelet needs.
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
 /// The free space that each folder needs, in MiB.
 const FREE_SPACE: [(&str, u64); 3] = [("/var/lib", 4096), ("/var/cache", 2048), ("/opt", 512)];
@@ -22,11 +27,15 @@ const MAX_CLOCK_SKEW_SECONDS: i64 = 30;
 const JOIN_PORT: u16 = 3988;
 const KUBELET_PORT: u16 = 10250;
 const ETCD_PORTS: [u16; 2] = [2379, 2380];
+/// The ports that must be free on every host: the API's, kubelet's and kube-proxy's.
 const NODE_PORTS: [u16; 5] = [API_PORT, 10248, 10249, KUBELET_PORT, 10256];
+/// The ports that must also be free on a control plane: those of etcd, the join service, the
+/// controller manager and the scheduler.
 const CONTROL_PLANE_PORTS: [u16; 6] = [2379, 2380, 2381, JOIN_PORT, 10257, 10259];
+/// The ports of the second etcd cluster, which holds events.
 const EVENTS_PORTS: [u16; 3] = [2382, 2383, 2384];
 
-/// The ports that a node of one role must reach on one of another.
+/// Returns the ports that a node of role `from` must be able to reach on a node of role `to`.
 pub(crate) fn ports_between(from: Role, to: Role) -> Vec<u16> {
     match (from, to) {
         (Role::ControlPlane, Role::ControlPlane) => {
@@ -81,7 +90,8 @@ impl Requirements<'_> {
         )
     }
 
-    /// `now` is this machine's time, in seconds, when the facts came.
+    /// Returns what keeps a new host from becoming a node. `now` is the Unix time on the operator's
+    /// machine when the facts arrived, against which the host's clock is checked.
     pub fn problems(&self, facts: &Facts, now: i64) -> Vec<String> {
         if facts.one("system") != "Linux" {
             return vec![format!(
@@ -108,8 +118,8 @@ impl Requirements<'_> {
         problems
     }
 
-    /// Finds out whether the host can run its agent and its containerd. A wrong system or
-    /// architecture is reported by the other checks.
+    /// Returns why the host can't run its agent or its containerd, if it can't. For a wrong system
+    /// or architecture it returns `None`, because the other checks report those.
     pub fn binary_problem(&self, facts: &Facts, agents: &AgentBinaries) -> Option<Hinted> {
         if facts.one("system") != "Linux" || facts.architecture() != self.architecture().to_string()
         {
@@ -297,6 +307,7 @@ impl Requirements<'_> {
         problems
     }
 
+    /// Returns what is wrong with `address` as the address of this host's node.
     pub fn address_problems(
         &self,
         facts: &Facts,

@@ -36,10 +36,13 @@ pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     "the host no longer belongs to this cluster: {} is missing, or names another cluster or host",
     MARKER
 )]
+/// The error of a script that did nothing, because the host lacks this cluster's marker: the file
+/// that says which cluster the host belongs to, and under which name.
 pub(crate) struct NotOurs;
 
 pub(crate) struct Connection {
     login: Login,
+    /// The open shell, if there is one. The lock lets only one script run at a time.
     pipe: tokio::sync::Mutex<Option<Pipe>>,
     state: Mutex<ConnectionState>,
 }
@@ -51,9 +54,10 @@ pub(crate) struct ConnectionState {
     unreachable: Option<Unreachable>,
     /// The port on loopback that leads to the host's API port.
     pub tunnel_port: Option<u16>,
-    /// Whether its last report had an API server that serves.
+    /// Whether the API server was serving, by the last report of the host's agent.
     pub serves_api: bool,
-    /// The files and folders that were sent to it, or were found intact there.
+    /// The paths of the binaries, and folders of binaries, that were uploaded to the host or found
+    /// intact there.
     pub staged: HashSet<String>,
 }
 
@@ -77,12 +81,13 @@ impl Connection {
         locked(&self.state)
     }
 
-    /// Returns the script's output.
+    /// Runs a script on the host, and returns its standard output. It fails unless the exit code is
+    /// 0.
     pub async fn run(self: &Arc<Self>, script: Script) -> Result<Vec<u8>> {
         let action = script.summary();
         let start = Instant::now();
-        // It runs in a task, so that a caller that stops waiting never leaves half a script in the
-        // pipe.
+        // The script runs in a task, so that a caller that stops waiting never leaves half a script
+        // in the pipe.
         let connection = self.clone();
         let reply = tokio::spawn(async move { connection.exchange(&script).await }).await?;
         let outcome = match &reply {
@@ -105,6 +110,7 @@ impl Connection {
         }
     }
 
+    /// Sends a script and reads the reply, after logging in if no shell is open.
     async fn exchange(self: &Arc<Self>, script: &Script) -> Result<Reply> {
         let mut idle_pipe = self.pipe.lock().await;
         let mut backoff = Backoff::with_attempts(ATTEMPTS);
@@ -150,6 +156,8 @@ impl Connection {
         result
     }
 
+    /// Starts `ssh` with a root shell, and with a tunnel from a free local port to the host's API
+    /// port.
     async fn open_pipe(&self) -> Result<Pipe, Unreachable> {
         let login = &self.login;
         let tunnel_port = free_port();
@@ -177,7 +185,8 @@ impl Connection {
         }
     }
 
-    /// Marks the host as unreachable until a login works again. After a refusal, none is tried.
+    /// Marks the host as unreachable, and keeps trying to log in until that works. It stops trying
+    /// after a refusal that only the operator can fix, such as a changed host key.
     fn reconnect_in_background(self: &Arc<Self>, cause: &Unreachable) {
         self.state().unreachable = Some(cause.clone());
         let connection = self.clone();

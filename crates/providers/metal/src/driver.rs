@@ -9,7 +9,8 @@ use windlass_state::documents;
 
 use crate::fleet::{Fleet, Host};
 
-/// `local_examiner` verifies a backup on this machine if no control plane can be reached.
+/// Returns the backend through which the operations reach a cluster on SSH hosts. `local_examiner`
+/// verifies a backup on this machine if no control plane can be reached.
 pub fn backend(
     context: &ProviderContext,
     local_examiner: Option<Rc<dyn SnapshotExaminer>>,
@@ -45,12 +46,14 @@ pub fn backend(
     })
 }
 
+/// The provider. Each of the traits that [`backend`] needs is implemented in another module.
 pub(crate) struct Metal {
     pub context: ProviderContext,
     pub local_examiner: Option<Rc<dyn SnapshotExaminer>>,
 }
 
 impl Metal {
+    /// Returns the handle on this cluster's hosts, without reading anything.
     pub fn fleet(&self, lock: &Lockfile) -> Fleet {
         Fleet::new(self.context.state(), lock)
     }

@@ -10,11 +10,14 @@ use windlass_protocol::{Boot, Report};
 #[derive(Default)]
 pub(crate) struct Facts(HashMap<String, Vec<String>>);
 
-/// The file that says which cluster a host belongs to.
+/// The marker: the file on a host that says which cluster the host belongs to. Each field is one of
+/// its lines.
 pub(crate) struct Marker<'a> {
-    /// The cluster's id, and the host's name there.
+    /// The cluster's id and the host's name in that cluster, separated by a space.
     pub owner: &'a str,
+    /// The cluster's name.
     pub cluster: &'a str,
+    /// The location of the cluster's state store.
     pub store: &'a str,
 }
 
@@ -32,13 +35,14 @@ impl Marker<'_> {
     }
 }
 
-/// A damaged report counts as none. A node can write anything, and that must not stop a command
-/// such as `delete`.
+/// Parses an agent's health report. A damaged report counts as none, because a node can write
+/// anything, and that must not stop a command such as `delete`.
 pub(crate) fn parse_report(bytes: &[u8]) -> Option<Report> {
     windlass_state::decode("the report", bytes).ok()
 }
 
 impl Facts {
+    /// Adds the facts in a script's output, where each is `KEY=VALUE` and a NUL byte.
     pub fn add(&mut self, output: &[u8]) {
         for (key, value) in String::from_utf8_lossy(output)
             .split('\0')
@@ -70,7 +74,7 @@ impl Facts {
         }
     }
 
-    /// The minor version of its glibc 2.
+    /// Returns the minor version of the host's glibc 2.
     pub fn glibc(&self) -> Option<u32> {
         self.one("libc")
             .strip_prefix("glibc 2.")?
@@ -94,7 +98,8 @@ impl Facts {
         self.marker().is_some_and(|marker| marker.owner == owner)
     }
 
-    /// The address that its node was given.
+    /// Returns the address that the host's node was given, from the boot document that its agent
+    /// starts with. It returns `None` if the host has no node.
     pub fn node_address(&self) -> Option<Ipv4Addr> {
         let boot: Boot = windlass_state::decode("", self.one("boot").as_bytes()).ok()?;
         Some(boot.in_place?.address)
@@ -104,7 +109,8 @@ impl Facts {
         parse_report(self.one("report").strip_prefix('+')?.as_bytes())
     }
 
-    /// Returns each address with its prefix length, after the name of its link.
+    /// Returns each of the host's addresses with its prefix length, after the name of its network
+    /// interface.
     pub fn ranges(&self) -> impl Iterator<Item = (&str, Ipv4Net)> {
         self.all("range").filter_map(|text| {
             let (link, range) = text.split_once(' ')?;

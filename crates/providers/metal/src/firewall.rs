@@ -9,8 +9,8 @@ use ipnet::Ipv4Net;
 use crate::facts::Facts;
 use crate::script::quoted;
 
-/// The binaries whose `-save` output `inspect` reports. Rules of both of iptables' backends apply
-/// to each packet.
+/// The binaries whose `-save` output `inspect` in `host.sh` reports. Rules of both of iptables'
+/// backends apply to each packet.
 const IPTABLES: [&str; 2] = ["iptables", "iptables-legacy"];
 
 /// The ranges from and to which rules accept packets with no further condition.
@@ -48,8 +48,8 @@ impl Chain {
     }
 }
 
-/// Reads a built-in chain from the table `filter`, with the chains that it jumps to with no
-/// condition.
+/// Reads the built-in chain `name` from `saved`, which is the table `filter` as `iptables-save`
+/// prints it. The chains that it jumps to with no condition are read too.
 fn iptables_chain(saved: &str, name: &str) -> Chain {
     let mut chain = Chain::default();
     let has_dropping_policy = saved
@@ -60,7 +60,8 @@ fn iptables_chain(saved: &str, name: &str) -> Chain {
     chain
 }
 
-/// Returns whether a rule drops every packet that comes as far.
+/// Walks the rules of chain `name`, and adds what they accept to `accepted`. It returns whether a
+/// rule drops every packet that gets that far.
 fn follow_iptables<'a>(
     saved: &'a str,
     name: &'a str,
@@ -99,6 +100,7 @@ fn follow_iptables<'a>(
 fn nft_forward_chains(ruleset: &str) -> Vec<([&str; 3], Chain)> {
     let mut chains: Vec<([&str; 3], Chain)> = Vec::new();
     let mut chain_path = [""; 3];
+    // This says whether the line is in a forward chain, and before any rule that drops everything.
     let mut is_reachable = false;
     for line in ruleset.lines() {
         let rule = line.split(" comment ").next().unwrap_or_default();
@@ -181,7 +183,8 @@ fn iptables_problem(binary: &str, saved: &str, pods: Ipv4Net) -> Option<String> 
     })
 }
 
-/// Each finding has the command that fixes it, to be run as root on the host.
+/// Returns a message for each of the host's firewalls that would drop the packets of the range
+/// `pods`. Each message has the command that fixes it, to be run as root on the host.
 pub(crate) fn problems(facts: &Facts, pods: Ipv4Net) -> Vec<String> {
     let mut problems = Vec::new();
     if facts.has("firewalld") {
@@ -189,7 +192,8 @@ pub(crate) fn problems(facts: &Facts, pods: Ipv4Net) -> Vec<String> {
     }
     for binary in IPTABLES {
         let saved = facts.one(binary);
-        // With its iptables backend, firewalld's rules are here, and its zones have decided above.
+        // With its iptables backend, firewalld's rules show up here too. They are skipped, because
+        // firewalld was checked above.
         let is_from_firewalld = facts.has("firewalld") && saved.contains(":FORWARD_direct ");
         let is_duplicate = binary != IPTABLES[0] && saved == facts.one(IPTABLES[0]);
         if !is_from_firewalld && !is_duplicate {

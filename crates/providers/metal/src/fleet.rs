@@ -24,6 +24,7 @@ pub(crate) enum MetalKind {
 }
 
 impl MetalKind {
+    /// Converts a plan's kind. It returns `None` for any other kind, such as an instance.
     pub fn of(kind: ResourceKind) -> Option<Self> {
         [Self::Host].into_iter().find(|metal| metal.kind() == kind)
     }
@@ -39,6 +40,7 @@ pub(crate) fn host_id(node: &Instance) -> ResourceId {
     ResourceId::new(MetalKind::Host.kind(), &node.name)
 }
 
+/// Returns the id of the node's etcd disk. A worker has none.
 pub(crate) fn disk_id(node: &Instance) -> Option<ResourceId> {
     node.etcd_member.as_ref().map(ResourceId::etcd_disk)
 }
@@ -51,8 +53,10 @@ pub(crate) struct HostRecord {
     #[serde(flatten)]
     pub login: Login,
     pub private_address: Ipv4Addr,
+    /// The name, group and role of the node that runs on the host.
     pub node: Instance,
-    /// The agent that the manifest pins. Without one, the host runs this binary.
+    /// The agent binary that the manifest names for the host's architecture. Without one, the host
+    /// runs this binary.
     pub agent: Option<Download>,
     /// Whether the operator has run `windlass metal give-up`. Such a host counts as gone, and is
     /// not cleaned.
@@ -67,6 +71,7 @@ fn key() -> Key<HostRecords> {
     Key::new("hosts.json")
 }
 
+/// An enrolled host, with this process's SSH connection to it.
 #[derive(Clone)]
 pub(crate) struct Host {
     pub record: HostRecord,
@@ -76,7 +81,8 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    /// Runs nothing on a host that is no longer ours, such as one that has taken another's address.
+    /// Runs a script on the host, and returns its output. If the host lacks this cluster's marker,
+    /// as when another machine has taken its address, nothing runs and the error is [`NotOurs`].
     pub async fn run(&self, script: Script) -> Result<Vec<u8>> {
         match self.connection.run(script.only_for(&self.owner)).await {
             // An `Unreachable` names the host itself.
@@ -87,7 +93,8 @@ impl Host {
         }
     }
 
-    /// Runs a script that removes something. A host that is not ours has nothing of ours to remove.
+    /// Runs a script that removes something. It succeeds on a host that lacks this cluster's
+    /// marker, since such a host has nothing of ours to remove.
     pub async fn clean_up(&self, script: Script) -> Result<()> {
         match self.run(script).await {
             Err(error) if !error.is::<NotOurs>() => Err(error),
@@ -95,7 +102,8 @@ impl Host {
         }
     }
 
-    /// Returns `None` if the host answers over SSH, even if it is no longer ours.
+    /// Returns why SSH can't reach the host. It returns `None` if the host answers, even without
+    /// this cluster's marker.
     pub async fn why_unreachable(&self) -> Option<anyhow::Error> {
         let error = self.run(Script::default()).await.err();
         error.filter(|error| error.is::<Unreachable>())
@@ -125,10 +133,13 @@ impl Fleet {
         }
     }
 
+    /// Reads the records of all hosts. Unlike [`Fleet::hosts`], it includes those that are given
+    /// up.
     pub async fn records(&self) -> Result<HostRecords> {
         Ok(self.state.read(&key()).await?.unwrap_or_default())
     }
 
+    /// Applies `change` to the stored records, and writes them back if they differ.
     pub async fn change(&self, change: impl Fn(&mut HostRecords)) -> Result<()> {
         let changed = |before: Option<HostRecords>| {
             let mut after = before.clone().unwrap_or_default();
@@ -176,12 +187,14 @@ impl Fleet {
         Ok(hosts)
     }
 
+    /// As [`Fleet::find_host`], but fails if there is no such host.
     pub async fn host(&self, name: &str) -> Result<Host> {
         self.find_host(name)
             .await?
             .with_context(|| format!("host {name} is not enrolled in the cluster"))
     }
 
+    /// Returns the host of this name, unless it is unknown or given up.
     pub async fn find_host(&self, name: &str) -> Result<Option<Host>> {
         let hosts = self.hosts().await?;
         Ok(hosts.into_iter().find(|host| host.name() == name))
@@ -200,9 +213,9 @@ pub(crate) fn is_absence(error: &anyhow::Error) -> bool {
     error.is::<Unreachable>() || error.is::<NotOurs>()
 }
 
-/// Runs a script on each host, and returns the names of those that missed it. The next plan brings
-/// those up to date, so one broken host stops nothing. It fails only if it has failed wherever it
-/// ran.
+/// Runs a script on each host, and returns the names of the hosts where it did not succeed. The
+/// next plan brings those up to date, so one broken host stops nothing. The call fails only if the
+/// script succeeded nowhere, and at least one host of ours was reached.
 pub(crate) async fn broadcast(hosts: &[Host], script: &Script) -> Result<Vec<String>> {
     let results = join_all(hosts.iter().map(|host| host.run(script.clone()))).await;
     let mut missed = Vec::new();

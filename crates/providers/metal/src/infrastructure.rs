@@ -1,4 +1,6 @@
-//! Planning a cluster on hosts, and taking hosts into it and out of it.
+//! Lists a cluster's resources for the planner, and carries out the steps that enroll a host or
+//! remove one. An enrolled host has a record in the state, and a marker file that names the
+//! cluster.
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
@@ -26,8 +28,9 @@ fn record_of(step: &Step) -> Result<HostRecord> {
 }
 
 impl Metal {
-    /// The record is stored before the host gets its marker, so that no host is ever the cluster's
-    /// without the state knowing it.
+    /// Makes a host the cluster's, and brings its copy of the state up to date. The record is
+    /// stored before the host gets its marker, so that no host is ever the cluster's without the
+    /// state knowing it.
     async fn enroll(&self, fleet: &Fleet, record: HostRecord) -> Result<()> {
         fleet
             .change(|records| {
@@ -49,7 +52,8 @@ impl Metal {
     }
 }
 
-/// The record is removed last, so that a cleaning that was interrupted is done again.
+/// Deletes all that Windlass has put on a host, and then the host's record. The record is removed
+/// last, so that a cleaning that was interrupted is done again.
 async fn remove_host(fleet: &Fleet, name: &str) -> Result<()> {
     if let Some(host) = fleet.find_host(name).await? {
         host.clean_up(Script::plain("clean")).await?;
@@ -97,6 +101,7 @@ fn is_cleaned_by(plan: &Plan, host: &Host) -> bool {
 
 #[async_trait(?Send)]
 impl PlanCheck for Metal {
+    /// Fails if a host that the plan must clean is unreachable.
     async fn check_plan(&self, plan: &Plan) -> Result<()> {
         let mut hosts = self.stored_hosts().await?;
         hosts.retain(|host| is_cleaned_by(plan, host));

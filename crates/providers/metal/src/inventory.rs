@@ -27,8 +27,9 @@ struct Candidate<'a> {
     node: Instance,
     /// Its entry in the state, if it is enrolled.
     record: Option<HostRecord>,
+    /// What the host has said about itself, or why it could not be asked.
     facts: Result<Facts>,
-    /// Whether it is enrolled and has this cluster's marker.
+    /// Whether the state lists it, and it has the marker file that names this cluster.
     is_ours: bool,
     problems: Vec<String>,
     /// The next moves that are printed after the problems of all hosts.
@@ -36,7 +37,9 @@ struct Candidate<'a> {
 }
 
 impl Fleet {
-    /// Fails with the problems of all hosts together, so that the operator can fix them in one go.
+    /// Checks every host of the manifest, and returns the resources that should exist and those
+    /// that do. It fails with the problems of all hosts together, so that the operator can fix them
+    /// in one go.
     pub async fn inventory(
         &self,
         cluster: &Cluster,
@@ -112,8 +115,8 @@ impl Fleet {
     ) -> Candidate<'a> {
         let connection = Connection::to(&listed.login);
         let facts = gather_facts(&connection).await;
-        // A host that the state no longer lists may have missed any change since, whatever its
-        // marker says.
+        // The marker alone is not enough, because a host that the state no longer lists may have
+        // missed any change since.
         let is_ours = record.is_some()
             && facts
                 .as_ref()
@@ -176,7 +179,9 @@ fn require_no_problems(candidates: &[Candidate<'_>]) -> Result<()> {
 }
 
 impl Candidate<'_> {
-    /// The address of its node. A node keeps its address for as long as its host has that.
+    /// Returns the address of the host's node. That is the manifest's `privateAddress`, or else the
+    /// recorded address for as long as the host still has it, or else the address of the host's
+    /// default route.
     fn address(&self) -> Option<Ipv4Addr> {
         let facts = self.facts.as_ref().ok();
         let recorded = self.record.as_ref().map(|record| record.private_address);
@@ -189,6 +194,7 @@ impl Candidate<'_> {
             .or_else(|| facts?.default_address())
     }
 
+    /// Whether the host answers, and is not yet in the cluster.
     fn is_new(&self) -> bool {
         !self.is_ours && self.facts.is_ok()
     }
@@ -227,7 +233,8 @@ impl Candidate<'_> {
         }
     }
 
-    /// Adds the problem of a host whose facts could not be gathered.
+    /// Adds the problem of a host whose facts could not be gathered. `removes_hosts` says whether
+    /// the manifest has dropped any enrolled host.
     fn check_connection(&mut self, removes_hosts: bool) {
         let Err(error) = &self.facts else { return };
         match &self.record {
@@ -235,7 +242,7 @@ impl Candidate<'_> {
             Some(record) if record.is_given_up => self
                 .problems
                 .push("it was given up; remove it from the manifest".into()),
-            // A host that is lost must not keep the others from leaving.
+            // An unreachable host must not keep other hosts from being removed.
             Some(record) if removes_hosts && record.login == self.listed.login => {}
             Some(_) => {
                 self.problems.push(describe_with_fix(error));

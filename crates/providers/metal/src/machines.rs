@@ -22,6 +22,8 @@ impl MachineSet for Metal {
         self.fleet(lock).machines().await
     }
 
+    /// Stops the node and undoes what it did to its host. The host stays in the cluster, and keeps
+    /// any etcd data.
     async fn terminate(&self, lock: &Lockfile, request: TerminateRequest<'_>) -> Result<()> {
         match self.fleet(lock).find_host(request.name).await? {
             Some(host) => host.clean_up(Script::plain("end_node")).await,
@@ -32,6 +34,8 @@ impl MachineSet for Metal {
 
 #[async_trait(?Send)]
 impl Launcher for Metal {
+    /// Creates a new node on a host. The request's assignment is the node configuration, with a
+    /// random id.
     async fn launch(&self, lock: &Lockfile, request: LaunchRequest<'_>) -> Result<()> {
         let assignment = request
             .assignment
@@ -53,6 +57,8 @@ impl Launcher for Metal {
         self.start_with(&fleet, &host, lock, assignment).await
     }
 
+    /// Restarts the agent of an existing node, after uploading the current agent binary if the host
+    /// lacks it.
     async fn start(&self, lock: &Lockfile, request: StartRequest<'_>) -> Result<()> {
         let host = self
             .fleet(lock)
@@ -85,6 +91,7 @@ impl Launcher for Metal {
 
 #[async_trait(?Send)]
 impl Hosts for Metal {
+    /// Uploads the binaries that `config` needs, without changing the running node.
     async fn stage(&self, lock: &Lockfile, instance: &str, config: &NodeConfig) -> Result<()> {
         let host = self.fleet(lock).host(instance).await?;
         binaries::stage(
@@ -113,6 +120,7 @@ async fn admit_worker(
     let join_state = JoinState::Joined {
         keys: serde_json::from_slice(public_keys)
             .context("can't parse the public keys that the host sent")?,
+        // This worker has not gone through the join service, so there is no proof to record.
         proof: Secret::new(String::new()),
     };
     let revision = assignment.config.revision();
@@ -131,13 +139,14 @@ async fn admit_worker(
 }
 
 impl Metal {
-    /// A script that makes the staged agent the one that the host's unit runs.
+    /// Returns a script that makes the uploaded agent binary the one that the host's unit runs.
     fn use_agent(&self, host: &Host) -> Result<Script> {
         let checksum = binaries::agent_checksum(host, &self.context.cache)?;
         Ok(Script::new("use_agent", [checksum]))
     }
 
-    /// Restarts the host's agent with an assignment.
+    /// Restarts the host's agent with an assignment, which is the node configuration that the agent
+    /// is to apply.
     async fn start_with(
         &self,
         fleet: &Fleet,
@@ -174,6 +183,8 @@ impl Metal {
         Ok(())
     }
 
+    /// Returns the boot document, which tells the agent who it is, where to find the cluster and
+    /// where to report.
     fn boot(&self, host: &Host, lock: &Lockfile, config: &NodeConfig) -> Result<Boot> {
         let identity = match &host.record.node.etcd_member {
             Some(member) => Identity::ControlPlane {

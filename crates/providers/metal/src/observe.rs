@@ -1,4 +1,5 @@
-//! Observes the enrolled hosts: their markers, their copies of the state, and their nodes.
+//! Observes the hosts that the state lists: whether each still has the marker file that names this
+//! cluster, whether its copy of the state is current, and how its node is.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -38,8 +39,8 @@ impl Fleet {
         Ok(machines.into_iter().flatten().collect())
     }
 
-    /// `facts` has those that the preflight checks have gathered already. The other hosts are asked
-    /// now.
+    /// Returns the resources and machines that exist. `facts` holds what the preflight checks have
+    /// gathered already, and the other hosts are asked now.
     pub async fn observe(&self, mut facts: FactsByHost) -> Result<Observation> {
         let records = self.records().await?;
         let mut unasked = self.hosts().await?;
@@ -78,7 +79,8 @@ impl Fleet {
     }
 }
 
-/// Adds what a host with this cluster's marker has.
+/// Adds the host, its etcd disk and its node to the observation, for a host that has this cluster's
+/// marker. `listing` is what the hosts' copies of the state should hold.
 fn add_our_host(host: &Host, facts: &Facts, listing: &Listing, observation: &mut Observation) {
     let condition = if host.record.is_given_up {
         needs_repair("it was given up, but is reachable again")
@@ -130,7 +132,8 @@ fn observed_instance(host: &Host) -> Observed {
         .needs([host_id(node)])
 }
 
-/// Also notes whether the host serves the API, so that the tunnel tries those that do first.
+/// Describes the host's node as a machine. It also notes whether the host serves the API, so that
+/// the tunnel to the API tries such hosts first.
 fn machine(host: &Host, report: Option<Report>) -> Machine {
     host.connection.state().serves_api = report.as_ref().is_some_and(serves_api);
     Machine {
@@ -150,6 +153,7 @@ fn unreachable_machine(host: &Host, error: &anyhow::Error) -> Machine {
     }
 }
 
+/// Whether the API server is healthy, and its control plane has not stepped down for an update.
 fn serves_api(report: &Report) -> bool {
     report.has_healthy("kube-apiserver")
         && report

@@ -28,7 +28,8 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
-    /// Parses `OUTPUT MARK:CODE ERRORS`, as `serve` in `host.sh` prints it.
+    /// Parses `OUTPUT MARK:CODE ERRORS`, as `serve` in `host.sh` prints it. `mark` is the
+    /// connection's random separator.
     fn parse(mut bytes: Vec<u8>, mark: &str) -> Option<Self> {
         let start = bytes
             .windows(mark.len())
@@ -56,9 +57,10 @@ pub(crate) struct Pipe {
 }
 
 impl Pipe {
+    /// Starts `command`, which is `ssh` running a shell. Call [`Pipe::greet`] next.
     pub fn start(mut command: Command) -> Result<Self> {
-        // It gets a process group of its own, because a roll still needs it after Ctrl-C. It exits
-        // when its input is closed.
+        // `ssh` gets a separate process group, because a rolling update still needs it after
+        // Ctrl-C. It exits when its input is closed.
         command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -114,7 +116,8 @@ impl Pipe {
                     }
                 }
             }
-            // If the other end has stopped reading, its answer or its silence says why.
+            // Only a local file that can't be read ends this future. If the host has stopped
+            // reading, its answer or its silence says why.
             std::future::pending().await
         };
         let bytes = tokio::select! {
@@ -154,7 +157,8 @@ async fn read_ssh_errors(errors: ChildStderr) -> Vec<String> {
     kept
 }
 
-/// The outer error is that of reading the file, and the inner one that of writing to the host.
+/// Sends `length` bytes of a file. The outer error is that of reading the file, and the inner one
+/// that of writing to the host.
 async fn send_file(path: &Path, length: u64, to: &mut ChildStdin) -> Result<std::io::Result<()>> {
     let unreadable = || format!("can't read {}", path.display());
     let mut file = std::fs::File::open(path).with_context(unreadable)?;
@@ -171,7 +175,8 @@ async fn send_file(path: &Path, length: u64, to: &mut ChildStdin) -> Result<std:
     Ok(Ok(()))
 }
 
-/// Returns all that comes before the mark and its full stop, or `None` if the connection is lost.
+/// Returns all that comes before the separator `mark` and a full stop, or `None` if the connection
+/// is lost.
 async fn read_to_mark(from: &mut ChildStdout, mark: &str) -> Option<Vec<u8>> {
     let end = format!("{mark}.");
     let mut bytes = Vec::with_capacity(1 << 14);

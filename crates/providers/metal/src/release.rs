@@ -1,4 +1,5 @@
-//! Giving up a host that can't be cleaned, and cleaning one that its cluster no longer has.
+//! `windlass metal give-up`, which writes off a host that can't be reached, and `windlass metal
+//! discard`, which cleans a host that its cluster no longer uses.
 
 use anyhow::{Context, Result, bail, ensure};
 use windlass_hint::{ContextWithHint, hinted};
@@ -65,7 +66,8 @@ pub async fn give_up(context: &ProviderContext, lock: &Lockfile, name: &str) -> 
 }
 
 /// Cleans a host that was given up, or whose cluster's state is lost. Without `yes`, it only says
-/// which cluster the host was in.
+/// which cluster the host was in. The host's marker file names that cluster and its state store,
+/// and the call fails if the cluster still uses the host.
 pub async fn discard(login: &Login, yes: bool, access: Access, ui: &dyn ProviderUi) -> Result<()> {
     let connection = Connection::to(login);
     let facts = gather_facts(&connection).await?;

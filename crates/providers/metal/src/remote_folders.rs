@@ -1,4 +1,6 @@
-//! The hosts' folders for keys, backups and dumps, as prefixes that operations use like a store's.
+//! Presents the hosts' folders for keys, backups and dumps as a [`Prefix`], so that operations can
+//! use them like part of a state store. One such folder stands for its copies on several hosts, and
+//! [`FolderKind`] says how those copies are combined.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::Write;
@@ -22,15 +24,16 @@ const PART_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum FolderKind {
-    /// The receipt counts only if every control plane has the same. Any other file counts if one
-    /// has it.
+    /// The control planes' copy of the keys. The receipt, which is the file that a key sync writes
+    /// last to prove that it finished, counts only if all reachable control planes have the same
+    /// one. Any other file counts if one control plane has it.
     Keys,
-    /// A file counts if any control plane has it.
+    /// The backups that control planes have taken. A file counts if any control plane has it.
     Backups,
-    /// This is the same folder, for the backup that a restore starts from. Every control plane must
-    /// get it, and none loses it.
+    /// The same folder as `Backups`, for the backup that a restore starts from. A write must reach
+    /// every control plane, and a removal does nothing.
     Restore,
-    /// Every host has this folder, with only its own dumps.
+    /// The nodes' diagnostic archives. Every host has this folder, with only its own dumps.
     Dumps,
 }
 
@@ -38,7 +41,7 @@ struct RemoteFolder {
     fleet: Fleet,
     kind: FolderKind,
     /// The hosts that have missed a write of keys. They get no later write, so that they lack the
-    /// receipt, and the next plan syncs them again.
+    /// receipt that ends a key sync, and the next plan syncs them again.
     missed: Mutex<HashSet<String>>,
     /// The files of the last listing by their paths, which saves a round trip for each.
     listed: Mutex<HashMap<String, ListedFile>>,
@@ -62,9 +65,12 @@ impl Fleet {
     }
 }
 
-/// Orders the versions of a file that control planes disagree on, as after one was off. A
-/// checkpoint and its stamp go by their serial. Keyrings can only be of neighbouring stages of a
-/// rotation, and the longer has the keys of both.
+/// Returns a sort key for the versions of a file that control planes disagree on, as after one was
+/// switched off. The greatest version wins.
+///
+/// A checkpoint (the control planes' copy of the state's essential documents) and its stamp go by
+/// their serial number. Keyrings go by their length: they can only be of neighbouring stages of a
+/// key rotation, and the longer has the keys of both.
 fn completeness(text: &[u8]) -> (Option<u64>, usize) {
     let data: serde_json::Value =
         windlass_state::decode("a control plane's file", text).unwrap_or_default();
@@ -118,7 +124,7 @@ impl RemoteFolder {
         }
     }
 
-    /// A host may supply only its own dump.
+    /// Whether to accept this file from this host. Of the dumps, a host may supply only its own.
     fn may_have(&self, host: &Host, path: &str) -> bool {
         self.kind != FolderKind::Dumps || path.ends_with(&format!("/{}.tar.gz", host.name()))
     }
@@ -155,13 +161,14 @@ impl RemoteFolder {
         Ok(None)
     }
 
-    /// Reads a file that the control planes may disagree on.
+    /// Reads a file from every control plane, and returns the most complete version. The key sync's
+    /// receipt is returned only if all versions are the same.
     async fn read_from_all(&self, path: &str) -> Result<Option<Vec<u8>>> {
         let hosts = self.hosts().await?;
         let mut versions = BTreeSet::new();
         for result in join_all(hosts.iter().map(|host| self.read_on(host, path))).await {
-            // An unreachable host has no say. One that answers with an error counts as lacking the
-            // file.
+            // An unreachable host is left out. A host that answers with an error counts as lacking
+            // the file.
             if !result
                 .as_ref()
                 .is_err_and(|error| error.is::<Unreachable>())
@@ -215,6 +222,7 @@ impl RemoteFolder {
         Ok(())
     }
 
+    /// Lists the files that any host has in `folder`, and remembers which host has each.
     async fn names(&self, folder: &str) -> Result<Vec<String>> {
         let hosts = self.hosts().await?;
         let list = Script::new("list", [self.path(folder)]);

@@ -10,20 +10,23 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use windlass_protocol::paths;
 
+/// The host's copy of the cluster's state. This and the following paths are on the host.
 pub(crate) const STATE: &str = paths::PERSISTENT_FOLDERS[0];
 pub(crate) const KEYS: &str = paths::PERSISTENT_FOLDERS[1];
 pub(crate) const BACKUPS: &str = paths::PERSISTENT_FOLDERS[2];
+/// The folder of etcd's data.
 pub(crate) const DISK: &str = paths::PERSISTENT_FOLDERS[3];
 pub(crate) const DUMPS: &str = "/var/lib/windlass/dumps";
 pub(crate) const REPORTS: &str = "/run/windlass/report";
+/// The folder of agent binaries, each of which is named by its checksum.
 pub(crate) const AGENTS: &str = "/opt/windlass/agents";
-/// The first line of this file says which cluster the host belongs to, and under which name.
+/// The marker file. Its first line says which cluster the host belongs to, and under which name.
 pub(crate) const MARKER: &str = "/etc/windlass/host";
 /// The exit code of a script that has found another marker, or none.
 pub(crate) const NOT_OURS: u8 = 77;
 
-/// Returns what a new connection's shell reads first. The shell then prints `mark` and a full stop,
-/// as it does after each script.
+/// Returns what a new connection's shell reads first: some variables, and `host.sh`. `mark` is the
+/// random separator that the shell then prints with a full stop, as it does after each script.
 pub(crate) fn prelude(mark: &str) -> String {
     let variables = [
         ("MARK", mark),
@@ -71,6 +74,7 @@ pub(crate) struct Script {
     pub text: String,
     /// These follow the text through the connection, and each `put` takes the next one.
     pub files: Vec<Content>,
+    /// The commands without their arguments, for the logs.
     commands: Vec<&'static str>,
 }
 
@@ -79,10 +83,12 @@ impl Script {
         Self::default().then(command, words)
     }
 
+    /// Returns a script of one command that has no arguments.
     pub fn plain(command: &'static str) -> Self {
         Self::new(command, None::<&str>)
     }
 
+    /// Appends a command. `words` are its arguments, which are quoted for the shell.
     pub fn then(
         mut self,
         command: &'static str,
@@ -98,6 +104,7 @@ impl Script {
         self
     }
 
+    /// Appends another script, with its files.
     pub fn and(mut self, other: Self) -> Self {
         self.text += &other.text;
         self.files.extend(other.files);
@@ -106,6 +113,7 @@ impl Script {
     }
 
     /// Makes the script exit with [`NOT_OURS`] at once, unless the host's marker names `owner`.
+    /// That is the cluster's id and the host's name.
     pub fn only_for(self, owner: &str) -> Self {
         Self::new("require_owner", [owner]).and(self)
     }
@@ -159,8 +167,9 @@ impl Script {
         }
     }
 
-    /// Copies a large file with its mode and its time. It is not flushed, because its checksum
-    /// tells whether it is complete.
+    /// Uploads a large file with its modification time, and keeps it executable if it is. Unlike
+    /// [`Script::put_file`], this does not flush the file, because its checksum tells whether it is
+    /// complete.
     pub fn copy(mut self, source: &Path, path: &str) -> Result<Self> {
         let found = source
             .metadata()
@@ -181,8 +190,9 @@ impl Script {
     }
 }
 
-/// Returns the file that `get` or `report` has printed. They print a `+` first, so that an empty
-/// file differs from a missing one.
+/// Returns the contents of the file that `get`, `get_part` or `report` in `host.sh` has printed, or
+/// `None` if there was no file. They print a `+` first, so that an empty file differs from a
+/// missing one.
 pub(crate) fn found(mut output: Vec<u8>) -> Option<Vec<u8>> {
     if output.is_empty() {
         return None;

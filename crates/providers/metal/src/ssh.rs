@@ -12,7 +12,8 @@ use windlass_spec::Login;
 
 use crate::script::quoted;
 
-/// Processors have instructions for this cipher, and the binaries that hosts are sent are large.
+/// The preferred cipher. Processors have instructions for it, and the binaries that hosts are sent
+/// are large.
 const FAST_CIPHER: &str = "aes128-gcm@openssh.com";
 
 /// A reason for a failed login that only the operator can remove.
@@ -39,7 +40,7 @@ const SIGNS: [(&str, Refusal); 6] = [
 ];
 
 impl Refusal {
-    /// Our own words for it, where those of `ssh` are not clear by themselves.
+    /// Returns our own words for the refusal, where those of `ssh` are not clear by themselves.
     fn explanation(self) -> Option<&'static str> {
         match self {
             Self::ChangedHostKey => Some("its host key has changed"),
@@ -95,7 +96,8 @@ impl Unreachable {
         }
     }
 
-    /// `lines` are the last lines of the standard error of an `ssh` that has exited.
+    /// Works out why a login failed or a connection dropped. `lines` are the last lines of the
+    /// standard error of an `ssh` that has exited.
     pub fn from_ssh_errors(login: &Login, lines: &[String]) -> Self {
         for (sign, refusal) in SIGNS {
             if let Some(line) = lines.iter().find(|line| line.contains(sign)) {
@@ -121,7 +123,8 @@ impl Unreachable {
         Self::new(login, "the login timed out", None)
     }
 
-    /// After a refusal, trying again would not help, and may get this machine banned.
+    /// Whether only the operator can fix the failure. Trying again would then not help, and may get
+    /// this machine banned.
     pub fn is_refusal(&self) -> bool {
         self.refusal.is_some()
     }
@@ -187,7 +190,8 @@ impl SshConfig {
         ))
     }
 
-    /// The name at which this machine reaches the host by itself, unless it goes through another.
+    /// Returns the name or address that `ssh` connects to, or `None` if it goes through a jump host
+    /// or a proxy command.
     pub fn direct_name(&self) -> Option<&str> {
         let is_direct = !["proxyjump", "proxycommand"]
             .iter()
@@ -198,6 +202,7 @@ impl SshConfig {
             .filter(|_| is_direct)
     }
 
+    /// Returns the `-o` options that Windlass sets over the operator's config.
     fn options(&self) -> Vec<String> {
         let is = |key: &str, values: &[&str]| {
             self.0

@@ -1,5 +1,6 @@
-//! The hosts' copy of the state. Its original is in the store, and each change is passed on to
-//! every host that answers.
+//! The hosts' copy of the state. Hosts can't reach the state store, so each has the files that its
+//! agent needs. The original of those files is in the store, under `hosts/`, and each change is
+//! passed on to every host that answers.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -28,8 +29,9 @@ fn is_immutable(path: &str) -> bool {
     IMMUTABLE.iter().any(|prefix| path.starts_with(prefix))
 }
 
-/// Whether a host of this role gets the file. A worker gets nothing secret. Each control plane has
-/// a record of etcd of its own.
+/// Whether a host of this role gets the file. A worker gets only `discovery/`, which holds nothing
+/// secret. The files in `etcd/` are not passed on, because each control plane gets its own version
+/// from [`Fleet::give_etcd_records`].
 fn is_for(role: Role, path: &str) -> bool {
     path.starts_with("discovery/") || (role == Role::ControlPlane && !path.starts_with("etcd/"))
 }
@@ -45,6 +47,7 @@ impl Listing {
         )
     }
 
+    /// Returns the files that a host of this role should have.
     pub fn part_for(&self, role: Role) -> Self {
         Self(
             self.0
@@ -81,12 +84,14 @@ impl Fleet {
         Ok(())
     }
 
+    /// Returns the original of the hosts' copy. Each write to it is passed on to the hosts.
     pub fn copy(&self) -> Prefix {
         self.state
             .below("hosts")
             .followed_by(Arc::new(self.clone()))
     }
 
+    /// Lists the files of the original, with their checksums.
     pub async fn listing(&self) -> Result<Listing> {
         let copy = self.copy();
         let entry = async |path: String| {
@@ -105,6 +110,7 @@ impl Fleet {
         ))
     }
 
+    /// Writes and removes files on the host until its copy matches the original.
     pub async fn bring_up_to_date(&self, host: &Host) -> Result<()> {
         let output = host.run(Script::plain("copied")).await?;
         let Listing(found) = Listing::parse(String::from_utf8_lossy(&output).lines());
@@ -150,7 +156,8 @@ impl Fleet {
         let pins = documents::require_active_revisions(&self.state).await?.pins;
         let mut listed = BTreeMap::new();
         for record in self.records().await?.into_values() {
-            // A member that has left etcd has no pin.
+            // Every current control plane is pinned to a node configuration, so a member with no
+            // pin has left etcd.
             if let Some(member) = record.node.etcd_member
                 && pins.contains_key(&member)
             {
@@ -166,12 +173,12 @@ impl Fleet {
             .await?)
     }
 
-    /// Tells a control plane, for each etcd cluster, whether it is to initialize that or to join
-    /// it.
+    /// Tells a control plane, for each etcd cluster, whether it is to initialize that cluster or to
+    /// join it.
     ///
-    /// The first control plane to come here initializes it. The store says that this is done before
-    /// that host's agent starts, so a host that has lost its files never initializes a second,
-    /// empty one.
+    /// The first control plane for which this is called initializes the cluster. The store records
+    /// the cluster as initialized before that host's agent starts, so a host that has lost its
+    /// files never initializes a second, empty cluster.
     pub async fn give_etcd_records(
         &self,
         host: &Host,
@@ -191,6 +198,7 @@ impl Fleet {
         Ok(())
     }
 
+    /// Does that for one etcd cluster. `cluster` is its name, `main` or `events`.
     async fn give_etcd_record(
         &self,
         host: &Host,
@@ -227,6 +235,7 @@ impl Fleet {
         let path = format!("{STATE}/etcd/{cluster}.json");
         let on_host = script::found(host.run(Script::new("get", [&path])).await?)
             .and_then(|bytes| windlass_state::decode::<Record>(&path, &bytes).ok());
+        // The epoch counts restores, so a record of a lower epoch is from before the last restore.
         if initializes || on_host.is_none_or(|record| record.epoch < stored.epoch) {
             let record = if initializes { &stored } else { &initialized };
             host.run(Script::default().put(&path, windlass_state::encode(record)))

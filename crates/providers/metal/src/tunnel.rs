@@ -89,7 +89,8 @@ async fn relay(mut client: TcpStream, fleet: Fleet, number: usize) -> Option<()>
     None
 }
 
-/// A TLS record may come in parts, and its header says how long it is.
+/// Reads the client's first TLS record, which is its hello. A record may come in parts, and its
+/// header says how long it is.
 async fn read_tls_record(client: &mut TcpStream) -> Option<Vec<u8>> {
     let is_complete = |bytes: &[u8]| {
         bytes.len() >= TLS_HEADER_BYTES
@@ -105,7 +106,8 @@ async fn read_tls_record(client: &mut TcpStream) -> Option<Vec<u8>> {
     Some(record)
 }
 
-/// `ssh` accepts any connection, so only an answer to the client's `hello` shows that a server is
+/// Connects to the host's API server, sends it the client's TLS `hello`, and returns the connection
+/// once the server answers. `ssh` accepts any connection, so only an answer shows that a server is
 /// behind it.
 async fn connect(host: &Host, route: Route, hello: &[u8]) -> Option<TcpStream> {
     let address = match route {

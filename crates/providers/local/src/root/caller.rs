@@ -1,5 +1,6 @@
-//! Tells whether the command that sent the request is still running. It holds this process's
-//! standard input open while it lives, and writes nothing after the request.
+//! Tells the privileged helper whether the command that sent its request is still running. That
+//! command holds the helper's standard input open while it lives, and writes nothing after the
+//! request. So the input becomes readable only when the command has ended.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 

@@ -27,7 +27,8 @@ pub(super) fn version() -> Result<CgroupVersion> {
     })
 }
 
-/// Where systemd runs, it owns the cgroups, and a scope from it outlives the operator's session.
+/// Whether the host runs systemd. If so, systemd owns the cgroups, and each container gets a scope
+/// from it, which outlives the operator's session.
 pub(super) fn host_has_systemd() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
@@ -41,6 +42,8 @@ pub(super) fn path(id: &ClusterId, container: &str, with_systemd: bool) -> Strin
     }
 }
 
+/// Whether a cgroup of this name is the container's or, without `container`, that of any of the
+/// cluster's containers.
 fn belongs(name: &str, id: &ClusterId, container: Option<&str>) -> bool {
     let Some(suffix) = name.strip_prefix(&format!("{PREFIX}-{id}-")) else {
         return false;
@@ -68,8 +71,8 @@ pub(super) fn destroy(id: &ClusterId, container: Option<&str>) -> Result<()> {
         kill(cgroup);
     }
     if !scopes.is_empty() {
-        // Otherwise systemd may still have the scope when the container starts again. One that is
-        // gone is no error.
+        // The scopes are stopped, because systemd might otherwise still have one when its container
+        // starts again. A scope that no longer exists is no error.
         let _ = system::run(system::command("systemctl").arg("stop").args(&scopes), "");
     }
     for cgroup in &cgroups {

@@ -1,4 +1,4 @@
-//! Starting and stopping one container.
+//! Starts and stops one container with runc, for the privileged helper.
 
 use std::fs::{self, File};
 use std::process::{Command, Stdio};
@@ -11,7 +11,8 @@ use super::{cgroups, folder, system, toolbox};
 use crate::layout::{Layout, Process, Run, inode_of, last_lines};
 use crate::request::StateSource;
 
-/// Returns a runc command. It must be run in the toolbox, because the host may have no runc.
+/// Returns a runc command. The host may have no runc, so the command must be run in the toolbox,
+/// that is, with the node image as the root file system.
 pub(super) fn runc(layout: &Layout) -> Command {
     let mut command = system::command("runc");
     command.arg("--root").arg(layout.runtime.join("runc"));
@@ -21,7 +22,7 @@ pub(super) fn runc(layout: &Layout) -> Command {
     command
 }
 
-/// A container that this process has locked, so that no other changes it meanwhile.
+/// A container that this process has locked, so that no other process changes it meanwhile.
 pub(super) struct Container<'a> {
     layout: &'a Layout,
     name: &'a str,
@@ -88,8 +89,8 @@ impl<'a> Container<'a> {
         })
     }
 
-    /// Notes which folder the container has mounted, so that a plan can tell when another has taken
-    /// its place.
+    /// Notes which folder of the state the container has mounted, so that a plan can tell when
+    /// another folder has taken its place.
     pub fn record_state_folder(&self, source: &StateSource) -> Result<()> {
         system::write_record(
             &self.layout.state_folder_record(self.name),
@@ -97,6 +98,7 @@ impl<'a> Container<'a> {
         )
     }
 
+    /// Records that the container is running. This must be the last step of a start.
     pub fn record(&self, run: &Run) -> Result<()> {
         system::write_record(&self.layout.run_record(self.name), run)
     }

@@ -1,4 +1,7 @@
 //! The hidden `windlass local` commands, which run as root or inside a container.
+//!
+//! `serve_request` is the entry point of the privileged helper: the process that the provider
+//! starts through sudo for each request.
 
 use std::fs::{self, File};
 use std::io::IsTerminal;
@@ -66,6 +69,7 @@ fn serve(request: Request) -> Result<()> {
     }
 }
 
+/// Fails if the host lacks something that the coming work needs.
 fn check(starts_nodes: bool, builds_image: bool, starts_egress: bool) -> Result<()> {
     if starts_nodes {
         cgroups::version()?;
@@ -92,9 +96,9 @@ fn check(starts_nodes: bool, builds_image: bool, starts_egress: bool) -> Result<
 }
 
 fn operate(layout: &Layout, operation: Operation) -> Result<()> {
-    // A folder is created or removed while nothing else runs, because the step of a command that
-    // was killed may still be running. The lock is on a folder, so that no lock file outlives a
-    // cluster.
+    // A cluster's folder is created or removed only while no other operation runs on this host,
+    // because the helper of a command that was killed may still be running. The lock is on a
+    // folder, so that no lock file outlives a cluster.
     fs::create_dir_all(RUNTIME)?;
     let all_clusters = File::open(RUNTIME)?;
     if matches!(
@@ -135,7 +139,8 @@ fn operate(layout: &Layout, operation: Operation) -> Result<()> {
     }
 }
 
-/// Runs in the scratch container, and tells the helper what the agent has found in the snapshot.
+/// Prints what an etcd snapshot holds, or why it can't be read. This runs in the container that
+/// `scratch::examine` starts, and the helper reads the reply from that container's console.
 pub fn report_examination(examined: Result<Contents>) {
     match examined {
         Ok(contents) => Reply::Examined(contents).send(),

@@ -1,4 +1,5 @@
-//! A cluster's folder on the host.
+//! Creates and removes a cluster's folder on the host, which holds its binaries, disks and records.
+//! This runs as root, in the privileged helper.
 
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown};
@@ -13,7 +14,8 @@ use super::{cgroups, image, system};
 use crate::layout::{CLUSTERS, FolderRecord, Layout, entries, read_record};
 use crate::request::{FolderContents, Owner, StateSource};
 
-/// Only the owner gets in: the machines' disks hold keys, and binaries that are setuid root.
+/// Creates a folder that only `owner` can enter, because the machines' disks hold keys, and
+/// binaries that are setuid root.
 fn create_private(folder: &Path, owner: Owner) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
     created
@@ -21,11 +23,12 @@ fn create_private(folder: &Path, owner: Owner) -> Result<()> {
         .with_context(|| format!("can't create {}", folder.display()))
 }
 
+/// Creates the cluster's folder, or adds the binaries and the node image that it lacks.
 pub(super) fn create(layout: &Layout, contents: &FolderContents) -> Result<()> {
     fs::create_dir_all(CLUSTERS)?;
     create_private(&layout.home, contents.owner)?;
-    // Running machines have the cache mounted, and pinned ones need older binaries, so it only
-    // grows.
+    // Binaries are only ever added. Running machines have the folder mounted, and machines that
+    // have not been updated yet still need the older binaries.
     for folder in &contents.binary_folders {
         let target = layout.cache().join(folder);
         if target.exists() {
@@ -57,8 +60,8 @@ pub(super) fn create(layout: &Layout, contents: &FolderContents) -> Result<()> {
 fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
     let copy = |_| {
         fs::copy(from, to)?;
-        // The cache's receipts hold the time, and a binary with another would be hashed at every
-        // boot.
+        // The copy keeps the modification time. The cache notes that time for each binary that it
+        // has verified, and a binary with another time would be hashed again at every boot.
         let file = fs::File::open(to)?;
         file.set_modified(fs::metadata(from)?.modified()?)
             .and_then(|()| file.sync_all())
@@ -68,6 +71,7 @@ fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
         .with_context(|| format!("can't copy {}", from.display()))
 }
 
+/// Reads the folder's record, and fails if there is none yet.
 pub(super) fn record(layout: &Layout) -> Result<FolderRecord> {
     read_record(&layout.folder_record())?.context_with_hint(|| {
         hinted(
@@ -99,8 +103,8 @@ pub(super) fn create_runtime(layout: &Layout) -> Result<()> {
     )
 }
 
-/// Copies the agent from the cluster's state, checks it, and returns the path of the executable
-/// copy.
+/// Copies the agent binary from the cluster's state, verifies it against the checksum in
+/// `source.agent`, and returns the path of the executable copy.
 pub(super) fn agent(layout: &Layout, source: &StateSource) -> Result<PathBuf> {
     let folder = layout.home.join("agents");
     let _lock = system::lock(&folder)?;
@@ -125,6 +129,7 @@ pub(super) fn agent(layout: &Layout, source: &StateSource) -> Result<PathBuf> {
     Ok(path)
 }
 
+/// Kills all the cluster's processes, and deletes all its files, including etcd's data.
 pub(super) fn remove(layout: &Layout) -> Result<()> {
     cgroups::destroy(&layout.id, None)?;
     system::remove_all(&layout.runtime)?;

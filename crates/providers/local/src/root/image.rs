@@ -18,7 +18,9 @@ use crate::layout::{CLUSTERS, FolderRecord, IMAGES, Layout, entries, read_record
 use crate::reply::Reply;
 use crate::request::Owner;
 
-/// debootstrap verifies Debian's signatures, and is told to fail if it can't.
+/// Builds the node image, and writes it to `archive` for `owner`. `proxies` are environment
+/// variables for the downloads. debootstrap verifies Debian's signatures, and is told to fail if it
+/// can't.
 pub(super) fn build(archive: &Path, owner: Owner, proxies: &[(String, String)]) -> Result<()> {
     let work = Path::new(IMAGES).with_file_name("image-build");
     let _lock = system::lock(&work)?;
@@ -31,7 +33,7 @@ pub(super) fn build(archive: &Path, owner: Owner, proxies: &[(String, String)]) 
 
 fn bootstrap(root: &Path, proxies: &[(String, String)]) -> Result<()> {
     let (reader, writer) = std::io::pipe()?;
-    // It runs in namespaces of its own, so that its mounts and its processes end with it.
+    // debootstrap runs in new namespaces, so that its mounts and its processes end with it.
     let mut child = system::command("unshare")
         .args(["--mount", "--pid", "--fork", "--kill-child", "--mount-proc"])
         .args([
@@ -50,6 +52,7 @@ fn bootstrap(root: &Path, proxies: &[(String, String)]) -> Result<()> {
         .spawn()
         .context("can't run unshare")?;
     // debootstrap takes a minute, so it is killed if the command that asked for it ends meanwhile.
+    // Dropping `watchdog` tells the thread that there is nothing left to kill.
     let group = Pid::from_child(&child);
     let watchdog = std::sync::Arc::new(());
     let is_running = std::sync::Arc::downgrade(&watchdog);
@@ -81,6 +84,8 @@ fn bootstrap(root: &Path, proxies: &[(String, String)]) -> Result<()> {
     system::run(system::command("chroot").arg(root).arg("/bin/sh"), FINISH)
 }
 
+/// Packs `root` into `archive`. The checksum file is written last, and shows that the archive is
+/// complete.
 fn pack(root: &Path, archive: &Path, owner: Owner) -> Result<()> {
     Reply::Progress("packing".into()).send();
     let staging = archive.with_added_extension("partial");
@@ -146,7 +151,7 @@ pub(super) fn prune(current: &Path) -> Result<()> {
         .iter()
         .filter_map(|id| id.parse().ok())
     {
-        // A record that can't be read may name any of them.
+        // A record that can't be read may name any image, so nothing is removed.
         let Ok(record) = read_record::<FolderRecord>(&Layout::new(&id).folder_record()) else {
             return Ok(());
         };
@@ -158,7 +163,7 @@ pub(super) fn prune(current: &Path) -> Result<()> {
         .map(|name| Path::new(IMAGES).join(name))
         .filter(|image| !used.contains(image))
     {
-        // It is renamed first, because an image that is found under its name counts as complete.
+        // The image is renamed first, because one that is found under its name counts as complete.
         if image != partial {
             system::remove_all(&partial)?;
             fs::rename(image, &partial)?;

@@ -1,4 +1,8 @@
-//! A machine: the shared image under an overlay of its own, with systemd as its init.
+//! Starts and removes the containers that are a local cluster's machines. Each has the shared node
+//! image below its own overlay, and systemd as its init. This runs as root, in the privileged
+//! helper.
+//!
+//! The paths below are those inside a machine.
 
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -25,18 +29,20 @@ use crate::request::{MachineStart, StateSource};
 
 const STATE: &str = "/mnt/windlass/state";
 const KEYS: &str = "/mnt/windlass/keys";
+/// The part of the state that every node may read. Only control planes also get `STATE` and `KEYS`.
 const DISCOVERY: &str = "/mnt/windlass/discovery";
 const REPORT: &str = "/mnt/windlass/report";
 const DISK: &str = "/mnt/windlass/etcd";
 const BACKUPS: &str = "/mnt/windlass/backups";
 const DUMPS: &str = "/mnt/windlass/dumps";
 const TOKEN: &str = "/etc/windlass/token.json";
-/// An overlay can't be the upper layer of another, and these hold the pods' overlays and volumes.
+/// The folders that are mounted from the host's file system instead. They hold the pods' overlays
+/// and volumes, and an overlay can't be the upper layer of another.
 const OFF_THE_OVERLAY: [&str; 2] = ["/var/lib/containerd", "/var/lib/kubelet"];
 
-/// The machine's first process. Only the network's sysctls are the machine's own, so the rest
-/// become read-only, and kubelet, which insists on six global ones, finds files that hold the
-/// values it wants.
+/// The machine's first process, which prepares `/proc/sys` and then becomes systemd. Only the
+/// network's sysctls belong to the machine, so it makes the rest read-only. kubelet insists on six
+/// global sysctls, so those are covered with files that hold the values it wants.
 const INIT: &str = r#"
 set -eu
 mount --bind /proc/sys /proc/sys
@@ -54,6 +60,8 @@ mount --make-rshared /
 exec /usr/lib/systemd/systemd "$@"
 "#;
 
+/// Boots a machine. If the machine is running and keeps its root disk, this only refreshes its
+/// mounts and restarts its agent.
 pub(super) fn start(layout: &Layout, request: &MachineStart) -> Result<()> {
     let MachineStart {
         instance,
@@ -193,6 +201,8 @@ fn replaceable_binds(
     Ok(binds)
 }
 
+/// Stops a machine and erases its root disk. `seen_at` is the address at which the caller saw the
+/// machine. One that now runs at another address is its replacement, and is left alone.
 pub(super) fn remove(layout: &Layout, instance: &str, seen_at: Option<Ipv4Addr>) -> Result<()> {
     let name = machine_container(instance);
     let container = Container::lock(layout, &name)?;
@@ -205,7 +215,8 @@ pub(super) fn remove(layout: &Layout, instance: &str, seen_at: Option<Ipv4Addr>)
     erase(layout, instance)
 }
 
-/// The record is removed first, so that half a root disk is never started.
+/// Deletes a machine's root disk and its record. The record is removed first, so that half a root
+/// disk is never started.
 fn erase(layout: &Layout, instance: &str) -> Result<()> {
     let _ = fs::remove_file(layout.machine_record(instance));
     system::remove_all(&layout.machines().join(instance))
@@ -234,8 +245,9 @@ fn create_folder(folder: PathBuf) -> Result<PathBuf> {
         .map(|()| folder)
 }
 
-/// Writes what a cloud's user data would, into the overlay's upper layer. It does so at every boot,
-/// because a crash may have cut it short.
+/// Writes what a cloud's user data would into `root`, the overlay's upper layer. That includes the
+/// boot document, which tells the agent who it is and where to find the cluster. The files are
+/// written at every boot, because a crash may have cut them short.
 fn provision(
     layout: &Layout,
     instance: &Instance,
@@ -280,7 +292,8 @@ fn provision(
         ("/etc/machine-id", machine_id.into()),
     ];
     for (path, contents) in files {
-        // The machine may have made it a link, which here would point into the host.
+        // The machine may have turned the file into a symbolic link, which here would point into
+        // the host.
         let _ = fs::remove_file(below(root, path));
         system::write(&below(root, path), contents)?;
     }
@@ -315,7 +328,8 @@ fn mount_root(layout: &Layout, home: &Path, bundle: &Path) -> Result<PathBuf> {
     Ok(root)
 }
 
-/// As in a cloud, a machine gets a new address at every boot, and nothing may count on the old one.
+/// Allocates an address. As in a cloud, a machine gets a new address at every boot, so that nothing
+/// can count on the old one.
 fn next_address(layout: &Layout, network: &Network) -> Result<Ipv4Addr> {
     let _lock = system::lock(&layout.machines())?;
     let path = layout.home.join("last-address.json");
@@ -334,6 +348,7 @@ fn next_address(layout: &Layout, network: &Network) -> Result<Ipv4Addr> {
     Ok(address)
 }
 
+/// Returns the first free address after `last`, wrapping around at the end of the range.
 fn next_free_address(
     range: Ipv4Net,
     last: Option<Ipv4Addr>,

@@ -1,4 +1,5 @@
-//! The privileged helper, which is one short process for each request.
+//! The privileged helper: the code that runs as root. The provider starts one short process through
+//! sudo for each request, and `entry` is where that process begins.
 
 mod caller;
 mod cgroups;

@@ -1,5 +1,5 @@
-//! A cluster's network: a bridge in a namespace of its own, and the two ways between it and the
-//! host.
+//! A cluster's network: a bridge in a separate network namespace, and the two ways between it and
+//! the host. The load balancer leads in to the API servers, and the egress (slirp4netns) leads out.
 //!
 //! The host gets no link, route, rule or sysctl. The load balancer has a listening socket from the
 //! host's namespace, and the egress is an ordinary process there.
@@ -25,6 +25,8 @@ use crate::request::StateSource;
 const NETWORK: &str = Service::Network.container();
 const LOAD_BALANCER: &str = Service::LoadBalancer.container();
 const EGRESS: &str = Service::Egress.container();
+/// Where the load balancer's container has the state's `discovery` folder, which lists the control
+/// planes' addresses.
 pub(super) const LOAD_BALANCER_DISCOVERY: &str = "/run/discovery";
 /// The range of the link to slirp4netns. It is link-local, so that it hides no real address and
 /// overlaps no range.
@@ -79,6 +81,7 @@ pub(super) fn service_spec(
     })
 }
 
+/// Creates the cluster's network namespace, with its bridge and its NAT rules, unless it exists.
 /// The namespace lives as long as its holder, a process that does nothing, so no mount is needed to
 /// keep it.
 pub(super) fn start(layout: &Layout, network: &Network) -> Result<()> {
@@ -99,8 +102,8 @@ pub(super) fn start(layout: &Layout, network: &Network) -> Result<()> {
         services,
         ..
     } = network;
-    // Without an address of its own, a bridge takes that of a port, and changes it when the port
-    // goes.
+    // The bridge gets a fixed MAC address. Otherwise it would take that of a port, and change it
+    // when the port is removed.
     let links = format!(
         "link add bridge0 address 02:77:6c:00:00:01 type bridge
          address add {gateway}/{} dev bridge0
@@ -182,7 +185,8 @@ pub(super) fn start_load_balancer(layout: &Layout, port: u16, source: &StateSour
         &["/run/windlass", "local", "balancer"],
         NetworkNamespace::Join(holder.network_namespace()),
     )?;
-    // Only the operator may read the discovery prefix.
+    // The mounted part of the state is readable only by the operator, so root in the container
+    // needs this capability to read it.
     spec.capabilities = vec!["DAC_OVERRIDE"];
     spec.mounts = vec![
         bind(&folder::agent(layout, source)?, "/run/windlass", false),
@@ -199,7 +203,8 @@ pub(super) fn start_load_balancer(layout: &Layout, port: u16, source: &StateSour
     })
 }
 
-/// An egress that is running only gets the current firewall, so that its connections stay open.
+/// Gives the cluster outbound access. An egress that is running only gets the current firewall, so
+/// that its connections stay open.
 pub(super) fn start_egress(layout: &Layout) -> Result<()> {
     let container = Container::lock(layout, EGRESS)?;
     let holder = holder(layout)?;

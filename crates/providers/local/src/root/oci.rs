@@ -15,8 +15,8 @@ const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KIL
 /// A machine gets none of these, because the clock and the audit system are the host's.
 const WITHHELD: [&str; 3] = ["SYS_TIME", "AUDIT_CONTROL", "AUDIT_READ"];
 
-/// Returns a machine's capabilities. They are among those in the bit set `host`, because asking for
-/// any other fails.
+/// Returns a machine's capabilities. `host` is the bit set of the capabilities that this process
+/// may have, and asking runc for any other would fail.
 pub(super) fn machine_capabilities(host: u64) -> Vec<&'static str> {
     let held = CAPABILITIES
         .split_whitespace()
@@ -40,10 +40,11 @@ pub(super) struct ContainerSpec {
     pub network: NetworkNamespace,
     /// The mounts other than `/proc`, `/dev` and `/run`.
     pub mounts: Vec<Value>,
-    /// A machine has one, and with it a writable root, cgroups of its own and every device.
+    /// Only a machine has a host name, so this also says whether the container is a machine. A
+    /// machine gets a writable root, its own cgroups and every device.
     pub hostname: Option<String>,
-    /// Whether it gets a smaller share of a busy CPU. Workers do, because all of them depend on the
-    /// control plane.
+    /// Whether the container gets a smaller share of a busy CPU. Workers do, because all of them
+    /// depend on the control plane.
     pub has_low_priority: bool,
 }
 
@@ -51,11 +52,13 @@ pub(super) fn bind(source: &Path, destination: &str, writable: bool) -> Value {
     json!({ "destination": destination, "type": "bind", "source": host_path(source), "options": ["bind", if writable { "rw" } else { "ro" }] })
 }
 
+/// Describes the mount of a file system that has no source, such as `proc` or `tmpfs`.
 pub(super) fn virtual_mount(kind: &str, destination: &str, options: &str) -> Value {
     json!({ "destination": destination, "type": kind, "source": kind, "options": options.split(',').collect::<Vec<_>>() })
 }
 
 impl ContainerSpec {
+    /// Returns runc's `config.json`. `open_files` is the container's limit on open files.
     pub fn to_json(&self, cgroups_path: &str, open_files: u64) -> Value {
         let is_machine = self.hostname.is_some();
         let mut mounts = vec![
@@ -110,8 +113,8 @@ impl ContainerSpec {
                 "noNewPrivileges": !is_machine,
             },
             "mounts": mounts,
-            // A container's init ignores the signal with which the host's systemd stops a scope at
-            // shutdown.
+            // The host's systemd waits only five seconds for the scope at shutdown, because a
+            // container's init ignores the signal with which systemd stops a scope.
             "annotations": {
                 "org.systemd.property.TimeoutStopUSec": "uint64 5000000",
                 "org.systemd.property.CollectMode": "'inactive-or-failed'",

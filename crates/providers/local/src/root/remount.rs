@@ -14,6 +14,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use super::toolbox;
 use crate::layout::Process;
 
+/// A bind mount of `source` on the host at `destination` in the machine.
 pub(super) struct Bind {
     pub source: PathBuf,
     pub destination: &'static str,
@@ -21,8 +22,8 @@ pub(super) struct Bind {
 }
 
 impl Bind {
-    /// A bind mount keeps to the file that it was made from, even after that is deleted or moved
-    /// away.
+    /// Whether the machine has mounted the file that is at `source` now. A bind mount keeps to the
+    /// file that it was made from, even after that file is deleted or moved away.
     fn is_current(&self, machine: Process) -> Result<bool> {
         let wanted = fs::metadata(&self.source)
             .with_context(|| format!("can't read {}", self.source.display()))?;
@@ -31,7 +32,8 @@ impl Bind {
             .is_ok_and(|mounted| (mounted.dev(), mounted.ino()) == (wanted.dev(), wanted.ino())))
     }
 
-    /// This must run on a thread of its own, because that ends up in the machine's mount namespace.
+    /// Replaces the mount in the running machine. This must run on a separate thread, because the
+    /// thread ends up in the machine's mount namespace.
     fn mount_in(&self, machine: Process) -> Result<()> {
         // Otherwise the copy would be a peer of the host's mount, and the machine's mounts would
         // show on the host.
@@ -40,7 +42,7 @@ impl Bind {
         let copy = rustix::mount::open_tree(CWD, &self.source, flags)?;
         let namespace = File::open(format!("/proc/{}/ns/mnt", machine.pid))?;
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))?;
-        // It fails if a killed command has come this far already.
+        // The unmount fails if a killed command has come this far already.
         let _ = rustix::mount::unmount(self.destination, UnmountFlags::DETACH);
         rustix::mount::move_mount(
             copy,
@@ -60,6 +62,8 @@ impl Bind {
     }
 }
 
+/// Mounts again each of `binds` whose source has been replaced. `machine` is the machine's init
+/// process.
 pub(super) fn refresh(machine: Process, binds: &[Bind]) -> Result<()> {
     for bind in binds {
         if !bind.is_current(machine)? {

@@ -18,7 +18,8 @@ use crate::reply::Reply;
 const NAME: &str = "scratch";
 const ETCD_MOUNT: &str = "/run/etcd";
 
-/// `etcd` is the folder of etcd's binaries. It is on the host, unless `is_in_image` is set.
+/// Restores the snapshot in a container with no network, and returns what it holds. `etcd` is the
+/// folder of etcd's binaries. It is on the host, unless `is_in_image` is set.
 pub(super) fn examine(
     layout: &Layout,
     snapshot: &Path,
@@ -41,7 +42,8 @@ pub(super) fn examine(
         "/run/snapshot.db",
     ];
     let mut spec = service_spec(layout, &command, NetworkNamespace::New)?;
-    // Only the operator may read the snapshot.
+    // The snapshot is readable only by the operator, so root in the container needs this capability
+    // to read it.
     spec.capabilities = vec!["DAC_OVERRIDE"];
     spec.mounts = vec![
         bind(&std::env::current_exe()?, "/run/windlass", false),

@@ -63,7 +63,7 @@ pub(super) fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     written.with_context(|| format!("can't write {}", path.display()))
 }
 
-/// Writes a record in one step, for the operator to read.
+/// Writes a JSON file atomically, with a mode that lets the operator read it.
 pub(super) fn write_record(path: &Path, record: &impl Serialize) -> Result<()> {
     let staging = path.with_added_extension("new");
     write(&staging, windlass_state::encode(record))?;
@@ -72,7 +72,7 @@ pub(super) fn write_record(path: &Path, record: &impl Serialize) -> Result<()> {
     fs::rename(&staging, path).with_context(|| format!("can't write {}", path.display()))
 }
 
-/// Holds an exclusive lock on a folder, which it makes, until the file is closed.
+/// Creates a folder and locks it exclusively. The lock is held until the returned file is dropped.
 pub(super) fn lock(folder: &Path) -> Result<File> {
     let locked = fs::create_dir_all(folder)
         .and_then(|()| File::open(folder))

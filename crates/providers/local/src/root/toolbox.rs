@@ -20,13 +20,14 @@ const HOST: &str = "/mnt";
 /// The toolbox has these folders of the host at their usual paths.
 const SHARED: [&str; 4] = ["/proc", "/sys", "/dev", "/run"];
 
+/// Joins `path` to `root`, even if `path` is absolute.
 pub(super) fn below(root: impl AsRef<Path>, path: impl AsRef<Path>) -> PathBuf {
     let path = path.as_ref();
     root.as_ref().join(path.strip_prefix("/").unwrap_or(path))
 }
 
-/// What a path of the host is called inside the toolbox. Links are resolved first, since absolute
-/// ones would mislead.
+/// Returns what a path of the host is called inside the toolbox. Symbolic links are resolved first,
+/// because an absolute link would point into the image there.
 pub(super) fn host_path(path: &Path) -> PathBuf {
     let path = fs::canonicalize(path).unwrap_or(path.to_owned());
     if SHARED.iter().any(|shared| path.starts_with(shared)) {
@@ -36,7 +37,8 @@ pub(super) fn host_path(path: &Path) -> PathBuf {
     }
 }
 
-/// Gives this thread mounts of its own, which end with the last process that has them.
+/// Moves this thread into a new mount namespace. What it mounts there does not show on the host,
+/// and ends with the namespace's last process.
 pub(super) fn use_private_mounts() -> Result<()> {
     // SAFETY: only unsharing the file table can break Rust's guarantees, and this unshares the
     // mounts.
@@ -49,7 +51,7 @@ pub(super) fn use_private_mounts() -> Result<()> {
     .context("can't make the mounts private")
 }
 
-/// Makes the image this thread's root, for good.
+/// Makes the node image this thread's root. The thread can't go back.
 pub(super) fn enter(layout: &Layout) -> Result<()> {
     let root = folder::record(layout)?.root();
     use_private_mounts()?;
@@ -62,14 +64,15 @@ pub(super) fn enter(layout: &Layout) -> Result<()> {
         // above its own.
         rustix::process::pivot_root(&root, below(&root, HOST))?;
         rustix::process::chdir("/")?;
-        // runc takes the first cgroup mounts that it finds.
+        // The second view of the host's `/sys` is removed, because runc takes the first cgroup
+        // mounts that it finds.
         unmount(below(HOST, "/sys"), UnmountFlags::DETACH)
     };
     pivot().context("can't enter the node image")
 }
 
-/// Runs `work` in the toolbox, and in the network namespace of `network` if given, on a thread of
-/// its own.
+/// Runs `work` in the toolbox, on a separate thread. If `network` is given, the thread also enters
+/// that process's network namespace.
 pub(super) fn with<T: Send>(
     layout: &Layout,
     network: Option<Process>,
