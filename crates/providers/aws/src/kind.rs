@@ -9,6 +9,7 @@ use windlass_plan::{ResourceId, ResourceKind};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
     Vpc,
+    /// An additional CIDR block of the VPC.
     VpcRange,
     InternetGateway,
     ElasticIp,
@@ -25,9 +26,13 @@ pub(crate) enum Kind {
     Listener,
     ClassicLoadBalancer,
     DnsRecord,
+    /// The association of the VPC with a private Route 53 zone.
     ZoneAssociation,
+    /// The node termination handler's SQS queue.
     Queue,
+    /// An EventBridge rule that sends notices to that queue.
     EventRule,
+    /// An EBS volume.
     Volume,
     KeyPair,
     LaunchTemplate,
@@ -62,8 +67,8 @@ impl Kind {
         Self::AutoScalingGroup,
     ];
 
-    /// Returns the kind's name in plans and in the identities of Terraform's resources. Both are
-    /// stored, so no name may change.
+    /// Returns the kind's name in plans and in the identities of Terraform's resources. Saved plans
+    /// and those identities are stored, so no name may change.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Vpc => "vpc",

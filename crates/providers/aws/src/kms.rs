@@ -11,7 +11,8 @@ use windlass_protocol::Explanation;
 use crate::api::clients::Api;
 use crate::kind::Kind;
 
-/// Encrypts and decrypts the key of a cluster's keyring, for `spec.keyEncryption.kms`.
+/// Encrypts and decrypts the data key that protects a cluster's keyring (its private keys in the
+/// state store), for `spec.keyEncryption.kms`.
 pub struct Kms;
 
 /// Returns a client for the key's own region, which its ARN names.

@@ -25,7 +25,7 @@ impl LoadBalancerFor {
         Kind::LoadBalancer.id(with_scheme(self.name_prefix(), is_internal))
     }
 
-    /// Returns whether `id` is this load balancer, with either scheme.
+    /// Returns whether `id` is this load balancer, with either scheme: internal or internet-facing.
     pub fn has_id(self, id: &ResourceId) -> bool {
         *id == self.id(true) || *id == self.id(false)
     }

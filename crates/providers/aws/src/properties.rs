@@ -1,5 +1,5 @@
-//! Reads a resource's properties, and normalizes them so that a plan sees no change in what AWS
-//! reorders or leaves out.
+//! Reads a resource's properties (the JSON object that describes it), and normalizes them so that a
+//! plan sees no change in what AWS reorders or leaves out.
 
 use serde_json::Value;
 
@@ -81,7 +81,7 @@ pub(crate) fn normalize(properties: &mut Value) {
     }
 }
 
-/// Removes the properties that are null, which leaves them unmanaged.
+/// Removes the properties that are null, so that no plan compares or changes them.
 pub(crate) fn drop_nulls(properties: &mut Value) {
     if let Some(fields) = properties.as_object_mut() {
         fields.retain(|_, value| !value.is_null());

@@ -7,13 +7,15 @@ use serde_json::Value;
 use windlass_plan::ResourceId;
 use windlass_plan::reference::{each_text, pieces};
 
+/// Indexes the ids by their identities.
 pub(crate) fn by_identity<'a>(
     ids: impl Iterator<Item = &'a ResourceId>,
 ) -> HashMap<String, ResourceId> {
     ids.map(|id| (id.to_string(), id.clone())).collect()
 }
 
-/// Splits a reference into an identity and an attribute, which is the id unless another is named.
+/// Splits the text inside a reference, such as `balancer api#dns_name`, into an identity and an
+/// attribute. Without a `#`, the attribute is `id`.
 pub(crate) fn split(target: &str) -> (&str, &str) {
     target.rsplit_once('#').unwrap_or((target, "id"))
 }

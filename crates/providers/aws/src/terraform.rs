@@ -2,6 +2,9 @@
 //!
 //! What Windlass would look up in AWS becomes a data source. The last resource is an S3 object in
 //! the state store, which activates the new node configs once the operator has applied the module.
+//!
+//! A block's *identity* is Windlass's name for it, by which other blocks refer to it. Its *label*
+//! gives the second part of its Terraform address.
 
 use std::collections::BTreeSet;
 
@@ -146,7 +149,8 @@ fn zone_query(cluster: &Cluster, zone: &DnsZone) -> Value {
 }
 
 /// Returns the whole module. `blocks` are the data sources from [`sources`], and `proposal` is the
-/// document that activates the new node configs.
+/// content of the last S3 object: a document that names the node configurations that take effect
+/// once the module has been applied.
 pub(crate) fn module(
     cluster: &Cluster,
     aws: &Aws,
@@ -156,6 +160,7 @@ pub(crate) fn module(
     urls: &StoreUrls,
     proposal: &str,
 ) -> Result<Module> {
+    // These blocks must be applied before the new node configurations are activated.
     let mut before_activation = BTreeSet::new();
     for resource in desired {
         let mut body = resource.properties.clone();

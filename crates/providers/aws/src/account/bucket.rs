@@ -58,6 +58,8 @@ pub(super) async fn check(
     checks
 }
 
+/// Returns the region of the bucket at the URL `location`. Fails if the cluster's prefix in that
+/// bucket can't be listed.
 async fn region_if_readable(
     client: &ClusterClient,
     store: &Store,
@@ -98,8 +100,9 @@ async fn check_versioning(
     }
 }
 
-/// Signs the request by hand, because the state store's client can't read a bucket's settings, and
-/// one call is not worth compiling S3's whole SDK.
+/// Returns whether the bucket has versioning enabled. The request is signed by hand, because the
+/// state store's client can't read a bucket's settings, and one call is not worth compiling S3's
+/// whole SDK.
 async fn is_versioned(
     client: &ClusterClient,
     access: &Access,

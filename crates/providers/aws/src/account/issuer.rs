@@ -7,6 +7,7 @@ use windlass_state::{Store, s3_bucket_region};
 
 use crate::account::failures::unchecked;
 
+/// Returns `None` if the cluster publishes no OIDC issuer.
 pub(super) async fn check(aws: &Aws, store: &Store) -> Option<AccountCheck> {
     let issuer = aws.issuer.as_ref()?;
     let bucket = issuer.bucket();

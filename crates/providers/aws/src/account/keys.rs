@@ -86,6 +86,8 @@ pub(super) async fn check(api: &Api, cluster: &Cluster, aws: &Aws) -> Vec<Accoun
     join_all(keys_in_use(cluster, aws).into_iter().map(check)).await
 }
 
+/// Checks that one KMS key exists and suits its usage. A `key` of `None` stands for the account's
+/// default key for EBS.
 async fn check_key(
     api: &Api,
     aws: &Aws,
@@ -162,6 +164,7 @@ async fn check_key(
     check_auto_scaling(api, aws, &kms, arn).await
 }
 
+/// Checks that a grant or the key's policy lets Auto Scaling's role use `key`, which is an ARN.
 async fn check_auto_scaling(
     api: &Api,
     aws: &Aws,

@@ -77,8 +77,9 @@ pub(super) async fn check(client: &ClusterClient, needs: &Needs) -> Result<Vec<A
     Ok(checks)
 }
 
-/// Windlass infers a machine type's architecture from its name, and chooses the image and the
-/// binaries by that. This reports a type for which that guess is wrong.
+/// Returns a failed check if one of the group's machine types does not have the group's
+/// architecture. Windlass infers the architecture from the type's name, and chooses the image and
+/// the binaries by that guess.
 fn architecture_problem(
     group: &GroupNeeds,
     types: &HashMap<String, InstanceTypeInfo>,
@@ -105,6 +106,8 @@ fn architecture_problem(
     ))
 }
 
+/// Returns a finding if one of the group's zones offers none of its machine types, or if the whole
+/// region lacks one of the types.
 fn offering_problem(
     region: &str,
     group: &GroupNeeds,

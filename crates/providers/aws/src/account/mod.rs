@@ -22,6 +22,7 @@ use crate::api::cluster::{ClusterClient, LazyClient};
 use crate::api::errors::{ErrorKind, error_kind, is_call_error};
 use crate::lookups::images;
 
+/// Runs all checks and returns their results. It stops early if the credentials don't work.
 pub(crate) async fn check(
     client: &LazyClient,
     cluster: &Cluster,
@@ -106,8 +107,8 @@ async fn check_images(client: &ClusterClient, aws: &Aws) -> AccountCheck {
     }
 }
 
-/// A call that fails says nothing about the image, unless AWS replies that its SSM parameter does
-/// not exist.
+/// Turns the error of an image lookup into the result of a check. A failed call to AWS leaves the
+/// image unchecked, unless AWS replies that the image's SSM parameter does not exist.
 fn image_problem(error: &anyhow::Error) -> AccountCheck {
     if is_call_error(error) && error_kind(error) != ErrorKind::NotFound {
         return unchecked(Subject::Image, "The images", error);

@@ -16,6 +16,7 @@ pub(super) struct Needs {
     pub zones: BTreeSet<String>,
     pub groups: Vec<GroupNeeds>,
     pub creates_vpc: bool,
+    /// The number of Elastic IPs that Windlass allocates for NAT gateways.
     pub elastic_ips: usize,
     /// The number of NAT gateways in each zone.
     pub nat_gateways: BTreeMap<String, usize>,
@@ -94,6 +95,7 @@ impl GroupNeeds {
     }
 }
 
+/// Returns the zones of the subnets that have these `names`.
 fn zones_of(names: &[String], subnets: &[Subnet]) -> BTreeSet<String> {
     subnets
         .iter()
@@ -122,7 +124,8 @@ impl Needs {
     }
 
     fn self_hosted(aws: &Aws, spec: &Value) -> Self {
-        // With a certificate, the load balancer has a second port for clients that have their own.
+        // If it terminates TLS, the load balancer has a second port for clients that log in with a
+        // client certificate.
         let api_ports = if aws
             .load_balancer
             .as_ref()

@@ -42,6 +42,7 @@ struct Demand {
     code: &'static str,
     /// What is counted, in the plural.
     unit: String,
+    /// What the cluster needs with every group at its minSize.
     needed: usize,
     /// What the cluster needs with every group at its maxSize.
     needed_at_max_size: usize,
@@ -153,6 +154,7 @@ pub(super) async fn check(
     checks
 }
 
+/// Returns the account's limit for the quota that the demand counts against.
 async fn quota(client: &ClusterClient, demand: &Demand) -> Result<usize> {
     let quotas = client.api.quotas();
     let reply = send!(
@@ -230,6 +232,7 @@ fn vcpu_demands(
     demands
 }
 
+/// Returns the cluster's demand on each vCPU quota, with the vCPUs that other workloads use.
 async fn vcpus(client: &ClusterClient, needs: &Needs) -> Result<Vec<Demand>> {
     let running = client
         .api
@@ -251,8 +254,8 @@ async fn vcpus(client: &ClusterClient, needs: &Needs) -> Result<Vec<Demand>> {
                 .as_deref()
                 .is_some_and(|name| tag(instance, "aws:eks:cluster-name") == Some(name))
     };
-    // Dedicated Hosts have quotas of their own, and a reservation may count against another
-    // account's.
+    // Dedicated Hosts have quotas of their own, and a capacity reservation may count against
+    // another account's quota.
     let is_exempt = |instance: &Instance| {
         instance.capacity_reservation_id.is_some()
             || instance

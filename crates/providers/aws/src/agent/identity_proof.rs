@@ -17,13 +17,15 @@ use windlass_spec::aws::CloudLocation;
 use crate::api::logging::send_signed;
 
 const BODY: &str = "Action=GetCallerIdentity&Version=2011-06-15";
-/// This header has the hash of the join message. The signature covers it, so a proof can't be
-/// reused for another cluster or other keys.
+/// The header that holds the *claim*: the hash of the message with which the machine asks to join.
+/// The signature covers it, so a proof can't be reused for another cluster or for other public
+/// keys.
 const CLAIM_HEADER: &str = "x-windlass-claim";
 /// Only these headers are taken from a proof. The verifier chooses the URL and the body, so that a
 /// machine can't make it send any other request.
 const SIGNATURE_HEADERS: [&str; 3] = ["authorization", "x-amz-date", "x-amz-security-token"];
 
+/// The signer of a proof, as STS reports it.
 pub(super) struct Caller {
     pub account: String,
     /// The role's id, a colon, and the name of the session, which EC2 sets to the instance's id.
@@ -45,6 +47,7 @@ fn sts_url(config: &SdkConfig) -> String {
     }
 }
 
+/// Returns the headers that the signer and the verifier must both put into the request.
 fn headers(message: &str) -> [(&'static str, String); 3] {
     let claim = hex::encode(Sha256::digest(message));
     [

@@ -29,13 +29,15 @@ use crate::tags;
 pub struct Machine {
     api: Api,
     cluster: ClusterId,
+    /// The id of the AWS account.
     account: String,
     /// The id of the instance's role, a colon, and the instance's id.
     user: String,
 }
 
 impl Machine {
-    /// `settings` is the part `cloud` of the machine's boot document.
+    /// Asks STS which instance this is. `settings` is the field `cloud` of the boot document, the
+    /// file that the instance's user data writes for the agent.
     pub async fn connect(cluster: &ClusterId, settings: &Value) -> Result<Self> {
         let api = Api::connect(settings.text_or_empty("region")).await;
         let caller = send!(api.sts().get_caller_identity())
@@ -48,6 +50,7 @@ impl Machine {
         })
     }
 
+    /// Returns the cluster's starting or running instance whose id is `name`.
     async fn instance(&self, name: &str) -> Result<Option<Instance>> {
         Ok(
             instances::list(&self.api, &self.cluster, Some(filter("instance-id", name)))
@@ -76,6 +79,7 @@ impl Machine {
         Ok(())
     }
 
+    /// Returns the EBS volume of an etcd member. `etcd` names the etcd cluster: `main` or `events`.
     async fn volume(&self, member: &str, etcd: &str) -> Result<Volume> {
         let request = self
             .api
@@ -108,6 +112,7 @@ impl Machine {
 
 #[async_trait]
 impl CloudMachine for Machine {
+    /// Returns the instance's id, which is also the machine's name.
     fn machine(&self) -> &str {
         self.user.rsplit(':').next().unwrap_or_default()
     }
@@ -169,6 +174,8 @@ impl CloudMachine for Machine {
         Ok(Ok(VerifiedMachine {
             group: group.into(),
             is_in_group: tag(&instance, AUTO_SCALING_GROUP_TAG) == Some(&name),
+            // This field tells apart machines that have had the same name. EC2 never reuses an
+            // instance id, so it stays empty.
             life: String::new(),
         }))
     }
@@ -274,6 +281,7 @@ impl CloudMachine for Machine {
             .iter()
             .find(|instance| instance.instance_id() == Some(self.machine()))
             .and_then(|instance| tag(instance, tags::RECORD));
+        // `kind` is `public` or `private`. An instance without the tag maintains no record.
         let [zone, name, kind] = record_tag
             .unwrap_or_default()
             .split(' ')
@@ -281,7 +289,8 @@ impl CloudMachine for Machine {
         else {
             return Ok(());
         };
-        // A control plane without a revision has not attached its disk yet.
+        // A control plane that lacks the tag with its node configuration's revision has not
+        // attached its etcd disk yet.
         let ready_control_planes = all
             .iter()
             .filter(|instance| tag(instance, tags::REVISION).is_some());

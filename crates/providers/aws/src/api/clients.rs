@@ -12,7 +12,8 @@ use tokio::sync::Mutex;
 
 use super::logging::LogCalls;
 
-/// Every client is built from this, so that no call escapes the log.
+/// Starts a client's config with the interceptor that logs each call. Every client is built from
+/// this, so that no call escapes the log.
 macro_rules! logged_config {
     ($sdk:ident, $config:expr) => {
         $sdk::config::Builder::from($config).interceptor(LogCalls)
@@ -28,6 +29,8 @@ macro_rules! on_demand {
     };
 }
 
+/// The clients of the AWS services in one region. Those that few commands call are built on demand,
+/// by the methods below.
 #[derive(Clone)]
 pub(crate) struct Api {
     pub config: SdkConfig,

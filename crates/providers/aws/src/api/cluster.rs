@@ -49,8 +49,8 @@ impl ClusterClient {
         }
     }
 
-    /// Filters by the cluster's name and not by its id, so that a conflict with another cluster of
-    /// this name is seen.
+    /// Returns an EC2 filter for the resources that are tagged with the cluster's name. It does not
+    /// use the cluster's id, so that a conflict with another cluster of this name is seen.
     pub fn name_filter(&self) -> Filter {
         tagged(tags::CLUSTER, self.cluster_name.as_str())
     }
@@ -66,8 +66,8 @@ impl ClusterClient {
     }
 }
 
-/// Connects at the first call, because the region and the cluster's id are in a lockfile that may
-/// not exist yet.
+/// Holds a [`ClusterClient`] that is created on first use, because the region and the cluster's id
+/// are in the lockfile, which a new cluster does not have yet.
 pub(crate) struct LazyClient {
     cluster_name: ClusterName,
     client: OnceCell<ClusterClient>,
@@ -96,7 +96,8 @@ impl LazyClient {
             ))
         };
         let client = self.client.get_or_try_init(connect).await?;
-        // The client would otherwise mistake one cluster's resources for the other's.
+        // A client serves one cluster id. With another lockfile, it would mistake one cluster's
+        // resources for the other's.
         ensure!(
             client.cluster_id == lock.id,
             "the client of cluster id {} can't be used for {}",

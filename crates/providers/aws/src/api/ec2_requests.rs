@@ -33,7 +33,9 @@ pub(crate) fn ec2_tags(all: &Value) -> Vec<Tag> {
         .collect()
 }
 
-/// Tags a resource in the call that creates it, so that it never exists without proof of its owner.
+/// Returns the tags of `want`, the desired properties, for the call that creates a resource of
+/// EC2's type `kind`. A resource that is tagged in that call never exists without proof of its
+/// owner.
 pub(crate) fn tags_for(kind: &str, want: &Value) -> TagSpecification {
     TagSpecification::builder()
         .resource_type(ResourceType::from(kind))
@@ -42,7 +44,8 @@ pub(crate) fn tags_for(kind: &str, want: &Value) -> TagSpecification {
 }
 
 impl Api {
-    /// Changes the tags of any EC2 resource from those of `have` to those of `want`.
+    /// Changes the tags of any EC2 resource from those in `have`, its observed properties, to those
+    /// in `want`, its desired ones.
     pub async fn retag(&self, want: &Value, have: &Value) -> Result<()> {
         let tags::Changes { to_set, to_remove } = tags::changes(want, have);
         if !to_remove.is_empty() {

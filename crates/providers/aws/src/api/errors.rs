@@ -88,7 +88,8 @@ const IN_USE_CODES: [&str; 8] = [
     "InProgress",
     "InUse",
     "IncorrectState",
-    // A target group serves one load balancer, and one that was deleted keeps it for a moment.
+    // A target group serves one load balancer, and a deleted load balancer keeps its target group
+    // for a moment.
     "TargetGroupAssociationLimit",
 ];
 
@@ -159,15 +160,15 @@ fn hint(error_kind: ErrorKind, code: &str, permission: &str) -> Option<String> {
 struct CallError {
     service: &'static str,
     action: &'static str,
-    /// This is absent if no reply came.
+    /// The reply's HTTP status, or `None` if no reply came.
     status: Option<u16>,
-    /// This is also absent if the reply can't be read.
+    /// AWS's error code, or `None` if no reply came or the reply can't be read.
     code: Option<String>,
     message: String,
     lacks_credentials: bool,
     error_kind: ErrorKind,
-    /// `message` with its hint, if it has one. It is then this error's source, which is where
-    /// `Explanation` finds hints.
+    /// `message` together with advice for the operator, if there is any. It serves as this error's
+    /// `source()`, which is where `Explanation` finds hints.
     hinted_message: Option<Hinted>,
 }
 

@@ -52,8 +52,9 @@ pub(crate) fn tag<'a>(instance: &'a Instance, key: &str) -> Option<&'a str> {
         .value()
 }
 
-/// Returns whether the instance is in an Auto Scaling group or is a surge node. An instance that
-/// somebody has detached from its group is neither.
+/// Returns whether the instance is in an Auto Scaling group or is a surge node, the extra worker
+/// that a rolling update launches outside the group. An instance that somebody has detached from
+/// its group is neither.
 pub(crate) fn is_in_group_or_surge(instance: &Instance) -> bool {
     tag(instance, AUTO_SCALING_GROUP_TAG).is_some() || tag(instance, tags::SURGE).is_some()
 }

@@ -45,6 +45,8 @@ pub(crate) fn elb_tags(all: &Value) -> Option<Vec<elb::Tag>> {
     )
 }
 
+/// Changes the tags of a load balancer or target group from those in `have`, its observed
+/// properties, to those in `want`, its desired ones.
 pub(crate) async fn retag(client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
     let tags::Changes { to_set, to_remove } = tags::changes(want, have);
     if !to_remove.is_empty() {

@@ -15,14 +15,14 @@ use aws_smithy_runtime_api::client::runtime_components::RuntimeComponents;
 use aws_smithy_types::config_bag::{ConfigBag, Storable, StoreReplace};
 use tokio::time::Instant;
 
-/// S3 uses the second, and every other service the first.
+/// The headers that hold a request's id. S3 uses the second, and every other service the first.
 const REQUEST_ID_HEADERS: [&str; 2] = ["x-amzn-requestid", "x-amz-request-id"];
 
 struct Call<'a> {
     service: &'a str,
     action: &'a str,
     has_succeeded: bool,
-    /// This is absent if no reply came.
+    /// The reply's HTTP status, or `None` if no reply came.
     status: Option<u16>,
     request_id: Option<&'a str>,
     attempts: u32,

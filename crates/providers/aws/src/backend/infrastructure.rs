@@ -1,4 +1,8 @@
 //! Plans and changes a cluster's resources, directly or through Terraform files.
+//!
+//! `inventory` returns the desired and the existing resources for an apply, and `observe` returns
+//! everything that a deletion of the cluster must remove. `execute` then carries out one step of
+//! either plan.
 
 use std::collections::BTreeSet;
 
@@ -27,6 +31,8 @@ use crate::resources::driver_of;
 use crate::{kms, lookups, tags, terraform};
 
 impl AwsProvider {
+    /// Returns the URLs at which machines reach the state store and the backups. Fails unless both
+    /// are in S3.
     async fn store_urls(&self, lock: &Lockfile) -> Result<StoreUrls> {
         let ProviderContext { name, store, .. } = &self.context;
         for url in [&store.to_string()].into_iter().chain(&lock.backup_store) {
@@ -51,6 +57,7 @@ impl AwsProvider {
         })
     }
 
+    /// Lists the cluster's resources and machines, and stores the resources' AWS ids in `client`.
     async fn resources_and_machines(&self, client: &ClusterClient) -> Result<Observation> {
         let (found, (instances, groups)) =
             tokio::try_join!(inventory::list(client), listing::with_groups(client))?;
@@ -68,7 +75,7 @@ impl AwsProvider {
 }
 
 /// Fails if the manifest gives the id of a subnet that Windlass has created. A subnet with an id
-/// counts as shared, so the plan would delete the cluster's own.
+/// counts as shared, so the plan would delete the subnet that Windlass has created.
 fn refuse_our_subnet_as_shared(aws: &Aws, resources: &[Observed]) -> Result<()> {
     let is_named_as_shared = |resource: &&Observed| {
         let id = resource.properties["id"].as_str();
@@ -90,6 +97,7 @@ fn refuse_our_subnet_as_shared(aws: &Aws, resources: &[Observed]) -> Result<()> 
 #[async_trait(?Send)]
 impl Infrastructure for AwsProvider {
     async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory> {
+        // `agent` is the checksum of the agent binary that new machines download.
         let InventoryRequest {
             cluster,
             lock,
@@ -153,6 +161,7 @@ impl Infrastructure for AwsProvider {
 
 #[async_trait(?Send)]
 impl PlanCheck for AwsProvider {
+    /// Fails if the plan updates a property that AWS can't change on an existing resource.
     async fn check_plan(&self, plan: &Plan) -> Result<()> {
         for step in plan
             .steps
@@ -183,6 +192,7 @@ impl PlanCheck for AwsProvider {
 }
 
 impl Disruptions for AwsProvider {
+    /// Returns the instance group whose machines AWS would replace by itself because of this step.
     /// Auto Scaling replaces instances to reach a new share of Spot instances, and to balance a new
     /// set of zones.
     fn group_disrupted_by(&self, step: &Step) -> Option<String> {
@@ -201,6 +211,8 @@ impl Disruptions for AwsProvider {
 #[async_trait(?Send)]
 impl TerraformExport for AwsProvider {
     async fn module(&self, request: TerraformRequest<'_>) -> Result<Module> {
+        // `agent` is the checksum of the agent binary. `proposal` is the document that Terraform
+        // writes into the state store to activate the new node configurations.
         let TerraformRequest {
             cluster,
             lock,

@@ -20,6 +20,7 @@ use crate::resources::driver::Found;
 use crate::resources::driver_of;
 
 impl AwsProvider {
+    /// Returns the cluster's launch templates, which are cached until a plan's step is applied.
     async fn launch_templates(&self, client: &ClusterClient) -> Result<Rc<[Found]>> {
         let mut known = self.launch_templates.lock().await;
         if let Some(templates) = &*known {
@@ -41,7 +42,8 @@ impl MachineSet for AwsProvider {
             listing::with_groups(client),
             writers
         )?;
-        // An instance writes its report under its role's id, a colon and its own id.
+        // Each agent writes a health report into the state store. Its name as a writer is the IAM
+        // role's id, a colon and the instance's id.
         let writer = |name: &str| {
             writers
                 .iter()

@@ -31,10 +31,11 @@ pub(super) struct AwsProvider {
     /// A rolling update lists the machines again and again, so the templates are cached until the
     /// next step of a plan is applied.
     pub launch_templates: Mutex<Option<Rc<[Found]>>>,
-    /// This is set once the client knows the id of each resource.
+    /// This is set once the resources have been listed, so that `client` knows the AWS id of each.
     pub is_observed: OnceCell<()>,
 }
 
+/// Returns the AWS part of the resolved manifest.
 pub(super) fn settings(cluster: &Cluster) -> Result<&Aws> {
     cluster.aws().context("the cluster is not on AWS")
 }
@@ -52,6 +53,8 @@ impl AwsProvider {
 
 #[async_trait(?Send)]
 impl ApiAccess for AwsProvider {
+    /// Returns where clients with a client certificate reach the API. The host is empty if the API
+    /// has no DNS name, and `find_host` then supplies the load balancer's.
     fn endpoint(&self, cluster: &Cluster, _: Option<&Lockfile>) -> Result<ApiEndpoint> {
         let aws = settings(cluster)?;
         let terminates_tls = aws
@@ -127,7 +130,9 @@ impl PersistentDisks for AwsProvider {
 
 #[async_trait(?Send)]
 impl OwnershipRecorder for AwsProvider {
-    /// The volumes need no tag, because the EBS CSI driver has given each the cluster's id.
+    /// Tags the load balancers and other resources of the cluster's controllers with the cluster's
+    /// id, before a deletion starts. The volumes need no tag, because the EBS CSI driver has given
+    /// each the cluster's id.
     async fn record_ownership(&self, lock: &Lockfile, plan: &Plan, _: &[Volume]) -> Result<()> {
         controller_resources::tag_with_cluster_id(self.client.get(lock).await?, plan).await
     }

@@ -37,7 +37,8 @@ pub(crate) struct Network<'a> {
     pub dedicated_subnets: HashSet<String>,
 }
 
-/// Returns the ids of the resources of these kinds that are ours.
+/// Returns the ids of the cluster's own resources of these kinds. Other people's resources have the
+/// condition `Foreign`.
 fn ids_of(resources: &[Observed], kinds: &[Kind]) -> Vec<ResourceId> {
     let ours = resources.iter().filter(|resource| {
         resource.condition == Condition::Sound && is_one_of(resource.id.kind, kinds)
@@ -99,6 +100,7 @@ pub(crate) async fn find(
             }),
         }
     }
+    // An observed resource's `needs` are the resources that may be deleted only after it.
     let parts = ids_of(&found.resources, &[Kind::SecurityGroup, Kind::TargetGroup]);
     for load_balancer in found.resources.iter_mut().filter(|resource| {
         is_one_of(
@@ -144,8 +146,8 @@ pub(crate) async fn add(client: &ClusterClient, observation: &mut Observation) -
     for resource in resources.iter_mut() {
         match Kind::of(&resource.id) {
             Some(Kind::AutoScalingGroup) => resource.needs.extend(ids_of(&found.resources, &KINDS)),
-            // The cloud controller adds rules to our security groups that refer to its own, so ours
-            // must be deleted first.
+            // The cloud controller adds rules to our security groups that refer to the security
+            // groups that it has created, so ours must be deleted first.
             Some(Kind::SecurityGroup) => resource
                 .needs
                 .extend(ids_of(&found.resources, &[Kind::SecurityGroup])),

@@ -5,6 +5,10 @@
 //! load balancer controller also adds the cluster's id. The cloud controller has no setting for
 //! that, so its resources need other evidence: the instances that they send traffic to, or the
 //! network that they are in.
+//!
+//! A *candidate* is any such resource in the cluster's VPC. A load balancer's *parts* are its
+//! target groups and security groups. The tag `tags::ID` holds the cluster's id on what Windlass
+//! itself creates, and the tag `MADE_BY` holds it on what controllers create.
 
 use std::collections::HashSet;
 
@@ -20,10 +24,14 @@ use crate::tags;
 pub(super) struct Evidence {
     /// The name that the cluster's controllers put into tags.
     pub name: String,
+    /// The cluster's unique id.
     pub id: String,
+    /// Whether the VPC was created for this cluster, as opposed to being shared.
     pub owns_vpc: bool,
+    /// The ids of the subnets that were created for this cluster.
     pub our_subnets: HashSet<String>,
     pub our_instances: HashSet<String>,
+    /// The ids of the VPC's instances that are not this cluster's.
     pub other_instances: HashSet<String>,
     /// Whether one of `other_instances` is tagged with the cluster's name.
     pub has_instance_with_same_cluster_name: bool,
@@ -71,7 +79,9 @@ impl Evidence {
         verdicts
     }
 
-    /// `is_part_of_ours` says that load balancers use the candidate, and that all of them are ours.
+    /// Judges one candidate: by the cluster id in its tags, or else by the instances that it sends
+    /// traffic to, or else by its network. `is_part_of_ours` says that load balancers use the
+    /// candidate, and that all of them are ours.
     fn verdict(&self, candidate: &Candidate, all: &[Candidate], is_part_of_ours: bool) -> Verdict {
         match candidate.tags[MADE_BY].as_str() {
             Some(id) if id == self.id => return Ok(()),
@@ -115,8 +125,8 @@ impl Evidence {
         }
     }
 
-    /// Returns whether another cluster with our name uses the VPC. It may use our network as a
-    /// shared one, and being in that network then proves nothing.
+    /// Returns whether another cluster with our name uses the VPC. That cluster may use our network
+    /// as a shared one, and a resource's being in the network then proves nothing.
     fn has_cluster_with_same_name(&self, all: &[Candidate]) -> bool {
         let has_other_id = |tags: &Value| {
             [tags::ID, MADE_BY]

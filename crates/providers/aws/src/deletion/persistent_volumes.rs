@@ -36,6 +36,7 @@ async fn describe(client: &ClusterClient, filters: Vec<Filter>) -> Result<BTreeM
         .collect())
 }
 
+/// Returns the PersistentVolumeClaim that a volume's tags name, as `namespace/name`.
 fn claim(tags: &Value) -> Option<String> {
     Some(format!(
         "{}/{}",
@@ -45,11 +46,11 @@ fn claim(tags: &Value) -> Option<String> {
 }
 
 /// Lists the volumes that are tagged with the cluster's id or only with `cluster_name`, and those
-/// that its PersistentVolumes name in `in_api`.
+/// in `in_api`, which were read from the cluster's PersistentVolumes.
 ///
 /// A volume of `in_api` is proven to be the cluster's if the cluster's driver has provisioned it.
 /// The PersistentVolume may have been copied from another cluster, so the volume's tags must not
-/// name another.
+/// name another cluster.
 pub(crate) async fn list(
     client: &ClusterClient,
     cluster_name: &str,

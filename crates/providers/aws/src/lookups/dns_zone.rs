@@ -6,11 +6,13 @@ use windlass_spec::aws::DnsZone;
 
 use crate::api::cluster::{ClusterClient, HostedZone};
 
+/// Returns whether the manifest names the zone by its Route 53 id instead of by a domain.
 pub(crate) fn is_zone_id(zone: &DnsZone) -> bool {
     !zone.name.contains('.') && zone.name.starts_with('Z')
 }
 
-/// Returns `None` for a cluster without DNS records. The zone is looked up once for each command.
+/// Returns the cluster's zone, or `None` for a cluster without DNS records. The zone is looked up
+/// once for each command.
 pub(crate) async fn hosted_zone(client: &ClusterClient) -> Result<Option<&HostedZone>> {
     let Some(wanted) = &client.location.dns else {
         return Ok(None);

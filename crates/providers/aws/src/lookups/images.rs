@@ -58,8 +58,8 @@ impl<'a> Image<'a> {
         }
     }
 
-    /// Replaces the owner with the publisher's account in this partition. The catalog and `OWNERS`
-    /// name the accounts of the commercial partition.
+    /// Replaces the owner with the publisher's account in this partition. Windlass's catalog of
+    /// default images and `OWNERS` name the accounts of the commercial partition.
     pub fn in_partition(self, partition: &str) -> Self {
         match (self, partition) {
             (Self::Named(CANONICAL, name), "aws-cn") => Self::Named("837727238323", name),

@@ -11,6 +11,8 @@ use windlass_spec::aws::Aws;
 use crate::api::cluster::ClusterClient;
 use crate::model::Lookups;
 
+/// Returns the account's id, the images, the shared VPC's internet gateway and the DNS zone, which
+/// the model needs before it can describe the cluster's resources.
 pub(crate) async fn look_up(client: &ClusterClient, aws: &Aws) -> Result<Lookups> {
     let (account, images, gateway, zone) = tokio::try_join!(
         client.api.account(),

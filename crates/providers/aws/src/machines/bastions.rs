@@ -88,6 +88,8 @@ async fn target_health(
     }
 }
 
+/// Returns what is wrong with a bastion, if anything. `health` is `None` if the target group does
+/// not list the bastion.
 fn problem(health: Option<&TargetHealth>) -> Option<BastionProblem> {
     let Some(health) = health else {
         return Some(BastionProblem::NotRegistered);

@@ -37,6 +37,7 @@ pub(crate) fn settings(instance: &Instance) -> Value {
     )
 }
 
+/// Returns what each instance group's new instances would be launched with, by the group's name.
 pub(crate) fn templates_by_group(found: &[Found]) -> HashMap<&str, Value> {
     let templates = found
         .iter()
@@ -72,8 +73,9 @@ pub(crate) fn is_terminating(member: &Member) -> bool {
     )
 }
 
-/// An instance that is terminating, being detached or on standby does not count, although it may
-/// run for hours.
+/// Returns whether Auto Scaling counts the instance toward its group's desired capacity. An
+/// instance that is terminating, being detached or on standby does not count, although it may run
+/// for hours.
 fn counts_toward_capacity(member: &Member) -> bool {
     matches!(
         member.lifecycle_state(),
@@ -104,9 +106,9 @@ pub(crate) fn active<'a>(group: &AutoScalingGroup, instances: &'a [Instance]) ->
     instances.iter().filter(is_active).collect()
 }
 
-/// Returns the cluster's control planes and workers, without their reports. An instance that a
-/// lifecycle hook holds in `Terminating:Wait` is included, because it still runs its pods and has
-/// its volumes attached.
+/// Returns the cluster's control planes and workers, without their agents' health reports. `found`
+/// must include the launch templates. An instance that a lifecycle hook holds in `Terminating:Wait`
+/// is included, because it still runs its pods and has its volumes attached.
 pub(crate) fn machines(
     instances: &[Instance],
     groups: &[AutoScalingGroup],
@@ -176,6 +178,7 @@ pub(crate) async fn with_groups(
     Ok((instances, groups))
 }
 
+/// Returns the Auto Scaling group of the instance group `name`.
 pub(super) fn group_named<'a>(
     groups: &'a [AutoScalingGroup],
     name: &str,

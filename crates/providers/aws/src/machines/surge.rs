@@ -1,4 +1,5 @@
-//! Surge nodes, which a rolling update launches beside a group before it drains one of its nodes.
+//! Surge nodes: extra workers that a rolling update launches outside a group's Auto Scaling group
+//! before it drains a node, so that the cluster loses no capacity.
 
 use std::time::Duration;
 
@@ -22,8 +23,8 @@ use crate::tags;
 /// How long EC2 may take to list an instance that it has launched.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Lists the cluster's surge nodes, including stopped ones. No Auto Scaling group has them, so none
-/// terminates them.
+/// Lists the cluster's surge nodes, including stopped ones. They are in no Auto Scaling group, so
+/// deleting the groups does not terminate them.
 pub(crate) async fn surge_nodes(client: &ClusterClient) -> Result<Vec<windlass_spec::Instance>> {
     let filters = vec![
         tagged(tags::ID, client.cluster_id.as_str()),

@@ -27,8 +27,8 @@ const TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// has powered off.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 
-/// Terminates an instance, and returns once it can never start again. Its group launches a
-/// replacement, unless `shrinks_group` is set.
+/// Terminates an instance, and returns once it can never start again. `name` is the instance's id.
+/// Its group launches a replacement, unless `shrinks_group` is set.
 pub(crate) async fn terminate(
     client: &ClusterClient,
     name: &str,
@@ -136,8 +136,10 @@ struct Termination<'a> {
     client: &'a ClusterClient,
     name: &'a str,
     shrinks_group: bool,
-    /// A second request could lower the group's desired capacity twice.
+    /// Whether AWS has accepted the request to terminate the instance. A second request could lower
+    /// the group's desired capacity twice.
     is_requested: bool,
+    /// Whether Windlass has released the instance from its lifecycle hook, `DRAIN_HOOK`.
     has_completed_hook: bool,
 }
 
@@ -193,12 +195,14 @@ impl Termination<'_> {
         })
     }
 
+    /// Asks AWS to terminate the instance, unless AWS has accepted that already. `group` is the
+    /// name of the Auto Scaling group, or `None` for a surge node, which is in no group.
     async fn request(&mut self, group: Option<&str>) -> Result<Wait> {
         if !self.is_requested {
             match self.send_request(group).await {
                 Ok(()) => self.is_requested = true,
                 // Auto Scaling refuses while it is busy with the instance, and may not know a new
-                // one yet.
+                // instance yet.
                 Err(error)
                     if matches!(
                         error_kind(&error),

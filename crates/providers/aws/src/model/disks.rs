@@ -60,6 +60,7 @@ struct VolumeSettings {
     iops: Value,
     throughput: Value,
     encrypted: Value,
+    /// The KMS key that encrypts the volume.
     key: Value,
 }
 
@@ -109,9 +110,11 @@ pub(super) fn block_device_mappings(group: &MachineGroup) -> Vec<Value> {
     let default_root_gib = match group.role {
         Some(Role::ControlPlane) => 64,
         Some(Role::Node) => 128,
+        // A group without a role is a group of bastions.
         None => 32,
     };
     let root = VolumeSettings::read(&group.spec, &ROOT_VOLUME, default_root_gib);
+    // The root volume is always deleted with its instance.
     mappings.push(root.block_device_mapping(ROOT_DEVICE_PLACEHOLDER, true));
     mappings
 }

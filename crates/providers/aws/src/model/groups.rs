@@ -23,6 +23,7 @@ fn group_tags(group: &MachineGroup) -> Value {
     all
 }
 
+/// Returns the group's `mixedInstancesPolicy` with its defaults filled in, if it has one.
 fn mixed_instances_policy(group: &MachineGroup) -> Option<Value> {
     let policy = &group.spec["mixedInstancesPolicy"];
     if policy.is_null() {
@@ -36,7 +37,7 @@ fn mixed_instances_policy(group: &MachineGroup) -> Option<Value> {
     };
     let strategy = value_or(&policy["spotAllocationStrategy"], default_strategy);
     let default_on_demand_percentage = if max_price.is_null() { 100 } else { 0 };
-    // The order of the types matters, and a list would be sorted, so they are one string.
+    // The order of the types matters, and `normalize` would sort a list, so they are one string.
     let mut types = policy.texts("instances").join(" ");
     if types.is_empty() {
         types.clone_from(&group.machine_type);
@@ -71,6 +72,8 @@ impl Model<'_> {
         let etcd_disks = self.add_etcd_disks(group);
 
         let properties = self.launch_template(group, &name, &group_tags, key_pair)?;
+        // A resource's `needs` must exist before it. `self.needs`, further down, is something else:
+        // what the cluster's addons require of AWS.
         let mut needs = Vec::from_iter(self.instance_profile(group).resource);
         needs.extend(self.ids(&[Kind::KeyPair]));
         let purpose = format!("the launch settings of group {}", group.name);
@@ -89,7 +92,8 @@ impl Model<'_> {
             json!({ "name": name, "tags": merged(&addon_tags, group_tags) }),
         );
         // A machine that starts before its disks or its security group rules exist has to wait for
-        // them, and one that starts before its DNS record is claimed can't write to it.
+        // them, and one that starts before Windlass has reserved the API's DNS record can't write
+        // to that record.
         let needs = [
             etcd_disks,
             self.ids(&[Kind::SecurityGroupRule, Kind::DnsRecord]),
@@ -148,8 +152,8 @@ impl Model<'_> {
             self.target_groups_of(group.role),
         ]
         .concat();
-        // The termination handler runs on the control planes, so a control plane that waited for
-        // it might wait for itself.
+        // The node termination handler runs on the control planes, so a control plane that waited
+        // for it might wait for itself.
         let waits_for_drain = self.needs.queue.is_some() && group.role == Some(Role::Node);
         json!({
             "min_size": group.size,

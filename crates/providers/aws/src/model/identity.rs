@@ -1,4 +1,7 @@
 //! The IAM roles of machines and of service accounts, and the OIDC provider that the latter need.
+//!
+//! A parameter `role: Option<Role>` is a machine's role in the cluster and not an IAM role. `None`
+//! stands for bastions.
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
@@ -19,7 +22,8 @@ const AUDIENCE: &str = "amazonaws.com";
 /// The instance profile of a group's machines.
 pub(super) struct InstanceProfile {
     pub name: String,
-    /// This is absent if the manifest names a profile that exists.
+    /// The profile's id in plans, or `None` if the manifest names an existing profile, which
+    /// Windlass does not manage.
     pub resource: Option<ResourceId>,
 }
 
@@ -119,7 +123,7 @@ impl Model<'_> {
         Ok(())
     }
 
-    /// Adds the IAM role and instance profile of the machines of a role. They also get the
+    /// Adds the IAM role and instance profile of the machines of a role. The machines also get the
     /// permissions of each addon that has no IAM role of its own.
     fn add_machine_role(&mut self, role: Option<Role>, addons: &[Addon]) -> Result<()> {
         let keys = role_names(role);
@@ -200,6 +204,9 @@ impl Model<'_> {
         )
     }
 
+    /// Adds an IAM role. `trust` is the statement that says who may assume it, `policies` has the
+    /// inline policies by name, and `attached` has the ARNs of managed policies. `needs` is a
+    /// resource that must exist first.
     fn add_role(
         &mut self,
         name: &str,

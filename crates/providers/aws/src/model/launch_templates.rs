@@ -75,8 +75,8 @@ impl Model<'_> {
     /// Returns the hash of the settings that only a new machine can get. A machine with another
     /// hash in its tags needs replacing.
     ///
-    /// The hash covers neither the agent nor anything that was looked up in AWS. Otherwise a new
-    /// Windlass version, or a switch to or from Terraform, would replace every machine.
+    /// The hash covers neither the agent binary nor anything that was looked up in AWS. Otherwise a
+    /// new Windlass version, or a switch to or from Terraform, would replace every machine.
     fn settings_hash(&self, group: &MachineGroup, properties: &Value) -> Revision {
         let mut settings = properties.clone();
         // The first word of this tag is the zone's id, which was looked up.

@@ -12,7 +12,8 @@ const MAX_TAGS: usize = 50;
 const LONGEST_KEY: usize = 128;
 const LONGEST_VALUE: usize = 256;
 const LONGEST_TEMPLATE_NAME: usize = 128;
-/// EC2 and Auto Scaling take any character in a tag. IAM and Elastic Load Balancing don't.
+/// The kinds whose tags may hold only letters, digits, spaces and `PUNCTUATION`. EC2 and Auto
+/// Scaling take any character in a tag. IAM and Elastic Load Balancing don't.
 const WITH_STRICT_TAGS: [Kind; 5] = [
     Kind::Role,
     Kind::InstanceProfile,
@@ -28,6 +29,7 @@ fn is_allowed(character: char) -> bool {
         || PUNCTUATION.contains(character)
 }
 
+/// Fails if the resource has too many tags, or a tag or a name that AWS would reject.
 pub(super) fn check(resource: &Desired) -> Result<()> {
     let Desired { id, properties, .. } = resource;
     for property in ["tags", "instance_tags", "volume_tags"] {

@@ -76,7 +76,8 @@ impl Model<'_> {
         }
     }
 
-    /// Returns the load balancer's id, or `None` if the API has no load balancer.
+    /// Adds the API's load balancer and its listeners. Returns its id, or `None` if the API has no
+    /// load balancer.
     fn add_api_load_balancer(&mut self) -> Option<ResourceId> {
         let settings = self.aws.load_balancer.as_ref()?;
         let section = self.api_section().clone();
@@ -232,8 +233,9 @@ impl Model<'_> {
         });
     }
 
-    /// Without a load balancer, the record's name is only claimed, and the control planes' agents
-    /// write their addresses into it.
+    /// Adds a DNS record that points to `load_balancer`. Without a load balancer, Windlass only
+    /// reserves the name with a TXT record, and the control planes' agents write their addresses
+    /// under that name.
     fn add_dns_record(&mut self, name: &str, load_balancer: Option<ResourceId>, purpose: &str) {
         let target = load_balancer.map(|id| reference(format!("{id}#dns_name")));
         self.add_untagged(
@@ -243,7 +245,8 @@ impl Model<'_> {
         );
     }
 
-    /// Returns references to the target groups that the machines of a role are registered with.
+    /// Returns references to the target groups that the machines of a role are registered with. The
+    /// role `None` stands for bastions.
     pub(super) fn target_groups_of(&self, role: Option<Role>) -> Vec<String> {
         let serves = match role {
             Some(Role::ControlPlane) => LoadBalancerFor::Api,

@@ -37,6 +37,7 @@ pub(crate) use security_groups::CERTIFICATES_PORT;
 /// data source.
 #[derive(Default)]
 pub(crate) struct Lookups {
+    /// The id of the AWS account.
     pub account: String,
     /// Each image, by the name that the manifest gives it.
     pub images: BTreeMap<String, Ami>,
@@ -56,11 +57,18 @@ pub(crate) struct Ami {
 pub(crate) struct StoreUrls {
     /// The region of the state's bucket, which may differ from the cluster's.
     pub region: String,
+    /// The cluster's prefix in the state store.
     pub state: String,
+    /// The part of the state that every node may read, with the CA certificates and the control
+    /// planes' addresses.
     pub discovery: String,
+    /// Where the control planes read their copy of the cluster's keys.
     pub keys: String,
+    /// Where the agents write their health reports.
     pub reports: String,
+    /// Where the agents upload logs for `windlass toolbox dump`, and the output of `windlass exec`.
     pub dumps: String,
+    /// Where the control planes store etcd's backups.
     pub backups: String,
 }
 
@@ -194,8 +202,8 @@ impl Model<'_> {
         self.add_untagged(id, properties, purpose)
     }
 
-    /// Adds a resource as it is. If one with the same id was added before, that one is returned
-    /// instead.
+    /// Adds a resource without the cluster's tags. If one with the same id was added before, that
+    /// one is returned instead.
     fn add_untagged(&mut self, id: ResourceId, properties: Value, purpose: &str) -> &mut Desired {
         let index = self
             .resources

@@ -126,8 +126,8 @@ impl Model<'_> {
         drop_nulls(&mut added.properties);
     }
 
-    /// Returns a reference to the subnet's route table, or `None` if the operator routes the
-    /// subnet.
+    /// Adds the subnet's route table and returns a reference to it, or `None` if the operator
+    /// routes the subnet.
     fn add_route_table(&mut self, subnet: &Subnet) -> Option<String> {
         let default_target = match (subnet.kind, subnet.egress.as_deref()) {
             (_, Some("External")) => return None,
@@ -164,8 +164,9 @@ impl Model<'_> {
         Some(reference_to(Kind::RouteTable, &name))
     }
 
-    /// Returns a reference to a NAT gateway. There is one for each zone, or for each Elastic IP
-    /// that the manifest names.
+    /// Adds a NAT gateway and returns a reference to it, or `None` if the zone has no public subnet
+    /// to put it in. There is one gateway for each zone, or for each Elastic IP that the manifest
+    /// names.
     fn add_nat_gateway(&mut self, zone: &str, elastic_ip: Option<&str>) -> Option<String> {
         let public = self
             .aws

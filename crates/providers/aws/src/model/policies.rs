@@ -12,6 +12,7 @@ use crate::tags;
 const REGISTRY_ACTIONS: &str = "ecr:GetAuthorizationToken ecr:BatchCheckLayerAvailability ecr:GetDownloadUrlForLayer \
          ecr:BatchGetImage";
 
+/// Returns a statement that allows `actions`, which are separated by spaces.
 fn allow(actions: &str, resources: impl serde::Serialize) -> Value {
     json!({
         "Effect": "Allow",
@@ -33,8 +34,8 @@ impl Model<'_> {
     /// The statements with this condition name no key. A bucket's key and the account's default key
     /// for EBS are not in the manifest, and IAM does not match a key by the ARN of its alias.
     fn via_service(&self, service: &str, region: &str) -> Value {
-        // KMS documents the first suffix for every partition. The partition's own is allowed as
-        // well.
+        // KMS documents the suffix `amazonaws.com` for every partition. The partition's own DNS
+        // suffix is allowed as well.
         let suffixes = ["amazonaws.com", self.aws.location.partition().1];
         json!({
             "StringLike": {
@@ -94,6 +95,8 @@ impl Model<'_> {
         let urls = self.urls;
         let is_ours =
             json!({ "StringEquals": { format!("aws:ResourceTag/{}", tags::ID): self.lock.id } });
+        // These paths of the state hold etcd's records, the record of each node that has joined
+        // (`admissions`), the control planes' addresses, and uploaded logs.
         let writable = [
             "etcd/*",
             "private/admissions/*",
@@ -157,8 +160,8 @@ impl Model<'_> {
         statements
     }
 
-    /// Returns one statement for each pair of resource and condition, so that the policy stays
-    /// within IAM's size limit.
+    /// Turns the addons' permissions into statements. There is one for each pair of resource and
+    /// condition, so that the policy stays within IAM's size limit.
     pub(super) fn addon_statements<'a>(
         &self,
         permissions: impl Iterator<Item = &'a Permission>,

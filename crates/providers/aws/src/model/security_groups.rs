@@ -1,4 +1,6 @@
 //! The security groups of machines and load balancers, and their ingress rules.
+//!
+//! A role of `None` stands for bastions.
 
 use std::collections::BTreeSet;
 
@@ -25,7 +27,8 @@ const ALL_BUT_ETCD: [&str; 6] = [
     "icmp",
     "ip/4",
 ];
-/// Client certificates work on this port if the load balancer terminates TLS on the usual one.
+/// The second port of an API load balancer that terminates TLS on `PUBLIC_PORT`. It passes TLS
+/// through to the API servers, so that client certificates still work.
 pub(crate) const CERTIFICATES_PORT: u16 = 8443;
 
 impl Model<'_> {
@@ -37,6 +40,7 @@ impl Model<'_> {
             .unwrap_or(reference_to(Kind::SecurityGroup, plural(group.role)))
     }
 
+    /// Adds a security group, and returns a reference that stands for its id.
     pub(super) fn add_security_group(&mut self, name: &str) -> String {
         let properties = json!({ "name": self.named(name), "vpc_id": self.vpc() });
         self.add(
@@ -120,6 +124,7 @@ impl Model<'_> {
             "control planes reach every node",
         );
         self.allow(&nodes, &nodes, &["all"], "workers reach each other");
+        // `self.needs` is what the cluster's addons, including the pod network's, require.
         let ports = self.needs.ports.clone();
         let has_vpc_pods = network.provider == PodNetwork::AmazonVpc
             || self.spec["networking"]["cilium"]["ipam"] == "eni";

@@ -9,6 +9,7 @@ use crate::kind::Kind;
 use crate::properties::normalize_policy;
 
 impl Model<'_> {
+    /// Adds the queue and its rules, if an addon needs the queue.
     pub(super) fn add_termination_events(&mut self) {
         let Some(queue) = self.needs.queue.clone() else {
             return;

@@ -91,7 +91,8 @@ impl Model<'_> {
         Ok(Some(BASE64_STANDARD.encode(bytes)))
     }
 
-    /// Returns the document that tells a new machine's agent which cluster it belongs to.
+    /// Returns the boot document, which tells a new machine's agent which cluster it belongs to,
+    /// where to read about that cluster, and where to report.
     pub(super) fn boot(&self, group: &MachineGroup) -> Boot {
         let urls = self.urls;
         let identity = match self.etcd_member(group) {
@@ -107,6 +108,7 @@ impl Model<'_> {
         Boot {
             in_place: None,
             cluster_id: self.lock.id.clone(),
+            // EC2 chooses the name, which is the instance's id.
             name: String::new(),
             discovery: urls.discovery.clone(),
             reports: urls.reports.clone(),
@@ -124,6 +126,8 @@ impl Model<'_> {
             .filter(|_| group.role == Some(Role::ControlPlane))
     }
 
+    /// Returns the shell script that mounts the group's volumes, and downloads and starts the
+    /// agent. It is `None` for bastions without volumes to mount.
     fn script(&self, group: &MachineGroup) -> Result<Option<String>> {
         let mounts: String = group
             .spec
@@ -140,6 +144,8 @@ impl Model<'_> {
                 Some(script)
             });
         }
+        // The agent binary comes from a URL if one is set for this architecture. Otherwise it comes
+        // from the state bucket, where it is stored under its checksum, `self.agent`.
         let (download, checksum) = match self.aws.agents.get(&group.architecture) {
             Some(pinned) => (
                 format!("from_url {}", shell_quote(&pinned.url)),

@@ -13,9 +13,10 @@ use crate::resources::driver::Conflict;
 use crate::resources::driver_for;
 use crate::tags;
 
-/// Checks each desired resource that was not observed. If a foreign resource has its name, that one
-/// is added to `resources`, so that the plan fails. If a foreign resource is equivalent, the
-/// desired one is removed.
+/// Looks for a conflict with each desired resource that is not among the observed `resources`. If a
+/// foreign resource (one without this cluster's id) has the desired name, the foreign resource is
+/// added to `resources`, so that the plan fails. If a foreign resource does the same job, the
+/// desired resource is removed from `desired`.
 pub(crate) async fn review(
     client: &ClusterClient,
     desired: &mut Vec<Desired>,

@@ -30,6 +30,7 @@ const MAX_LOST_REPLIES: u32 = 5;
 /// give it at least 16 seconds to be listed.
 const MAX_CONFLICTS: u32 = 8;
 
+/// Carries out one step. A replacement deletes the old resource before it creates the new one.
 pub(crate) async fn execute(client: &ClusterClient, step: &Step) -> Result<()> {
     if step.action == Action::Delete {
         let (to_delete, _) = inventory::resolved(client, &step.properties);
@@ -56,7 +57,8 @@ pub(crate) async fn execute(client: &ClusterClient, step: &Step) -> Result<()> {
     until_consistent(client, step, None).await
 }
 
-/// Deletes `to_delete` if it is given, and otherwise creates or updates the step's resource.
+/// Deletes `to_delete` if it is given, and otherwise creates or updates the step's resource. It
+/// retries each error that may pass by itself, within the limits above.
 async fn until_consistent(
     client: &ClusterClient,
     step: &Step,
@@ -76,7 +78,7 @@ async fn until_consistent(
             ErrorKind::NotFound if to_delete.is_some() => return Ok(()),
             ErrorKind::NotFound | ErrorKind::Throttled
                 if poller.elapsed() < PROPAGATION_TIMEOUT => {}
-            // An attempt whose reply was lost may have created it.
+            // An attempt whose reply was lost may have created the resource.
             ErrorKind::Exists => {
                 if !conflicts.wait(&error).await {
                     return Err(error);
@@ -84,7 +86,8 @@ async fn until_consistent(
                 observe_again(client, &step.resource).await?;
                 continue;
             }
-            // Another attempt would create a duplicate, so the first gets time to be listed.
+            // Another attempt would create a duplicate, so the resource of the first attempt gets
+            // time to be listed.
             ErrorKind::MaybeApplied if lost_replies < MAX_LOST_REPLIES => {
                 lost_replies += 1;
                 await_listing(client, &step.resource).await?;
@@ -110,6 +113,8 @@ async fn until_consistent(
     }
 }
 
+/// Creates the step's resource unless `client` already knows it, and then updates it, because the
+/// call that creates a resource can't always set every property.
 async fn create_or_update(client: &ClusterClient, step: &Step) -> Result<()> {
     let id = &step.resource;
     let driver = driver_for(id)?;

@@ -1,5 +1,9 @@
 //! Turns what the drivers have found into the observed resources that a plan compares. It decides
 //! which resources are ours, and replaces AWS's ids with references.
+//!
+//! A driver lists and changes one kind of resource. A resource is *ours* if it is tagged with this
+//! cluster's id. A *reference*, such as `«vpc NAME»`, stands for an id that AWS chooses, so that
+//! desired and observed properties can be compared.
 
 use std::collections::{HashMap, HashSet};
 
@@ -52,6 +56,7 @@ pub(crate) fn resolved(client: &ClusterClient, properties: &Value) -> (Value, bo
             match known.get(identity).and_then(|resource| resource.text(key)) {
                 Some(id) => *text = id,
                 None => {
+                    // Text in these brackets that starts with no kind is not a reference.
                     is_resolved &= !Kind::ALL
                         .iter()
                         .any(|kind| identity.starts_with(kind.as_str()))
@@ -62,7 +67,7 @@ pub(crate) fn resolved(client: &ClusterClient, properties: &Value) -> (Value, bo
     (properties, is_resolved)
 }
 
-/// Lists every kind at once.
+/// Lists the resources of all kinds concurrently.
 pub(crate) async fn list(client: &ClusterClient) -> Result<Vec<Found>> {
     Ok(try_join_all(
         Kind::ALL.map(|kind| relist(async move || driver_of(kind).observe(client).await)),
@@ -129,6 +134,7 @@ pub(crate) fn observed(client: &ClusterClient, mut found: Vec<Found>) -> Result<
                     format!("delete the volume that lacks the tag {}", tags::FORMATTED)
                 )
             );
+            // A duplicate gets a name that no desired resource has, so the plan deletes it.
             id.name = format!("{name} ({aws_id})");
         }
         if driver_of(kind).is_referred_to() {
@@ -151,7 +157,7 @@ pub(crate) fn observed(client: &ClusterClient, mut found: Vec<Found>) -> Result<
         replace_ids_with_references(&mut resource.properties, &by_aws_id);
         normalize(&mut resource.properties);
         add_dependencies(resource, &ids);
-        // The deletion of an instance group finds its resources by this.
+        // The deletion of an instance group finds the group's resources by this name.
         if let Some(group) = resource.properties["tags"].text(tags::GROUP) {
             resource.set_group(&group);
         }

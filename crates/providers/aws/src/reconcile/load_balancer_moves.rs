@@ -12,7 +12,8 @@ use crate::names::LoadBalancerFor;
 use crate::properties::Properties;
 
 /// Marks the bastions' load balancer for replacement if it must move. For the API's load balancer
-/// this fails instead, because kubeconfigs have its DNS name, which a replacement would change.
+/// this fails instead, because kubeconfigs hold that load balancer's DNS name, which a replacement
+/// would change.
 pub(crate) fn review(
     subnets: &[Subnet],
     desired: &[Desired],

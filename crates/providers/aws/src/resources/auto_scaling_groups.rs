@@ -1,5 +1,7 @@
 //! Auto Scaling groups. No call here sets a desired capacity, so the cluster autoscaler's choice
 //! stays.
+//!
+//! `want` holds a group's desired properties as JSON, and `have` its observed ones.
 
 use std::time::Duration;
 
@@ -26,6 +28,7 @@ use crate::tags;
 /// handler has drained it.
 pub(crate) const DRAIN_HOOK: &str = "windlass-drain";
 const TERMINATING: &str = "autoscaling:EC2_INSTANCE_TERMINATING";
+/// How long [`DRAIN_HOOK`] holds an instance at most.
 const HOOK_SECONDS: i32 = 300;
 /// The most load balancers or target groups that one call can attach or detach.
 const MAX_PER_CALL: usize = 10;
@@ -42,6 +45,7 @@ const SETTINGS: [&str; 8] = [
     "protect_from_scale_in",
 ];
 
+/// Lists the groups that are tagged with the cluster's name, which another cluster may have too.
 pub(crate) async fn list(client: &ClusterClient) -> Result<Vec<scaling::AutoScalingGroup>> {
     let filter = scaling::Filter::builder()
         .name(format!("tag:{}", tags::CLUSTER))
@@ -109,6 +113,7 @@ fn read_mixed_policy(policy: &scaling::MixedInstancesPolicy) -> Value {
     })
 }
 
+/// Returns a group's properties. `waits_for_drain` says whether it has [`DRAIN_HOOK`].
 fn read(group: &scaling::AutoScalingGroup, waits_for_drain: bool) -> Value {
     let mixed = group.mixed_instances_policy().map(read_mixed_policy);
     let subnets: Vec<&str> = group
@@ -117,7 +122,8 @@ fn read(group: &scaling::AutoScalingGroup, waits_for_drain: bool) -> Value {
         .split(',')
         .filter(|subnet| !subnet.is_empty())
         .collect();
-    // A group that is pinned to one version has no template as far as a plan is concerned.
+    // A group that uses a fixed version of its launch template is reported as having no template,
+    // so that a plan sets it back to `$Latest`.
     let template = template_of(group)
         .filter(|template| template.version() == Some(LATEST))
         .and_then(|template| template.launch_template_id());
@@ -189,7 +195,8 @@ fn launch_source(
     )
 }
 
-/// No tag is propagated, because instances get their tags from the launch template.
+/// Builds a tag for the group itself. No tag is propagated at launch, because instances get their
+/// tags from the launch template.
 fn tag(group: &str, key: &str, value: &str) -> scaling::Tag {
     scaling::Tag::builder()
         .resource_id(group)
@@ -200,6 +207,7 @@ fn tag(group: &str, key: &str, value: &str) -> scaling::Tag {
         .build()
 }
 
+/// Puts the group's name and the properties in `SETTINGS` into a request to create or update it.
 macro_rules! with_settings {
     ($request:expr, $want:expr) => {{
         let (template, mixed) = launch_source($want);
@@ -246,8 +254,8 @@ impl Driver for AutoScalingGroup {
             |(key, value)| json!({ "key": key, "value": value, "propagate_at_launch": false }),
         );
         let extra = json!({
-            // A control plane waits for its config to be activated, and Terraform activates it only
-            // after this resource, so waiting for capacity would deadlock.
+            // A control plane waits for its node configuration to be activated, and Terraform does
+            // that only after it has created this group, so waiting for capacity would deadlock.
             "wait_for_capacity_timeout": "0",
             "launch_template": mixed.is_null().then(|| json!({ "id": body["template"], "version": LATEST })),
             "mixed_instances_policy": (!mixed.is_null()).then_some(policy),
@@ -335,6 +343,7 @@ impl Driver for AutoScalingGroup {
         if differs(want, have, &SETTINGS) {
             send!(with_settings!(api.update_auto_scaling_group(), want))?;
         }
+        // This adds and removes items until the list property `$key` is as desired.
         macro_rules! sync_list {
             ($key:literal, $add:ident, $remove:ident, $set:ident) => {
                 let added = want.missing_from(have, $key);

@@ -12,8 +12,8 @@ use crate::tags;
 /// The starts of the descriptions of the network interfaces that CNI plugins create.
 const CNI_DESCRIPTIONS: [&str; 2] = ["aws-K8S-", "Cilium-CNI"];
 
-/// Returns whether a CNI plugin has created the interface. If no instance has it any more, it is
-/// deleted together with its security group.
+/// Returns whether a CNI plugin has created the interface. If no instance has such an interface any
+/// more, Windlass deletes it together with its security group.
 pub(crate) fn is_of_pod_network(interface: &NetworkInterface) -> bool {
     interface
         .description()
@@ -54,7 +54,8 @@ fn has_our_security_group(client: &ClusterClient, interface: &NetworkInterface) 
     groups.any(|id| known.values().any(|resource| resource["id"] == id))
 }
 
-/// Returns other people's instances and unattached interfaces in a subnet or a security group.
+/// Returns other people's instances and unattached interfaces in the subnet or security group that
+/// the filter `within` selects.
 pub(crate) async fn users(client: &ClusterClient, within: Filter) -> Result<Vec<String>> {
     let mut interfaces = Vec::new();
     let mut attached_instances = Vec::new();

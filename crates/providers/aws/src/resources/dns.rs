@@ -19,7 +19,7 @@ use crate::lookups::dns_zone::hosted_zone;
 use crate::properties::Properties;
 use crate::resources::driver::{Conflict, Driver, Found, Owner, child_resource, created};
 
-/// The identity of the zone's data source.
+/// The name by which other Terraform blocks refer to the data source of the Route 53 zone.
 pub(crate) const ZONE: &str = "zone";
 const TTL: i64 = 60;
 
@@ -55,7 +55,8 @@ pub(crate) fn plain(
         .build()?)
 }
 
-/// Lists the records from `name` on. Route 53 sorts the subdomains of a name right after it.
+/// Lists up to 20 records, starting at `name`. Route 53 sorts the subdomains of a name right after
+/// it.
 async fn records_from(api: &Api, zone: &str, name: &str) -> Result<Vec<ResourceRecordSet>> {
     Ok(send!(
         api.dns
@@ -82,7 +83,7 @@ pub(crate) async fn address_record(
         .find(is_address_record))
 }
 
-/// Route 53 makes either all of the changes or none.
+/// Sends the changes in one batch. Route 53 makes either all of the changes or none.
 pub(crate) async fn change(
     api: &Api,
     zone: &str,
@@ -106,8 +107,9 @@ pub(crate) async fn change(
     Ok(())
 }
 
-/// Returns the alias to the record's load balancer, or `None` if the control planes fill the record
-/// in.
+/// Returns the alias to the record's load balancer, or `None` if there is no load balancer and the
+/// control planes write their own addresses into the record. `want` holds the record's desired
+/// properties.
 fn alias(client: &ClusterClient, want: &Value) -> Result<Option<ResourceRecordSet>> {
     let Some(target) = want.text("target") else {
         return Ok(None);

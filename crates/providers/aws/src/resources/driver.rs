@@ -36,7 +36,8 @@ pub(crate) trait Driver {
     }
 
     /// Returns the Terraform blocks for one resource. `block` has the properties as its body, and
-    /// no type yet. The first block that is returned must keep its identity.
+    /// no type yet. The first block that is returned must keep `block`'s identity, the name by
+    /// which other blocks refer to it.
     fn terraform(&self, block: Block, owner: &Owner) -> Vec<Block>;
 
     /// Lists the resources that are tagged with the cluster's name. A kind that is observed
@@ -45,7 +46,7 @@ pub(crate) trait Driver {
         Ok(Vec::new())
     }
 
-    /// Looks for a foreign resource that conflicts with a desired one that was not observed.
+    /// Looks for somebody else's resource that conflicts with a desired one that was not observed.
     async fn find_conflict(
         &self,
         _client: &ClusterClient,
@@ -97,13 +98,14 @@ pub(super) fn created_without(
 }
 
 /// Returns the block as a Terraform resource of type `kind`, without the properties `without` and
-/// with those of `more`.
+/// with those of `extra`.
 pub(crate) fn as_resource(block: &Block, kind: &str, without: &[&str], extra: Value) -> Block {
     let mut body = merged(
         &without_keys(&block.body, &[without, &["tags"]].concat()),
         extra,
     );
     if !without.contains(&"tags") {
+        // A key that ends in `=` is written as an attribute, and not as a nested block.
         body["tags="] = block.body["tags"].clone();
     }
     Block {
@@ -143,6 +145,7 @@ pub(super) fn differs(want: &Value, have: &Value, keys: &[&str]) -> bool {
     selected(want) != selected(have)
 }
 
+/// Returns AWS's id of an observed resource.
 pub(super) fn id(have: &Value) -> &str {
     have.text_or_empty("id")
 }

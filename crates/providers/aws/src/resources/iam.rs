@@ -1,4 +1,7 @@
 //! IAM roles and instance profiles.
+//!
+//! `want` holds a resource's desired properties as JSON, and `have` its observed ones. IAM can't
+//! list by tag, so the cluster's roles and profiles are found by their IAM path.
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -29,6 +32,8 @@ fn parse_policy(document: &str) -> Value {
 pub(crate) struct Role;
 
 impl Role {
+    /// Reads a role with its inline and attached policies. Returns `None` if the role does not
+    /// exist.
     async fn read(&self, client: &ClusterClient, name: &str) -> Result<Option<Found>> {
         let iam = &client.api.iam;
         let policies = async {

@@ -13,6 +13,8 @@ pub(super) fn to_sdk(all: &Value) -> Option<Vec<Tag>> {
     )
 }
 
+/// Changes a resource's tags from those in `$have`, its observed properties, to those in `$want`,
+/// its desired ones. `$tag` and `$untag` are the requests for that kind of resource.
 macro_rules! retag {
     ($tag:expr, $untag:expr, $want:expr, $have:expr) => {
         let $crate::tags::Changes { to_set, to_remove } = $crate::tags::changes($want, $have);

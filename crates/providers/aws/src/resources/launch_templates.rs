@@ -1,4 +1,6 @@
 //! Launch templates, and the key pair that they name.
+//!
+//! `want` holds a resource's desired properties as JSON, and `have` its observed ones.
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -18,6 +20,7 @@ pub(crate) const LATEST: &str = "$Latest";
 /// Each type of resource that a template tags, and the property with those tags.
 const TAGGED: [(&str, &str); 2] = [("instance", "instance_tags"), ("volume", "volume_tags")];
 
+/// Turns a template version that EC2 has returned into properties. `request_data` is the reverse.
 fn properties_of(data: &ec2::ResponseLaunchTemplateData) -> Value {
     let disk = |mapping: &ec2::LaunchTemplateBlockDeviceMapping| {
         let ebs = mapping.ebs().map(|ebs| {

@@ -1,4 +1,6 @@
 //! Network load balancers and their listeners.
+//!
+//! `want` holds a resource's desired properties as JSON, and `have` its observed ones.
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -48,7 +50,7 @@ fn mappings(want: &Value) -> Option<Vec<elb::SubnetMapping>> {
 pub(crate) struct LoadBalancer;
 
 impl LoadBalancer {
-    /// Reads a load balancer, and its listeners if it is ours.
+    /// Reads a load balancer, and its listeners if it is tagged with this cluster's id.
     async fn read(
         &self,
         client: &ClusterClient,
@@ -253,6 +255,7 @@ impl Driver for LoadBalancer {
     }
 }
 
+/// Puts a listener's desired properties into a request to create or modify it.
 macro_rules! with_listener {
     ($request:expr, $want:expr) => {
         $request
@@ -273,6 +276,7 @@ macro_rules! with_listener {
     };
 }
 
+/// Listeners are observed together with their load balancer.
 pub(crate) struct Listener;
 
 #[async_trait(?Send)]

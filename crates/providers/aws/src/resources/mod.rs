@@ -1,4 +1,5 @@
-//! A driver for each kind of resource. To add a kind, add it to [`Kind`] and follow the compiler.
+//! A driver for each kind of resource, which lists, creates, changes and deletes it, and writes it
+//! for Terraform. To add a kind, add it to [`Kind`] and follow the compiler.
 
 pub(crate) mod auto_scaling_groups;
 pub(crate) mod blockers;
@@ -58,6 +59,7 @@ pub(crate) fn kind_of(id: &ResourceId) -> Result<Kind> {
     Kind::of(id).with_context(|| format!("{} is not a kind of AWS resource", id.kind))
 }
 
+/// Returns the driver of this resource's kind. Fails if the resource is not one of AWS's.
 pub(crate) fn driver_for(id: &ResourceId) -> Result<&'static dyn Driver> {
     kind_of(id).map(driver_of)
 }

@@ -1,4 +1,7 @@
 //! The VPC with its CIDR ranges, its internet gateway, and the NAT gateways with their Elastic IPs.
+//!
+//! `want` holds a resource's desired properties as JSON, and `have` its observed ones. `blockers`
+//! lists other people's resources that keep a resource from being deleted.
 
 use std::time::Duration;
 
@@ -176,6 +179,7 @@ impl Driver for Vpc {
     }
 }
 
+/// An additional CIDR block of the VPC. It has no tags, and is observed together with the VPC.
 pub(crate) struct VpcRange;
 
 #[async_trait(?Send)]

@@ -1,4 +1,6 @@
 //! The OIDC provider by which IAM trusts the cluster's service accounts.
+//!
+//! `want` holds its desired properties as JSON, and `have` its observed ones.
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -13,8 +15,9 @@ use crate::resources::driver::{Driver, Found, Owner, as_resource, created, id};
 use crate::resources::iam_tags;
 use crate::tags;
 
-/// IAM ignores this for S3, which it trusts through its own list of CAs. Without any thumbprint, it
-/// would try to fetch the issuer's keys, which are published only later.
+/// The CA thumbprint that every provider is created with. IAM ignores it for an issuer on S3, which
+/// IAM trusts through its own list of CAs. Without any thumbprint, IAM would try to fetch the
+/// issuer's keys, which are published only later.
 const THUMBPRINT: &str = "9e99a48a9960b14926bb7f3b02e22da2b0ab7280";
 
 pub(crate) struct OidcProvider;
@@ -47,8 +50,8 @@ impl Driver for OidcProvider {
                 .unwrap_or_default()
                 .trim_start_matches("https://");
             let mut tags = tags_of!(provider.tags());
-            // An account can have only one provider for a URL, so a foreign one must show up as a
-            // conflict.
+            // An account can have only one provider for a URL, so somebody else's provider must
+            // show up as a conflict. Giving each its URL as its name in plans achieves that.
             tags[tags::RESOURCE] = json!(url);
             anyhow::Ok((
                 Kind::OidcProvider,

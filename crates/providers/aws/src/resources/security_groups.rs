@@ -1,5 +1,7 @@
 //! Security groups and their ingress rules. Each rule has ownership tags of its own, so the rules
 //! that other people add to any group are left alone.
+//!
+//! `want` holds a resource's desired properties as JSON, and `have` its observed ones.
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -114,6 +116,7 @@ impl Driver for SecurityGroup {
 
     async fn delete(&self, client: &ClusterClient, have: &Value) -> Result<()> {
         let ec2 = &client.api.ec2;
+        // The unattached interfaces that a CNI plugin has left behind would block the deletion.
         let request = ec2
             .describe_network_interfaces()
             .filters(filter("group-id", id(have)))
@@ -208,6 +211,7 @@ fn properties(rule: &SecurityGroupRule) -> Value {
     })
 }
 
+/// One ingress rule of a security group.
 pub(crate) struct Rule;
 
 #[async_trait(?Send)]

@@ -1,4 +1,7 @@
 //! Subnets and route tables.
+//!
+//! `want` holds a resource's desired properties as JSON, and `have` its observed ones. *Ours* means
+//! that Windlass has created it for this cluster.
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -134,7 +137,7 @@ impl Driver for RouteTable {
     async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
         let ec2 = &client.api.ec2;
         // A route is deleted before its tag and created after it, so that an interruption never
-        // leaves one of ours without its tag.
+        // leaves a route of ours without its tag.
         for (range, _) in
             tags::pairs(&have["routes"]).filter(|(range, _)| want["routes"].get(range).is_none())
         {
@@ -216,6 +219,7 @@ impl Driver for RouteTable {
     }
 }
 
+/// Subnets are observed together with the route tables.
 pub(crate) struct Subnet;
 
 #[async_trait(?Send)]

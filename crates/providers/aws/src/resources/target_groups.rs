@@ -1,4 +1,6 @@
 //! The target groups of network load balancers.
+//!
+//! `want` holds a target group's desired properties as JSON, and `have` its observed ones.
 
 use anyhow::Result;
 use async_trait::async_trait;

@@ -1,4 +1,6 @@
 //! The node termination handler's SQS queue, and the EventBridge rules that fill it.
+//!
+//! `want` holds a resource's desired properties as JSON, and `have` its observed ones.
 
 use std::collections::HashMap;
 
@@ -237,6 +239,7 @@ impl Driver for EventRule {
         let api = client.api.events();
         let tags::Changes { to_set, to_remove } = tags::changes(want, have);
         if differs(want, have, &["event_pattern"]) {
+            // PutRule also updates a rule that exists.
             self.create(client, want).await?;
         }
         if differs(want, have, &["target"]) {

@@ -1,4 +1,6 @@
 //! The EBS volumes that hold etcd's data.
+//!
+//! `want` holds a volume's desired properties as JSON, and `have` its observed ones.
 
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
@@ -32,7 +34,8 @@ async fn list(client: &ClusterClient) -> Result<Vec<Found>> {
         )
     });
     let found = existing.map(|volume| {
-        // The agent sets this tag, so a plan must not remove it.
+        // The agent sets this tag once it has formatted the volume. The tag is hidden here, so that
+        // no plan removes it.
         let visible_tags = without_keys(&tags_of!(volume.tags()), &[tags::FORMATTED]);
         let properties = json!({
             "id": volume.volume_id,

@@ -1,4 +1,7 @@
 //! Lists the resources in a VPC that Kubernetes controllers may have created.
+//!
+//! The deletion of a cluster calls this, and `deletion::ownership` then decides which of these
+//! *candidates* are the cluster's.
 
 use anyhow::Result;
 use aws_sdk_ec2::types::Instance;
@@ -46,6 +49,8 @@ impl Candidate {
     }
 }
 
+/// Returns whether the tags name the cluster, as the cloud controller or the AWS Load Balancer
+/// Controller writes them.
 pub(crate) fn has_cluster_name(tags: &Value, name: &str) -> bool {
     tags[tags::owned(name)] == "owned" || tags["elbv2.k8s.aws/cluster"] == name
 }

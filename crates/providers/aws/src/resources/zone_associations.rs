@@ -1,5 +1,6 @@
 //! The association of the cluster's own VPC with its private Route 53 zone, without which nothing
-//! in the VPC resolves the API's name. It has no tags, and is the cluster's because the VPC is.
+//! in the VPC resolves the API's name. An association has no tags. It counts as the cluster's if
+//! the VPC is tagged with the cluster's id.
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;

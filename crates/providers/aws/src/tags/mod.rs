@@ -19,7 +19,7 @@ pub(crate) const GROUP: &str = "kops.k8s.io/instancegroup";
 pub(crate) const MEMBER: &str = "windlass/etcd-member";
 /// An instance's machine type, and the hash of its other settings.
 pub(crate) const MACHINE: &str = "windlass/machine";
-/// The revision of the NodeConfig that an instance booted with.
+/// The revision (a hash) of the node configuration that an instance booted with.
 pub(crate) const REVISION: &str = "windlass/revision";
 /// This marks an instance that a rolling update has launched outside its Auto Scaling group.
 pub(crate) const SURGE: &str = "windlass/spare";
@@ -30,7 +30,8 @@ pub(crate) const FORMATTED: &str = "windlass/formatted";
 pub(crate) const RECORD: &str = "windlass/dns-record";
 /// Where a control plane publishes the OIDC discovery documents.
 pub(crate) const ISSUER: &str = "windlass/issuer-store";
-/// A route table has a tag for each route of ours, whose key is this and the route's destination.
+/// A route table has a tag for each route of ours, whose key is this prefix followed by the route's
+/// destination.
 pub(crate) const ROUTE: &str = "windlass/route/";
 
 /// Returns the key of the tag that Kubernetes controllers set to `owned` on a cluster's resources.
@@ -38,6 +39,7 @@ pub(crate) fn owned(cluster: &str) -> String {
     format!("kubernetes.io/cluster/{cluster}")
 }
 
+/// Iterates over the entries of a JSON object whose values are strings.
 pub(crate) fn pairs(tags: &Value) -> impl Iterator<Item = (&str, &str)> {
     tags.as_object()
         .into_iter()
@@ -63,6 +65,8 @@ pub(crate) struct Changes {
     pub to_remove: Vec<String>,
 }
 
+/// Compares the tags in a resource's desired properties, `want`, with those in its observed ones,
+/// `have`.
 pub(crate) fn changes(want: &Value, have: &Value) -> Changes {
     let want = &want["tags"];
     let have = &have["tags"];

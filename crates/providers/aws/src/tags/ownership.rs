@@ -31,7 +31,7 @@ fn fingerprint(key: &str) -> String {
     BASE64_STANDARD.encode(Sha256::digest(key))[..FINGERPRINT_LENGTH].to_owned()
 }
 
-/// Adds the tag that lists the others.
+/// Adds the tag [`tags::MANAGED`], which lists the other keys in `all`.
 pub(crate) fn add_list(all: &mut Value) {
     let keys = tags::pairs(all)
         .map(|(key, _)| key)
@@ -40,7 +40,9 @@ pub(crate) fn add_list(all: &mut Value) {
     all[tags::MANAGED] = json!(String::from_iter(fingerprints));
 }
 
-/// Whether [`hide_foreign`] needs the manifest's history, which costs a call for each revision.
+/// Returns whether [`hide_foreign`] needs the manifest's history, because one of the cluster's
+/// resources lacks the list. Reading the history costs a call for each stored version of the
+/// manifest.
 pub(crate) fn needs_history(observed: &[Observed]) -> bool {
     // A resource that can't have tags is observed with a few made-up ones, and the cluster's name
     // is not among them.
@@ -52,6 +54,7 @@ pub(crate) fn needs_history(observed: &[Observed]) -> bool {
     })
 }
 
+/// Returns whether Windlass has set the tag `key` on a resource whose tags are `all`.
 fn was_set_by_windlass(
     all: &Value,
     key: &str,
@@ -78,7 +81,7 @@ fn was_set_by_windlass(
 }
 
 /// Takes other people's tags out of what was observed, so that no plan sees them as a difference.
-/// `history` has the `cloudLabels` of all revisions of the manifest.
+/// `history` has the `cloudLabels` of all stored versions of the manifest.
 pub(crate) fn hide_foreign(
     desired: &[Desired],
     observed: &mut [Observed],
@@ -102,8 +105,8 @@ pub(crate) fn hide_foreign(
     }
 }
 
-/// Returns `have` with only the tags that a step may touch: the wanted ones, and those whose
-/// removal the plan has shown.
+/// Returns the observed properties, `have`, with only the tags that a step may touch: those in the
+/// desired properties, `want`, and those whose removal the plan has shown.
 pub(crate) fn within_plan(want: &Value, have: &Value, changes: &[Change]) -> Value {
     let is_shown = |key: &str| {
         changes
