@@ -1,4 +1,7 @@
 //! NodeConfigs by revision, and the decisions that depend on their contents.
+//!
+//! A NodeConfig holds everything that the manifest decides about a group's nodes, and its revision
+//! is its hash. A pin is the revision that one control plane boots with.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -28,8 +31,9 @@ impl ConfigSet {
         revision
     }
 
-    /// Adds a stored config. Its revision is given, because a newer Windlass may have written
-    /// fields that this one drops, and then the hash would be another.
+    /// Adds a stored config under the revision that it was stored with. The hash is not computed
+    /// again: a newer Windlass may have written fields that this version drops, which would change
+    /// it.
     pub fn insert(&mut self, revision: Revision, config: Rc<NodeConfig>) {
         self.by_revision.entry(revision).or_insert(config);
     }
@@ -87,7 +91,8 @@ impl ConfigSet {
         Ok(Some(self.add(with_old_kubelet)))
     }
 
-    /// Puts the held addon list into effect, if nothing is left that it waits for.
+    /// Puts the addon list that was held back for an upgrade into effect, once the API servers are
+    /// new enough and neither the workers' configs nor their rolling update is still pending.
     pub fn release_addons(&self, active: &mut ActiveRevisions) -> Result<(), MissingConfig> {
         let lowest_minor = self.lowest_minor(active)?;
         if !active.held.is_empty() {
@@ -103,7 +108,8 @@ impl ConfigSet {
     }
 }
 
-/// A new version of a binary is shown as one change, without its URL and checksum. Kubernetes' own
+/// Lists the differences between two configs, each under the manifest field that causes it. A new
+/// version of a binary is shown as one change, without its URL and checksum. Kubernetes' own
 /// binaries are not listed at all, because `spec.kubernetesVersion` already says that they change.
 fn changes_by_field(from: &NodeConfig, to: &NodeConfig) -> Vec<Change> {
     let mut old = json!(from);

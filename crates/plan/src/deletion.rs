@@ -48,9 +48,12 @@ pub enum Error {
     Conflict(#[from] Conflict),
 }
 
-/// The provider's resources go first. The backups and the disks follow, once no machine can add a
-/// backup or hold a disk. The state goes last, because without it nothing could prove what belongs
-/// to the cluster.
+/// Returns the steps that delete the cluster and, with `deletes_disks`, the disks of its
+/// PersistentVolumes.
+///
+/// The provider's resources are deleted first. The backups and the disks follow, once no machine
+/// can add a backup or hold a disk. The state is deleted last, because without it nothing could
+/// prove what belongs to the cluster.
 pub fn plan(snapshot: &Snapshot, deletes_disks: bool) -> Result<Plan, Error> {
     let mut data = Vec::new();
     if snapshot.backups > 0 {
@@ -73,6 +76,7 @@ pub fn plan(snapshot: &Snapshot, deletes_disks: bool) -> Result<Plan, Error> {
     if observed.is_empty() {
         return Err(Error::NothingToDelete);
     }
+    // A resource is deleted before the resources that it needs.
     let deleted_last: Vec<ResourceId> = observed
         .iter()
         .map(|resource| resource.id.clone())
@@ -90,6 +94,8 @@ pub fn plan(snapshot: &Snapshot, deletes_disks: bool) -> Result<Plan, Error> {
     Ok(plan)
 }
 
+/// Returns the disks whose owner is proven. It fails if the cluster exists and one of them belongs
+/// to an earlier cluster of the same name.
 fn owned_disks(snapshot: &Snapshot) -> Result<Vec<Observed>, Error> {
     let mut owned = Vec::new();
     for disk in &snapshot.disks {

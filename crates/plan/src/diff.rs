@@ -9,6 +9,7 @@ use serde_json::Value;
 /// Only the start of a longer value is shown, so that a change stays on one line.
 const MAX_SHOWN_BYTES: usize = 100;
 
+/// One property that differs. A side on which the property is absent is null.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Change {
     pub path: String,

@@ -4,6 +4,8 @@
 //! epoch is the life of etcd between two restores.
 //!
 //! No answer here lets an empty cluster take the place of a real one.
+//!
+//! The agent on each control plane calls [`next_start`] before it starts a member.
 
 use std::fmt;
 
@@ -21,6 +23,8 @@ pub struct Record {
     pub backup: Option<String>,
 }
 
+/// How far the initialisation of this epoch's etcd cluster has come. It is `Unclaimed` until one
+/// member has `Claimed` the right to initialise etcd, and the others then wait for that member.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "name", rename_all = "camelCase")]
 pub enum Phase {
@@ -28,7 +32,7 @@ pub enum Phase {
     Claimed {
         member: String,
     },
-    /// From here on, API servers may have written to it.
+    /// etcd has started, so API servers may have written to it.
     Initialized,
 }
 
@@ -43,12 +47,15 @@ pub struct Stamp {
     pub has_served: bool,
 }
 
+/// What a member finds on its etcd disk.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Disk {
     Blank,
+    /// The disk has etcd's files. Without a stamp, nothing says whose they are.
     Data(Option<Stamp>),
 }
 
+/// What a member does next.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Start {
     /// Claim the initialisation, by a conditional write.
@@ -63,6 +70,7 @@ pub enum Start {
     Refuse(Reason),
 }
 
+/// Why a member waits, or refuses to start.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Reason {
     NoRecord,

@@ -8,14 +8,15 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Maintenance {
-    /// Drop all old revisions, on every member.
+    /// Drop all of etcd's old revisions of its keys, on every member.
     Compact,
     /// Shrink this member's database file. The answer is its new [`DatabaseSize`], in JSON.
     Defragment,
+    /// Clear the alarm NOSPACE, which etcd raises when its database exceeds the quota.
     DisarmNoSpace,
     /// If this member is corrupt, set its files aside and join again as a new member.
     ReplaceIfCorrupt,
-    /// Refused unless all voting members hold the same data.
+    /// Clear the alarm CORRUPT. This is refused unless all voting members hold the same data.
     DisarmCorrupt,
 }
 
@@ -31,10 +32,12 @@ pub enum Integrity {
     Sound,
     /// etcd keeps exiting, and says that its files are damaged.
     Unreadable,
-    /// The cluster has the alarm CORRUPT. That stops all writes, so members with the same data have the same `hash`.
+    /// The cluster has the alarm CORRUPT. That stops all writes, so members with the same data have
+    /// the same `hash`.
     Alarmed {
         hash: String,
-        /// The alarm has this member's id. etcd 3.5 does not know which member is corrupt, and gives the id 0.
+        /// Whether the alarm has this member's id. etcd 3.5 does not know which member is corrupt,
+        /// and gives the id 0.
         is_named: bool,
     },
     /// It is down, starting, a learner, or without a quorum.
@@ -42,25 +45,29 @@ pub enum Integrity {
     Unknown,
 }
 
+/// What may be done about corruption in one etcd cluster.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Repair {
     NotNeeded,
-    /// The healthy majority can fill these members again. With none, only the alarm is left to clear.
+    /// These members are corrupt, and can copy the data again from the healthy majority. If the
+    /// list is empty, only the alarm is left to clear.
     Replace {
         members: Vec<String>,
         clears_alarm: bool,
     },
     /// Something is corrupt, and no majority is known to be healthy, so nothing may be touched.
     NoMajority {
-        /// Members that are merely unknown could still make one.
+        /// Whether a healthy majority could still appear, once more is known about the members that
+        /// are not corrupt.
         may_recover: bool,
     },
 }
 
-/// `members` has every member of one etcd cluster.
+/// Decides which members are corrupt, and whether they may be replaced. `members` has every member
+/// of one etcd cluster.
 ///
-/// Of 3 members, two must be sound, or agree on the hash under the alarm. Of 5 it takes three, so two can be replaced.
-/// An only member has nothing to be compared with or filled from.
+/// Of 3 members, two must be sound, or agree on the hash under the alarm. Of 5 it takes three, so
+/// two can be replaced. An only member has nothing to be compared with or filled from.
 pub fn plan_repair(members: &BTreeMap<String, Integrity>) -> Repair {
     let count = |wanted: &Integrity| {
         members
@@ -83,7 +90,8 @@ pub fn plan_repair(members: &BTreeMap<String, Integrity>) -> Repair {
         }
         Integrity::Sound | Integrity::Unknown => false,
     };
-    // Under the alarm, a member that still seems sound has not heard of it, and has not been compared yet.
+    // Under the alarm, a member that still seems sound has not heard of it, and has not been
+    // compared yet.
     let is_healthy = |integrity: &&Integrity| match common_hash {
         Some(_) => integrity.hash().is_some() && !is_corrupt(integrity),
         None => **integrity == Integrity::Sound,
@@ -133,7 +141,8 @@ pub struct DatabaseSize {
     pub quota: Option<u64>,
 }
 
-/// Less than this is not worth blocking a member for, while the quota is far away.
+/// While the quota is far away, a defragmentation must free at least this much (100 MiB) to be
+/// worth blocking a member for.
 const WORTHWHILE_BYTES: u64 = 100 << 20;
 
 impl DatabaseSize {
@@ -141,8 +150,9 @@ impl DatabaseSize {
         self.quota.is_some_and(|quota| self.bytes >= quota)
     }
 
-    /// A member answers nothing while it is defragmented. If it is the only one, so does the whole API, which is
-    /// acceptable only to keep the alarm NOSPACE away.
+    /// Whether to defragment a member of this size, in a cluster with `voters` voting members. A
+    /// member answers nothing while it is defragmented. If it is the only member, the whole API
+    /// stops too, which is acceptable only to prevent the alarm NOSPACE.
     pub fn is_worth_defragmenting(&self, voters: usize) -> bool {
         let free = self.bytes.saturating_sub(self.bytes_in_use);
         let nears_quota = self
@@ -152,8 +162,9 @@ impl DatabaseSize {
     }
 }
 
-/// Whether the cluster keeps its quorum while one of its `voters` is blocked. Of 3, both others must be healthy. An only
-/// member has no quorum to keep for anybody.
+/// Whether one of the `voters` may stop answering for a while without costing the cluster its
+/// quorum. Of 3, both others must be healthy. An only member may always be blocked, since no wait
+/// would make that safer.
 pub fn may_block_a_member(voters: usize, other_healthy_voters: usize) -> bool {
     voters == 1 || other_healthy_voters > voters / 2
 }
@@ -162,7 +173,8 @@ pub fn may_block_a_member(voters: usize, other_healthy_voters: usize) -> bool {
 mod tests {
     use super::*;
 
-    /// One letter for each member: `S`ound, `U`nreadable, `?` unknown, a digit for a hash, and `N` for hash 1 and named.
+    /// One letter for each member: `S`ound, `U`nreadable, `?` unknown, a digit for a hash, and `N`
+    /// for hash 1 and named.
     fn members(letters: &str) -> BTreeMap<String, Integrity> {
         let integrity = |letter| match letter {
             'S' => Integrity::Sound,
@@ -232,7 +244,8 @@ mod tests {
 
     #[test]
     fn a_member_is_defragmented_where_that_pays_and_the_quorum_holds() {
-        // The file and the part of it in use, in MiB, and whether it pays with one member and with three.
+        // The file and the part of it in use, in MiB, and whether it pays with one member and with
+        // three.
         let cases = [
             (60, 5, [false, false]),
             (400, 100, [false, true]),

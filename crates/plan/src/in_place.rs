@@ -1,4 +1,5 @@
-//! What a machine that stays must go through to get from one NodeConfig to another.
+//! Which services must restart, and whether the node must be drained, when a machine gets a new
+//! NodeConfig without being replaced. That is how SSH hosts are updated.
 
 use std::collections::BTreeSet;
 

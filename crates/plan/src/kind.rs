@@ -10,7 +10,7 @@ use serde::{Serialize, Serializer};
 pub enum ResourceKind {
     /// The CAs, and the keys for tokens and Secrets.
     Keys,
-    /// The active revisions of the node configs and the addons.
+    /// The document that says which node configs and addons are in effect.
     Config,
     /// The agent binary that new machines download.
     Agent,
@@ -40,7 +40,8 @@ pub enum ResourceKind {
 }
 
 impl ResourceKind {
-    /// The name in plans and in a lease's intents. Both are stored, so no name may change.
+    /// Returns the kind's name. It is stored in saved plans, and in the lease's list of destructive
+    /// steps that are under way, so no name may change.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Keys => "keys",

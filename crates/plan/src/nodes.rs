@@ -16,8 +16,9 @@ use crate::roll::{Mark, ReplacementReason};
 pub struct NodeState {
     /// The instance as the state records it.
     pub instance: Instance,
-    /// How far a roll has come with it.
+    /// The last thing that a rolling update stored about this node, if it has not finished with it.
     pub mark: Option<Mark>,
+    /// Whether it is an extra worker that exists only during a rolling update.
     pub is_surge: bool,
     /// Whether a drain of ours has cordoned it.
     pub is_cordoned: bool,
@@ -34,12 +35,13 @@ pub struct MachineState {
     pub is_running: bool,
     /// The revision of the NodeConfig that it booted with, by its report or else by its tags.
     pub booted_with: Option<Revision>,
-    /// The revision of the NodeConfig that the join service gave it.
+    /// The revision of the NodeConfig that the control planes gave this worker when it joined.
     pub granted: Option<Revision>,
     /// Why it keeps failing to get its certificates, if it has never been healthy.
     pub join_failure: Option<String>,
     pub has_lost_etcd_disk: bool,
-    /// Its etcd member has the short time-outs that only suit a cluster of one.
+    /// Whether its etcd member has the short election timeout that suits only a cluster of one
+    /// member.
     pub is_etcd_timed_for_one: bool,
     pub has_cgroup_v1: bool,
     pub agent: RunningAgent,
@@ -60,11 +62,13 @@ pub enum RunningAgent {
     },
 }
 
+/// A node that needs a rolling update.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct StaleNode {
     pub name: String,
     pub group: String,
-    /// Each path is a field of the manifest, unless both values are null.
+    /// Why it needs updating. Each path is a field of the manifest, or a sentence if both values
+    /// are null.
     pub reasons: Vec<Change>,
 }
 
@@ -121,8 +125,9 @@ impl NodeState {
     }
 }
 
-/// A running machine says which config it has. A stopped one comes back with its pin if it is a
-/// control plane, and otherwise with the config that it joined with.
+/// Returns the revision (the hash) of the NodeConfig that a machine runs. A running machine reports
+/// that as `booted_with`. A stopped control plane comes back with the revision that its etcd member
+/// is pinned to, and a stopped worker with the one that it was `granted` when it joined.
 pub fn running_revision<'a>(
     booted_with: Option<&'a Revision>,
     etcd_member: Option<&str>,
@@ -147,7 +152,8 @@ pub(crate) fn in_order(nodes: &[NodeState]) -> Vec<&NodeState> {
     sorted
 }
 
-/// The nodes that differ from what their groups end up with. Surge nodes are left out, since a roll
+/// Returns the nodes that need updating: their config is not their group's newest, or there is
+/// another reason to replace their machine. Surge nodes are left out, since a rolling update
 /// removes them.
 pub fn stale_nodes(
     nodes: &[NodeState],
@@ -179,8 +185,9 @@ pub fn stale_nodes(
     Ok(stale)
 }
 
-/// Whether any node leaves a job to an addon that its next config has the node do itself. Until
-/// that node has rolled, removing the addon would cut it off from Services or from DNS.
+/// Whether any node relies on an addon in place of kube-proxy or for its DNS address, and will stop
+/// doing so with its next config. Until that node has been updated, removing the addon would cut it
+/// off from Services or from DNS.
 pub fn rely_on_addons(
     nodes: &[NodeState],
     active: &ActiveRevisions,

@@ -6,6 +6,7 @@ use std::fmt::Display;
 
 use serde_json::Value;
 
+/// Returns the placeholder for the resource, or the attribute, that `to` names.
 pub fn reference(to: impl Display) -> String {
     format!("«{to}»")
 }

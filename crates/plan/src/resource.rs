@@ -39,7 +39,8 @@ impl ResourceId {
         Self::new(ResourceKind::Terraform(resource_type), name)
     }
 
-    /// Operations can't act on these kinds without the facts that their constructors fill in.
+    /// Checks, in debug builds, that this kind may be made by the general constructors. The kinds
+    /// below have constructors of their own, which fill in the [`Facts`] that operations need.
     fn assert_needs_no_facts(&self) {
         debug_assert!(
             !matches!(

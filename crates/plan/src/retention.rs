@@ -38,7 +38,7 @@ pub struct Entry {
     pub date: i64,
     pub position: Option<Position>,
     pub is_scheduled: bool,
-    /// The date at which a restore last began from it.
+    /// The date at which a restore last began from this backup.
     pub restored_date: Option<i64>,
     /// The cluster's [`running_seconds`] at that moment.
     pub restored_after: Option<u64>,
@@ -94,6 +94,7 @@ fn positioned(backups: &[Entry]) -> Vec<(usize, Position)> {
     sorted
 }
 
+/// Whether the backup is dated later than `now`, by more than clocks may differ.
 fn is_in_future(backup: &Entry, now: i64) -> bool {
     backup.date > now.saturating_add(CLOCK_TOLERANCE)
 }
@@ -177,8 +178,9 @@ pub fn expired(backups: &[Entry], days: u32) -> Vec<usize> {
     for (index, position) in &positioned {
         let age = age(position.running_seconds);
         let period = if age <= DAY { HOUR } else { DAY };
-        // Many backups can inherit one time, as after the backup of a member that was far behind.
-        // Their own times keep them apart.
+        // `positioned` can give many backups the same inherited running time, as after the backup
+        // of a member that was far behind. The times that they recorded themselves keep them in
+        // separate periods, so that they are not thinned out as duplicates.
         let recorded = backups[*index]
             .position
             .map_or(0, |recorded| recorded.running_seconds);

@@ -1,4 +1,7 @@
 //! The stored document that says which NodeConfigs, addons and agents are in effect.
+//!
+//! A revision is the hash that names a stored NodeConfig or addon list. "Held" means that it is
+//! stored, but waits for a rolling update before it takes effect.
 
 use std::collections::BTreeMap;
 
@@ -12,15 +15,17 @@ use windlass_spec::{Architecture, MaintenanceSettings, Revision};
 pub struct ActiveRevisions {
     /// The config that a new worker gets, by instance group.
     pub groups: BTreeMap<String, Revision>,
-    /// The config of each control plane, by etcd member. A new machine for that member gets the
-    /// same one, so a crash never upgrades a control plane. Only a roll moves a pin.
+    /// The config that each control plane is pinned to, by etcd member. A new machine for that
+    /// member gets the same config, so a crash never upgrades a control plane. Only a rolling
+    /// update moves a pin.
     pub pins: BTreeMap<String, Revision>,
     /// The addon list that the control planes apply.
     pub addons: Revision,
-    /// The configs that take the place of those in `groups` once no API server is older than they
-    /// are.
+    /// The workers' new configs during an upgrade, by instance group. They take the place of those
+    /// in `groups` once no API server is older than they are.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub held: BTreeMap<String, Revision>,
+    /// The new addon list, if it must wait for a rolling update.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub held_addons: Option<HeldAddons>,
     #[serde(
@@ -29,7 +34,9 @@ pub struct ActiveRevisions {
         skip_serializing_if = "MaintenanceSettings::is_default"
     )]
     pub maintenance: MaintenanceSettings,
-    /// The revision of the last proposal from Terraform that this document includes.
+    /// The hash of the last proposal that this document includes. A proposal is the version of this
+    /// document that Terraform writes beside it, with `--target terraform`. Readers use a proposal
+    /// whose hash is not this one, and keep only the pins from here.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub proposal: Option<Revision>,
     /// The agent to which the running machines of scaling groups update themselves, by
@@ -38,11 +45,13 @@ pub struct ActiveRevisions {
     pub agents: BTreeMap<Architecture, AgentBuild>,
 }
 
+/// One build of the `windlass` binary, which nodes run as their agent.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AgentBuild {
     pub sha256: String,
-    /// There is no URL if the binary is in the discovery prefix.
+    /// Where to download the binary. Without a URL, it is in the discovery prefix, the part of the
+    /// state that nodes may read.
     pub url: Option<String>,
 }
 
@@ -53,8 +62,8 @@ pub struct HeldAddons {
     pub revision: Revision,
     /// The list waits until no API server is older than this minor version.
     pub minor: u32,
-    /// The list also waits for the workers' roll, because it removes a release on which some node
-    /// still relies for Services or DNS.
+    /// Whether the list also waits for the workers' rolling update, because it removes a Helm
+    /// release on which some node still relies for Services or DNS.
     pub until_rolled: bool,
 }
 

@@ -11,8 +11,9 @@ pub fn holds_workers<'a>(
     api_servers.into_iter().any(|version| version < target)
 }
 
-/// Whether a control plane that moves to `target` must keep its older kubelet, and so move again
-/// after the `others`.
+/// Whether a control plane that moves to `target` must keep its older kubelet, because one of the
+/// `others` (the other control planes) is of an older minor version. It is then updated a second
+/// time, after them.
 pub fn holds_kubelet<'a>(
     target: &KubernetesVersion,
     others: impl IntoIterator<Item = &'a KubernetesVersion>,

@@ -24,6 +24,7 @@ impl std::fmt::Display for Action {
     }
 }
 
+/// One change to one resource.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Step {
     pub action: Action,
@@ -63,6 +64,7 @@ pub struct Plan {
     pub steps: Vec<Step>,
 }
 
+/// A resource that the manifest needs exists already, and is not this cluster's.
 #[derive(Debug, thiserror::Error)]
 #[error("{resource} exists but does not belong to this cluster: {detail}")]
 pub struct Conflict {
@@ -70,7 +72,8 @@ pub struct Conflict {
     detail: String,
 }
 
-/// Deletions wait for all other steps, so that what replaces a resource is there before it goes.
+/// Returns the steps that turn the `observed` resources into the `desired` ones. Deletions wait for
+/// all other steps, so that a resource's replacement exists before the resource is deleted.
 pub fn plan(desired: &[Desired], observed: &[Observed]) -> Result<Plan, Conflict> {
     let wanted: HashMap<&ResourceId, &Desired> = desired
         .iter()

@@ -11,6 +11,7 @@ use windlass_spec::{KubernetesVersion, NodeConfig, Role, SecretName, catalog};
 /// A kubelet may be this many minors older than an API server.
 const KUBELET_SKEW: u32 = 3;
 
+/// The pre-flight check that a finding comes from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Check {
@@ -20,6 +21,7 @@ pub enum Check {
     RemovedApi,
     Containerd,
     Cgroups,
+    /// A PodDisruptionBudget would block a drain.
     Budget,
     Certificates,
     Addons,
@@ -57,6 +59,7 @@ impl FromStr for Check {
     }
 }
 
+/// A problem that a pre-flight check has found, and how to fix it.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Finding {
@@ -92,17 +95,20 @@ pub struct NodeFacts {
     pub containerd: Option<KubernetesVersion>,
 }
 
+/// A change from the configs that the control planes have to those that the manifest asks for.
 pub struct Upgrade<'a> {
-    /// The config of each control plane.
+    /// The config that each control plane has now.
     pub pins: Vec<&'a NodeConfig>,
-    /// The config of each group.
+    /// The config that the manifest asks for, for each instance group.
     pub targets: Vec<&'a NodeConfig>,
+    /// Whether the manifest also adds or removes etcd members.
     pub changes_members: bool,
     pub nodes: &'a [NodeFacts],
 }
 
 impl Upgrade<'_> {
-    /// Returns no findings unless a control plane would get a different version of some component.
+    /// Runs the checks. The groups' settings and nodes are checked only if the version of
+    /// Kubernetes or of containerd changes.
     pub fn findings(&self) -> Vec<Finding> {
         let Some(target) = self
             .targets
@@ -164,6 +170,8 @@ impl Upgrade<'_> {
         self.nodes.iter().filter(|node| node.group == config.group)
     }
 
+    /// Checks one group against its new version of Kubernetes, for removed settings, kubelets that
+    /// are too old, and cgroup v1.
     fn of_group(&self, config: &NodeConfig) -> Vec<Finding> {
         let version = &config.kubernetes_version;
         let group = &config.group;
@@ -214,6 +222,8 @@ impl Upgrade<'_> {
         found
     }
 
+    /// Returns a finding if the group's containerd is older than is recommended for its version of
+    /// Kubernetes.
     fn containerd(&self, config: &NodeConfig) -> Option<Finding> {
         let version = &config.kubernetes_version;
         let containerd = &config.settings.containerd;
@@ -229,6 +239,7 @@ impl Upgrade<'_> {
             config.release_of("containerd")
         }?;
         let recommended = &catalog::minor(version).ok()?.containerd;
+        // A version's `line` is its major and minor number.
         let least = recommended
             .iter()
             .find(|least| least.line() >= release.line())
@@ -252,6 +263,7 @@ impl Upgrade<'_> {
     }
 }
 
+/// Whether the control plane runs the separate etcd cluster for Events.
 fn has_events(config: &NodeConfig) -> bool {
     config.settings.components.contains_key("etcd-events")
 }
@@ -268,7 +280,8 @@ pub fn is_risky(from: &NodeConfig, to: &NodeConfig) -> bool {
     changes_version(from, to) || encryption(from) != encryption(to)
 }
 
-/// Why a control plane can't go from one version to the other.
+/// Returns a finding if a control plane can't go from one version of Kubernetes to the other, and
+/// `None` if the change is allowed.
 pub fn kubernetes(from: &KubernetesVersion, to: &KubernetesVersion) -> Option<Finding> {
     let next = from.minor() + 1;
     if to.minor() < from.minor() {

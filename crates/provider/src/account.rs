@@ -1,4 +1,7 @@
 //! Checking that a cloud account can hold a cluster, without changing anything in it.
+//!
+//! The account is the AWS account, Google Cloud project or Azure subscription that the cluster is
+//! in.
 
 use std::fmt;
 

@@ -14,6 +14,7 @@ const GLIBC_LOADERS: [&str; 2] = ["/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-
 /// The first bytes of a 64-bit Mach-O file, and of a universal one.
 const MACOS_MAGIC: [&[u8]; 2] = [b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe"];
 
+/// What kind of executable a file is.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum AgentBinary {
     Linux {
@@ -80,8 +81,9 @@ impl AgentBinary {
         }
     }
 
-    /// Returns why such a machine can't run the binary, as the rest of a sentence that starts with
-    /// the binary's name. If the machine's glibc is unknown, it is assumed to be new enough.
+    /// Returns why a machine of this architecture can't run the binary, as the rest of a sentence
+    /// that starts with the binary's name. `machine_glibc` is the minor version of the machine's
+    /// glibc 2. If that is unknown, it is assumed to be new enough.
     pub fn problem_on(&self, machine: Architecture, machine_glibc: Option<u32>) -> Option<String> {
         match self {
             Self::Other(what) => Some(format!("is {what}")),

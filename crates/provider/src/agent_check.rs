@@ -1,5 +1,8 @@
-//! Checks that machines can run the agent binary that they would get. The agent is what reports a
-//! node's problems, so one that can't start would fail without anybody seeing why.
+//! Checks that machines can run the agent, the copy of the `windlass` binary that each node gets.
+//! The agent is what reports a node's problems, so an agent that can't start would fail without
+//! anybody seeing why.
+//!
+//! A glibc version is given by its minor number here, so 34 is glibc 2.34.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -36,6 +39,7 @@ fn build_command(architecture: Architecture) -> String {
     )
 }
 
+/// Returns the advice to build an agent, and to name it in `WINDLASS_AGENT`.
 fn hint_for_variable(architecture: Architecture) -> String {
     format!(
         "in the source directory of this Windlass version, run `{} && export \
@@ -44,6 +48,7 @@ fn hint_for_variable(architecture: Architecture) -> String {
     )
 }
 
+/// Returns the advice to build an agent, and to name it in `spec.assets.agents`.
 fn hint_for_manifest(architecture: Architecture) -> String {
     format!(
         "in the source directory of this Windlass version, run `{}`, upload dist/windlass-linux-{architecture}, \
@@ -69,6 +74,7 @@ struct Agent {
     /// The words by which messages refer to this agent.
     name: String,
     binary: AgentBinary,
+    /// What the operator should do if the machines can't run this agent.
     hint: String,
 }
 
@@ -82,6 +88,9 @@ pub struct AgentBinaries {
 }
 
 impl AgentBinaries {
+    /// Inspects the agent for each architecture that the cluster uses. An agent that the manifest
+    /// names ("pins") is downloaded first. The other architectures get the file in
+    /// `WINDLASS_AGENT`, or else this binary.
     pub async fn read(
         cluster: &Cluster,
         lock: &Lockfile,

@@ -8,6 +8,7 @@ use windlass_spec::{Cluster, Lockfile};
 /// The name that every API server's certificate has, whatever its address is.
 const NAME_IN_EVERY_CERTIFICATE: &str = "kubernetes";
 
+/// A platform's way of exposing the Kubernetes API.
 #[async_trait(?Send)]
 pub trait ApiAccess {
     /// Chooses the address at which the operator will reach the API. `lock` is absent for a new
@@ -45,7 +46,8 @@ pub struct ApiAddress {
 }
 
 impl ApiAddress {
-    /// Returns an address that was not yet known when the API servers got their certificates.
+    /// Returns the address of a host that was not yet known when the API servers got their
+    /// certificates. The client therefore verifies the name `kubernetes` instead.
     pub fn not_in_certificate(host: &str, port: u16) -> Self {
         Self {
             url: format!("https://{host}:{port}"),

@@ -1,4 +1,7 @@
 //! Everything that one command can ask of one platform.
+//!
+//! `lock` is always the cluster's lockfile, which has its id, its exact versions and its API
+//! address. An optional field is a capability that only some platforms have.
 
 use std::path::Path;
 use std::rc::Rc;
@@ -38,30 +41,45 @@ pub enum Backend {
 pub struct SelfHosted {
     pub infrastructure: Rc<dyn Infrastructure>,
     pub machines: Machines,
+    /// The properties of the machines that affect their NodeConfig.
     pub machine_traits: MachineTraits,
     /// The minor version of glibc 2, if all machines run one image of this host's architecture.
     pub machine_glibc: Option<u32>,
+    /// How the Kubernetes API is reached.
     pub api: Rc<dyn ApiAccess>,
+    /// Where the machines find the cluster's state and keys.
     pub storage: Rc<dyn Storage>,
+    /// Refuses a plan that can't be applied from this host.
     pub plan_check: Option<Rc<dyn PlanCheck>>,
+    /// Fetches the binaries that the command itself gives to the machines.
     pub downloads: Option<Rc<dyn Downloads>>,
+    /// Checks that the cloud account can hold the cluster.
     pub account: Option<Rc<dyn AccountChecker>>,
+    /// Renders the cluster as Terraform files, which the operator applies.
     pub terraform: Option<Rc<dyn TerraformExport>>,
+    /// Runs OpenTofu, on a platform where Windlass applies its resources that way.
     pub opentofu: Option<Rc<dyn OpenTofuRunner>>,
+    /// Lists and deletes the cloud disks of PersistentVolumes.
     pub persistent_disks: Option<Rc<dyn PersistentDisks>>,
+    /// Tags resources with the cluster's id before a deletion destroys the other proof of their
+    /// owner.
     pub ownership: Option<Rc<dyn OwnershipRecorder>>,
+    /// Says which steps make the cloud terminate machines without a drain.
     pub disruptions: Option<Rc<dyn Disruptions>>,
     pub bastions: Option<Rc<dyn Bastions>>,
     /// Without a shell, `windlass exec` goes through the machine's agent.
     pub shell: Option<Rc<dyn Shell>>,
+    /// Looks up the name of a machine image by its id.
     pub images: Option<Rc<dyn ImageLookup>>,
-    /// Without a verifier, the store must let only a node itself write under its name.
+    /// Checks which node wrote a dump or an `exec` message. Without a verifier, the store must let
+    /// only a node itself write under its name.
     pub uploads: Option<Rc<dyn UploadVerifier>>,
     /// This verifies etcd backups in a scratch etcd. It is absent unless the command runs on Linux.
     pub snapshots: Option<Rc<dyn SnapshotExaminer>>,
 }
 
-/// A platform that runs the control plane and boots the nodes itself.
+/// A platform that runs the control plane and boots the nodes itself. The fields that it shares
+/// with [`SelfHosted`] are explained there.
 #[derive(Clone)]
 pub struct Managed {
     pub infrastructure: Rc<dyn Infrastructure>,
@@ -72,6 +90,7 @@ pub struct Managed {
     pub persistent_disks: Rc<dyn PersistentDisks>,
     pub disruptions: Rc<dyn Disruptions>,
     pub ownership: Option<Rc<dyn OwnershipRecorder>>,
+    /// Refuses a deletion in which the cloud would also delete disks that are meant to stay.
     pub disk_loss_check: Option<Rc<dyn DiskLossCheck>>,
 }
 
@@ -195,7 +214,8 @@ impl Backend {
         }
     }
 
-    /// The nodes of a managed cluster have no agents, and so no storage.
+    /// Returns where the machines find the state and the keys. A managed cluster has no such place,
+    /// because its nodes run no agent.
     pub fn node_storage(&self, lock: &Lockfile) -> Option<NodeStorage> {
         Some(self.as_self_hosted()?.storage.node_storage(lock))
     }
@@ -236,6 +256,9 @@ impl Backend {
     ///
     /// This terminates an instance without draining it. It never launches one, because that needs a
     /// node record and a join token: see [`Launcher`](crate::Launcher).
+    ///
+    /// `agent` is the checksum of the agent binary. It is `None` while the cluster is being
+    /// deleted.
     pub async fn execute(&self, lock: &Lockfile, step: &Step, agent: Option<&str>) -> Result<()> {
         match self {
             Self::SelfHosted(backend) => backend.execute(lock, step, agent).await,

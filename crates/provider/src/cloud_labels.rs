@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 
 use windlass_state::Prefix;
 
-/// Returns every key and value in any stored revision of the cluster or of its instance groups.
+/// Returns every key and value of `cloudLabels` in any stored version of the manifest, whether on
+/// the cluster or on an instance group.
 ///
 /// If the history can't be read, the result is empty. A tag that could have been removed is then
 /// left in place, which does no harm.

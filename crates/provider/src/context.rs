@@ -28,6 +28,7 @@ pub trait ProviderUi: Progress {
 pub struct ProviderContext {
     pub name: ClusterName,
     pub store: Store,
+    /// The downloaded files on this host.
     pub cache: Cache,
     pub ui: Rc<dyn ProviderUi>,
 }

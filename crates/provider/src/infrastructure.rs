@@ -8,6 +8,7 @@ use windlass_spec::{Cluster, Lockfile};
 
 use crate::machine::Machine;
 
+/// What a provider needs in order to work out a cluster's resources.
 #[derive(Clone, Copy)]
 pub struct InventoryRequest<'a> {
     pub cluster: &'a Cluster,

@@ -59,7 +59,7 @@ impl Machine {
 /// What a cloud knows about a machine that one of its scaling groups has launched.
 #[derive(Debug, Clone)]
 pub struct InGroup {
-    /// The revision of the NodeConfig that this machine booted with.
+    /// The revision (the hash) of the NodeConfig that this machine booted with.
     pub revision: Option<Revision>,
     /// Whether a rolling update has launched the machine in addition to its group's size.
     pub is_surge: bool,
@@ -110,7 +110,8 @@ impl fmt::Display for BastionProblem {
 /// Adds to each machine the report that its agent has written below `reports`.
 ///
 /// `writer` maps a machine's name to the name under which it reports. For a machine that has not
-/// reported, `console_command` returns the command that shows its boot log.
+/// reported, `console_command` returns the command that shows its boot log. `writer` returns `None`
+/// for such a machine.
 pub async fn with_reports(
     machines: Vec<Machine>,
     reports: &Prefix,

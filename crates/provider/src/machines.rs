@@ -82,7 +82,8 @@ pub struct LaunchRequest<'a> {
     pub agent: &'a str,
     /// The one-time token with which a worker joins. A control plane has none.
     pub token: Option<&'a JoinToken>,
-    /// The staged config that a host starts with. Other machines fetch their own.
+    /// The NodeConfig that an SSH host starts with, whose binaries [`Hosts::stage`] has copied
+    /// there. Other machines fetch their config themselves.
     pub assignment: Option<&'a Assignment>,
 }
 
@@ -139,6 +140,7 @@ pub trait Launcher: MachineSet {
     async fn delete_etcd_disk(&self, lock: &Lockfile, member: &str) -> Result<()>;
 }
 
+/// Machines that Windlass names and launches itself, such as the containers of a local cluster.
 #[async_trait(?Send)]
 pub trait NamedMachines: Launcher {
     /// Fails if no machine could be launched from this host. A rolling update checks this first, so
@@ -146,21 +148,24 @@ pub trait NamedMachines: Launcher {
     async fn check_can_launch(&self) -> Result<()>;
 }
 
+/// Existing machines that are reached over SSH, and are updated in place.
 #[async_trait(?Send)]
 pub trait Hosts: Launcher {
     /// Copies the binaries of a config to an instance's host, and changes nothing that runs there.
     /// It fails if the host is unreachable.
     async fn stage(&self, lock: &Lockfile, instance: &str, config: &NodeConfig) -> Result<()>;
 
-    /// Restarts the host's agent with an assignment whose config has been staged.
+    /// Restarts the host's agent with an assignment, which is a NodeConfig with a random id.
+    /// [`Hosts::stage`] must have copied that config's binaries first.
     async fn assign(&self, lock: &Lockfile, instance: &str, assignment: &Assignment) -> Result<()>;
 }
 
+/// Machines that a cloud launches, to keep each group at its size.
 #[async_trait(?Send)]
 pub trait ScalingGroups: MachineSet {
     /// Returns the group's cloud resource, which may be deleted only after the group's machines. If
-    /// a group consists of several resources, this returns `None`, and the inventory itself lists
-    /// the machines that must be terminated first.
+    /// a group consists of several resources, this returns `None`, and the provider's list of
+    /// existing resources includes the machines that must be terminated first.
     fn resource(&self, group: &str) -> Option<ResourceId>;
 
     /// Returns what [`InGroup::template`](crate::InGroup::template) will be once `desired` is

@@ -11,6 +11,7 @@ use crate::account::AccountCheck;
 use crate::disks::Volume;
 use crate::infrastructure::Observation;
 
+/// How the Kubernetes API of a managed cluster is found.
 #[async_trait(?Send)]
 pub trait ManagedApi {
     /// Returns the cluster's control plane, once the cloud has created it.
@@ -47,9 +48,9 @@ pub struct ManagedRemains {
     pub has_control_plane: bool,
 }
 
-/// The cloud account of a managed cluster, in which its controllers create resources that OpenTofu
-/// does not know. The provider of that cloud's self-hosted clusters has the API client, so it
-/// implements this.
+/// The cloud account of a managed cluster, in which the cluster's controllers create load balancers
+/// and disks that OpenTofu does not know. The provider for self-hosted clusters in the same cloud
+/// implements this, because it already has a client for the cloud's API.
 #[async_trait(?Send)]
 pub trait CloudAccount {
     /// Checks that the account can hold this cluster. It changes nothing.

@@ -1,5 +1,8 @@
 //! The Kubernetes objects of a managed cluster that own resources in its cloud: PersistentVolumes,
 //! and the Services, Ingresses and Gateways that have load balancers.
+//!
+//! A deletion of the cluster uses them to find its disks, and to have its controllers delete their
+//! load balancers while those controllers still run.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -83,6 +86,8 @@ impl LoadBalancerObject {
     }
 }
 
+/// Describes a PersistentVolume, or returns `None` if it is of a type that no CSI driver serves,
+/// such as `hostPath`.
 fn driver_volume(volume: PersistentVolume) -> Option<DriverVolume> {
     let is_provisioned = volume
         .annotations()

@@ -17,9 +17,9 @@ pub trait Shell {
 /// A platform implements this if its store lets one node write under another node's name.
 #[async_trait(?Send)]
 pub trait UploadVerifier {
-    /// Checks that `node` is the author of this upload for the dump or the `exec` session `id`. The
-    /// inner error says why the upload is rejected, and the outer error why it could not be
-    /// checked.
+    /// Checks that `node` is the author of this upload. `id` names the diagnostic dump or the
+    /// `exec` session that the upload is for. The inner error says why the upload is rejected, and
+    /// the outer error why it could not be checked.
     async fn verify_upload(
         &self,
         lock: &Lockfile,
@@ -29,9 +29,10 @@ pub trait UploadVerifier {
     ) -> Result<Result<()>>;
 }
 
+/// Verifies backups of etcd.
 #[async_trait(?Send)]
 pub trait SnapshotExaminer {
     /// Restores a snapshot into a scratch etcd that has no network, and reads it. The cluster need
-    /// not exist.
+    /// not exist. `etcd` is the release of etcd to run.
     async fn examine_snapshot(&self, etcd: &Asset, snapshot: &Path) -> Result<Contents>;
 }

@@ -1,4 +1,6 @@
 //! Where the machines of a self-hosted cluster find its state and keys.
+//!
+//! A [`Prefix`] is a directory in a store.
 
 use windlass_plan::{ResourceId, ResourceKind};
 use windlass_spec::{ClusterName, Lockfile};
@@ -23,16 +25,16 @@ pub struct NodeStorage {
     /// Where the command collects the backups of control planes that can't reach the backup store,
     /// or could not earlier.
     pub outbox: Prefix,
-    /// Where every node may put a dump.
+    /// Where every node may put a diagnostic dump.
     pub dumps: Prefix,
     pub holder: StorageHolder,
 }
 
-/// The resource that holds the copy of the state and the keys. A plan creates it before it syncs
-/// the keys.
+/// The resource that holds the machines' copy of the state and the keys. A plan creates that
+/// resource before it copies the keys into it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum StorageHolder {
-    /// The state store holds them, and no plan creates it.
+    /// The state store itself holds the keys, so the plan has nothing to create.
     StateStore,
     Resource(ResourceId),
     /// Every resource of this kind has a copy.

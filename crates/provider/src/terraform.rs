@@ -1,4 +1,6 @@
-//! Writing a cluster as Terraform files, and leaving steps to OpenTofu.
+//! Two separate uses of Terraform's language. [`TerraformExport`] renders files that the operator
+//! applies, for `--target terraform`. [`OpenTofuRunner`] is Windlass running OpenTofu itself, to
+//! carry out a plan's steps.
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -13,7 +15,8 @@ pub struct TerraformRequest<'a> {
     pub lock: &'a Lockfile,
     /// The checksum of the agent that new machines run.
     pub agent: &'a str,
-    /// The document that Terraform writes into the store to activate the new node configs.
+    /// The text of the proposal: the document that Terraform writes into the state store to put the
+    /// new node configs into effect. It is empty for a managed cluster.
     pub proposal: &'a str,
 }
 

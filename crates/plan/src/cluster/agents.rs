@@ -1,5 +1,5 @@
-//! The phase that decides which binary each machine should run as its agent, and which machines run
-//! another.
+//! The planner's phase that decides which binary each machine should run as its agent (the copy of
+//! Windlass on every node), and finds the machines that run a different binary.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,8 +8,8 @@ use windlass_spec::{Architecture, Cluster, Instance, Lockfile};
 use crate::nodes::{NodeState, in_order};
 use crate::revisions::AgentBuild;
 
-/// The architectures whose nodes run the command's own binary, because `spec.assets.agents` names
-/// none for them.
+/// Returns the CPU architectures whose nodes run the command's own binary as their agent, because
+/// the manifest names ("pins") no agent for them in `spec.assets.agents`.
 pub fn unpinned_architectures(cluster: &Cluster, lock: &Lockfile) -> BTreeSet<Architecture> {
     cluster
         .groups
@@ -19,8 +19,8 @@ pub fn unpinned_architectures(cluster: &Cluster, lock: &Lockfile) -> BTreeSet<Ar
         .collect()
 }
 
-/// The agent for each architecture: the one in `spec.assets.agents`, or else the command's, which
-/// has `checksum`.
+/// Returns the agent for each architecture: the one in `spec.assets.agents`, or else the command's
+/// own binary, whose SHA-256 is `checksum`.
 pub(super) fn wanted_agents(
     cluster: &Cluster,
     lock: &Lockfile,

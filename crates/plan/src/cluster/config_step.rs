@@ -1,5 +1,8 @@
-//! The phase that explains the step `config`. A reviewer learns nothing from one hash changing to
-//! another, so the step lists the fields of the manifest and the addons behind them.
+//! The planner's phase that describes the step `config` for whoever reviews the plan.
+//!
+//! That step writes the [`ActiveRevisions`], which name the node configs and the addon list by
+//! their hashes. A reviewer learns nothing from one hash changing to another, so the step lists the
+//! manifest fields and the addons that differ.
 
 use serde_json::{Value, json};
 use windlass_addons::Release;
@@ -14,7 +17,9 @@ use crate::objects::by_name;
 use crate::revisions::ActiveRevisions;
 use crate::steps::Step;
 
-/// Sets the step's changes, and whether it is destructive.
+/// Fills in the step's list of changes, and whether it is destructive. `new` is the document that
+/// the step writes. On a cluster's first apply there is nothing to compare with, so the step is
+/// left as it is.
 pub(super) fn explain(
     step: &mut Step,
     snapshot: &SelfHostedSnapshot,
@@ -58,7 +63,8 @@ pub(super) fn explain(
     Ok(())
 }
 
-/// Another EncryptionConfiguration, or none, may be unable to read the Secrets that etcd holds.
+/// Whether a group's EncryptionConfiguration is replaced or removed. That is destructive, because
+/// the API servers may then be unable to read the Secrets that etcd holds.
 fn changes_encryption_config(
     old: &ActiveRevisions,
     new: &ActiveRevisions,
@@ -79,7 +85,8 @@ fn changes_encryption_config(
     Ok(false)
 }
 
-/// Helm can't move a release to another namespace, so such a release is uninstalled too.
+/// Whether going from `old` to `new` uninstalls a Helm release. Helm can't move a release to
+/// another namespace, so such a release is uninstalled too.
 fn uninstalls_a_release(old: &[Release], new: &[Release]) -> bool {
     old.iter().any(|release| {
         !new.iter()
@@ -132,7 +139,8 @@ fn group_changes(
     Ok(all)
 }
 
-/// A release that the other list lacks is shown in one line, so that adding an addon is one change.
+/// Returns `releases` as JSON by name, to be compared with `others`. A release that `others` lacks
+/// is reduced to its chart and version, so that adding or removing an addon shows as one change.
 fn shown_releases(releases: &[Release], others: &[Release]) -> Value {
     let shown = |release: &Release| {
         if !others.iter().any(|other| other.name == release.name) {
@@ -154,6 +162,8 @@ fn shown_releases(releases: &[Release], others: &[Release]) -> Value {
     Value::Object(entries.collect())
 }
 
+/// Returns a note if the step begins or ends holding back the workers' new configs, which wait
+/// until the control planes run the new version.
 fn held_configs_note(old: &ActiveRevisions, new: &ActiveRevisions) -> Option<Change> {
     if old.held.is_empty() == new.held.is_empty() {
         return None;
@@ -165,6 +175,7 @@ fn held_configs_note(old: &ActiveRevisions, new: &ActiveRevisions) -> Option<Cha
     }))
 }
 
+/// Returns a note if the step changes which addon list is held back until after a rolling update.
 fn held_addons_note(old: &ActiveRevisions, new: &ActiveRevisions) -> Option<Change> {
     if old.held_addons == new.held_addons {
         return None;

@@ -11,6 +11,7 @@ pub enum Error {
     Conflict(#[from] Conflict),
     #[error(transparent)]
     MissingConfig(#[from] MissingConfig),
+    /// The active revisions name an addon list, by this hash, that the state store does not have.
     #[error("the addon list {0} is missing")]
     MissingAddons(Revision),
     #[error(transparent)]

@@ -6,6 +6,10 @@
 //! ```
 //!
 //! So no machine starts before its keys, its config and its agent are where it will look for them.
+//!
+//! The step `config` activates the node configs. The key sync copies the keys to the node storage,
+//! which is the place where the control planes can read them. The step `agent` uploads the binary
+//! that new machines run.
 
 use serde_json::json;
 use windlass_spec::{Cluster, Instance};
@@ -19,15 +23,19 @@ use crate::revisions::ActiveRevisions;
 /// The resource `agent` is named by this many digits of the binary's checksum.
 const AGENT_NAME_LENGTH: usize = 12;
 
+/// The inputs from which the full lists of desired and observed resources are built.
 pub(super) struct Graph<'a> {
     pub cluster: &'a Cluster,
     pub snapshot: &'a SelfHostedSnapshot,
+    /// The active revisions that the step `config` will write.
     pub next: &'a ActiveRevisions,
+    /// The instances whose agent is not the wanted binary.
     pub outdated_agents: &'a [Instance],
 }
 
 impl Graph<'_> {
-    /// `observed` has the provider's resources, after the review of its instances.
+    /// Returns the provider's resources together with Windlass's own. `observed` has the provider's
+    /// existing resources, as the phases in `instances.rs` have amended them.
     pub fn build(&self, mut observed: Vec<Observed>) -> Resources {
         let mut desired = self.desired();
         if !self.outdated_agents.is_empty() {
@@ -112,9 +120,9 @@ impl Graph<'_> {
         })
     }
 
-    /// The step `agents` updates the agents of running machines in place. It comes before any
-    /// instance's step, so that a new machine never joins through a control plane whose agent is
-    /// older than its own.
+    /// Adds the step `agents`, which updates the agents of running machines in place. It comes
+    /// before any instance is created or changed, so that a new machine never joins through a
+    /// control plane whose agent is older than the new machine's.
     fn add_agent_update(&self, desired: &mut Vec<Desired>, observed: &mut Vec<Observed>) {
         let id = self.id(ResourceKind::Agents);
         for resource in desired.iter_mut() {
@@ -137,6 +145,9 @@ impl Graph<'_> {
         observed.push(Observed::new(id, json!({})).condition(Condition::NeedsRepair(reason)));
     }
 
+    /// Describes the control planes' copy of the keys, or returns `None` if no key sync has run
+    /// yet. Each sync leaves a receipt, which is a hash of what it copied. The copy needs repair if
+    /// a sync would now leave a different receipt.
     fn observed_key_sync(&self) -> Option<Observed> {
         let snapshot = self.snapshot;
         let receipt = snapshot.key_sync_receipt.as_ref()?;
@@ -163,6 +174,7 @@ impl Graph<'_> {
         )))
     }
 
+    /// The resources that must be in place before any machine starts.
     fn machine_prerequisites(&self) -> [ResourceId; 2] {
         [self.id(ResourceKind::KeySync), self.agent_id()]
     }
@@ -177,7 +189,8 @@ impl Graph<'_> {
         ResourceId::new(ResourceKind::Agent, name)
     }
 
-    /// A cluster has one resource of each of Windlass's other kinds, under its own name.
+    /// Returns the id of a resource that a cluster has only one of, and that is named after the
+    /// cluster.
     fn id(&self, kind: ResourceKind) -> ResourceId {
         ResourceId::new(kind, &self.cluster.name)
     }

@@ -48,6 +48,8 @@ pub fn narrow_to_removal_of(
     Ok(Some(narrowed))
 }
 
+/// Whether the step deletes a resource of one of `groups`, or updates a resource that lists the
+/// cluster's groups.
 fn removes(step: &Step, groups: &[String]) -> bool {
     match step.action {
         Action::Delete => step
@@ -60,6 +62,8 @@ fn removes(step: &Step, groups: &[String]) -> bool {
     }
 }
 
+/// Whether the step may be applied along with a removal, because it destroys nothing and leaves
+/// every machine running.
 fn is_harmless(step: &Step) -> bool {
     let leaves_machines_running = matches!(
         step.resource.kind,

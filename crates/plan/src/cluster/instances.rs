@@ -1,5 +1,8 @@
 //! The phases that add what a provider can't know about its instances: which must be replaced or
 //! repaired, and which removals an earlier command left unfinished.
+//!
+//! Each phase amends `observed`, the list of existing resources, from which the steps are made
+//! later.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -13,8 +16,9 @@ use crate::resource::{Condition, Observed, ResourceId};
 use crate::revisions::ActiveRevisions;
 use crate::roll::Mark;
 
-/// A kubelet must never be of a newer minor version than an API server. That can only happen after
-/// the restore of a backup from before an upgrade, since nothing else lowers the pins.
+/// Flags for replacement each instance whose kubelet is of a newer minor version than the oldest
+/// API server, which Kubernetes does not support. That happens only after the restore of a backup
+/// from before an upgrade, since nothing else moves the control planes to an older minor version.
 pub(super) fn replace_newer_kubelets(
     nodes: &[NodeState],
     next: &ActiveRevisions,
@@ -47,7 +51,8 @@ pub(super) fn review_scaling_groups(
     group_resources: &BTreeMap<String, ResourceId>,
     observed: &mut Vec<Observed>,
 ) -> Vec<NodeState> {
-    // A provider lists an instance only if it must go.
+    // With scaling groups, the provider lists an instance as a resource only if that instance must
+    // be deleted.
     let listed: HashSet<String> = observed
         .iter()
         .filter(|resource| is_instance(resource))
@@ -69,8 +74,9 @@ pub(super) fn review_scaling_groups(
     kept
 }
 
-/// Returns the nodes that the plan neither deletes nor replaces, as they will be once it is
-/// applied.
+/// Compares the nodes with the manifest, on a platform where Windlass names each machine, and
+/// records in `observed` what each node needs. Returns the nodes that the plan neither deletes nor
+/// replaces, as they will be once it is applied.
 pub(super) fn review_named_machines(
     cluster: &Cluster,
     nodes: &[NodeState],
@@ -100,11 +106,13 @@ pub(super) fn review_named_machines(
                     observed.push(Observed::instance(instance).condition(condition))
                 }
             },
-            // Its roll removes a surge node, once the group can do without it.
+            // A surge node is an extra worker for a rolling update. The rolling update removes it
+            // once the group can do without it, so this plan leaves it alone.
             None if node.is_surge && has_instances(cluster, &instance.group) => {
                 surge_nodes.insert(id);
             }
-            // Its machine is gone, but its Node, its record and perhaps its etcd member are left.
+            // The instance has left the manifest and its machine no longer exists, but its Node,
+            // its record and perhaps its etcd member must still be deleted.
             None if position.is_none() => {
                 let disk = instance.etcd_member.as_ref().map(ResourceId::etcd_disk);
                 observed.push(Observed::instance(instance).needs(disk));
@@ -138,7 +146,8 @@ pub(super) fn review_named_machines(
     Ok(kept)
 }
 
-/// An existing control plane must keep both its name and its etcd member, or lose both.
+/// Fails if the manifest pairs an existing control plane's name with a different etcd member, or
+/// its etcd member with a different name. A control plane must keep both, or lose both.
 fn refuse_rival_etcd_member(
     existing: &Instance,
     wanted: &BTreeMap<String, Instance>,
@@ -171,6 +180,8 @@ fn condition(node: &NodeState, wanted: &Instance) -> Option<Condition> {
     let machine = node.machine.as_ref()?;
     // Such a worker has run no workload, and a new machine gets a new join token, should its own
     // have expired.
+    /// Role::Node // A worker that could not join has run no workload, so it is safe to replace.
+    /// The new machine also gets a new join token, in case the old token has expired.
     if node.instance.role == Role::Node
         && let Some(failure) = &machine.join_failure
     {
@@ -201,7 +212,8 @@ fn is_instance(resource: &Observed) -> bool {
     resource.id.kind == ResourceKind::Instance
 }
 
-/// The order of a plan's steps must not depend on the order in which the nodes were listed.
+/// Sorts the nodes by name, so that the order of a plan's steps does not depend on the order in
+/// which the nodes were listed.
 fn in_name_order(nodes: &[NodeState]) -> Vec<&NodeState> {
     let mut sorted: Vec<&NodeState> = nodes.iter().collect();
     sorted.sort_by_key(|&node| &node.instance.name);

@@ -1,5 +1,8 @@
 //! How the keys, and the control planes' copy of them, appear in a plan. No key is ever part of
 //! one.
+//!
+//! A key sync is the step that copies the cluster's keys and secrets to where the control planes
+//! read them.
 
 use serde_json::{Value, json};
 use windlass_spec::{Lockfile, Revision};
@@ -11,15 +14,18 @@ use crate::revisions::ActiveRevisions;
 pub struct SyncedKeys {
     /// The version of the keyring and of each secret, with the KMS key that encrypts it.
     pub versions: Vec<(Revision, Option<String>)>,
-    /// A restore begins a new epoch, and the sync then brings the backup to the control planes.
+    /// How many restores etcd has been through. After a restore raises this number, the next sync
+    /// also brings the backup to the control planes.
     pub etcd_epoch: u32,
-    /// Machines that can't reach the store are also sent a copy of the state.
+    /// Whether the sync also copies the cluster's state, for machines that can't reach the state
+    /// store.
     pub includes_state: bool,
 }
 
 impl SyncedKeys {
-    /// A hash that changes whenever there is something new to copy. It is stored, so its form must
-    /// not change.
+    /// Returns the receipt of a sync: a hash that changes whenever there is something new to copy.
+    /// Each sync stores its receipt for the next plan to compare with, so the way it is computed
+    /// must not change.
     pub fn receipt(&self, lock: &Lockfile, active: Option<&ActiveRevisions>) -> Revision {
         let state = self.includes_state.then_some((lock, active));
         Revision::of(&(&self.versions, self.etcd_epoch, state))

@@ -1,5 +1,9 @@
-//! The phases of a plan for a cluster whose cloud runs the control plane. It has no keys, configs
-//! or agents of ours.
+//! Plans an apply for a managed cluster (EKS, GKE or AKS), whose cloud runs the control plane and
+//! boots the nodes. [`super::plan`] and [`super::upgrade_question`] call this module.
+//!
+//! Windlass has no keys, node configs or agents in such a cluster, so planning takes only three
+//! phases: check any change of the Kubernetes version, compare the desired cloud resources with
+//! those that exist, and reword the reasons for deleting node pools.
 
 use windlass_spec::Cluster;
 
@@ -11,6 +15,8 @@ use crate::kind::ResourceKind;
 use crate::steps::{self, Action, Plan};
 use crate::upgrade::{self, Check, Finding};
 
+/// Returns the steps that make the cloud's resources match the manifest, and the findings of the
+/// pre-flight checks. A finding is a problem with an upgrade, together with its fix.
 pub(super) fn plan(cluster: &Cluster, snapshot: &ManagedSnapshot) -> Result<ClusterPlan, Error> {
     let findings = findings(cluster, snapshot);
     let mut plan = steps::plan(&snapshot.resources.desired, &snapshot.resources.observed)?;
@@ -18,28 +24,42 @@ pub(super) fn plan(cluster: &Cluster, snapshot: &ManagedSnapshot) -> Result<Clus
     Ok(ClusterPlan {
         plan,
         findings,
+        // The cloud configures and updates the nodes, so Windlass has no rolling update to plan.
         stale_nodes: Vec::new(),
         nodes: None,
     })
 }
 
-/// The API is asked only about a version that no apply has begun on. Otherwise something that it
-/// says could strand an upgrade halfway.
+/// Returns the upgrade about which the caller must ask the cluster's Kubernetes API, for example
+/// whether removed APIs are still in use. The caller puts the answer into the snapshot, and then
+/// calls [`plan`].
+///
+/// There is nothing to ask if the control plane does not exist yet, or if the change of version is
+/// forbidden anyway. Nor is an upgrade checked again once an apply has begun it: a new finding
+/// would then block the command that is needed to finish the upgrade.
 pub(super) fn question(cluster: &Cluster, snapshot: &ManagedSnapshot) -> Option<UpgradeQuestion> {
     let wanted = &cluster.kubernetes_version;
     let running = snapshot.control_plane_version.as_ref()?;
+    // An apply stores its version in the lockfile before its first step. So if the lockfile has
+    // another version, no apply has begun this upgrade.
     let is_new = snapshot
         .locked_version
         .as_ref()
         .is_some_and(|locked| locked != wanted);
+    // `upgrade::kubernetes` returns a finding only for a forbidden change: a downgrade to an
+    // earlier minor version, or an upgrade that skips one.
     let is_allowed = upgrade::kubernetes(running, wanted).is_none();
     (is_new && is_allowed).then(|| UpgradeQuestion {
         from: running.clone(),
         to: wanted.clone(),
+        // The cloud does not say how many API servers it runs, so an answer from one is enough.
         api_servers: 1,
     })
 }
 
+/// Returns the pre-flight findings. For a new upgrade, those are the Kubernetes API's answer to
+/// [`question`] and any EKS add-ons that would not be upgraded. Otherwise only the change of
+/// version itself is checked.
 fn findings(cluster: &Cluster, snapshot: &ManagedSnapshot) -> Vec<Finding> {
     let mut findings = Vec::new();
     if question(cluster, snapshot).is_some() {
@@ -52,8 +72,12 @@ fn findings(cluster: &Cluster, snapshot: &ManagedSnapshot) -> Vec<Finding> {
     findings
 }
 
-/// EKS never upgrades the add-ons that it has installed by itself.
+/// Returns a finding if an EKS cluster has add-ons that would keep their old versions. EKS never
+/// upgrades the add-ons that it installed by default (VPC CNI, kube-proxy and CoreDNS) unless it is
+/// told to manage them.
 fn addons_left_behind(cluster: &Cluster) -> Option<Finding> {
+    // These are the manifest paths of the add-ons for which the operator has written neither `true`
+    // (EKS manages the add-on) nor `false` (the operator upgrades it).
     let fields = &cluster.managed()?.eks_addons.undecided;
     if fields.is_empty() {
         return None;
@@ -71,8 +95,9 @@ fn addons_left_behind(cluster: &Cluster) -> Option<Finding> {
     Some(Finding::new(Check::Addons, message, fix))
 }
 
-/// "No longer in the manifest" would be wrong for a pool that goes because its group gets a new
-/// one.
+/// Rewrites the reasons that the plan shows for draining and deleting node pools. Every deletion
+/// starts with the reason "no longer in the manifest", which is wrong when the instance group stays
+/// and only gets a new pool.
 fn explain_pool_deletions(plan: &mut Plan) {
     let groups_with_new_pool: Vec<String> = plan
         .steps

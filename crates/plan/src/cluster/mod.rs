@@ -41,6 +41,8 @@ pub use self::snapshot::{
 use self::targets::Targets;
 pub use self::targets::{NeededDocuments, needed_documents};
 
+/// Returns the steps that make the cluster match its manifest, with the pre-flight findings and the
+/// nodes that need updating afterwards.
 pub fn plan(cluster: &Cluster, snapshot: &Snapshot) -> Result<ClusterPlan, Error> {
     match snapshot {
         Snapshot::SelfHosted(snapshot) => self_hosted::plan(cluster, snapshot),
@@ -48,8 +50,9 @@ pub fn plan(cluster: &Cluster, snapshot: &Snapshot) -> Result<ClusterPlan, Error
     }
 }
 
-/// What the pre-flight checks must learn from the Kubernetes API. Only a new version of Kubernetes
-/// raises a question, so every other plan can be made while the API is down.
+/// Returns the upgrade about which the pre-flight checks must ask the Kubernetes API, if there is
+/// one. Only a new version of Kubernetes raises a question, so every other plan can be made while
+/// the API is down.
 pub fn upgrade_question(
     cluster: &Cluster,
     snapshot: &Snapshot,

@@ -16,9 +16,9 @@ pub struct ClusterPlan {
     pub plan: Plan,
     /// What the pre-flight checks say about a change of versions.
     pub findings: Vec<Finding>,
-    /// The nodes that need a roll after the plan is applied.
+    /// The nodes that need a rolling update after the plan is applied.
     pub stale_nodes: Vec<StaleNode>,
-    /// A managed cluster has none, because its cloud configures the nodes.
+    /// This is `None` for a managed cluster, because its cloud configures the nodes.
     pub nodes: Option<NodePlan>,
 }
 
@@ -26,12 +26,13 @@ pub struct ClusterPlan {
 #[derive(Debug, Clone)]
 pub struct NodePlan {
     pub active_revisions: ActiveRevisions,
-    /// It has every config that `active_revisions` names.
+    /// Every NodeConfig that `active_revisions` names.
     pub configs: ConfigSet,
     /// Every addon list that `active_revisions` names.
     pub addon_lists: Vec<Vec<Value>>,
     /// The nodes that the plan neither deletes nor replaces.
     pub kept_nodes: Vec<NodeState>,
+    /// The binary that the nodes of each architecture should run as their agent.
     pub wanted_agents: BTreeMap<Architecture, AgentBuild>,
     /// The instances whose agent the step `agents` updates, control planes first.
     pub outdated_agents: Vec<Instance>,

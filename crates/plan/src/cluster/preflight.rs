@@ -1,4 +1,7 @@
-//! The phase that checks a change of versions against what the cluster runs.
+//! The planner's phase that checks a change of versions against what a self-hosted cluster runs.
+//!
+//! A pin, here, is the NodeConfig that one control plane is tied to until a rolling update moves it
+//! to a newer one.
 
 use std::collections::BTreeSet;
 
@@ -11,8 +14,12 @@ use crate::configs::{ConfigSet, MissingConfig};
 use crate::revisions::ActiveRevisions;
 use crate::upgrade::{Check, Finding, NodeFacts, Upgrade};
 
-/// The API is asked only about a version that no active config has yet. Otherwise something that it
-/// says could strand an upgrade halfway.
+/// Returns the upgrade about which the caller must ask the cluster's Kubernetes API, for example
+/// whether removed APIs are still in use.
+///
+/// There is nothing to ask if the cluster has never run, or if an active config already has the
+/// manifest's version. In that case an apply has begun the upgrade, and a new finding would block
+/// the command that is needed to finish it.
 pub(super) fn question(
     cluster: &Cluster,
     snapshot: &SelfHostedSnapshot,
@@ -41,6 +48,8 @@ pub(super) fn question(
     }))
 }
 
+/// Returns the problems with moving from the running configs to `targets`, including those in the
+/// Kubernetes API's answer to [`question`].
 pub(super) fn findings(
     cluster: &Cluster,
     snapshot: &SelfHostedSnapshot,
@@ -79,8 +88,8 @@ pub(super) fn sort(findings: &mut [Finding]) {
     findings.sort_by_key(|finding| (!finding.required, finding.check));
 }
 
-/// A control plane that is updated in place runs its new config before its pin moves, so both
-/// count.
+/// Returns every config that a control plane is pinned to or is running. The two can differ,
+/// because a control plane that is updated in place runs its new config before its pin moves.
 fn control_plane_configs<'a>(
     snapshot: &SelfHostedSnapshot,
     running: &ActiveRevisions,

@@ -5,6 +5,10 @@
 //! config, and the roll moves the pins one by one. A worker that joined meanwhile with a 1.35
 //! kubelet would be newer than an API server, which Kubernetes does not support. So the workers'
 //! 1.35 configs, and the addons for 1.35, are held until the last pin has moved.
+//!
+//! A revision is the hash that names a NodeConfig or an addon list. A pin is the revision that one
+//! control plane boots with, whatever its group's newest config is. A held config is stored, but no
+//! machine gets it yet.
 
 use std::collections::BTreeMap;
 
@@ -21,11 +25,11 @@ use crate::nodes::{NodeState, rely_on_addons};
 use crate::revisions::{ActiveRevisions, HeldAddons};
 use crate::skew;
 
-/// The active revisions, if a cluster has run with them.
+/// Returns the active revisions, or `None` if the cluster is not running with any.
 ///
-/// Pins protect etcd's data. Before etcd has first started, and between the two halves of a
-/// restore, there is no data to protect, so the control planes go straight to their groups'
-/// configs.
+/// Pins protect etcd's data. Before etcd has first started there is no data to protect, nor after a
+/// restore has terminated the control planes and before it starts new ones. `None` then lets the
+/// control planes go straight to their groups' configs.
 pub(super) fn running_revisions(snapshot: &SelfHostedSnapshot) -> Option<&ActiveRevisions> {
     let has_control_plane = snapshot
         .nodes
@@ -46,8 +50,9 @@ pub(super) fn running_revisions(snapshot: &SelfHostedSnapshot) -> Option<&Active
     snapshot.active_revisions.as_ref()
 }
 
-/// An existing pin never moves here. A member that has left the manifest keeps its pin until it has
-/// left etcd, because its machine may have to start again before then.
+/// Returns the revision that each control plane is pinned to, by etcd member. A new member gets its
+/// group's config, and an existing pin never moves here. A member that has left the manifest keeps
+/// its pin until it has left etcd, because its machine may have to start again before then.
 pub(super) fn choose_pins(
     cluster: &Cluster,
     nodes: &[NodeState],
@@ -110,8 +115,8 @@ pub(super) fn hold_worker_configs(
 }
 
 /// Holds the new addon list back while an API server is of an older minor version, or while a node
-/// relies on a release that the list changes. Returns the list that is in effect until then, if
-/// that is another.
+/// relies on a Helm release that the list changes. Returns the interim list that is in effect until
+/// then, or `None` if nothing is held back.
 pub(super) fn hold_addons(
     cluster: &Cluster,
     snapshot: &SelfHostedSnapshot,

@@ -1,4 +1,8 @@
-//! The phases of a plan for a cluster whose control plane Windlass runs, in their order.
+//! Plans an apply for a cluster whose control plane Windlass runs. [`plan`] lists the phases in
+//! their order.
+//!
+//! Throughout, `next` is the [`ActiveRevisions`] document that the apply will write, which says
+//! which node configs and addons are in effect.
 
 use std::collections::BTreeMap;
 
@@ -48,6 +52,7 @@ pub(super) fn plan(cluster: &Cluster, snapshot: &SelfHostedSnapshot) -> Result<C
 struct Planner<'a> {
     cluster: &'a Cluster,
     snapshot: &'a SelfHostedSnapshot,
+    /// The configs and addons that the manifest asks for.
     targets: Targets,
     /// The snapshot's configs, and those that the phases add.
     configs: ConfigSet,
@@ -66,6 +71,7 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// Decides which NodeConfig each group and each control plane gets.
     fn choose_configs(&mut self) -> Result<ActiveRevisions, Error> {
         let running = revisions::running_revisions(self.snapshot);
         let stored = self.snapshot.active_revisions.as_ref();
@@ -97,7 +103,8 @@ impl<'a> Planner<'a> {
         Ok(next)
     }
 
-    /// Returns every list that `next` names.
+    /// Decides which addon list takes effect now, and records that in `next`. Returns every list
+    /// that `next` then names.
     fn choose_addons(&self, next: &mut ActiveRevisions) -> Result<Vec<Vec<Value>>, Error> {
         let interim = revisions::hold_addons(
             self.cluster,
@@ -111,7 +118,8 @@ impl<'a> Planner<'a> {
         Ok(lists)
     }
 
-    /// Returns the nodes that the plan keeps.
+    /// Records in `observed` which instances must be replaced, repaired or deleted. Returns the
+    /// nodes that the plan keeps.
     fn review_instances(
         &self,
         next: &ActiveRevisions,
@@ -138,6 +146,7 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// Returns the nodes and bastions that need a rolling update after the apply.
     fn find_stale_nodes(
         &self,
         kept_nodes: &[NodeState],

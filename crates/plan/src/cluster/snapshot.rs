@@ -39,6 +39,7 @@ pub struct Resources {
     pub observed: Vec<Observed>,
 }
 
+/// Who decides which machines a group has.
 #[derive(Debug, Clone)]
 pub enum MachineKind {
     /// The manifest decides each machine's name, so each is a resource of the plan. SSH hosts are
@@ -57,6 +58,7 @@ pub struct SelfHostedSnapshot {
     /// The lockfile that the apply will store.
     pub lock: Lockfile,
     pub machine_kind: MachineKind,
+    /// The properties of the platform's machines that affect their NodeConfig.
     pub machine_traits: MachineTraits,
     pub resources: Resources,
     /// The desired resources that hold the machines' copy of the keys, and of the state if they
@@ -66,16 +68,18 @@ pub struct SelfHostedSnapshot {
     pub nodes: Vec<NodeState>,
     pub bastions: Vec<BastionState>,
 
-    /// There are none until the first apply has come that far.
+    /// The node configs and addons that are in effect. This is `None` until the first apply has run
+    /// its step `config`.
     pub active_revisions: Option<ActiveRevisions>,
     /// The NodeConfigs that [`super::needed_documents`] names, as far as the store has them.
     pub configs: ConfigSet,
     /// The addon lists that [`super::needed_documents`] names, as far as the store has them.
     pub addon_lists: BTreeMap<Revision, Vec<Value>>,
-    /// The record of the main etcd cluster, as the machines see it.
+    /// The record that says whether the main etcd cluster has been initialised, as the machines see
+    /// it.
     pub etcd_record: Option<Record>,
-    /// The same record in the store, which is another if the machines have their own copy of the
-    /// state.
+    /// The same record as the state store has it. It can differ from `etcd_record` only if the
+    /// machines have their own copy of the state.
     pub stored_etcd_record: Option<Record>,
 
     /// The CAs and signing keys, once they have been created.
@@ -84,7 +88,8 @@ pub struct SelfHostedSnapshot {
     pub secrets: BTreeMap<SecretName, Revision>,
     /// What a key sync would copy to the control planes.
     pub synced_keys: SyncedKeys,
-    /// The receipt that the last key sync left with the control planes.
+    /// The hash of what the last key sync copied to the control planes. It is `None` before the
+    /// first sync.
     pub key_sync_receipt: Option<Revision>,
 
     /// The SHA-256 of the binary that new machines run as their agent.
@@ -99,7 +104,8 @@ pub struct SelfHostedSnapshot {
 #[derive(Debug, Clone, Default)]
 pub struct ManagedSnapshot {
     pub resources: Resources,
-    /// The version of Kubernetes that the last apply began with.
+    /// The version of Kubernetes in the stored lockfile, which is the one that the last apply was
+    /// heading for.
     pub locked_version: Option<KubernetesVersion>,
     /// The version that the cloud reports, if the control plane exists.
     pub control_plane_version: Option<KubernetesVersion>,
@@ -121,11 +127,12 @@ pub struct BastionState {
 pub struct UpgradeQuestion {
     pub from: KubernetesVersion,
     pub to: KubernetesVersion,
-    /// Each API server counts the requests for deprecated APIs by itself, so all of them must be
-    /// asked.
+    /// How many API servers to ask. Each counts the requests for deprecated APIs by itself, so all
+    /// of them must be asked.
     pub api_servers: usize,
 }
 
+/// What the running cluster has said about an [`UpgradeQuestion`].
 #[derive(Debug, Clone, Default)]
 pub struct UpgradeAnswer {
     /// Removed APIs that are in use, PodDisruptionBudgets that would block a drain, and

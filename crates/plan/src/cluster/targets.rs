@@ -11,8 +11,11 @@ use crate::configs::ConfigSet;
 
 /// The configs and addons that the cluster ends up with, once every roll is over.
 pub(super) struct Targets {
+    /// The revision (the hash) of each instance group's NodeConfig.
     pub configs: BTreeMap<String, Revision>,
+    /// The addon list: the core Kubernetes objects, and the Helm releases.
     pub addons: Vec<Value>,
+    /// The hash of `addons`.
     pub addons_revision: Revision,
 }
 
@@ -24,7 +27,7 @@ pub struct NeededDocuments {
 }
 
 impl Targets {
-    /// Adds each group's config to `configs`.
+    /// Works out the targets from the manifest, and adds each group's config to `configs`.
     pub fn new(cluster: &Cluster, snapshot: &SelfHostedSnapshot, configs: &mut ConfigSet) -> Self {
         let addons = addon_list(cluster, cluster.kubernetes_version.minor());
         Self {
@@ -34,7 +37,7 @@ impl Targets {
         }
     }
 
-    /// Returns the revision of each group's config.
+    /// Adds each group's config to `configs`, and returns the revisions by group.
     pub fn add_configs(
         cluster: &Cluster,
         snapshot: &SelfHostedSnapshot,
@@ -54,7 +57,8 @@ impl Targets {
         by_group
     }
 
-    /// A list is named by its hash, so a stored one with the target's revision need not be read.
+    /// Returns the addon list that has this revision. A list is named by its hash, so if that is
+    /// the target's, the stored copy is not needed.
     pub fn stored_addons(
         &self,
         snapshot: &SelfHostedSnapshot,

@@ -1,4 +1,9 @@
-//! The steps for control planes, which go one at a time, and before any worker.
+//! The part of the rollout planner that chooses the steps for control planes. They are updated one
+//! at a time, and before any worker.
+//!
+//! A control plane here is one machine, with its API server and its etcd members. To step down is
+//! to give up its leaderships and leave the load balancers. A [`Mark`] is what a rolling update has
+//! stored about its progress with a node.
 
 use super::input::{ControlPlane, Etcd, Health, Mark, MemberState, Node, NodeAction, PlannerInput};
 use super::planner::{RollPlanner, Round, may_release_worker_configs};
@@ -16,7 +21,8 @@ fn main_member_state(input: &PlannerInput, node: &Node) -> Option<MemberState> {
     member_state(input.etcd.first()?, node)
 }
 
-/// The control plane to take a backup from. A healthy member is best, but one without a quorum can give a snapshot too.
+/// The control plane to take a backup from. A healthy member is best, but one without a quorum can
+/// give a snapshot too.
 fn backup_source<'a>(input: &PlannerInput, control_planes: &[&'a Node]) -> Option<&'a Node> {
     let first_in = |state| {
         control_planes
@@ -29,7 +35,8 @@ fn backup_source<'a>(input: &PlannerInput, control_planes: &[&'a Node]) -> Optio
 }
 
 impl RollPlanner {
-    /// Returns whether the workers must wait.
+    /// Adds the control planes' next steps or waits to `round`. Returns whether the workers must
+    /// wait.
     pub(super) fn plan_control_planes(&mut self, input: &PlannerInput, round: &mut Round) -> bool {
         let all: Vec<&Node> = input
             .nodes
@@ -85,8 +92,9 @@ impl RollPlanner {
         true
     }
 
-    /// Bringing a control plane back can only help, so it waits for nothing. Even one that is to be terminated comes
-    /// back, if the quorum may depend on its member.
+    /// Launches or starts each control plane whose machine is missing or stopped. That can only
+    /// help, so it waits for nothing. Even one that is to be terminated comes back, if the quorum
+    /// may depend on its etcd member.
     fn bring_back_missing(&self, input: &PlannerInput, selected: &[&Node], round: &mut Round) {
         let has_quorum = input.etcd.iter().all(Etcd::has_quorum);
         for node in selected
@@ -104,7 +112,8 @@ impl RollPlanner {
         }
     }
 
-    /// The worst control plane goes first, because the quorum depends on it least.
+    /// Returns the control plane to update or remove next. The least healthy one is first, because
+    /// the quorum depends on it least.
     fn choose_control_plane<'a>(
         &self,
         input: &PlannerInput,
@@ -136,10 +145,12 @@ impl RollPlanner {
         })
     }
 
-    /// A node can be Ready while its etcd member still lags.
+    /// Returns a reason to wait if one of the node's etcd members is not healthy. A node can be
+    /// Ready while its member still lags.
     fn etcd_lag(&self, input: &PlannerInput, node: &Node) -> Option<WaitReason> {
         let lags = |etcd: &&Etcd| {
-            // `--cloudonly` must get through a cluster without a quorum, in which no member can be healthy.
+            // `--cloudonly` must get through a cluster without a quorum, in which no member can be
+            // healthy.
             (etcd.has_quorum() || !self.is_cloud_only)
                 && member_state(etcd, node).is_some_and(|state| state != MemberState::Healthy)
         };
@@ -150,6 +161,7 @@ impl RollPlanner {
     }
 
     /// Starts the node's next step: a backup, the drain, stepping down, and then the change itself.
+    /// The error is the reason why that step must wait.
     fn advance_control_plane(
         &mut self,
         input: &PlannerInput,
@@ -189,7 +201,8 @@ impl RollPlanner {
                 round.start(StepKind::Backup, source);
                 return Ok(());
             }
-            // Only the repair of a failed machine may go without a backup. Its etcd disk stays as it is.
+            // Only the repair of a failed machine may go without a backup. Its etcd disk stays as
+            // it is.
             let is_repair = node.health == Health::Failed || self.is_cloud_only;
             if !is_repair {
                 return Err(input.etcd[0].no_quorum());
@@ -230,8 +243,8 @@ impl RollPlanner {
             _ if !is_removal => StepKind::Terminate,
             _ if is_etcd_member => StepKind::RemoveEtcdMember,
             _ if node.health == Health::Absent => StepKind::CleanUp,
-            // An agent that has not stepped down could make its member a voter just before the machine is terminated,
-            // and the quorum would go with it.
+            // An agent that has not stepped down could make its member a voter just before the
+            // machine is terminated, and the quorum would go with it.
             _ if node.is_running() && node.health != Health::Failed && !has_stepped_down => {
                 return Err(WaitReason::NoAnswer);
             }
@@ -250,11 +263,13 @@ impl RollPlanner {
         control_plane: &ControlPlane,
     ) -> Result<(), WaitReason> {
         if !self.is_cloud_only {
-            // After one missed answer, a Ready node must not pass for broken and go without stepping down.
+            // After one missed answer, a Ready node must not pass for broken and go without
+            // stepping down.
             if node.health == Health::Ready && !control_plane.agent_answers {
                 return Err(WaitReason::NoAnswer);
             }
-            // A broken control plane may go while others are broken too, since its replacement may be the fix.
+            // A broken control plane may go while others are broken too, since its replacement may
+            // be the fix.
             let is_healthy =
                 |node: &Node| node.health == Health::Ready && self.etcd_lag(input, node).is_none();
             let stays = |other: &Node| {

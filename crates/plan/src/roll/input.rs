@@ -1,4 +1,5 @@
-//! What the planner knows of a cluster at one moment.
+//! What the rollout planner knows of a cluster at one moment. The caller observes the cluster, and
+//! builds this input anew for each call of the planner.
 
 use std::collections::BTreeMap;
 
@@ -6,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Default)]
 pub struct PlannerInput {
+    /// The limits of each instance group.
     pub groups: Vec<Limits>,
     /// How many workers may be updated at once, in all groups together.
     pub max_concurrent: usize,
@@ -34,12 +36,16 @@ pub struct Node {
     /// Whether this roll may touch the node.
     pub is_selected: bool,
     pub action: NodeAction,
-    /// A surge node exists only while its group rolls. One that has no machine and no mark is only an unused name.
+    /// A surge node exists only while its group rolls. One that has no machine and no mark is only
+    /// an unused name.
     pub is_surge: bool,
     pub health: Health,
+    /// What a rolling update, possibly an earlier one, has stored about its progress with this
+    /// node.
     pub mark: Option<Mark>,
     /// Whether Windlass has cordoned the node. An operator's cordon does not count.
     pub is_cordoned: bool,
+    /// This is `None` for a worker.
     pub control_plane: Option<ControlPlane>,
 }
 
@@ -63,7 +69,8 @@ pub enum NodeAction {
     Remove,
     /// Some of its services restart, and its pods stay.
     Restart {
-        /// Whether the API server or etcd is among them, so that a control plane must stop serving first.
+        /// Whether the API server or etcd is among them, so that a control plane must stop serving
+        /// first.
         steps_down: bool,
     },
     /// Its machine stays, and gets the new config.
@@ -84,7 +91,8 @@ pub enum Health {
     Ready,
 }
 
-/// What a roll stores about a node before it acts, so that the next command can go on if this one is killed.
+/// What a roll stores about a node before it acts, so that the next command can go on if this one
+/// is killed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mark {
     /// The machine may be terminated at any moment, and another will take its place.
@@ -102,7 +110,8 @@ pub enum Mark {
 #[derive(Debug, Clone, Default)]
 pub struct Etcd {
     pub name: String,
-    /// etcd's member list, which says whether each member votes. It is absent if no member with a quorum answered.
+    /// etcd's member list, which says whether each member votes. It is absent if no member with a
+    /// quorum answered.
     pub listed: Option<BTreeMap<String, bool>>,
     /// The state of each member that a control plane is meant to run.
     pub states: BTreeMap<String, MemberState>,
@@ -141,7 +150,9 @@ impl Node {
         matches!(self.mark, Some(Mark::Terminating | Mark::Removing))
     }
 
-    /// A mark outranks the manifest, because a command that was suspended may still carry out what it marked.
+    /// Returns `action`, unless the node's mark calls for a replacement or a removal. A mark
+    /// outranks the manifest, because a command that was suspended may still carry out what it
+    /// marked.
     pub(super) fn effective_action(&self) -> NodeAction {
         match (self.mark, self.action) {
             (Some(Mark::Removing), _) => NodeAction::Remove,
@@ -159,11 +170,13 @@ impl Node {
         )
     }
 
+    /// Whether this entry is only a name under which a surge node could be launched.
     pub(super) fn is_unused_surge_name(&self) -> bool {
         self.is_surge && self.health == Health::Absent && self.mark.is_none()
     }
 
-    /// The node with the lowest key goes first: one that an earlier command began with, then one that is not Ready.
+    /// The node with the lowest key goes first: one that an earlier command began with, then one
+    /// that is not Ready.
     pub(super) fn sort_key(&self) -> [bool; 4] {
         [
             !self.is_marked_for_termination(),

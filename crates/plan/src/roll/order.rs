@@ -16,7 +16,8 @@ pub enum Phase {
     Group,
 }
 
-/// The nodes that will be replaced or restarted, as long as none fails meanwhile.
+/// Returns the nodes that will be replaced or restarted, in order and each with its phase. The
+/// order holds as long as no node fails meanwhile.
 pub fn order(input: &PlannerInput) -> Vec<(Phase, &Node)> {
     let is_updated = |node: &&Node| {
         node.is_selected

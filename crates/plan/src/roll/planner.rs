@@ -1,4 +1,8 @@
-//! The planner's memory, its time limits, and how it stops. `control_planes` and `workers` choose the steps.
+//! The rollout planner's memory, its time limits, and how it stops. The modules `control_planes`
+//! and `workers` choose the steps.
+//!
+//! A node's [`Mark`] is what a rolling update has stored about its progress with that node. Unlike
+//! the planner's memory, a mark survives a killed command.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
@@ -7,7 +11,8 @@ use super::input::{Health, Mark, Node, NodeAction, PlannerInput};
 use super::step::{Step, StepKind};
 use super::wait::{Wait, WaitReason};
 
-/// A quorum that exists can't be seen during a leader election. This is far longer than an election takes.
+/// How long etcd must show no quorum before the quorum counts as lost. It also shows none during a
+/// leader election, so this is far longer than an election takes.
 const QUORUM_LOSS_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The planner's answer.
@@ -25,7 +30,7 @@ pub enum Next {
     TimedOut(Vec<Wait>),
 }
 
-/// All times are durations since the roll began.
+/// Decides the steps of one rolling update. All times are durations since the roll began.
 #[derive(Debug, Clone, Default)]
 pub struct RollPlanner {
     /// With `--cloudonly`, nothing is drained and the API is not needed.
@@ -33,21 +38,25 @@ pub struct RollPlanner {
     validation_timeout: Duration,
     /// The nodes that have a running step.
     busy_nodes: HashSet<String>,
+    /// Whether [`StepKind::ReleaseWorkerConfigs`], the only step without a node, is running.
     pub(super) is_releasing_configs: bool,
-    /// The nodes that are being taken out of service, each with the last step of that which has finished.
+    /// The nodes that are being taken out of service, each with the last of its steps (the drain or
+    /// the step down) that has finished.
     leaving_service: HashMap<String, Option<StepKind>>,
     /// Since when each new node has been waited for.
     validating_since: HashMap<String, Duration>,
     /// The groups in which a new machine has turned Ready, which shows that their config works.
     pub(super) validated_groups: HashSet<usize>,
+    /// Whether this rolling update has taken a backup of etcd.
     pub(super) has_backup: bool,
     /// When a step was last running.
     last_active: Duration,
     /// Since when some etcd cluster has not been seen with a quorum.
     no_quorum_since: Option<Duration>,
-    /// Whether that has lasted too long to be an election.
+    /// Whether the quorum has been missing for too long to blame a leader election.
     pub(super) has_lost_quorum: bool,
-    /// Once the roll is stopping, this holds the steps that it has tried since, so that it tries none twice.
+    /// Once the roll is stopping, this holds the steps that it has tried since, so that it tries
+    /// none twice.
     stopping: Option<HashSet<Step>>,
 }
 
@@ -71,7 +80,8 @@ impl Round {
         });
     }
 
-    /// Judges a new machine that is to stay. `etcd_lag` says why a control plane that is Ready can't pass yet.
+    /// Judges a new machine that is to stay. `etcd_lag` says why a control plane that is Ready
+    /// can't pass yet.
     pub fn validate(&mut self, node: &Node, etcd_lag: Option<WaitReason>) {
         match (node.health, etcd_lag) {
             (Health::Ready, None) => self.start(StepKind::ConfirmReady, node),
@@ -88,7 +98,8 @@ impl Round {
 }
 
 impl RollPlanner {
-    /// `validation_timeout` limits the wait for each new machine, and any wait during which no step runs.
+    /// `validation_timeout` limits the wait for each new machine, and any wait during which no step
+    /// runs.
     pub fn new(is_cloud_only: bool, validation_timeout: Duration) -> Self {
         Self {
             is_cloud_only,
@@ -97,7 +108,8 @@ impl RollPlanner {
         }
     }
 
-    /// `now` is the time since the roll began. The caller must start every step in the answer, and report its end.
+    /// Decides what to do next. `now` is the time since the roll began. The caller must start every
+    /// step in the answer, and report its end.
     pub fn next(&mut self, input: &PlannerInput, now: Duration) -> Next {
         self.track_quorum(input, now);
 
@@ -146,7 +158,8 @@ impl RollPlanner {
         }
     }
 
-    /// The next call of [`RollPlanner::next`] must get an input that was observed after the step ended.
+    /// Records that a step has ended. A failed step makes the rolling update stop. The next call of
+    /// [`RollPlanner::next`] must get an input that was observed after the step ended.
     pub fn finished(&mut self, step: &Step, has_succeeded: bool) {
         match &step.node {
             Some(node) => _ = self.busy_nodes.remove(node),
@@ -179,13 +192,15 @@ impl RollPlanner {
         }
     }
 
-    /// From here on, the roll only heads for a safe point, at which no machine is missing and no node is left cordoned.
+    /// From here on, the roll only heads for a safe point, at which no machine is missing and no
+    /// node is left cordoned.
     pub fn stop(&mut self) {
         self.stopping.get_or_insert_default();
     }
 
     fn track_quorum(&mut self, input: &PlannerInput, now: Duration) {
-        // The caller does not ask etcd while a step runs, so such an input says nothing about the quorum.
+        // The caller does not ask etcd while a step runs, so such an input says nothing about the
+        // quorum.
         if self.has_running_steps() {
             return;
         }
@@ -198,6 +213,8 @@ impl RollPlanner {
         }
     }
 
+    /// Chooses the steps of a rolling update that is stopping: it brings back the machines that
+    /// were being replaced, and returns nodes to service.
     fn plan_safe_stop(&mut self, input: &PlannerInput, round: &mut Round) {
         for node in &input.nodes {
             if !self.is_idle(node) {
@@ -237,7 +254,8 @@ impl RollPlanner {
         self.leaving_service.contains_key(&node.name)
     }
 
-    /// Whether [`StepKind::ReturnToService`] has something to undo. An earlier command's cordon needs the API for that.
+    /// Whether [`StepKind::ReturnToService`] has something to undo. A cordon that an earlier
+    /// command left counts only while the API answers, since it can't be undone otherwise.
     pub(super) fn is_out_of_service(&self, node: &Node, input: &PlannerInput) -> bool {
         self.has_begun(node) || (node.is_cordoned && input.has_api)
     }
@@ -254,7 +272,8 @@ impl RollPlanner {
     }
 }
 
-/// Whether a roll has anything to do. If not, it leaves the cluster as it is, and does not even start stopped machines.
+/// Whether a roll has anything to do. If not, it leaves the cluster as it is, and does not even
+/// start stopped machines.
 pub fn has_work(input: &PlannerInput) -> bool {
     let is_pending = |node: &Node| {
         node.action != NodeAction::Keep || node.mark.is_some() || node.is_cordoned || node.is_surge
@@ -266,7 +285,9 @@ pub fn has_work(input: &PlannerInput) -> bool {
             .any(|node| node.is_selected && !node.is_unused_surge_name() && is_pending(node))
 }
 
-/// No kubelet may be newer than an API server, so the held configs wait until no control plane is behind.
+/// Whether the workers' new configs, which were held back during an upgrade, may take effect now.
+/// No kubelet may be newer than an API server, so they wait until every control plane has the new
+/// version.
 pub(super) fn may_release_worker_configs(input: &PlannerInput) -> bool {
     let mut control_planes = input
         .nodes

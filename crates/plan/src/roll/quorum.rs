@@ -1,7 +1,8 @@
 //! Whether etcd keeps its quorum after a disruption.
 //!
-//! etcd accepts writes while more than half of its voting members are up. A member that is not known to be healthy
-//! counts as down here, because a wrong guess in the other direction would stop the API.
+//! etcd accepts writes while more than half of its voting members are up. A member that is not
+//! known to be healthy counts as down here, because a wrong guess in the other direction would stop
+//! the API.
 
 use super::input::{Etcd, MemberState};
 use super::wait::WaitReason;
@@ -14,16 +15,20 @@ struct OtherVoters {
 }
 
 impl Etcd {
-    /// Checks that the member's machine may be terminated or restarted, while the member stays in etcd's list.
+    /// Checks that the member's machine may be terminated or restarted, while the member stays in
+    /// etcd's list.
     ///
     /// The member still counts as a voter while it is down, so the quorum stays what it was:
     ///
     /// - With 3 members the quorum is 2. Both others must be healthy.
-    /// - With 5 members the quorum is 3. Three of the other four must be healthy, so one may already be down.
-    /// - With 7 members the quorum is 4. Four of the other six must be healthy, so two may already be down.
+    /// - With 5 members the quorum is 3. Three of the other four must be healthy, so one may
+    ///   already be down.
+    /// - With 7 members the quorum is 4. Four of the other six must be healthy, so two may already
+    ///   be down.
     ///
-    /// A member that is already down may always go, since that changes nothing. `is_forced` lets a member go although
-    /// no quorum is seen, which is how `--cloudonly` repairs a cluster that has lost it.
+    /// A member that is already down may always go, since that changes nothing. `is_forced` lets a
+    /// member go although no quorum is seen, which is how `--cloudonly` repairs a cluster that has
+    /// lost it.
     pub(super) fn may_stop(&self, member: &str, is_forced: bool) -> Result<(), WaitReason> {
         let state = self.state_of(member);
         if state == MemberState::Down {
@@ -42,16 +47,19 @@ impl Etcd {
                 Err(self.no_quorum())
             };
         };
-        // The only voter can't be replaced without an outage, and the preview warns of that. It must wait while a
-        // learner runs, though, because the learner may become a second voter just as the first one stops.
+        // The only voter can't be replaced without an outage, and the preview warns of that. It
+        // must wait while a learner runs, though, because the learner may become a second voter
+        // just as the first one stops.
         if others.count == 0 && !self.has_other_running_member(member) {
             return Ok(());
         }
-        // If this member is a learner, it counts as a voter too, since its agent may promote it at any moment.
+        // If this member is a learner, it counts as a voter too, since its agent may promote it at
+        // any moment.
         self.require_quorum(others.healthy, others.count + 1)
     }
 
-    /// Checks that the member may be removed from etcd's list, which also lowers the number of voters:
+    /// Checks that the member may be removed from etcd's list, which also lowers the number of
+    /// voters:
     ///
     /// - 3 members become 2, whose quorum is 2. Both must be healthy.
     /// - 5 members become 4, whose quorum is 3. One of the four may be down.
@@ -79,7 +87,7 @@ impl Etcd {
         }
     }
 
-    /// A member that no control plane is meant to run is down.
+    /// Returns the member's state. A member that no control plane is meant to run is down.
     fn state_of(&self, member: &str) -> MemberState {
         self.states
             .get(member)

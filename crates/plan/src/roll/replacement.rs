@@ -45,7 +45,7 @@ impl fmt::Display for ReplacementReason {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ReplacementRequest {
     /// The generation of the machine that is meant. The next machine of the same name has a higher
-    /// one, which keeps the request from replacing that one too.
+    /// generation, so the request does not replace that machine too.
     pub generation: u32,
     pub reason: ReplacementReason,
 }

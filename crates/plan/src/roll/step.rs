@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-/// The serialized names are those of the JSON events.
+/// What a step of a rolling update does. The serialized names are those of the JSON events.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum StepKind {
@@ -18,7 +18,8 @@ pub enum StepKind {
     StepDown,
     #[serde(rename = "expel")]
     RemoveEtcdMember,
-    /// Terminate the machine, so that another can take its place. A control plane then gets its next revision.
+    /// Terminate the machine, so that another can take its place. A control plane is then pinned to
+    /// its next NodeConfig.
     Terminate,
     /// Terminate the machine, with no other to take its place.
     #[serde(rename = "retire")]
@@ -32,7 +33,8 @@ pub enum StepKind {
     Start,
     /// Restart services on the node, which is then validated.
     Restart,
-    /// Give the machine a new config, after which it is validated. The step fails if the machine rolls back.
+    /// Give the machine a new config, after which it is validated. The step fails if the machine
+    /// rolls back.
     #[serde(rename = "swap")]
     UpdateInPlace,
     /// Record that the node has passed its validation.

@@ -8,11 +8,12 @@ pub struct Wait {
     pub reason: WaitReason,
 }
 
-/// `cluster` names an etcd cluster: `main` or `events`.
+/// Why a node must wait. `cluster` names an etcd cluster: `main` or `events`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum WaitReason {
     /// The node is new or has restarted, and is not Ready yet.
     NotReady,
+    /// The node's etcd member is not healthy yet.
     MemberLags {
         cluster: String,
     },
@@ -35,16 +36,19 @@ pub enum WaitReason {
     },
     /// The node's agent does not answer.
     NoAnswer,
+    /// The Kubernetes API does not answer.
     NoApi,
     /// Taking the node out would exceed its group's `maxUnavailable`.
     GroupIsShort {
         available: usize,
+        /// How many nodes of the group must stay available.
         least: usize,
         /// A node of the group that is not Ready, and is not being updated.
         missing: Option<String>,
     },
     /// The first new worker must turn Ready before a second one is touched.
     Canary,
+    /// As many workers as `maxConcurrentNodes` allows are being updated already.
     Concurrency {
         limit: usize,
     },

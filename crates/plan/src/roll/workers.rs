@@ -1,4 +1,9 @@
-//! The steps for workers. One canary goes first, and then the groups roll side by side.
+//! The part of the rollout planner that chooses the steps for workers. One worker, the canary, is
+//! updated alone, and then the groups are updated side by side.
+//!
+//! A stale node is one that needs updating. A surge node is an extra worker that keeps up its
+//! group's capacity meanwhile. A node's mark is what a rolling update has stored about its progress
+//! with that node.
 
 use std::collections::HashSet;
 
@@ -20,15 +25,18 @@ struct GroupState<'a> {
     surge_nodes: usize,
     /// The stale nodes that the roll has not touched yet.
     pending: Vec<&'a Node>,
+    /// The surge nodes that exist, and that no step is working on.
     idle_surge_nodes: Vec<&'a Node>,
+    /// The names under which more surge nodes can be launched.
     unused_surge_names: Vec<&'a Node>,
     /// A node that is not Ready although the roll is not updating it.
     unavailable: Option<&'a Node>,
 }
 
 impl<'a> GroupState<'a> {
-    /// Broken nodes go first, because that costs no capacity. Then come new surge nodes, which make
-    /// room for the Ready nodes to go, and last the surge nodes that are no longer of use.
+    /// Returns the nodes on which work may begin, in order. Broken nodes go first, because that
+    /// costs no capacity. Then come new surge nodes, which make room for the Ready nodes to go, and
+    /// last the surge nodes that are no longer of use.
     fn candidates(&self, max_surge: usize) -> Vec<&'a Node> {
         let (ready, mut candidates): (Vec<&Node>, Vec<&Node>) = self
             .pending
@@ -52,6 +60,7 @@ impl<'a> GroupState<'a> {
 }
 
 impl RollPlanner {
+    /// Adds the workers' next steps or waits to `round`.
     pub(super) fn plan_workers(&mut self, input: &PlannerInput, round: &mut Round) {
         let workers = || {
             input
@@ -205,7 +214,8 @@ impl RollPlanner {
         self.begin(kind, node, round);
     }
 
-    /// Begins with as many of a group's nodes as its limits and the cluster's allow.
+    /// Begins to update as many nodes of the group at `index` as the group's limits and the
+    /// cluster's limit allow.
     fn begin_within_limits(
         &mut self,
         input: &PlannerInput,
