@@ -11,7 +11,9 @@ use crate::world::World;
 use crate::{agent, invariants, kubernetes};
 
 pub const TICK: Duration = Duration::from_millis(500);
+/// How often the cloud brings its scaling groups to their size.
 const SCALING_PERIOD: Duration = Duration::from_secs(2);
+/// How often a cloud's control planes remove the node records of terminated machines.
 pub const SWEEP_PERIOD: Duration = Duration::from_secs(10);
 
 pub fn tick(world: &mut World) {
@@ -40,7 +42,8 @@ pub fn wait(world: &mut World, duration: Duration) {
     }
 }
 
-/// The cloud names new machines itself, and drains none that it terminates.
+/// Launches and terminates machines until each scaling group has its size. The cloud names new
+/// machines itself, and drains none that it terminates.
 fn keep_groups_at_size(world: &mut World) {
     for (name, group) in world.scaling_groups.clone() {
         let mut present: Vec<Instance> = world
@@ -69,8 +72,8 @@ fn keep_groups_at_size(world: &mut World) {
     }
 }
 
-/// A cloud's control planes remove the records of terminated machines, unless a roll has marked
-/// them.
+/// Removes the node records of terminated machines, as a cloud's control planes do. A record stays
+/// if it has a mark, with which a rolling update notes that it has not finished with the node.
 fn sweep_node_records(world: &mut World) {
     if world.api_servers().is_empty() {
         return;

@@ -54,6 +54,7 @@ pub enum Command {
         force: bool,
         is_cloud_only: bool,
     },
+    /// Rotates this kind of key.
     Rotate(Rotated),
     Backup,
     /// Restores the backup with this id.
@@ -65,13 +66,17 @@ pub enum Command {
 pub enum Ending {
     Succeeded,
     Failed(String),
+    /// The test has killed the command, or the command ran for longer than `COMMAND_TIMEOUT`.
     Killed,
 }
 
 pub struct Outcome {
     pub ending: Ending,
+    /// How many writes the command made to the store, the provider and the API.
     pub effects: usize,
+    /// The worlds that a kill could have left, if the schedule asked to record them.
     pub kill_points: Vec<KillPoint>,
+    /// The step after which `Kill::AfterStepExcept` killed the command.
     pub killed_after_step: Option<StepEnd>,
 }
 
@@ -141,7 +146,8 @@ fn run_process(process: &Arc<Process>, command: &Command) -> Ending {
     })
 }
 
-/// The lease goes by the wall clock, which the tests can't move. So this moves its end instead.
+/// Makes the lease of a killed command expire, so that the next command can take it. The lease goes
+/// by the wall clock, which the tests can't move, so this rewrites its expiry time instead.
 pub fn expire_lease(world: &mut World) {
     let key = || Key::<Value>::new("lease.json");
     if let Some(lease) = world.documents.read(STATE, key())
@@ -193,6 +199,7 @@ fn roll_options() -> RollOptions {
     }
 }
 
+/// Returns the options of `up` if `rolls` is set, and otherwise those of `update cluster`.
 fn apply_options(rolls: bool) -> ApplyOptions {
     ApplyOptions {
         drain: roll_options().drain(),

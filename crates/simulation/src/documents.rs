@@ -1,4 +1,4 @@
-//! The contents of the state store.
+//! The contents of the simulated state store.
 
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,7 +19,8 @@ pub const ON_MACHINES: &str = "machines/";
 pub struct Document {
     pub bytes: Vec<u8>,
     pub version: u64,
-    /// The agents read their documents at every tick, and parsing would take most of a test's time.
+    /// A cache of the parsed value. The agents read their documents at every tick, and parsing
+    /// would take most of a test's time.
     parsed: OnceLock<Arc<dyn Any + Send + Sync>>,
 }
 

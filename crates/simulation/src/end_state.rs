@@ -1,4 +1,5 @@
-//! What must hold once a command has finished.
+//! What must hold once a command has finished. The tests call these checks, each of which returns a
+//! description of every problem that it finds.
 
 use std::collections::BTreeSet;
 
@@ -31,7 +32,8 @@ pub fn unsafe_leftovers(world: &World) -> Vec<String> {
         }
     }
     for (name, node) in &world.objects().nodes {
-        // The Node of the only control plane can't be uncordoned until its new machine is up.
+        // A cordon counts only while the machine's kubelet runs, because the Node of the only
+        // control plane can't be uncordoned until its new machine is up.
         let machine = world.machines.get(name);
         if node.has_our_annotation() && machine.is_some_and(|machine| machine.services.kubelet) {
             found.push(format!("{name} is cordoned"));
@@ -119,6 +121,8 @@ fn check_etcd(world: &World, found: &mut Vec<String>) {
         found.push(format!("the etcd disks are {:?}", world.etcd_disks.keys()));
     }
     let active = world.active_revisions().expect("a published config");
+    // Each control plane must be pinned to a config, and no workers' config may still be held back
+    // for an upgrade.
     if !active.pins.keys().eq(&wanted) || !active.held.is_empty() {
         found.push(format!("the published configs are {active:?}"));
     }
@@ -144,6 +148,7 @@ fn check_state(world: &World, found: &mut Vec<String>) {
     if documents.read(STATE, documents::restore()).is_some() {
         found.push("a restore is unfinished".into());
     }
+    // The inventory is the state's list of the cluster's keys and secrets.
     let inventory = documents.read(STATE, documents::inventory());
     let inventory = inventory.expect("an inventory");
     if inventory.rotation.is_some() {

@@ -8,6 +8,7 @@ use crate::objects::Objects;
 
 #[derive(Clone)]
 pub struct Etcd {
+    /// A number that each restore raises.
     pub epoch: u32,
     /// Whether each member votes. One that does not is a learner.
     pub members: BTreeMap<String, bool>,
@@ -31,6 +32,6 @@ impl Etcd {
 /// A member's disk, which outlives its machine.
 #[derive(Clone, Default)]
 pub struct EtcdDisk {
-    /// Whose data it holds. It is absent if the disk is blank.
+    /// The cluster, member and epoch whose data the disk holds. It is absent if the disk is blank.
     pub stamp: Option<Stamp>,
 }

@@ -11,7 +11,7 @@ pub enum Fault {
     EtcdLags(Duration),
     AgentHangs(Duration),
     NodeNotReady(Duration),
-    /// The member's files are gone, and it runs on.
+    /// The etcd member's files are deleted, and its process keeps running.
     EtcdDiskLost,
 }
 

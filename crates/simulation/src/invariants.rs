@@ -1,4 +1,7 @@
-//! What must hold throughout, judged by the world as it is and not by what the command has seen.
+//! What must hold throughout a command, judged by the simulated world as it is and not by what the
+//! command has seen. The simulated provider, API and agents call the `check_` functions as things
+//! happen, and those record each violation in the world. A helper that returns an `Option<String>`
+//! returns the violation, if there is one.
 
 use std::time::Duration;
 
@@ -11,8 +14,9 @@ use crate::manifest::MachineKind;
 use crate::objects::{WEB_MIN_AVAILABLE, Workload};
 use crate::world::{Activity, FOREIGN_DOCUMENTS, World};
 
-/// A command acts on what it saw a moment ago, so it can't be blamed for a fault that is this new.
-/// It waits up to 20 seconds for an agent that hangs, while the other agents' answers grow old.
+/// For this long after a fault, the checks of availability are off. A command acts on what it saw a
+/// moment ago, and can't be blamed for a newer fault. That moment can be long: the command waits up
+/// to 20 seconds for an agent that hangs, while the other agents' answers grow old.
 pub const TIME_TO_NOTICE: Duration = Duration::from_secs(25);
 
 /// What a command is about to do to a running machine.
@@ -35,6 +39,8 @@ impl Disruption {
     };
 }
 
+/// Whether the checks of availability apply. They don't during a restore or a deletion, or just
+/// after a fault.
 fn must_keep_serving(world: &World) -> bool {
     let is_new = |fault_at: Duration| world.now - fault_at < TIME_TO_NOTICE;
     world.activity == Activity::Changing && !world.last_fault_at.is_some_and(is_new)
@@ -93,7 +99,8 @@ pub fn check_disruption(world: &mut World, name: &str, disruption: Disruption) {
     record(world, violations);
 }
 
-/// The only voter can't be replaced without an outage.
+/// Finds that stopping this machine would take etcd's quorum. The only voter is exempt, since it
+/// can't be replaced without an outage.
 fn lost_quorum(world: &World, machine: &Machine) -> Option<String> {
     let voters = world.etcd.as_ref()?.voters();
     let takes_quorum = world.has_quorum()
@@ -111,7 +118,8 @@ fn exceeded_max_unavailable(world: &World, machine: &Machine) -> Option<String> 
     is_short.then(|| format!("{} exceeds maxUnavailable", machine.instance.name))
 }
 
-/// A node that has had a fault, or a control plane without an API, may be past draining.
+/// Finds that the machine is disrupted without a drain. A node that has had a fault is exempt, and
+/// so is a control plane that may have no API, since those may be impossible to drain.
 fn missing_drain(world: &World, machine: &Machine) -> Option<String> {
     let may_lack_api = machine.member().is_some() && world.last_fault_at.is_some();
     if machine.troubles.has_had_fault || may_lack_api || !is_healthy(world, machine) {
@@ -126,6 +134,8 @@ fn missing_drain(world: &World, machine: &Machine) -> Option<String> {
     (has_pods || takes_pods).then(|| format!("{name} was not drained"))
 }
 
+/// Finds that a control plane is upgraded to another version of Kubernetes before a backup is
+/// taken.
 fn missing_backup(world: &World, machine: &Machine) -> Option<String> {
     let is_upgraded = machine.node_config()?.kubernetes_version.to_string() != world.spec.version;
     let needs_backup = is_upgraded && world.runs_healthy_voter(machine) && world.has_quorum();
@@ -133,6 +143,7 @@ fn missing_backup(world: &World, machine: &Machine) -> Option<String> {
         .then(|| format!("{} is upgraded without a backup", machine.instance.name))
 }
 
+/// Checks, just before a node is cordoned, that not too many nodes will be out of service.
 pub fn check_cordon(world: &mut World, name: &str) {
     let Some(machine) = world.machines.get(name) else {
         return;
@@ -141,11 +152,13 @@ pub fn check_cordon(world: &mut World, name: &str) {
         return;
     }
     let is_control_plane = machine.member().is_some();
-    // A removal comes before the roll, and leaves a killed roll's cordon to that roll.
+    // A control plane that is being removed is exempt. The removal comes before the rolling update,
+    // so another node may still be cordoned from a rolling update that was killed.
     if is_control_plane && world.control_planes().count() > world.spec.control_planes {
         return;
     }
-    // A broken control plane may be replaced beside the one whose turn it is.
+    // Only healthy nodes count, because a broken control plane may be replaced while another one is
+    // being updated.
     let is_out_of_service = |other: &&Machine| {
         let name = &other.instance.name;
         let mark = world.node_record(name).and_then(|record| record.mark);
@@ -196,7 +209,8 @@ pub fn check_member_removal(world: &mut World, member: &str) {
     }
 }
 
-/// Checks a machine that goes for good, or an etcd disk that is deleted.
+/// Checks that `member` has left etcd, before its machine is terminated for good or its disk is
+/// deleted.
 pub fn check_member_has_left(world: &mut World, member: &str) {
     let etcd = world.etcd.as_ref();
     let is_listed = etcd.is_some_and(|etcd| etcd.members.contains_key(member));
@@ -250,7 +264,8 @@ fn unreadable_secret(world: &World) -> Option<String> {
     })
 }
 
-/// A pin counts as an API server, since a control plane that crashes comes back with it.
+/// Finds a kubelet that is newer than an API server. The config that a control plane is pinned to
+/// counts as an API server too, since a control plane that crashes comes back with that config.
 fn version_skew(world: &World) -> Option<String> {
     let mut servers: Vec<(&str, u32)> = Vec::new();
     for machine in world.control_planes() {
@@ -265,7 +280,7 @@ fn version_skew(world: &World) -> Option<String> {
     world.machines.values().find_map(|machine| {
         let kubelet = machine.node_config()?.kubelet().minor();
         let is_too_old = |(member, minor): &&(&str, u32)| {
-            // A host that goes back to its pin takes its own kubelet back with it.
+            // A host that rolls back to its pinned config rolls back its kubelet too.
             let is_same_host =
                 world.spec.kind == MachineKind::Hosts && machine.member() == Some(*member);
             *minor < kubelet && !is_same_host

@@ -30,6 +30,7 @@ pub fn ca_names(bundle: &str) -> Vec<String> {
 /// The keys that a control plane runs with.
 #[derive(Debug)]
 pub struct ControlPlaneKeys {
+    /// The hash of the whole keyring.
     pub revision: Revision,
     pub ca_bundle: String,
     pub tls: TlsIdentity,

@@ -1,4 +1,5 @@
-//! A machine, and what runs on it.
+//! A simulated machine, and what runs on it. Each `Duration` that names a moment is the time since
+//! the start of the test.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -18,10 +19,10 @@ const BOOT_TIME: Duration = Duration::from_secs(1);
 pub struct Machine {
     pub instance: Instance,
     pub cluster_id: ClusterId,
-    /// No two machines of a test have the same, even if they have the same name.
+    /// A number that no other machine of the test has, even one with the same name.
     pub serial: u32,
     pub is_running: bool,
-    /// Whether a cloud has made it beside its scaling group.
+    /// Whether it is a surge node, which a cloud has launched outside its scaling group.
     pub is_surge: bool,
     pub join_token: Option<JoinToken>,
     pub agent_checksum: String,
@@ -43,7 +44,7 @@ pub struct Machine {
 pub struct Assignments {
     pub newest: Option<Arc<Assignment>>,
     pub last_healthy: Option<Arc<Assignment>>,
-    /// Why the host has gone back from the newest.
+    /// Why the host has rolled back from the newest assignment.
     pub assignment_failure: Option<AssignmentFailure>,
 }
 
@@ -56,7 +57,9 @@ pub struct Agent {
     pub seen_request: Option<Revision>,
     /// The request that is in force, and when it came.
     pub request: Option<(Arc<AgentRequest>, Duration)>,
+    /// Whether the control plane has taken its API server out of service, at a command's request.
     pub has_stepped_down: bool,
+    /// The id of the last task, such as a backup, with its result or its error.
     pub last_task: Option<(Revision, Result<String, String>)>,
 }
 
@@ -69,11 +72,12 @@ pub struct Services {
     pub kubelet_crashes: bool,
 }
 
-/// A pod's containers keep the CAs and the token that they started with.
+/// A pod as it runs on a machine. Its containers keep the CAs and the token that they started with.
 #[derive(Clone)]
 pub struct RunningPod {
     pub started_at: Duration,
     pub trusted_cas: Vec<String>,
+    /// The fingerprint of the key that signed its service-account token.
     pub token_key: Revision,
 }
 
@@ -113,6 +117,7 @@ impl Machine {
         Ipv4Addr::from_bits(Ipv4Addr::new(10, 0, 0, 0).to_bits() + self.serial)
     }
 
+    /// Returns the name of its etcd member. Only a control plane has one.
     pub fn member(&self) -> Option<&str> {
         self.instance.etcd_member.as_deref()
     }

@@ -13,8 +13,11 @@ pub const FIRST_MAX_PODS: u32 = 50;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum MachineKind {
+    /// Windlass names and launches each machine, as on the local platform.
     Named,
+    /// The cloud names and launches the machines, as on AWS and GCE.
     ScalingGroups,
+    /// Existing SSH hosts, which are updated in place.
     Hosts,
 }
 
@@ -71,7 +74,7 @@ impl ClusterSpec {
         changed
     }
 
-    /// Makes every node stale.
+    /// Changes the config of every group, so that every node needs updating.
     pub fn set_max_pods(&mut self, max_pods: u32) {
         self.control_plane_max_pods = max_pods;
         for group in &mut self.groups {
@@ -83,7 +86,8 @@ impl ClusterSpec {
         self.groups.iter().find(|group| group.name == name)
     }
 
-    /// Returns the name and size of each. In a cloud, every control plane has a group to itself.
+    /// Returns the name and size of each group of control planes. In a cloud, every control plane
+    /// has a group to itself.
     pub fn control_plane_groups(&self) -> Vec<(String, usize)> {
         if self.kind != MachineKind::ScalingGroups {
             return vec![("control-plane".into(), self.control_planes)];

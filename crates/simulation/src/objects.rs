@@ -49,7 +49,9 @@ pub struct Taint {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Workload {
+    /// The ReplicaSet, which has the PodDisruptionBudget.
     Web,
+    /// The DaemonSet.
     Daemon,
 }
 
@@ -216,7 +218,8 @@ impl Object {
     }
 }
 
-/// The API's times have no fractions of a second, which matters to whoever compares them.
+/// Rounds a time down to whole seconds, as the API does. That matters to code that compares such
+/// times.
 pub fn in_seconds(time: Timestamp) -> Timestamp {
     Timestamp::from_second(time.as_second()).expect("a time in range")
 }

@@ -1,4 +1,5 @@
-//! One run of a command, as the world sees it: a row of effects, at any of which it can be killed.
+//! One run of a command, as the simulated world sees it: a sequence of effects, at any of which the
+//! command can be killed. An effect is one write to the store, the provider or the Kubernetes API.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -14,7 +15,8 @@ use crate::world::World;
 /// Each effect takes this long, so that concurrent steps and the agents can come between two.
 const LATENCY: Duration = Duration::from_millis(15);
 
-/// A command that waits writes these all the time, which would push all else out of the history.
+/// The writes that are left out of the world's history: the lease, and the requests to the agents.
+/// A command that waits writes these all the time, which would bury everything else.
 const ROUTINE_WRITES: [&str; 2] = ["/lease.json", "/orders.json"];
 
 /// What goes wrong during one command. Its effects are counted from zero.
@@ -30,10 +32,12 @@ pub struct Schedule {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Kill {
+    /// The effect with this number never takes place.
     Before(usize),
     /// The effect takes place, and the command never hears of it.
     After(usize),
-    /// The kill comes at the end of the first step of the plan or the roll that is none of these.
+    /// The kill comes at the end of the first step, of the plan or the rolling update, that is not
+    /// in this list.
     AfterStepExcept(Vec<StepEnd>),
 }
 
@@ -45,7 +49,8 @@ pub struct ScheduledFault {
     pub fault: Fault,
 }
 
-/// Tells a step from the same step later on, such as in the next stage of a rotation.
+/// Identifies the end of a step. The revisions tell it from the same step later on, such as in the
+/// next stage of a key rotation.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct StepEnd {
     step: String,
@@ -105,6 +110,8 @@ impl Process {
         std::future::pending().await
     }
 
+    /// Carries out an effect. It returns `None` if the command is killed, before or after the
+    /// change.
     fn apply<T>(&self, label: String, change: impl FnOnce(&mut World) -> T) -> Option<T> {
         let mut progress = self.progress();
         let number = progress.effects;
@@ -114,7 +121,8 @@ impl Process {
         progress.effects += 1;
 
         let mut world = self.world();
-        // Between two ticks, a kill before this effect is the same as one after the last.
+        // A kill before this effect is recorded only if the clock has ticked since the last effect.
+        // Otherwise it would leave the same world as a kill after that one.
         if let Some(last) = progress.kill_points.last()
             && last.world.now != world.now
         {
@@ -154,6 +162,7 @@ impl Process {
         self.killed.notified().await;
     }
 
+    /// Hears that a step has finished, and kills the command if `Kill::AfterStepExcept` says so.
     pub fn end_step(&self, step: String) {
         let Some(Kill::AfterStepExcept(spared)) = &self.schedule.kill else {
             return;

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::objects::{Object, Objects};
 
+/// One version of an object, with its JSON both parsed and as text.
 pub struct Served {
     object: Object,
     pub json: Value,
@@ -20,12 +21,14 @@ pub struct Change {
     pub after: Option<Arc<Served>>,
 }
 
+/// The current objects, and their recent changes. Each `revision` here is a resource version.
 #[derive(Clone, Default)]
 pub struct WatchCache {
     pub revision: u64,
     /// The objects by resource and name.
     served: BTreeMap<(&'static str, String), Arc<Served>>,
     changes: Vec<Arc<Change>>,
+    /// The objects at the last call of `follow`.
     source: Option<Objects>,
 }
 
@@ -88,7 +91,8 @@ impl WatchCache {
         &self.changes[known..]
     }
 
-    /// No watch outlives its command, so no later one needs that command's changes.
+    /// Drops the recorded changes when a command ends. No watch outlives its command, so nothing
+    /// needs them later.
     pub fn forget_changes(&mut self) {
         self.changes.clear();
     }

@@ -1,4 +1,5 @@
-//! Everything outside the command, as it really is.
+//! The simulated world: everything outside the command, as it really is. It holds the state store,
+//! the machines, etcd and what the tests have recorded.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -24,7 +25,8 @@ pub const FOREIGN_DOCUMENTS: [&str; 3] = [
     "other/config",
 ];
 
-/// A restore and a deletion are allowed to take the cluster down.
+/// What the operator is doing. A restore and a deletion are allowed to take the cluster down, and
+/// any other change is not.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Activity {
     Changing,
@@ -36,13 +38,15 @@ pub enum Activity {
 pub struct ScalingGroup {
     pub cluster_id: ClusterId,
     pub agent_checksum: String,
-    /// It has one for each machine that it keeps. The names are not used.
+    /// The group and etcd member of each machine that the group should have. The names are not
+    /// used.
     pub slots: Vec<Instance>,
 }
 
 /// A clone is the world at that moment, so a test can go on from it more than once.
 #[derive(Clone)]
 pub struct World {
+    /// The simulated time since the start of the test.
     pub now: Duration,
     started_at: Timestamp,
     last_serial: u32,
@@ -75,9 +79,11 @@ pub struct World {
     /// What the operator has asked for last.
     pub spec: ClusterSpec,
     pub activity: Activity,
+    /// Whether a backup was taken since the operator last changed the version of Kubernetes.
     pub has_backup_since_change: bool,
     pub last_fault_at: Option<Duration>,
-    /// The invariants that were broken. A panic would get lost in the API client's task.
+    /// The invariants that were broken. They are collected here, because a panic would get lost in
+    /// the API client's task.
     pub violations: Vec<String>,
     /// What has happened so far, for the message of a test that fails.
     pub history: Vec<Arc<str>>,
@@ -127,11 +133,13 @@ impl World {
         self.last_serial
     }
 
+    /// Adds a line to the history.
     pub fn note(&mut self, event: &str) {
         let line = format!("{:7.1}s {event}", self.now.as_secs_f64());
         self.history.push(line.into());
     }
 
+    /// Records a broken invariant, which fails the test later.
     pub fn violate(&mut self, violation: String) {
         if !self.violations.contains(&violation) {
             self.note(&format!("VIOLATION: {violation}"));
@@ -178,6 +186,7 @@ impl World {
 
 /// Where the machines find their documents, which matches the provider's `NodeStorage`.
 impl World {
+    /// Returns the folder of the state that the machines read. SSH hosts read a copy.
     pub fn machines_state(&self) -> &'static str {
         match self.spec.kind {
             MachineKind::Named | MachineKind::ScalingGroups => STATE,
@@ -185,10 +194,12 @@ impl World {
         }
     }
 
+    /// Returns the folder of the part of the state that every node may read.
     pub fn discovery(&self) -> String {
         format!("{}discovery/", self.machines_state())
     }
 
+    /// Returns the folder of the control planes' copy of the keys.
     pub fn keys_folder(&self) -> &'static str {
         match self.spec.kind {
             MachineKind::ScalingGroups => "windlass/test/private/handover/",
@@ -203,6 +214,7 @@ impl World {
         }
     }
 
+    /// Reads the document that says which node configuration each group and each control plane has.
     pub fn active_revisions(&self) -> Option<Arc<ActiveRevisions>> {
         let key = documents::active_revisions();
         self.documents.read(self.machines_state(), key)

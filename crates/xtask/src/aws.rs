@@ -1,4 +1,5 @@
-//! `bench aws`: what a plan of an applied cluster costs, against moto.
+//! `bench aws`: the calls and the time that a plan of an applied cluster takes against moto, a mock
+//! of AWS.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -11,13 +12,14 @@ use windlass_testkit::aws::Aws;
 use crate::median;
 
 const CLUSTER: &str = "--cloud aws --zones us-east-1a,us-east-1b,us-east-1c --control-plane-count 3 --topology private --networking calico";
+/// The latency that is added to each call, to stand for the network.
 const DELAY: Duration = Duration::from_millis(50);
 /// Each row has a number of worker groups, and the calls that kOps 1.37.0-alpha.1 makes for a plan
 /// and for Terraform output.
 const BASELINE: [(usize, usize, usize); 2] = [(3, 299, 97), (50, 957, 473)];
 
-/// Returns the number of calls, and the medians of the wall time and of the command's own processor
-/// time.
+/// Runs `windlass WORDS` several times. It returns the number of calls to AWS, and the medians of
+/// the wall time and of the command's processor time, in seconds.
 fn measure(aws: &Aws, words: &str, runs: u32) -> Result<(usize, f64, f64)> {
     let mut walls = Vec::new();
     let mut processors = Vec::new();

@@ -15,8 +15,8 @@ fn has_target(target: &str) -> bool {
     printed.is_ok_and(|output| Path::new(String::from_utf8_lossy(&output.stdout).trim()).is_dir())
 }
 
-/// Builds with musl if that target is installed. Otherwise it links glibc statically, which may
-/// still load the image's modules to resolve names.
+/// Builds an agent for each architecture into `folder`. It uses musl if that target is installed.
+/// Otherwise it links glibc statically, which may still load the image's modules to resolve names.
 pub fn run(folder: &Path) -> Result<()> {
     std::fs::create_dir_all(folder)
         .with_context(|| format!("can't create {}", folder.display()))?;

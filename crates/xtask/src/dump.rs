@@ -1,4 +1,5 @@
-//! `bench dump`: what it costs to gather the bundles of 5,000 simulated nodes from an S3 store.
+//! `bench dump`: what it costs to collect the diagnostic bundles of 5,000 simulated nodes from an
+//! S3 store.
 
 use std::cell::Cell;
 use std::process::Command;
@@ -26,6 +27,7 @@ fn names() -> impl Iterator<Item = String> {
     (1..=NODES).map(|number| format!("nodes-{number}"))
 }
 
+/// Returns the prefix in the store that holds the bundles, and the id of the dump.
 fn dumps(
     location: &str,
     variables: impl IntoIterator<Item = (String, String)>,
@@ -46,8 +48,8 @@ fn runtime() -> Result<tokio::runtime::Runtime> {
         .build()?)
 }
 
-/// Every node has finished before the first pass, which makes that the longest listing there can
-/// be.
+/// Uploads all bundles, and then measures their collection. Every node has finished before the
+/// collector first lists the store, which makes that the longest listing there can be.
 pub fn run() -> Result<()> {
     let store = TestStore::minio();
     let bundle = tempfile::NamedTempFile::new()?;
@@ -145,6 +147,7 @@ pub fn collect(location: &str) -> Result<()> {
     })
 }
 
+/// Relays a connection to the S3 server, and counts its list requests in `LISTINGS`.
 async fn count_listings(client: TcpStream, server: String) -> std::io::Result<()> {
     let server = TcpStream::connect(server).await?;
     [&client, &server]

@@ -1,8 +1,8 @@
 //! `check-google-permissions`: whether Google has every permission and predefined role that
 //! Windlass names.
 //!
-//! A test holds every rendered module to the mock's list of permissions, and this holds that list
-//! to Google's.
+//! A test checks every OpenTofu module that Windlass renders against the GCE mock's list of
+//! permissions. This task checks that list against Google's.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -16,6 +16,7 @@ fn read(path: &Path) -> Result<Value> {
     serde_json::from_slice(&bytes).with_context(|| format!("{} is not JSON", path.display()))
 }
 
+/// Returns a message for each of `names` that does not exist, or can't be in a custom role.
 /// `published` has the roles of each permission. `testable` has each permission's level of support
 /// in custom roles.
 fn problems(

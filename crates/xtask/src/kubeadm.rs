@@ -1,5 +1,5 @@
-//! The baseline: `kubeadm init` and `join` as kind runs them, on the machines that Windlass has
-//! just used.
+//! The baseline of `bench up`: `kubeadm init` and `join` as kind runs them, on the machines that
+//! Windlass has just used.
 
 use std::fs;
 use std::time::Instant;
@@ -22,6 +22,7 @@ const INIT: &str = "kubeadm init --config /root/kubeadm.yaml --skip-phases prefl
         kubectl --kubeconfig /etc/kubernetes/admin.conf create -f -";
 const JOIN: &str = "kubeadm join --config /root/kubeadm.yaml --skip-phases preflight";
 
+/// Resets the nodes of the rig's local cluster, and times kubeadm as it builds a cluster on them.
 pub fn measure(rig: &Rig) -> Result<Times> {
     let on = |node: &str, script: &str| {
         rig.on(node, script)
@@ -81,8 +82,8 @@ pub fn measure(rig: &Rig) -> Result<Times> {
     })
 }
 
-/// kubeadm is in kubelet's package. The nodes see it through the cluster's own directory of
-/// binaries.
+/// Puts kubeadm on the nodes. kubeadm is in kubelet's package. The nodes see it through the
+/// cluster's own directory of binaries.
 fn install_kubeadm(rig: &Rig) -> Result<()> {
     let assets = catalog::assets(
         &catalog::default_version(),

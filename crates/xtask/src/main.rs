@@ -68,7 +68,8 @@ enum Bench {
     Lint(Options),
     /// Time a rolling update of 3 + 2 nodes, and Windlass's own part of it
     Roll(Options),
-    /// Roll 500 nodes in the simulator, beside kOps' order and waits, and time the planner
+    /// Run the rollout planner on simulated durations for 500 nodes, beside kOps' order and waits,
+    /// and time the planner
     Simulated(Options),
     /// Count the calls, round trips and processor time of a plan on AWS, and of Terraform output
     Aws(Options),
@@ -188,6 +189,8 @@ fn build() -> Result<PathBuf> {
     build_with(&[])
 }
 
+/// Builds `windlass` in release mode, with `more` as further arguments for Cargo, and returns the
+/// binary's path.
 fn build_with(more: &[&str]) -> Result<PathBuf> {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args([

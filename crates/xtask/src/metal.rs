@@ -12,7 +12,7 @@ use crate::median;
 
 const HOSTS: [&str; 6] = ["a", "b", "c", "x", "y", "z"];
 
-/// `up` returns once every node is Ready, and DNS answers on each.
+/// Times a run of `up`, which returns once every node is Ready and DNS answers on each.
 fn seconds(up: impl FnOnce() -> Outcome) -> Result<f64> {
     let start = Instant::now();
     up().result()

@@ -21,8 +21,8 @@ pub struct Times {
     pub dns: f64,
 }
 
-/// Watches a cluster come up. `kubeconfig` need not exist yet; the API is always reached through
-/// the rig's load balancer.
+/// Watches a cluster come up. `kubeconfig` need not exist yet. The API is always reached through
+/// the load balancer of the local cluster that `rig` runs.
 pub fn watch(rig: &Rig, kubeconfig: &Path, start: Instant) -> Result<Times> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -64,6 +64,8 @@ async fn poll<T>(start: Instant, check: impl AsyncFn() -> Result<T>) -> Result<T
     }
 }
 
+/// Returns a client with the CA and the credential of `kubeconfig`, and the server address of the
+/// rig's own kubeconfig.
 pub fn client(rig: &Rig, kubeconfig: &Path) -> Result<kube::Client> {
     let read = |path: &Path| {
         anyhow::Ok(windlass_spec::yaml::from_str::<Value>(

@@ -14,12 +14,13 @@ use windlass_testkit::Rig;
 
 use crate::{median, probe};
 
-/// By default, kOps waits 5 s after the drain, 15 s after the termination, and 10 s between two
-/// validations.
+/// The seconds that kOps waits for each node by default: 5 after the drain, 15 after the
+/// termination, and 10 between two validations.
 const KOPS_WAITS: f64 = 30.0;
 const NODES: f64 = 5.0;
 
-/// The time at which each new Node was first seen Ready (`false`), and first seen serving (`true`).
+/// The time at which each new Node was first seen Ready, and first seen serving. The key is the
+/// Node's name, with `false` for Ready and `true` for serving.
 type Seen = HashMap<(String, bool), Timestamp>;
 
 pub fn run(windlass: &Path, runs: u32) -> Result<()> {
@@ -53,6 +54,8 @@ pub fn run(windlass: &Path, runs: u32) -> Result<()> {
     Ok(())
 }
 
+/// Runs one rolling update, and returns the seconds for each node in the order of `names` in
+/// [`run`].
 fn measure(rig: &Rig) -> Result<[f64; 6]> {
     let (output, whole, seen) = std::thread::scope(|scope| {
         let roll = scope.spawn(|| {
@@ -105,7 +108,8 @@ fn measure(rig: &Rig) -> Result<[f64; 6]> {
     .map(|seconds| seconds / NODES))
 }
 
-/// A node serves once its services and DNS answer on it, and the system's pods on it are ready.
+/// Notes when each new Node turns Ready and when it serves, until `is_over`. A node serves once its
+/// services and DNS answer on it, and the system's pods on it are ready.
 fn watch(rig: &Rig, is_over: &dyn Fn() -> bool) -> Result<Seen> {
     tokio::runtime::Builder::new_current_thread()
         .enable_all()

@@ -1,7 +1,8 @@
-//! `bench simulated`: how long the planner's order makes a large roll, and what planning costs.
+//! `bench simulated`: how long a large rolling update takes in the order that the rollout planner
+//! chooses, and how long the planner itself runs.
 //!
-//! Nothing goes wrong in these rolls, and a step is only a duration. Whether the steps are safe is
-//! tested in the crate `simulation`, on the real executor.
+//! Nothing goes wrong in these updates, and a step is only a duration. Whether the steps are safe
+//! is tested in the crate `simulation`, on the real executor.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hint::black_box;
@@ -27,6 +28,7 @@ const WORKERS: usize = 500;
 /// The time that one write takes, and the least time between two rounds of the planner.
 const CALL_TIME: Duration = Duration::from_millis(200);
 const STEP_DOWN_TIME: Duration = Duration::from_secs(4);
+/// The longest that an etcd member lags after its machine is replaced.
 const LONGEST_CATCH_UP: Duration = Duration::from_secs(20);
 const VALIDATION_TIMEOUT: Duration = Duration::from_secs(900);
 
@@ -184,6 +186,7 @@ impl SimulatedRoll<'_> {
         }
     }
 
+    /// Changes the cluster as a finished step would. `index` is that of the step's node.
     fn finish(&mut self, step: &Step, index: usize) {
         self.planner.finished(step, true);
         let node = &mut self.cluster.nodes[index];
@@ -221,9 +224,10 @@ impl SimulatedRoll<'_> {
     }
 }
 
-/// kOps takes the groups one after another, each after one validation, and with these limits one
-/// node at a time. It drains, waits 5 s, terminates and waits 15 s. It then validates every 30 s
-/// until that passes, and once more 10 s later.
+/// Returns how long kOps would take for the same cluster. kOps takes the groups one after another,
+/// each after one validation, and with these limits one node at a time. It drains, waits 5 s,
+/// terminates and waits 15 s. It then validates every 30 s until that passes, and once more 10 s
+/// later.
 fn kops_roll(timing: &Timing, seed: u64) -> Duration {
     let mut random = Rng::with_seed(seed);
     let one_node = |_| {
@@ -257,7 +261,8 @@ pub fn run(runs: u32) -> Result<()> {
 
     let clusters = [500, 5000].map(|workers| {
         let mut cluster = outdated_cluster(workers);
-        // With the control planes done, a round weighs every worker.
+        // The control planes are left out, because only then does the planner consider every
+        // worker.
         for node in &mut cluster.nodes[..CONTROL_PLANES] {
             node.is_selected = false;
         }

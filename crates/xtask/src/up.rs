@@ -1,4 +1,5 @@
-//! `bench up`: Windlass, and then kubeadm on the same machines.
+//! `bench up`: times how fast Windlass brings up a local cluster, and then how fast kubeadm does on
+//! the same machines.
 
 use std::path::Path;
 use std::time::{Duration, Instant};

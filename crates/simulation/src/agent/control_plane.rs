@@ -1,4 +1,5 @@
-//! The boot of a control plane. The real `next_start` decides how its etcd member starts.
+//! The boot of a simulated control plane. The real `next_start` decides how its etcd member starts.
+//! In these functions, `name` is the machine's name.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,8 +24,8 @@ use crate::world::World;
 
 pub const MAIN_ETCD: &str = "main";
 
-/// A member that comes back needs longer to catch up than its Node needs to be Ready, so a roll
-/// that went by the Node alone would lose the quorum.
+/// How long an etcd member that comes back lags behind. That is longer than its Node needs to be
+/// Ready, so a rolling update that went by the Node alone would lose the quorum.
 const CATCH_UP_TIME: Duration = Duration::from_secs(8);
 const LEARNER_CATCH_UP_TIME: Duration = Duration::from_secs(1);
 
@@ -33,6 +34,9 @@ fn member_of(world: &World, name: &str) -> String {
     member.expect("a control plane").into()
 }
 
+/// The first stage of the boot, which loads the cluster's keys and the node configuration. A host
+/// has been handed its configuration. Any other control plane takes the revision that it is pinned
+/// to in the state.
 pub fn take_config_and_keys(world: &mut World, name: &str) -> StageResult {
     let state = world.machines_state();
     let lock = world.documents.read(state, documents::lock());
@@ -75,6 +79,7 @@ pub fn take_config_and_keys(world: &mut World, name: &str) -> StageResult {
     Ok(())
 }
 
+/// Reads the control planes' copy of the keys, which may be newer than the keys that they run with.
 pub fn read_keys(world: &World) -> StageResult<ControlPlaneKeys> {
     let guarded = world
         .documents
@@ -120,6 +125,7 @@ pub fn start_etcd(world: &mut World, name: &str) -> StageResult {
     Ok(())
 }
 
+/// Starts the machine's etcd member. `members` is the number of members that etcd should have.
 fn start_member(world: &mut World, name: &str, members: usize) -> StageResult {
     let member = member_of(world, name);
     let cluster_id = world.machines[name].cluster_id.to_string();
@@ -182,6 +188,7 @@ fn start_member(world: &mut World, name: &str, members: usize) -> StageResult {
     Ok(())
 }
 
+/// Starts a new etcd cluster: from the backup that `record` names, or else empty.
 fn initialize(world: &mut World, name: &str, record: &Record) -> StageResult {
     let objects = match &record.backup {
         Some(id) => {
@@ -210,7 +217,8 @@ fn initialize(world: &mut World, name: &str, record: &Record) -> StageResult {
     Ok(())
 }
 
-/// Takes the place of any earlier member of this name. etcd allows one learner at a time.
+/// Adds the machine's member to etcd as a learner, in place of any earlier member of its name. etcd
+/// allows one learner at a time.
 fn add_learner(world: &mut World, name: &str, epoch: u32) -> StageResult {
     let member = member_of(world, name);
     if !world.has_quorum() || world.machines[name].agent.has_stepped_down {
@@ -226,6 +234,8 @@ fn add_learner(world: &mut World, name: &str, epoch: u32) -> StageResult {
     Ok(())
 }
 
+/// Returns the state of the machine's etcd member and, if the member is healthy, the members that
+/// it lists.
 pub fn examine_member(world: &World, machine: &Machine) -> MemberReport {
     let is_healthy = world.runs_healthy_voter(machine) && world.has_quorum();
     let state = if !machine.services.etcd {

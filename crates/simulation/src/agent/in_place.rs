@@ -1,4 +1,5 @@
-//! A host is handed each config, and goes back to the last healthy one if the new one fails.
+//! In-place updates of simulated SSH hosts. A host is handed each node configuration as an
+//! assignment, and goes back to the last healthy assignment if the new one fails.
 
 use std::sync::Arc;
 
@@ -41,6 +42,7 @@ fn stop_services(machine: &mut Machine, update: &InPlaceUpdate) {
     machine.services.kubelet_crashes = false;
 }
 
+/// Returns the newest assignment or, if that has failed, the last healthy one.
 fn in_effect(assignments: &Assignments) -> Arc<Assignment> {
     let assignment = match assignments.assignment_failure {
         Some(_) => &assignments.last_healthy,
@@ -55,6 +57,8 @@ pub fn install_config(world: &mut World, name: &str) {
     machine.config = Some((config.revision(), Arc::new(config)));
 }
 
+/// Accepts a new assignment once the node is Ready, or rolls it back if the agent is stuck. It puts
+/// the outcome into the agent's report.
 pub fn judge_config(world: &mut World, name: &str) {
     let machine = &world.machines[name];
     let assignment = in_effect(&machine.assignments);

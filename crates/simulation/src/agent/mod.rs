@@ -1,5 +1,7 @@
 //! A stand-in for the agent. Like the real one, it knows only the documents in the store and the
 //! config that a host is handed, and says what it has done only in its report.
+//!
+//! `clock::tick` calls [`run`] for every machine. In these functions, `name` is the machine's name.
 
 mod control_plane;
 mod in_place;
@@ -43,6 +45,7 @@ pub fn run(world: &mut World, name: &str) {
     report_health(world, name);
 }
 
+/// Makes one attempt at the current stage of the boot, and reports the outcome.
 fn advance_boot(world: &mut World, name: &str) {
     let machine = &world.machines[name];
     let is_control_plane = machine.member().is_some();
@@ -96,7 +99,7 @@ fn start_kubelet(world: &mut World, name: &str) -> StageResult {
     Ok(())
 }
 
-/// Makes the machine's Node, unless it has one.
+/// Creates the machine's Node, unless it has one.
 fn register(world: &mut World, name: &str) -> StageResult {
     let machine = &world.machines[name];
     let has_node = world.etcd.is_some() && world.objects().nodes.contains_key(name);
@@ -127,6 +130,7 @@ fn register(world: &mut World, name: &str) -> StageResult {
     Ok(())
 }
 
+/// Restarts the services that a command has asked for, once for each request.
 fn restart_on_request(world: &mut World, name: &str) {
     let key = windlass_protocol::requests::key();
     let requests = world.documents.read(&world.discovery(), key);
@@ -198,6 +202,7 @@ fn report_health(world: &mut World, name: &str) {
     }
 }
 
+/// Describes one service. `exits` is how often it has crashed.
 fn service_report(name: &str, is_healthy: bool, exits: u32) -> ServiceReport {
     ServiceReport {
         name: name.into(),

@@ -1,4 +1,5 @@
-//! How a control plane answers a command's requests: stepping down, backups and member removals.
+//! How a simulated control plane answers a command's requests: stepping down (taking its API server
+//! out of service before an update), backups and removals of etcd members.
 
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ use crate::world::World;
 /// A request that is not renewed for this long is that of a command which was killed.
 const REQUEST_LIFETIME: Duration = Duration::from_secs(60);
 
+/// Answers any new request, and carries out the request that is in force. It runs at every tick.
 pub fn serve(world: &mut World, name: &str) {
     if world.machines[name].agent.report.stage <= Stage::Certificates {
         return;
@@ -56,7 +58,8 @@ pub fn serve(world: &mut World, name: &str) {
     }
 }
 
-/// The answer comes before the work, so the command hears of that only when it asks again.
+/// Puts the answer to a new request into the agent's report. The answer is written before the
+/// requested work is done, so the command hears of the outcome only when it asks again.
 fn answer_new_request(world: &mut World, name: &str) {
     let state = world.machines_state();
     let Some(request) = world
@@ -83,7 +86,8 @@ fn answer_new_request(world: &mut World, name: &str) {
     agent.request = Some((request, now));
 }
 
-/// Like etcd, this refuses a removal after which too few of the voters would be running.
+/// Removes an etcd member. Like etcd, this refuses a removal after which too few of the voters
+/// would be running.
 fn remove_member(world: &mut World, member: &str) -> Result<String, String> {
     let etcd = world.etcd.as_ref().filter(|_| world.has_quorum());
     let etcd = etcd.ok_or("etcdserver: request timed out")?;
@@ -108,6 +112,7 @@ fn remove_member(world: &mut World, member: &str) -> Result<String, String> {
     Ok(String::new())
 }
 
+/// Stores a backup of etcd's objects, and returns its id.
 fn take_backup(world: &mut World, name: &str, reason: Reason) -> Result<String, String> {
     let machine = &world.machines[name];
     let etcd = world.etcd.as_ref().filter(|_| machine.services.etcd);

@@ -1,4 +1,5 @@
-//! How a worker joins. The checks of the control planes' join service are here too.
+//! How a simulated worker joins. The checks of the control planes' join service are here too. A
+//! worker counts as admitted once its node record, in the state, holds its public keys.
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use crate::world::World;
 
 /// Joins if the machine is new, and gets new certificates if another CA signs now.
 pub fn get_certificates(world: &mut World, name: &str) -> StageResult {
+    // The discovery prefix is the part of the state that every node may read.
     let trust = world.documents.read(&world.discovery(), discovery::trust());
     let trust = trust.ok_or(failed("the discovery prefix has no CA"))?;
     if trust.cluster_id != world.machines[name].cluster_id {
@@ -57,7 +59,8 @@ fn find_join_service(world: &World, trusted_cas: &[String]) -> StageResult<Arc<C
         .ok_or(waiting("no control plane answers"))
 }
 
-/// Spends the machine's right to join, and gives it its group's config for life.
+/// Checks that the machine may join, and records its keys so that it can't join twice. The machine
+/// gets its group's current config, which it keeps until it is replaced.
 fn join(world: &mut World, name: &str) -> StageResult {
     let machine = &world.machines[name];
     let stored = world.node_record(name).map(Arc::unwrap_or_clone);
@@ -81,6 +84,7 @@ fn join(world: &mut World, name: &str) -> StageResult {
     Ok(())
 }
 
+/// Returns the join state that the machine's node record has once the machine has joined.
 pub fn joined_as(machine: &Machine) -> JoinState {
     JoinState::Joined {
         keys: machine.public_keys(),
@@ -112,7 +116,8 @@ fn admit_by_cloud(machine: &Machine, stored: Option<NodeRecord>) -> StageResult<
     Ok(record)
 }
 
-/// The join service knows a worker by the keys in its record, and not by its certificate alone.
+/// Fails unless the worker's node record holds its public keys. The join service knows a worker by
+/// the keys in its record, and not by its certificate alone.
 pub fn require_admitted(world: &World, machine: &Machine) -> StageResult {
     match world.node_record(&machine.instance.name) {
         Some(record) if record.join_state == joined_as(machine) => Ok(()),

@@ -18,6 +18,8 @@ use crate::world::World;
 
 type Frames = BoxStream<'static, io::Result<Frame<Bytes>>>;
 
+/// Returns a client for the command. `tls` says which CA signed its certificate, and which CAs it
+/// trusts.
 pub fn connect(process: Arc<Process>, tls: TlsIdentity) -> kube::Client {
     let service = tower::service_fn(move |request: http::Request<Body>| {
         send(process.clone(), tls.clone(), request)
@@ -40,7 +42,8 @@ async fn send(
 
     let handle = |world: &mut World| -> io::Result<Reply> {
         let server = choose_server(world, &tls)?;
-        // A watch probes the API with a list of one object, which costs next to nothing.
+        // This counts the full lists of Nodes. A watch probes the API with a list of one object,
+        // which costs next to nothing and is not counted.
         let is_first_page = request.parameter("continue").is_none();
         if request.target == ["nodes"] && is_first_page && request.parameter("limit") != Some("1") {
             world.node_lists += 1;
@@ -76,7 +79,8 @@ fn choose_server(world: &mut World, tls: &TlsIdentity) -> io::Result<String> {
     }
 }
 
-/// The stream ends when its API server goes down.
+/// Returns the body of a watch on the control plane named `server`. The stream ends when that API
+/// server goes down.
 fn watch(process: Arc<Process>, server: String, request: Request) -> Frames {
     let start = request.parameter("resourceVersion");
     let start: u64 = start.and_then(|text| text.parse().ok()).unwrap_or(0);
@@ -98,7 +102,8 @@ struct Watch {
 }
 
 impl Watch {
-    /// Waits for events after `revision`, and returns them with the revision that they lead to.
+    /// Waits for events after the resource version `revision`, and returns them with the resource
+    /// version that they lead to.
     async fn next_events(self: Arc<Self>, mut revision: u64) -> Option<(String, u64)> {
         loop {
             let lines = self.take_events(&mut revision)?;
@@ -109,6 +114,8 @@ impl Watch {
         }
     }
 
+    /// Returns the events after `revision`, and advances it. It returns `None` if the API server is
+    /// down.
     fn take_events(&self, revision: &mut u64) -> Option<String> {
         let mut world = self.process.world();
         let servers = world.api_servers();

@@ -16,7 +16,8 @@ const CLOUD_NODE_CHECK_PERIOD: Duration = Duration::from_secs(5);
 const POD_START_TIME: Duration = Duration::from_secs(1);
 const POD_STOP_TIME: Duration = Duration::from_millis(500);
 
-/// Runs each of them once. Nothing happens while the API is down.
+/// Runs the kubelets, the scheduler and the controllers once. Nothing happens while the API is
+/// down.
 pub fn run_controllers(world: &mut World) {
     let servers = world.api_servers();
     let Some(leader_keys) = servers.first().and_then(|server| server.keys.clone()) else {
@@ -79,6 +80,8 @@ fn run_kubelet(world: &mut World, name: &str, server_keys: &ControlPlaneKeys) {
     }
 }
 
+/// Marks silent Nodes as not Ready. In a cloud, it also deletes the Nodes of terminated machines.
+/// The pods of a deleted Node are deleted with it.
 fn notice_lost_nodes(world: &mut World) {
     let objects = &mut world.etcd.as_mut().expect("the API is up").objects;
     objects.nodes.retain(|name, node| {
@@ -97,7 +100,8 @@ fn notice_lost_nodes(world: &mut World) {
     });
 }
 
-/// A ReplicaSet replaces a pod at once, and a DaemonSet only when the old one is gone.
+/// Creates the missing pods. A ReplicaSet replaces a pod at once, and a DaemonSet only when the old
+/// one is gone.
 fn create_pods(world: &mut World) {
     let objects = world.objects();
     let is_replica = |pod: &&Pod| pod.workload == Workload::Web && pod.deleted_at.is_none();

@@ -10,7 +10,8 @@ use crate::objects::{WEB_MIN_AVAILABLE, in_seconds};
 use crate::watch_cache::Served;
 use crate::world::World;
 
-/// A server may return fewer objects than the limit, which makes even these small lists paged.
+/// The most objects in one page of a list. A server may return fewer objects than the client's
+/// limit, so even these small lists exercise the paging.
 const PAGE_SIZE: usize = 4;
 
 pub struct Reply {
@@ -41,7 +42,8 @@ fn not_found() -> Reply {
     status(404, "NotFound", "not found")
 }
 
-/// `server` is the name of the control plane that has got the request.
+/// Answers any request but a watch. `server` is the name of the control plane that has got the
+/// request.
 pub fn handle(world: &mut World, server: &str, request: &Request) -> Reply {
     refresh(world);
     let target: Vec<&str> = request.target.iter().map(String::as_str).collect();
@@ -50,7 +52,7 @@ pub fn handle(world: &mut World, server: &str, request: &Request) -> Reply {
             let serial = world.machines[server].serial;
             success(format!("process_start_time_seconds {serial}\n"))
         }
-        // The pre-flight asks for the APIs that the next version removes.
+        // The checks before an upgrade ask for the APIs that the next version removes.
         ("GET", []) => not_found(),
         ("GET", [resource]) => list(world, resource, request),
         ("POST", ["pods" | "configmaps"]) if !request.is_write() => {
@@ -98,7 +100,8 @@ fn handle_object(world: &mut World, server: &str, request: &Request, served: &Se
     }
 }
 
-/// An operation might pass over the error, so this also fails the test.
+/// Refuses a request that the simulation does not implement. An operation might ignore the error,
+/// so this also fails the test.
 fn unsupported(world: &mut World, request: &Request) -> Reply {
     let message = format!(
         "the simulated API has no {} {}",
@@ -109,6 +112,7 @@ fn unsupported(world: &mut World, request: &Request) -> Reply {
     reply
 }
 
+/// Brings the objects that the API serves up to date with etcd.
 pub fn refresh(world: &mut World) {
     if let Some(etcd) = &world.etcd {
         world.watch_cache.follow(&etcd.objects);
@@ -142,7 +146,7 @@ fn list(world: &World, resource: &str, request: &Request) -> Reply {
     ))
 }
 
-/// Returns the lines that a watch gets for the changes after `revision`.
+/// Returns the lines that a watch gets for the changes after the resource version `revision`.
 pub fn watch_events(world: &World, request: &Request, revision: u64) -> String {
     let mut lines = String::new();
     for change in world.watch_cache.changes_after(revision) {

@@ -22,7 +22,8 @@ pub const FOREIGN_DISK: &str = "test-foreign";
 
 pub struct SimulatedInfrastructure(pub Arc<Process>);
 
-/// Returns the resource that holds what machines outside a cloud can't get from the store.
+/// Returns the id of the resource that, outside a cloud, holds the machines' own files, such as
+/// their copy of the keys.
 pub fn folder_id() -> ResourceId {
     ResourceId::provider("folder", CLUSTER_NAME)
 }
@@ -100,6 +101,7 @@ fn observe(world: &World) -> Observation {
     }
 }
 
+/// Creates or updates a resource. `agent` is the checksum of the agent binary.
 fn create(world: &mut World, lock: &Lockfile, step: &Step, agent: Option<&str>) -> Result<()> {
     let name = step.resource.name.clone();
     match step.resource.kind {

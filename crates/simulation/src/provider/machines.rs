@@ -104,6 +104,7 @@ fn launch(world: &mut World, lock: &Lockfile, request: LaunchRequest<'_>) -> Res
     Ok(())
 }
 
+/// Fails unless the binaries of `config` have been uploaded to the host.
 fn require_staged(world: &World, host: &str, config: &NodeConfig) -> Result<()> {
     let is_staged = world
         .staged_configs
@@ -123,6 +124,8 @@ impl MachineSet for SimulatedMachines {
             let Some(machine) = world.machines.get(request.name) else {
                 return;
             };
+            // A machine at another address than the command saw is a replacement, and is left
+            // alone.
             if request
                 .seen_at
                 .is_some_and(|seen| seen != machine.address())

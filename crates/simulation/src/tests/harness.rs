@@ -15,7 +15,8 @@ const SAMPLED_KILL_POINTS: usize = 2;
 const MAX_STEPS: usize = 200;
 /// How many lines of the world's history a failed test shows.
 const HISTORY_LINES: usize = 300;
-/// This is long enough for the lease to expire, and for the agents to drop a dead command's request.
+/// This is long enough for the lease to expire, and for the agents to drop a dead command's
+/// request.
 const LEASE_EXPIRY: Duration = Duration::from_secs(65);
 
 pub fn is_exhaustive() -> bool {
