@@ -1,5 +1,8 @@
 //! Chooses the cluster, the state store and the cache from the global flags and the environment
 //! variables, and opens a session with them.
+//!
+//! A session is the context that every operation gets: one cluster, its state store, and the
+//! terminal.
 
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -23,9 +26,13 @@ use crate::terminal::Terminal;
 const QUICK_START: &str = "local";
 const STORE_VARIABLES: [&str; 2] = ["WINDLASS_STATE_STORE", "KOPS_STATE_STORE"];
 
+/// The global flags of one command, and its terminal.
 pub struct Environment {
+    /// The value of `--name`.
     pub name: Option<ClusterName>,
+    /// The value of `--state`, which is the location of the state store.
     pub state: Option<String>,
+    /// Whether `--allow-windlass-downgrade` permits using a state that a newer Windlass wrote.
     pub allow_newer: bool,
     /// The command's words, such as `edit cluster`.
     pub words: String,
@@ -47,7 +54,8 @@ fn standard_folder(name: &str, below_home: &str) -> Result<PathBuf> {
     }
 }
 
-/// `sudo -E` keeps HOME, and would fill it with files that its owner can't use.
+/// Fails if Windlass runs as root with the home directory of the user who called sudo. `sudo -E`
+/// keeps HOME, and Windlass would fill it with files that its owner can't use.
 fn refuse_root_with_users_home() -> Result<()> {
     use std::os::unix::fs::MetadataExt;
     let owner = |path: PathBuf| std::fs::metadata(path).ok().map(|found| found.uid());
@@ -85,6 +93,8 @@ fn kubeconfigs() -> Result<Kubeconfigs> {
 }
 
 impl Environment {
+    /// Returns what is needed to open a store: the environment variables, which may hold
+    /// credentials, and the clouds' key services.
     pub fn access(&self) -> Access {
         let variables = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
@@ -140,6 +150,7 @@ impl Environment {
         }
     }
 
+    /// Works like [`Self::explicit_name`], and falls back on `KOPS_CLUSTER_NAME`.
     pub fn chosen_name(&self, given: Option<ClusterName>) -> Result<Option<ClusterName>> {
         let from_environment = || {
             variable("KOPS_CLUSTER_NAME").map(|name| {
@@ -153,6 +164,7 @@ impl Environment {
             .transpose()
     }
 
+    /// Opens the chosen cluster or, if none is named, the cluster `local`.
     pub fn session(&self, given: Option<ClusterName>) -> Result<Session> {
         self.open(
             self.chosen_name(given)?
@@ -161,7 +173,8 @@ impl Environment {
         )
     }
 
-    /// This has no default name, for a command that must never act on a cluster by accident.
+    /// Works like [`Self::session`] without the default name, for a command that must never act on
+    /// a cluster by accident.
     pub fn named_session(&self, given: Option<ClusterName>) -> Result<Session> {
         self.open(
             self.chosen_name(given)?.context_with_hint(|| {
@@ -194,6 +207,7 @@ impl Environment {
             .find(|name| self.state.is_none() && variable(name).is_some())
     }
 
+    /// Opens a session, and makes the commands that messages suggest name its cluster and store.
     fn open(&self, name: ClusterName, store: Store) -> Result<Session> {
         let default = STORE_VARIABLES
             .into_iter()
@@ -212,6 +226,7 @@ impl Environment {
         self.open_quietly(name, store)
     }
 
+    /// Opens a session without changing the commands that messages suggest.
     fn open_quietly(&self, name: ClusterName, store: Store) -> Result<Session> {
         refuse_root_with_users_home()?;
         let cache = variable("WINDLASS_CACHE").map_or_else(

@@ -1,7 +1,11 @@
 //! Makes the commands that messages suggest work as they are printed.
+//!
+//! A message may suggest `windlass status`, and the terminal adds the `--name` and `--state` that
+//! reach the same cluster.
 
 use std::borrow::Cow;
 
+/// How a suggested command starts in a message.
 const OPENING: &str = "`windlass ";
 /// These commands do not work on a particular cluster, so they get no `--name`.
 const WITHOUT_CLUSTER: [&str; 7] = [

@@ -74,7 +74,8 @@ pub fn paths_in(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-/// Skips hidden entries, such as `.git`, and symbolic links to directories, which may form a loop.
+/// Adds the files below `folder` to `found`. It skips hidden entries, such as `.git`, and symbolic
+/// links to directories, which may form a loop.
 fn walk(folder: &Path, found: &mut Vec<PathBuf>) -> std::io::Result<()> {
     let mut entries = fs::read_dir(folder)?.collect::<Result<Vec<_>, _>>()?;
     entries.sort_by_key(fs::DirEntry::file_name);

@@ -10,6 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(Default)]
 pub struct Interrupt {
+    /// Whether the signal handlers have been installed.
     is_listening: Cell<bool>,
     /// How many operations are catching the signals.
     catchers: Arc<AtomicUsize>,

@@ -39,6 +39,7 @@ fn main() -> ExitCode {
             return ExitCode::from(u8::from(error.use_stderr()));
         }
     };
+    // `words` becomes the command's name without its arguments, such as `edit cluster`.
     let words = std::iter::successors(matches.subcommand(), |(_, matches)| matches.subcommand());
     let words = words.map(|(word, _)| word).collect::<Vec<_>>().join(" ");
     let reader = match cli.command {

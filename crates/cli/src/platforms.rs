@@ -1,5 +1,8 @@
 //! Which crate serves each platform. This is the only file of the binary that names a provider's
 //! backend.
+//!
+//! A backend is the object through which operations reach a platform. The [`Boot`] document is what
+//! a provider gives each machine, to tell its agent where it is.
 
 use std::pin::Pin;
 use std::rc::Rc;

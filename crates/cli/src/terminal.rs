@@ -30,11 +30,14 @@ pub struct Terminal {
     bars: MultiProgress,
     downloads: RefCell<HashMap<String, ProgressBar>>,
     activity: RefCell<Option<ProgressBar>>,
+    /// When an activity was last printed as a plain line.
     logged: Cell<Instant>,
     /// Each node that is being updated has a spinner, and the text of its current step.
     nodes: RefCell<HashMap<String, (ProgressBar, String)>>,
+    /// Whether events go to standard output as lines of JSON, instead of being shown as progress.
     streams_events: Cell<bool>,
     interrupt: Interrupt,
+    /// The `--name` and `--state` to add to the commands that messages suggest.
     cluster_flags: RefCell<ClusterFlags>,
 }
 
@@ -107,6 +110,7 @@ impl Terminal {
         }
     }
 
+    /// Prints a message to standard error, with any suggested command completed for this cluster.
     pub fn say(&self, text: &str) {
         self.clear_activity();
         // A closed standard error must not stop a change midway.

@@ -1,4 +1,7 @@
 //! The addons of a cluster, and how far each one's Helm release has come.
+//!
+//! `windlass get addons` prints this list. The control planes' agents run Helm, and report each
+//! release's state.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -31,12 +34,13 @@ pub struct ListedAddon {
     pub namespace: String,
     pub chart: String,
     pub version: Option<String>,
-    /// There is no state if the addon is not applied in this form yet, or if no control plane
-    /// reports.
+    /// The state of the Helm release. It is `None` if the addon has not been applied with its
+    /// present chart and values yet, or if no control plane reports.
     pub state: Option<ReleaseState>,
     pub message: Option<String>,
     /// The pods of its Deployments, DaemonSets and StatefulSets, if the API answers.
     pub pods: Option<Pods>,
+    /// What the addon requires of the nodes and of the cloud.
     pub needs: Needs,
     pub values: Value,
 }
@@ -52,7 +56,8 @@ pub async fn addons(session: &Session) -> Result<Vec<ListedAddon>> {
     let lock = session.stored_lock().await?;
     let active = documents::read_active_revisions(&session.state()).await?;
     let (mut cluster, _) = manifest(session).await?.resolve(lock.as_ref())?;
-    // Some releases have the id among their values, and would not match their reports without it.
+    // Some releases have the cluster's id among their Helm values. Without it their hash would
+    // differ, and they would not match their reports.
     cluster.addons.dns_owner = lock.as_ref().and_then(|lock| lock.dns_owner.clone());
     cluster.addons.id = lock
         .as_ref()
@@ -95,8 +100,8 @@ pub async fn addons(session: &Session) -> Result<Vec<ListedAddon>> {
         .collect())
 }
 
-/// The state of each release, from the control plane that has heard the latest about the active
-/// addon list.
+/// Returns the state of each Helm release by name, from the newest report of a running control
+/// plane that has the active addon list.
 pub(crate) fn reported<'a>(
     machines: impl IntoIterator<Item = &'a Machine>,
     active: &ActiveRevisions,
@@ -107,7 +112,8 @@ pub(crate) fn reported<'a>(
         .filter_map(|machine| machine.report.as_ref())
         .filter(|report| report.addons.as_ref() == Some(&active.addons))
         .map(|report| &report.releases)
-        // Of two that are equally new, the shorter one has also seen a release uninstalled.
+        // Of two reports that are equally new, the one with fewer releases has also seen a release
+        // uninstalled.
         .max_by_key(|releases| {
             (
                 releases.values().map(|release| release.since).max(),

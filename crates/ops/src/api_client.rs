@@ -14,8 +14,9 @@ use crate::session::Session;
 /// The command's own credential must outlast the longest roll.
 const CREDENTIAL_LIFETIME: SignedDuration = SignedDuration::from_hours(24);
 
-/// The client has an admin credential that is never written down, so the operator's kubeconfig
-/// plays no part.
+/// Returns a client for the cluster's Kubernetes API. The operator's kubeconfig plays no part: a
+/// self-hosted cluster gets an admin certificate that is never stored, and a managed cluster gets
+/// its credential from the cloud's own tool.
 pub(crate) async fn api(session: &Session, lock: &Lockfile) -> Result<kube::Client> {
     match &*session.backend(lock.platform)? {
         Backend::Managed(_) => control_plane(session, lock).await?.client(),
@@ -46,6 +47,7 @@ pub(crate) async fn control_plane(session: &Session, lock: &Lockfile) -> Result<
     })
 }
 
+/// Issues a client certificate in the group `system:masters`, from the cluster's CA.
 pub(crate) fn admin(keyring: &Keyring, lifetime: SignedDuration) -> Result<Credential> {
     let profile = Profile::client(ADMIN_USER, Some("system:masters"));
     Ok(keyring

@@ -1,7 +1,10 @@
-//! Finding a cluster's directory in a backup store, and the recovery bundles there.
+//! Finding a cluster's directory in a backup store, and the recovery bundles there. A recovery
+//! bundle is a copy of the cluster's manifest, lockfile and keys, which is stored beside its
+//! backups.
 //!
-//! This is separate from `backup`, because the last copy of a lost manifest may be in a recovery
-//! bundle, and backups need the manifest.
+//! This is separate from `backup` to avoid an import cycle. `backup` needs `manifest`, and
+//! `manifest` needs this module, because the last copy of a lost manifest may be in a recovery
+//! bundle.
 
 use anyhow::Result;
 use windlass_spec::Lockfile;

@@ -1,4 +1,4 @@
-//! The events by which a roll reports its progress. `-o json` prints one on each line.
+//! The events by which a rolling update reports its progress. `-o json` prints one on each line.
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -30,7 +30,7 @@ pub struct Event {
     pub message: String,
     /// How long the step, or the whole roll, has taken.
     pub seconds: Option<f64>,
-    /// The reason that a [`EventKind::Waiting`] event has put into words in its message.
+    /// For an [`EventKind::Waiting`] event, the typed reason that `message` puts into words.
     #[serde(skip)]
     pub wait: Option<Wait>,
 }

@@ -14,6 +14,7 @@ use crate::session::Session;
 /// What an export does about the context's credentials.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Credentials {
+    /// The context keeps whatever credentials it has.
     Untouched,
     /// The context gets a user entry that the operator made.
     User(String),
@@ -26,7 +27,8 @@ pub enum Credentials {
     Plugin,
 }
 
-/// Fails if the export would, so that a command can fail before it changes anything.
+/// Fails if [`export`] would refuse to write the context. It writes nothing, so that a command can
+/// fail before it changes the cluster.
 pub async fn check_export(session: &Session, credentials: &Credentials) -> Result<()> {
     let mut ca = inventory(session).await?.all_ca_certificates();
     if let Some(lock) = session.stored_lock().await?
@@ -45,10 +47,13 @@ pub async fn check_export(session: &Session, credentials: &Credentials) -> Resul
         .check(&session.name, ca.as_deref(), user, makes_admin)?)
 }
 
+/// Issues an admin client certificate that is valid for `lifetime`.
 pub async fn admin(session: &Session, lifetime: SignedDuration) -> Result<Credential> {
     api_client::admin(&keyring(session).await?, lifetime)
 }
 
+/// Writes the cluster's address, its CA certificates and the chosen credentials into the operator's
+/// kubeconfig.
 pub async fn export(session: &Session, credentials: &Credentials) -> Result<Exported> {
     let lock = applied_lock(session).await?;
     tracing::info!("exporting the kubeconfig");
@@ -91,6 +96,7 @@ async fn export_self_hosted(
     lock: &Lockfile,
     credentials: &Credentials,
 ) -> Result<Exported> {
+    // The key inventory has the CA certificates, and can be read without decrypting any key.
     let inventory = inventory(session).await?;
     let Some(ca) = inventory.ca_bundle else {
         return Err(not_applied(session).await);

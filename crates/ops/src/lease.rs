@@ -7,10 +7,12 @@ use crate::checkpoint::finish_with_checkpoint;
 use crate::checkpoint::{require_current_state, require_whole_state};
 use crate::session::Session;
 
-/// Does `work` under the cluster's lease, which is its write lock. Unless the term is brief, as for
-/// storing a document, this first checks that the state is complete and not older than the cluster.
-/// Afterwards it gives the control planes a checkpoint, by which later commands detect an outdated
-/// state.
+/// Does `work` under the cluster's lease, which is its write lock in the state store.
+///
+/// Unless the term is brief, as for storing a document, this first checks that the state is
+/// complete and not older than the cluster. Afterwards it leaves a checkpoint with the control
+/// planes: a numbered copy of the state's essential documents, by which a later command notices
+/// that the store was put back to an older version.
 pub async fn leased<T>(
     session: &Session,
     term: LeaseTerm,
@@ -23,8 +25,8 @@ pub async fn leased<T>(
         require_current_state(session).await?;
         require_whole_state(session).await?;
         let result = work(lease).await;
-        // A command that has refused to work on this state has nothing to record, and says why
-        // itself.
+        // A command that failed before it changed any machine has nothing to record, so it leaves
+        // no checkpoint.
         if lease.check().await.is_ok()
             && (result.is_ok() || session.has_changed_machines.get())
             && let Err(error) = finish_with_checkpoint(session).await

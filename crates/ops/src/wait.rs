@@ -1,8 +1,8 @@
-//! What rolls, restarts, rotations, restores and etcd's maintenance wait for.
+//! What rolling updates, restarts, key rotations, restores and etcd's maintenance wait for.
 //!
-//! A check of a condition returns a [`Wait`] as its error while the condition does not hold. The
-//! terminal, the JSON events and the tests all get that value, and if the time runs out, it becomes
-//! the operation's error.
+//! A function that checks a condition returns a [`Wait`] as its error while the condition does not
+//! hold. The terminal, the JSON events and the tests all get that value, and if the time runs out,
+//! it becomes the operation's error.
 
 use std::fmt;
 use std::time::Duration;
@@ -15,7 +15,8 @@ use windlass_provider::{BastionProblem, Shortfall};
 use windlass_retry::{Pace, Poller, retry_until};
 use windlass_state::Prefix;
 
-/// Where a variant has a `cluster`, that is the etcd cluster `main` or `events`.
+/// Why an operation can't go on yet. Where a variant has a `cluster`, that is the etcd cluster
+/// `main` or `events`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Wait {
     /// The rollout planner has no step for the node yet.
@@ -49,6 +50,7 @@ pub enum Wait {
     HostRollingBack {
         cause: String,
     },
+    /// The node's agent binary has been replaced, and the new agent has not reported yet.
     NewAgentNotReported {
         node: String,
     },
@@ -57,6 +59,7 @@ pub enum Wait {
         stage: Stage,
         failure: Option<String>,
     },
+    /// These nodes have yet to load an image from `windlass load image`.
     ImageNotLoaded {
         nodes: Vec<String>,
     },
@@ -299,8 +302,8 @@ pub(crate) async fn wait_for_cloud<T>(
     }
 }
 
-/// How often the agents' reports may be read. A bucket charges for each request, and a folder does
-/// not.
+/// How often to poll for the agents' reports in `state`. A bucket charges for each request, so it
+/// is polled less often than a local directory.
 pub(crate) fn pace_of_reports(state: &Prefix) -> Pace {
     if state.folder().is_some() {
         Pace::Local

@@ -130,8 +130,9 @@ pub fn advice(error: &clap::Error) -> Option<String> {
         return None;
     };
     let word = word.split('=').next()?;
-    // A flag of ours with a bad value is named with its placeholder, and a near miss has a better
-    // suggestion.
+    // The `*` patterns must not catch flags that Windlass has. If one of those has a bad value,
+    // clap names it with its placeholder, so `word` has a space. If a `-count` flag is misspelt,
+    // clap's own suggestion is better than this advice.
     let is_typo = error.get(ContextKind::SuggestedArg).is_some() && word.contains("-cou");
     let matches = |known: &str| {
         known.strip_suffix('*').map_or(word == known, |start| {

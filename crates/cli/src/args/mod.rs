@@ -411,6 +411,7 @@ pub enum Metal {
     },
 }
 
+// Hidden commands that run on a node. `commands/node.rs` says who calls each.
 #[derive(Debug, Subcommand)]
 pub enum Node {
     Agent,

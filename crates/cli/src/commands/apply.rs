@@ -1,4 +1,5 @@
-//! The commands that print a plan, and carry it out with `--yes`.
+//! `up`, `update cluster` and `reconcile cluster`, which print a plan, and carry it out with
+//! `--yes`.
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -24,7 +25,7 @@ pub struct Invocation<'a> {
     pub session: &'a Session,
     pub flags: &'a ApplyFlags,
     pub review: &'a ReviewFlags,
-    /// Only the commands that roll nodes after the plan have these flags.
+    /// The flags of the rolling update, for a command that runs one after the plan.
     pub roll: Option<&'a RollFlags>,
     /// Whether the exported context gets admin credentials when no flag says which.
     pub admin_by_default: bool,
@@ -136,12 +137,15 @@ pub async fn update(
     Ok(code)
 }
 
+/// Runs `windlass up`: stores the manifest, applies it, updates outdated nodes, and waits until the
+/// cluster is ready.
 pub async fn up(environment: &Environment, up: Up) -> Result<ExitCode> {
     let start = Instant::now();
     let terminal = &*environment.terminal;
     let has_files = !up.files.files.is_empty();
     let given = input::manifests(&up.files.files)?;
     let saved = up.review.plan.as_deref().map(read_plan).transpose()?;
+    // The quick start is a bare `windlass up`, which works on the cluster named `local`.
     let is_quick_start = !has_files && environment.name.is_none() && saved.is_none();
     let session = &environment.announce(match &saved {
         Some(saved) => environment.session_of(saved, None)?,
@@ -199,7 +203,8 @@ fn read_plan(file: &Path) -> Result<SavedPlan> {
         .with_context(|| format!("{name} is not a plan from --save-plan"))
 }
 
-/// Dropping a group from a file deletes nothing, since the file may hold only part of the cluster.
+/// Warns of each stored document that the given files lack, if they include the Cluster. Dropping a
+/// group from a file deletes nothing, since the file may hold only part of the cluster.
 fn warn_of_kept_documents(terminal: &Terminal, stored: &Manifest, given: &Manifest) {
     if given.of_kind(Kind::Cluster).next().is_none() {
         return;

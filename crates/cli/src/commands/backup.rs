@@ -28,6 +28,8 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
     match verb {
         BackupVerb::Create { format, .. } => {
             let session = environment.announce(session);
+            // Here and below, reading the manifest gives the usual error if there is no such
+            // cluster.
             manifest::manifest(&session).await?;
             let id = leased(&session, LeaseTerm::LONG, async |lease| {
                 backup::take_backup(&session, Reason::Manual, lease).await

@@ -89,6 +89,7 @@ pub async fn run(environment: &Environment, create: Create) -> Result<()> {
     }
 }
 
+/// Reads an SSH public key, and returns it as an SSHCredential document.
 fn credential(cluster: &ClusterName, file: &Path) -> Result<Manifest> {
     let (name, text) = input::text(input::read(file)?)?;
     Ok(Manifest::ssh_credential(
@@ -155,6 +156,8 @@ fn settings_of(flags: &NewCluster) -> Settings {
     }
 }
 
+/// Runs `create cluster`: generates a manifest from the flags, stores it, and then plans or applies
+/// it.
 async fn cluster(environment: &Environment, flags: NewCluster) -> Result<()> {
     let session = environment.named_session(flags.named.cluster.clone())?;
     let shape = flags.shape.shape();

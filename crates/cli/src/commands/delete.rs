@@ -83,6 +83,8 @@ fn ssh_credentials(stored: &Manifest) -> Result<Manifest> {
 }
 
 impl Deletion<'_> {
+    /// Deletes what the documents of `delete -f` name. If they include the Cluster, that is the
+    /// whole cluster.
     async fn files(&self, given: Manifest, drain: DrainOptions) -> Result<()> {
         for document in given.documents() {
             let owner = given
@@ -133,6 +135,8 @@ impl Deletion<'_> {
         Ok(())
     }
 
+    /// Removes the documents that `choose` picks from the stored manifest, and with an instance
+    /// group also its machines.
     async fn documents(
         &self,
         choose: impl FnOnce(&Manifest) -> Result<Manifest>,
@@ -153,6 +157,7 @@ impl Deletion<'_> {
     }
 
     async fn secrets(&self, names: &[SecretName]) -> Result<()> {
+        // Without a lease, this is a dry run.
         let work = async |lease: Option<&Lease>| {
             for name in names {
                 keys::check_secret_removal(&self.session, *name).await?;

@@ -84,6 +84,7 @@ pub async fn status(environment: &Environment, flags: Status) -> Result<ExitCode
     let mut session = environment.session(flags.named.cluster)?;
     let form = flags.format.output;
     let mut shown = String::new();
+    // This gives the usual error if there is no such cluster, even with `--watch`.
     manifest::manifest(&session).await?;
     loop {
         let found = diagnose::status(&session)
@@ -118,6 +119,8 @@ pub async fn status(environment: &Environment, flags: Status) -> Result<ExitCode
             shown = text;
         }
         tokio::time::sleep(WATCH_INTERVAL).await;
+        // Another command may change the cluster, so the next round must not use what the provider
+        // has cached.
         session.forget_backend();
     }
 }

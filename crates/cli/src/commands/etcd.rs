@@ -20,6 +20,7 @@ pub async fn run(
 ) -> Result<()> {
     let session = environment.announce(environment.session(named.cluster)?);
     let terminal = &environment.terminal;
+    // This gives the usual error if there is no such cluster.
     manifest::manifest(&session).await?;
     let show = async || {
         let preview = etcd::preview_defragment(&session).await?;

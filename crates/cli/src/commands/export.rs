@@ -16,8 +16,11 @@ use crate::environment::Environment;
 use crate::output;
 use crate::terminal::Terminal;
 
-/// A local cluster's keys are on the same host, so a short-lived credential would protect nothing.
+/// The default lifetime of an exported admin certificate, on every platform. It is chosen for local
+/// clusters, whose keys are on the same host, so that a short-lived credential would protect
+/// nothing.
 pub const LOCAL_ADMIN: SignedDuration = SignedDuration::from_hours(365 * 24);
+/// The lifetime of an admin certificate that the credential plugin gives to kubectl.
 const PLUGIN_ADMIN: SignedDuration = SignedDuration::from_hours(1);
 /// kubectl is told that a credential expires this much sooner than it does, in case the clocks
 /// differ.
@@ -94,10 +97,12 @@ pub fn say_exported(terminal: &Terminal, session: &Session, exported: &Exported)
     Ok(())
 }
 
+/// Returns the file in which the credential plugin caches its credential for this cluster.
 fn plugin_credential(session: &Session, id: &ClusterId) -> PathBuf {
     session.cache.root().join(format!("credentials/{id}.json"))
 }
 
+/// Deletes the credential plugin's cached credential, which a rotation of the CA makes invalid.
 pub async fn forget_plugin_credential(session: &Session) -> Result<()> {
     if let Some(lock) = session.stored_lock().await? {
         let _ = std::fs::remove_file(plugin_credential(session, &lock.id));

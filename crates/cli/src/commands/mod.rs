@@ -140,6 +140,7 @@ pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<Exit
             let credentials = if auth_plugin {
                 Credentials::Plugin
             } else {
+                // `false` means that no admin certificate is exported unless a flag asks for one.
                 export::credentials(&credentials, false)
             };
             export::run(environment, named.cluster, all, &credentials, kubeconfig).await?;

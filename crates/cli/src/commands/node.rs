@@ -1,5 +1,5 @@
-//! `windlass node`: the commands that run on a node. Its systemd units call them, and an operator
-//! never does.
+//! `windlass node`: the hidden commands that run on a node. Systemd units, Helm, kubelet and
+//! Windlass's own scripts call them, and an operator never does.
 
 use anyhow::{Context, Result};
 use windlass_protocol::Boot;
@@ -11,16 +11,21 @@ use crate::{output, platforms};
 pub async fn run(environment: &Environment, command: Node) -> Result<()> {
     match command {
         Node::Agent => {
+            // The boot document is what the provider gave this machine: its name, where to find the
+            // cluster, and how to prove who it is.
             let boot = Boot::read()?;
             let access = platforms::access_of_machine(&boot, environment.access())?;
             let cloud = platforms::cloud_of(&boot, &access).await?;
             windlass_agent::run_agent(boot, cloud, access).await?
         }
+        // This is the local proxy through which a worker reaches a ready API server.
         Node::Forwarder => windlass_agent::run_forwarder().await?,
+        // Helm calls this as its post-renderer. `wishes` holds the release's encoded options.
         Node::Postrender { wishes } => output::print_exactly(&windlass_helm::postrender(
             &std::io::read_to_string(std::io::stdin())?,
             &wishes,
         )?)?,
+        // kubelet calls this as its credential provider for the cloud's image registry.
         Node::RegistryLogin => {
             let cloud = platforms::cloud_of(&Boot::read()?, &environment.access()).await?;
             let cloud =
@@ -33,12 +38,17 @@ pub async fn run(environment: &Environment, command: Node) -> Result<()> {
                 .await?,
             )?
         }
+        // This prints a worker's public keys, and generates the keys first if it has none.
         Node::Keys => output::print(&serde_json::to_string(
             &windlass_agent::public_keys().await?,
         )?)?,
+        // This uninstalls the node from an SSH host.
         Node::Reset => windlass_agent::reset().await?,
+        // This is the server in the pods of `validate cluster --smoke`.
         Node::Smoke => windlass_agent::run_smoke_server().await?,
+        // This cleans up kube-proxy's nftables chains before kube-proxy starts.
         Node::BeforeProxy => windlass_agent::delete_emptied_chains().await?,
+        // This verifies a backup by restoring it into a scratch etcd.
         Node::Examine { etcd, snapshot } => output::print(&serde_json::to_string(
             &windlass_agent::examine_snapshot(etcd, snapshot).await?,
         )?)?,

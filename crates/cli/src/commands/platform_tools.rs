@@ -21,6 +21,8 @@ pub async fn metal(environment: &Environment, command: Metal) -> Result<()> {
     }
 }
 
+/// Declares an unreachable SSH host lost, so that it can be removed from its cluster without being
+/// cleaned.
 async fn give_up_host(session: &Session, host: &str, yes: bool) -> Result<()> {
     // A cluster that does not exist gets the usual message for that, and not one about hosts.
     manifest::manifest(session).await?;
@@ -45,6 +47,7 @@ pub async fn local(command: Local, environment: &Environment) -> Result<()> {
         Local::Discard { id, yes } => {
             windlass_local::discard(&id, yes, environment.access(), &*environment.terminal).await
         }
+        // This and the next commands are hidden. The local provider runs them as subprocesses.
         Local::Step => windlass_local::serve_request(),
         Local::Balancer => windlass_local::run_load_balancer().await,
         Local::Examine { etcd, snapshot } => {

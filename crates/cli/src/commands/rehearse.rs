@@ -65,8 +65,8 @@ pub async fn run(environment: &Environment, flags: Rehearse) -> Result<ExitCode>
     Ok(exit_code(!report.passed))
 }
 
-/// A second rehearsal of the same cluster would take the first one's cluster for a leftover, and
-/// delete it.
+/// Locks the rehearsal's directory until the returned file is dropped. Without that, a second
+/// rehearsal of the same cluster would take the first one's cluster for a leftover, and delete it.
 fn lock_folder(folder: &Path, original: &Session) -> Result<File> {
     let lock = fs::create_dir_all(folder)
         .and_then(|()| File::open(folder))

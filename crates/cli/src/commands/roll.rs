@@ -30,7 +30,8 @@ pub async fn rolling_update(environment: &Environment, command: RollingUpdate) -
         .iter()
         .filter_map(|role| role.0)
         .collect();
-    // An empty list selects every role, so it must not be what is left of roles that only kOps has.
+    // An empty list selects every role. So if the operator gave only roles that Windlass lacks,
+    // such as kOps' `apiserver`, the command must fail rather than update every node.
     ensure!(
         roles.is_empty() == instance_group_roles.is_empty(),
         hinted(
@@ -132,6 +133,7 @@ pub async fn rotate(environment: &Environment, flags: Rotate) -> Result<()> {
     Ok(())
 }
 
+/// Shows a rolling update in the output format `form`, and carries it out if `yes` is set.
 async fn run(
     terminal: &Terminal,
     session: &Session,

@@ -41,7 +41,10 @@ pub async fn history(environment: &Environment, history: History) -> Result<()> 
     })
 }
 
+/// Shows who holds the cluster's lease (its write lock), and releases it if the holder is gone or
+/// `force` is set.
 pub async fn unlock(terminal: &Terminal, session: &Session, force: bool) -> Result<()> {
+    // The boolean says whether the lease was released.
     terminal.say(&match session.state().unlock(force).await? {
         None => "Nobody holds the lease.".into(),
         Some((holder, true)) => format!("The lease is free. It was held by {holder}."),
@@ -63,6 +66,7 @@ pub async fn recover(environment: &Environment, command: State) -> Result<()> {
     let terminal = &environment.terminal;
     let mut session = environment.announce(environment.session(named.cluster)?);
     session.backup_store = backup_store;
+    // Without a lease, this is a dry run.
     let work = async |lease: Option<&Lease>| {
         let preview = recovery::preview_recovery(&session).await?;
         let table = || match preview.repairs.as_slice() {

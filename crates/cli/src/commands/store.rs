@@ -13,6 +13,7 @@ use windlass_state::{Lease, LeaseTerm};
 use crate::environment::Environment;
 use crate::{args, input, output};
 
+/// Stores the documents in `files`, for `create -f` and `replace -f`.
 pub async fn files(environment: &Environment, files: &[PathBuf], storing: Storing) -> Result<()> {
     let given = input::manifests(files)?;
     documents(
@@ -24,6 +25,7 @@ pub async fn files(environment: &Environment, files: &[PathBuf], storing: Storin
     .await
 }
 
+/// Adds the `given` documents to the stored manifest, in place of any with the same kind and name.
 pub async fn documents(
     environment: &Environment,
     session: &Session,
@@ -42,8 +44,8 @@ pub async fn documents(
     revise(environment, session, overlaid).await
 }
 
-/// Stores what `edit` gives. It runs under the lease, so commands that race each see the other's
-/// change.
+/// Stores the manifest that `edit` returns as a new revision. `edit` runs under the cluster's lease
+/// (its write lock), so the later of two racing commands sees the other's change.
 pub async fn revise(
     environment: &Environment,
     session: &Session,

@@ -12,7 +12,8 @@ use crate::output;
 const DEFAULT_FOLDER: &str = "out/terraform";
 const FILE: &str = "kubernetes.tf";
 
-/// As in kOps, this needs no `--yes`, since it changes nothing that runs.
+/// Writes the cluster's Terraform file. As in kOps, this needs no `--yes`, since it changes nothing
+/// that runs.
 pub async fn write(
     environment: &Environment,
     session: &Session,

@@ -1,4 +1,4 @@
-//! The commands that need no state.
+//! The commands that need no state store: `lint`, `toolbox template` and `completion`.
 
 use std::process::ExitCode;
 

@@ -70,6 +70,7 @@ pub fn rotation(preview: &RotationPreview) -> String {
         "; then restart the {} that use the API, respecting their PodDisruptionBudgets",
         count(preview.pods, "pod")
     );
+    // `first` and `second` are what stages 1 and 2 do besides restarting services.
     let (nodes, first, second) = match preview.of {
         Rotated::Ca => ("every node", pods.as_str(), ""),
         Rotated::ServiceAccountKey => ("the control planes", "", pods.as_str()),

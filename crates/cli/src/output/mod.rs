@@ -25,11 +25,13 @@ pub use self::text::{changes, count, megabytes, or_dash, table};
 pub use self::versions::versions;
 use crate::args::Output;
 
+/// Prints the text with exactly one newline at its end.
 pub fn print(text: &str) -> Result<()> {
     print_exactly(&format!("{}\n", text.trim_end_matches('\n')))
 }
 
-/// A closed pipe is no error: it must neither stop a change midway nor hide a command's result.
+/// Prints the text unchanged. A closed pipe is no error: it must neither stop a change midway nor
+/// hide a command's result.
 pub fn print_exactly(text: &str) -> Result<()> {
     match std::io::stdout()
         .write_all(text.as_bytes())
@@ -42,6 +44,7 @@ pub fn print_exactly(text: &str) -> Result<()> {
     }
 }
 
+/// Prints `value` as JSON or YAML or, for the table format, prints what `table` returns.
 pub fn print_as(
     output: Output,
     value: &impl Serialize,

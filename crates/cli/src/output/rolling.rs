@@ -17,6 +17,7 @@ pub fn roll(preview: &RollPreview) -> String {
         0 => String::new(),
         nodes => format!("Rolling update, {}:\n", count(nodes, "node")),
     };
+    // Consecutive nodes that are updated in the same way, for the same reasons, share a line.
     let is_alike = |a: &NodeUpdate, b: &NodeUpdate| {
         (a.phase, &a.reasons, &a.in_place) == (b.phase, &b.reasons, &b.in_place)
             && (a.phase != Phase::Group || a.group == b.group)

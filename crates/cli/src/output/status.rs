@@ -9,8 +9,9 @@ use windlass_spec::Role;
 
 use super::text::{count, megabytes, or_dash, relative, table};
 
-/// When there are more problems, most of them follow from the first few.
+/// Only this many problems are shown. When there are more, most of them follow from the first few.
 const SHOWN_PROBLEMS: usize = 6;
+/// Only this many of the first problems are shown with lines from their log.
 const PROBLEMS_WITH_LOG: usize = 3;
 const SHOWN_LOG_LINES: usize = 4;
 const SHOWN_LIST_ITEMS: usize = 5;

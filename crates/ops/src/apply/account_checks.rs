@@ -1,4 +1,7 @@
 //! Checking that a cloud account can hold a cluster, without changing anything in it.
+//!
+//! The account is an AWS account, a Google Cloud project or an Azure subscription.
+//! `windlass doctor` runs these checks, and so does a cluster's first apply.
 
 use anyhow::{Result, ensure};
 use windlass_hint::hinted;
@@ -12,8 +15,8 @@ use crate::manifest::channels::channel_of_new;
 use crate::manifest::edit::{Storing, edit, overlay};
 use crate::session::Session;
 
-/// Checks the account of the stored cluster or, with `given` documents, of the cluster that they
-/// would make of it.
+/// Checks the account for the stored manifest. Any `given` documents, from `-f`, first replace the
+/// stored ones of the same kind and name.
 pub async fn check_account(
     session: &Session,
     given: Option<&Manifest>,
@@ -52,7 +55,8 @@ pub async fn check_account(
             windlass_protocol::architecture(),
         ),
     };
-    // The checks need no release files, so this lockfile pins none.
+    // This lockfile is only for the checks, and is never stored. They need no release files, so it
+    // lists none.
     let lock = Lockfile::new(
         &cluster,
         id,

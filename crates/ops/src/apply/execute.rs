@@ -1,4 +1,8 @@
-//! Carrying out the plan of a preview.
+//! Carries out the plan of a [`Preview`]: stores the manifest and the lockfile, and then runs each
+//! step.
+//!
+//! `preview.lock` is the lockfile that this apply stores, and `preview.stored_lock` the one that
+//! the store had when the plan was made. The lease is the cluster's write lock.
 
 use std::collections::HashSet;
 
@@ -25,7 +29,8 @@ use crate::nodes::revisions::publish;
 use crate::rollout::{self, DrainOptions, InstanceChange};
 use crate::session::Session;
 
-/// Makes the last checks, stores `edit`, which the preview was made from, and carries out the plan.
+/// Makes the last checks, stores `edit` (the manifest that the preview was made from), and carries
+/// out the plan.
 pub(crate) async fn apply(
     session: &Session,
     preview: &Preview,
@@ -40,7 +45,8 @@ pub(crate) async fn apply(
     preview
         .volumes
         .require_consent_for_plan(preview.roll.as_ref().map(|roll| &roll.volumes), drain)?;
-    // From here on, a restore must start over to undo what the cluster has done since.
+    // An unfinished restore can't be resumed once the cluster has changed, so its record is
+    // removed. A later restore starts from the beginning.
     if let Some(restore) = session.state().read(&documents::restore()).await? {
         session.ui.warn(&format!(
             "warning: this apply abandons the unfinished restore of backup {}",
@@ -51,7 +57,8 @@ pub(crate) async fn apply(
     apply_plan(session, preview, edit, drain, lease).await
 }
 
-/// Works like [`apply`] without its checks. A restore calls this, because it has made its own.
+/// Works like [`apply`] without its checks. A restore calls this, because it has done its own
+/// checks.
 pub(crate) async fn apply_plan(
     session: &Session,
     preview: &Preview,
@@ -66,12 +73,14 @@ pub(crate) async fn apply_plan(
     }
     backend.check_plan(plan).await?;
     write_manifest(session, edit, lease).await?;
-    // The downloads come before the lockfile, so that a version which can't be had is not locked
-    // in.
+    // The downloads come before the lockfile is stored, so that it never records a version that
+    // can't be downloaded.
     backend.download_for(&preview.lock, plan).await?;
     // The lockfile comes before any step, because its id is what marks a resource as this
     // cluster's.
     store_lock(session, preview, lease).await?;
+    // An intent is a note in the lease that a destructive step was begun. Only a complete plan can
+    // show that an earlier command's step is no longer needed.
     if !preview.is_narrowed {
         clear_finished_intents(plan, lease).await?;
     }
@@ -98,8 +107,8 @@ pub(crate) async fn apply_plan(
     outcome.and(backups)
 }
 
-/// A wrong passphrase, or a KMS that refuses, should stop the command before it has changed
-/// anything.
+/// Decrypts the keyring, and asks for the passphrase if one is needed. A wrong passphrase, or a KMS
+/// that refuses, then stops the command before it has changed anything.
 async fn unlock_keys(session: &Session, preview: &Preview) -> Result<()> {
     if inventory(session).await?.keyring.is_some() {
         keyring(session).await?;
@@ -110,6 +119,8 @@ async fn unlock_keys(session: &Session, preview: &Preview) -> Result<()> {
     Ok(())
 }
 
+/// Stores the new lockfile and its spare copy. It fails if the stored lockfile has changed since
+/// the plan was made.
 async fn store_lock(session: &Session, preview: &Preview, lease: &Lease) -> Result<()> {
     let state = session.state();
     lease.confirm().await?;
@@ -128,10 +139,12 @@ async fn store_lock(session: &Session, preview: &Preview, lease: &Lease) -> Resu
     keep_lock_copy(session, &preview.lock).await
 }
 
+/// Records which manifest was applied, as opposed to only stored.
 async fn record_applied_manifest(session: &Session, preview: &Preview) -> Result<()> {
     let state = session.state();
-    // Writing Terraform files applies nothing of a managed cluster. Were it recorded as applied,
-    // the next command would take OpenTofu's state for lost.
+    // For a managed cluster, writing Terraform files creates nothing, so OpenTofu has no state file
+    // yet. If the manifest were recorded as applied, the next command would conclude that this file
+    // has been lost.
     if preview.lock.platform.is_managed() && state.bytes(checkpoint::OPENTOFU).await?.is_none() {
         return Ok(());
     }
@@ -158,7 +171,8 @@ struct StepRunner<'a> {
     preview: &'a Preview,
     lease: &'a Lease,
     drain: DrainOptions,
-    /// Removals take this lock, so that the cluster is never short of more than one node or pool.
+    /// Whether the removal of an instance, or the drain of a pool, has failed. Each of those holds
+    /// this mutex while it runs, so that only one runs at a time.
     has_removal_failed: Mutex<bool>,
 }
 
@@ -185,6 +199,7 @@ impl StepRunner<'_> {
         }
     }
 
+    /// Stores the new node configs and addon lists, and puts them into effect.
     async fn publish_config(&self) -> Result<()> {
         let nodes = self.preview.nodes()?;
         store_addon_lists(self.session, nodes).await?;
@@ -197,6 +212,7 @@ impl StepRunner<'_> {
         .await
     }
 
+    /// Uploads the agent binary to the discovery prefix, the part of the state that nodes may read.
     async fn upload_agent(&self) -> Result<()> {
         let prefix = self.session.machines_state(&self.preview.lock)?.discovery();
         let binary = self.session.cache.agent_file()?;
@@ -218,6 +234,7 @@ impl StepRunner<'_> {
         .await
     }
 
+    /// Creates, repairs or replaces the step's instance.
     async fn change_instance(&self, step: &Step) -> Result<()> {
         let change = InstanceChange {
             instance: step

@@ -1,5 +1,5 @@
-//! Checking that each group's image can run its agent. Otherwise a machine would fail before
-//! anything could report it.
+//! Checks that each instance group's machine image can run the agent binary and containerd.
+//! Otherwise a machine would fail before anything on it could report why.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +9,9 @@ use windlass_spec::{Cluster, Lockfile, catalog};
 
 use crate::session::Session;
 
-/// Only with `asks_cloud` is the name behind an image's id looked up.
+/// Fails if a group's machines are known to be unable to start, and warns if that is only a risk.
+/// An image's name tells which glibc it has. For an image that is given by its id, the cloud is
+/// asked for the name only if `asks_cloud` is set.
 pub(super) async fn check_images(
     session: &Session,
     cluster: &Cluster,

@@ -7,6 +7,8 @@ use windlass_state::{documents, s3_bucket_region};
 use crate::nodes::configs::Configs;
 use crate::session::Session;
 
+/// Looks up the region of the S3 bucket in `discoveryStore`, and sets the issuer's URL in `cluster`
+/// to match. It does nothing for a cluster without such a bucket.
 pub(super) async fn locate_issuer(session: &Session, cluster: &mut Cluster) -> Result<()> {
     let Some(issuer) = cluster.unlocated_issuer() else {
         return Ok(());
@@ -17,8 +19,8 @@ pub(super) async fn locate_issuer(session: &Session, cluster: &mut Cluster) -> R
         return Ok(());
     }
     let mut region = issuer.region.clone();
-    // Another URL would make every token invalid, so one that is in use stays, even if it names the
-    // wrong region.
+    // Changing the issuer's URL would make every token invalid. So a URL that is in use stays, even
+    // if it names the wrong region.
     if !is_in_use(session, &issuer.url).await? {
         let bucket = issuer.bucket();
         let found = s3_bucket_region(bucket, &region, session.store.access())

@@ -22,13 +22,15 @@ use crate::nodes::node_set::NodeSet;
 use crate::rollout::{self, RollOptions, VolumeCheck};
 use crate::session::Session;
 
-/// The plan for `edit`, without the forecast of its drains and without a roll.
+/// Plans the apply of the manifest in `edit`. [`add_forecast`] and [`add_roll`] can then add what
+/// its drains would meet, and the rolling update that follows it.
 pub(crate) async fn preview(session: &Session, edit: &Edit) -> Result<Preview> {
     preview_for(session, edit, None, Target::Direct).await
 }
 
-/// A cluster that has no lockfile yet takes its id, port and checksums from `reviewed_lock`, so
-/// that a saved plan gives the same steps again.
+/// Works like [`preview`], for a saved plan or for the Terraform target. A cluster that has no
+/// lockfile yet takes its id, port and checksums from `reviewed_lock`, so that a saved plan gives
+/// the same steps again.
 pub(super) async fn preview_for(
     session: &Session,
     edit: &Edit,
@@ -47,14 +49,15 @@ pub(super) async fn preview_for(
     if let Some(preview) = session.store.with_read_cache(first_try).await {
         return preview;
     }
-    // Another command may have saved a checkpoint since the inventory was read, so only fresh reads
-    // can refuse.
+    // The check has failed, but on cached reads. Another command may have written to the state
+    // between two of them, which makes a sound state look out of date. So the check is repeated
+    // with fresh reads before it may stop the command.
     check_state().await?;
     session.store.with_read_cache(plan()).await
 }
 
-/// Reads what every plan needs in one round trip. The store remembers the documents, and whoever
-/// needs one that could not be read gets that error by reading it again.
+/// Reads what every plan needs, all at once, to fill the store's read cache. Errors are ignored
+/// here: code that needs such a document reads it again, and gets the error then.
 async fn prefetch(session: &Session) {
     let state = session.state();
     let discovery = state.discovery();
@@ -86,6 +89,7 @@ async fn make_plan(
         &backend,
     )
     .await?;
+    // This is the checksum of the agent binary, which a managed cluster does not have.
     let mut agent = String::new();
     if let Backend::SelfHosted(self_hosted) = &*backend {
         agent = self_hosted.agent_checksum(&session.cache)?;
@@ -209,8 +213,8 @@ fn node_changes(session: &Session, planned: NodePlan, mut node_set: NodeSet) -> 
     }
 }
 
-/// The planner knows a missing document only by its revision, and the operator needs its place in
-/// the store.
+/// Adds what the operator needs to an error of the planner. For example, the planner knows a
+/// missing document only by its hash, and the operator needs its path in the store.
 fn explain_planner_error(session: &Session, error: cluster::Error) -> anyhow::Error {
     let state = session.state();
     match error {

@@ -18,7 +18,7 @@ use crate::nodes::configs::Configs;
 use crate::nodes::node_set::NodeSet;
 use crate::rollout::{NodeVolume, Obstacle, PlannedCluster, RollPreview, VolumeCheck};
 
-/// The serialized fields are the output of `-o json`.
+/// A plan for one apply. The serialized fields are the output of `-o json`.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Preview {
@@ -29,7 +29,7 @@ pub struct Preview {
     pub manifest_changes: Vec<Change>,
     #[serde(flatten)]
     pub plan: Plan,
-    /// The nodes that the plan leaves on another config than their group's.
+    /// The nodes that need a rolling update once the plan is applied.
     pub stale_nodes: Vec<StaleNode>,
     /// What the pre-flight checks say about a change of versions.
     pub findings: Vec<Finding>,
@@ -51,11 +51,13 @@ pub struct Preview {
     /// The documents of the manifest that the plan was made from.
     #[serde(skip)]
     pub(super) manifest: Vec<Value>,
-    /// The hash of the manifest that was stored then.
+    /// The hash of the manifest that the store had when the plan was made.
     #[serde(skip)]
     pub(super) stored_manifest: Revision,
+    /// The manifest with every default filled in.
     #[serde(skip)]
     pub(crate) resolved: Cluster,
+    /// The lockfile that the store had when the plan was made. It is `None` before the first apply.
     #[serde(skip)]
     pub(super) stored_lock: Option<Lockfile>,
     /// The lockfile that the apply stores.
@@ -64,16 +66,18 @@ pub struct Preview {
     /// The checksum of the agent that new machines run. It is empty for a managed cluster.
     #[serde(skip)]
     pub(super) agent: String,
+    /// This is `None` for a managed cluster.
     #[serde(skip)]
     pub(super) nodes: Option<NodeChanges>,
-    /// Whether the plan leaves out steps that are pending.
+    /// Whether the plan was cut down to the removal of instance groups, and so leaves out other
+    /// pending steps.
     #[serde(skip)]
     pub(super) is_narrowed: bool,
 }
 
 /// What only the plan of a self-hosted cluster has. See [`cluster::NodePlan`].
 pub(super) struct NodeChanges {
-    /// It has all machines, and the records of the nodes that the plan keeps.
+    /// All machines, and the records of the nodes that the plan keeps.
     pub node_set: NodeSet,
     pub active_revisions: ActiveRevisions,
     pub configs: Configs,

@@ -20,6 +20,7 @@ pub enum Removal<'a> {
     /// Only the stored manifest changes, because no group is removed or the cluster was never
     /// applied.
     Manifest(&'a [Change]),
+    /// Instance groups are removed, and this plan deletes their machines.
     Machines(&'a Preview),
 }
 
@@ -32,8 +33,9 @@ pub async fn dry_run_removal(
     remove(session, choose, DrainOptions::default(), show, None).await
 }
 
-/// `choose` gets the stored manifest, and returns documents with the kinds and names of those to
-/// remove.
+/// Removes documents from the stored manifest, and deletes the machines of any instance groups
+/// among them. `choose` gets the stored manifest, and returns documents with the kinds and names of
+/// those to remove.
 pub async fn remove_documents(
     session: &Session,
     choose: impl FnOnce(&Manifest) -> Result<Manifest>,
@@ -46,6 +48,7 @@ pub async fn remove_documents(
     .await
 }
 
+/// Without a `lease`, this is a dry run.
 async fn remove(
     session: &Session,
     choose: impl FnOnce(&Manifest) -> Result<Manifest>,

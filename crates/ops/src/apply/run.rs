@@ -1,5 +1,8 @@
 //! The order of an apply, as `up`, `update cluster`, `reconcile cluster` and `create cluster` run
 //! it.
+//!
+//! The lease is the cluster's write lock. A roll is a rolling update, and a stale node is one that
+//! needs updating.
 
 use std::time::Duration;
 
@@ -28,11 +31,12 @@ use crate::session::Session;
 pub enum Source<'a> {
     /// The stored manifest, which must exist.
     Stored,
-    /// What this function makes of the stored manifest, which is empty for a new cluster. It is
-    /// called under the lease, so two commands that race each see the other's change.
+    /// The stored manifest, which is empty for a new cluster, as this function changes it. The
+    /// function is called under the lease, so the later of two racing commands sees the other's
+    /// change.
     Edited(&'a dyn Fn(&mut Edit) -> Result<()>),
-    /// The manifest of a saved plan. The apply fails unless that still gives the plan that was
-    /// reviewed.
+    /// The manifest of a saved plan. The apply fails unless that manifest still gives the plan that
+    /// was reviewed.
     Saved(&'a SavedPlan),
 }
 
@@ -144,7 +148,9 @@ pub async fn wait_until_ready(session: &Session, limit: Duration) -> Result<()> 
     Ok(())
 }
 
-/// The plan is shown even if a pre-flight check fails, because the findings are part of it.
+/// Makes the plan, adds the volumes and pods that it affects and the rolling update that follows
+/// it, and shows all that to `observer`. It fails on a required pre-flight finding only after that,
+/// so that the operator sees the finding.
 async fn plan_and_show(
     session: &Session,
     source: Source<'_>,
@@ -185,7 +191,8 @@ async fn plan(session: &Session, source: Source<'_>) -> Result<(Edit, Preview)> 
     Ok((edit, preview))
 }
 
-/// A saved plan rolls nodes only if its reviewer saw that.
+/// Whether a rolling update may follow the plan. After a saved plan, it may only if the reviewer
+/// saw one.
 fn may_roll(source: Source<'_>) -> bool {
     match source {
         Source::Saved(saved) => saved.rolls,
@@ -193,8 +200,9 @@ fn may_roll(source: Source<'_>) -> bool {
     }
 }
 
-/// A saved plan repairs nothing, because nobody has reviewed a repair with it. A new cluster has no
-/// etcd yet, and that of a managed one is its cloud's.
+/// Whether the apply looks for corrupt etcd members and replaces them. A saved plan does not,
+/// because nobody has reviewed a repair with it. A new cluster has no etcd yet, and the cloud runs
+/// a managed cluster's etcd.
 fn repairs_etcd(source: Source<'_>, preview: &Preview) -> bool {
     !matches!(source, Source::Saved(_)) && preview.stored_lock.is_some() && preview.nodes.is_some()
 }

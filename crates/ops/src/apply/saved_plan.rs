@@ -19,18 +19,21 @@ use super::snapshot::Target;
 use crate::manifest::edit::{Edit, edit};
 use crate::session::Session;
 
-/// Nothing here is secret: keys and tokens are made when a step runs, and secrets appear by their
-/// random versions.
+/// The contents of the file that `--save-plan` writes. Nothing here is secret: keys and tokens are
+/// generated when a step runs, and a secret appears only as the random id of its version.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SavedPlan {
     pub cluster: ClusterName,
+    /// The location of the state store.
     pub store: String,
     /// The hash of the manifest that was stored when the plan was made.
     stored_manifest: Revision,
-    /// The hash of the lockfile that was stored then.
+    /// The hash of the lockfile that was stored when the plan was made.
     stored_lock: Revision,
+    /// The documents of the manifest to apply.
     manifest: Vec<Value>,
+    /// The lockfile that the apply will store.
     lock: Lockfile,
     steps: Vec<Value>,
     stale_nodes: Value,
@@ -102,6 +105,8 @@ impl SavedPlan {
         }
     }
 
+    /// Describes the first difference between this plan and the one that was made `now`, or returns
+    /// `None` if they do the same.
     fn difference_from(&self, now: &Self) -> Option<String> {
         let saved_steps: Vec<Value> = self.steps.iter().map(step_without_wording).collect();
         let current_steps: Vec<Value> = now.steps.iter().map(step_without_wording).collect();
@@ -164,6 +169,7 @@ fn first_step_missing_from(others: &[Value], steps: &[Value]) -> Option<String> 
     Some(words.join(" "))
 }
 
+/// Returns the error for a saved plan that no longer matches the cluster.
 fn stale(cause: impl Display) -> anyhow::Error {
     anyhow!(hinted(
         format!("the saved plan is stale: {cause}"),

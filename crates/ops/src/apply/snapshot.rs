@@ -1,5 +1,10 @@
-//! Collecting the planner's input from the store and the provider. Nothing is decided here, and
-//! nothing is written.
+//! Collects the snapshot, which is everything that the planner needs to know about a cluster, from
+//! the state store and from the provider (the code for the cluster's platform). `planning.rs` calls
+//! this once for each plan. Nothing is decided here, and nothing is written.
+//!
+//! Two different inventories appear below. The provider's inventory lists the resources that the
+//! cluster needs and those that exist. The key inventory is a document in the state that says where
+//! each key and secret is stored.
 
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
@@ -23,31 +28,44 @@ use crate::keystore::inventory;
 use crate::nodes::node_set::NodeSet;
 use crate::session::Session;
 
-/// Who plans the provider's resources.
+/// Who plans and applies the provider's resources, as `--target` chooses.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Target {
+    /// Windlass does, so the provider is asked which resources exist.
     Direct,
-    /// The cloud is not asked what exists, so the plan has only the steps on the state.
+    /// The operator does, with Terraform files that Windlass writes. The provider is not asked
+    /// which resources exist, so the plan has only the steps that write to the state store.
     Terraform,
 }
 
+/// What is needed to collect the snapshot of one cluster.
 pub(super) struct Collector<'a> {
     pub session: &'a Session,
+    /// The provider for the cluster's platform.
     pub backend: &'a Backend,
+    /// The manifest to apply, with its defaults filled in.
     pub cluster: &'a Cluster,
+    /// The lockfile (the cluster's id and exact versions) that the state store has now. It is
+    /// `None` before the first apply.
     pub stored_lock: Option<&'a Lockfile>,
+    /// The lockfile that this apply will store in its place.
     pub lock: &'a Lockfile,
+    /// The SHA-256 of the binary that new machines run as their agent. It is empty for a managed
+    /// cluster.
     pub agent: &'a str,
     pub target: Target,
 }
 
 impl Collector<'_> {
+    /// Collects the snapshot of a cluster whose cloud runs the control plane (EKS, GKE or AKS).
     pub async fn managed(&self) -> Result<ManagedSnapshot> {
         let provider_inventory = self.inventory().await?;
         let locked_version = self.stored_lock.map(|lock| lock.kubernetes_version.clone());
         let is_upgrade = locked_version
             .as_ref()
             .is_some_and(|locked| *locked != self.cluster.kubernetes_version);
+        // With the Terraform target, the cloud is called only for an upgrade, whose pre-flight
+        // checks need the version that the control plane runs.
         let control_plane = if self.target == Target::Direct || is_upgrade {
             self.backend.control_plane(self.lock).await?
         } else {
@@ -60,18 +78,28 @@ impl Collector<'_> {
             },
             locked_version,
             control_plane_version: control_plane.map(|control_plane| control_plane.version),
+            // The caller fills this in, if the planner has a question about an upgrade.
             upgrade_answer: UpgradeAnswer::default(),
         })
     }
 
-    /// The node set has the whole records and reports, which a roll after the plan needs.
+    /// Collects the snapshot of a cluster whose control plane Windlass runs.
+    ///
+    /// The snapshot has only a summary of each node. So this also returns the [`NodeSet`], with the
+    /// node records and the agents' reports in full, which a rolling update after the plan needs.
     pub async fn self_hosted(&self, backend: &SelfHosted) -> Result<(SelfHostedSnapshot, NodeSet)> {
         let state = self.session.state();
         let storage = backend.storage.node_storage(self.lock);
+        // Machines that can't reach the state store have their own copy of the state. What they
+        // write, such as etcd's record, is then only in that copy.
         let machines_state = storage.copy.as_ref().unwrap_or(&state);
+        // This is the key inventory.
         let inventory = inventory(self.session).await?;
+        // The active revisions name the node configs and the addons that are in effect.
         let active_revisions = documents::read_active_revisions(&state).await?;
 
+        // The receipt is a hash of what was last copied to the control planes with their keys. The
+        // planner uses it to tell whether that copy is out of date.
         let receipt_key = documents::key_sync::receipt();
         let (provider_inventory, is_agent_available, key_sync_receipt) = tokio::try_join!(
             self.inventory(),
@@ -101,6 +129,8 @@ impl Collector<'_> {
             self.backend,
         );
 
+        // etcd's record says whether the main etcd cluster has been initialised. The snapshot has
+        // it twice: as the machines see it, and as the state store has it.
         let etcd_key = documents::etcd(ETCD_CLUSTERS[0]);
         let desired_ids = desired.iter().map(|resource| &resource.id);
         let mut snapshot = SelfHostedSnapshot {
@@ -117,6 +147,7 @@ impl Collector<'_> {
                 desired,
                 observed: observation.resources,
             },
+            // `read_needed_documents` fills in this field and the next.
             configs: ConfigSet::default(),
             addon_lists: BTreeMap::new(),
             etcd_record: machines_state.read(&etcd_key).await?,
@@ -134,12 +165,15 @@ impl Collector<'_> {
             key_sync_receipt,
             agent_checksum: self.agent.into(),
             is_agent_available,
+            // The caller fills this in, if the planner has a question about an upgrade.
             upgrade_answer: UpgradeAnswer::default(),
         };
         read_needed_documents(&state, self.cluster, &mut snapshot).await?;
         Ok((snapshot, node_set))
     }
 
+    /// Asks the provider which resources the cluster needs, and which exist. With the Terraform
+    /// target, both lists are empty.
     async fn inventory(&self) -> Result<ResourceInventory> {
         if self.target == Target::Terraform {
             return Ok(ResourceInventory::default());
@@ -152,8 +186,11 @@ impl Collector<'_> {
         self.backend.infrastructure().inventory(request).await
     }
 
-    /// Hosts are sent the agent with their other binaries, and an agent that no group runs is not
-    /// uploaded.
+    /// Whether new machines can get their agent binary without a step that uploads it.
+    ///
+    /// They can if the binary is already in the discovery prefix, the part of the state that nodes
+    /// may read. No upload is needed either for SSH hosts, which are sent the agent with their
+    /// other binaries, or if `spec.assets.agents` names a download for every architecture in use.
     async fn is_agent_available(
         &self,
         backend: &SelfHosted,
@@ -170,7 +207,9 @@ impl Collector<'_> {
             .await?)
     }
 
-    /// This makes no call for a cluster without bastions.
+    /// Lists the cluster's bastions (SSH jump hosts), each with how it differs from a new machine
+    /// of its group once `desired` is applied. The cloud is not called if the manifest has no
+    /// bastions, if the cluster was never applied, or with the Terraform target.
     async fn bastions(
         &self,
         backend: &SelfHosted,
@@ -204,8 +243,10 @@ impl Collector<'_> {
     }
 }
 
-/// Scaling groups may have thousands of machines, and their records matter only to a plan that
-/// deletes something.
+/// Reads the record that the state has for each node, by the node's name.
+///
+/// For scaling groups it returns no records, unless the plan will delete a resource. Such groups
+/// may have thousands of machines, each record costs a read, and only a deletion needs them.
 async fn read_node_records(
     backend: &SelfHosted,
     machines_state: &Prefix,
@@ -216,6 +257,7 @@ async fn read_node_records(
         .iter()
         .map(|resource| &resource.id)
         .collect();
+    // A resource that exists but is not desired will be deleted.
     let deletes = provider_inventory
         .observation
         .resources
@@ -227,8 +269,9 @@ async fn read_node_records(
     Ok(documents::node_records(machines_state).await?)
 }
 
-/// A machine is stale if it differs from the template that its group has after the plan, not from
-/// the present one.
+/// Gives each machine of a scaling group the launch settings that its group will have once
+/// `desired` is applied, in place of the group's present ones. The planner compares those with the
+/// settings that the machine was launched with, to tell whether it needs updating.
 fn set_next_templates(backend: &SelfHosted, desired: &[Desired], machines: &mut [Machine]) {
     let Some(groups) = backend.machines.scaling_groups() else {
         return;
@@ -242,6 +285,9 @@ fn set_next_templates(backend: &SelfHosted, desired: &[Desired], machines: &mut 
     }
 }
 
+/// Tells the planner whether Windlass names the machines, or a cloud's scaling groups do. For
+/// scaling groups it adds each group's cloud resource, which may be deleted only after the group's
+/// machines.
 fn machine_kind(backend: &SelfHosted, node_set: &NodeSet) -> MachineKind {
     let Some(groups) = backend.machines.scaling_groups() else {
         return MachineKind::Named;
@@ -254,7 +300,9 @@ fn machine_kind(backend: &SelfHosted, node_set: &NodeSet) -> MachineKind {
     MachineKind::ScalingGroups { resources }
 }
 
-/// A document that the store lacks is left out. The planner fails if it can't do without that.
+/// Adds to the snapshot the stored node configs and addon lists that the planner asks for, each by
+/// its revision (its hash). A document that the store lacks is left out, and the planner fails
+/// later if it needs that document.
 async fn read_needed_documents(
     state: &Prefix,
     cluster: &Cluster,

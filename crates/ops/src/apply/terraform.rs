@@ -1,7 +1,9 @@
-//! Writing a cluster as Terraform files.
+//! Writes a cluster as Terraform files, for `update cluster --target terraform`.
 //!
-//! The keys, configs and agent go into the store at once, but have no effect until Terraform writes
-//! the proposal, which is the document that names the next active revisions.
+//! The keys, the node configs and the agent binary go into the state store at once. The new configs
+//! have no effect until the operator runs Terraform, which writes the proposal into the store. The
+//! proposal is the next version of [`ActiveRevisions`], the document that says which configs and
+//! addons are in effect.
 
 use anyhow::{Result, ensure};
 use windlass_hint::{ContextWithHint, hinted};
@@ -22,7 +24,8 @@ use crate::nodes::revisions::store_configs;
 use crate::rollout::DrainOptions;
 use crate::session::Session;
 
-/// Returns the text of the one file. The preview that `show` gets has only the steps on the state.
+/// Returns the text of the cluster's Terraform file. The preview that `show` gets has only the
+/// steps that write to the state store, since Terraform plans the cloud's resources.
 pub async fn terraform(
     session: &Session,
     ignored_checks: &[Check],
@@ -40,6 +43,7 @@ pub async fn terraform(
 
 async fn export(session: &Session, mut preview: Preview, lease: &Lease) -> Result<String> {
     let state = session.state();
+    // The state lists every Terraform address that each resource has had in earlier files.
     let addresses_key = documents::terraform::<Addresses>();
     let (active, known_addresses) = tokio::try_join!(
         documents::read_active_revisions(&state),
@@ -68,6 +72,7 @@ async fn export(session: &Session, mut preview: Preview, lease: &Lease) -> Resul
     let mut addresses = known_addresses.clone().unwrap_or_default();
     let text = module.render(&mut addresses);
 
+    // The new configs are stored below, but it is Terraform that puts them into effect.
     let has_new_config = take_config_step(&mut preview.plan);
     let edit = edit_existing(session).await?;
     apply(session, &preview, &edit, DrainOptions::default(), lease).await?;
@@ -92,7 +97,8 @@ async fn export(session: &Session, mut preview: Preview, lease: &Lease) -> Resul
     Ok(text)
 }
 
-/// A managed cluster has no revisions, so its proposal is empty.
+/// Returns the text of the proposal, which is empty for a managed cluster. It fails if the plan
+/// drops a control plane's etcd member, which Terraform can't remove from etcd.
 fn proposal(preview: &Preview, active: Option<&ActiveRevisions>) -> Result<String> {
     let Some(nodes) = &preview.nodes else {
         return Ok(String::new());
@@ -118,7 +124,7 @@ fn proposal(preview: &Preview, active: Option<&ActiveRevisions>) -> Result<Strin
     Ok(String::from_utf8(windlass_state::encode(&proposal))?)
 }
 
-/// Removes the step that would put the new revisions into effect, and returns whether there was
+/// Removes the step that would put the new node configs into effect, and returns whether there was
 /// one.
 fn take_config_step(plan: &mut Plan) -> bool {
     let count = plan.steps.len();

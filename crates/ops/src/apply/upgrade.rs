@@ -16,7 +16,7 @@ use crate::session::Session;
 
 #[derive(Debug, Clone, Default)]
 pub struct UpgradeRequest {
-    /// Without a version, the cluster goes to the next one that its channel recommends.
+    /// Without a version, the cluster goes to the next one that its release channel recommends.
     pub version: Option<Target>,
     /// A new value for `spec.channel`.
     pub channel: Option<String>,
@@ -40,6 +40,8 @@ pub async fn dry_run_upgrade(
     Ok(preview)
 }
 
+/// Shows the change of version and its pre-flight findings, and stores the changed manifest if the
+/// checks pass.
 pub async fn upgrade(
     session: &Session,
     request: &UpgradeRequest,
@@ -74,8 +76,8 @@ async fn plan_and_show(
     planned.ignore(&request.ignored_checks);
 
     let mut manifest_changes = planned.manifest_changes.clone();
-    // A manifest that says `portable` stays as it is, and only the version that this stands for
-    // moves.
+    // `kubernetesVersion: portable` means a version that all managed clouds offer. Such a manifest
+    // stays as it is, and only the version that the lockfile records for `portable` moves.
     if let Some(version) = &edit.portable {
         manifest_changes.push(Change {
             path: "spec.kubernetesVersion portable".into(),

@@ -1,4 +1,6 @@
-//! Carrying out the plan of a deletion.
+//! Carries out the plan of `windlass delete cluster`.
+//!
+//! With `extent.unregister`, only the cluster's state is deleted, and its machines keep running.
 
 use anyhow::{Context, Result, ensure};
 use windlass_hint::{ContextWithHint, hinted};
@@ -15,7 +17,7 @@ use crate::executor::carry_out;
 use crate::keystore::{change_inventory, inventory, remove_item};
 use crate::session::Session;
 
-/// Returns how many backups stay.
+/// Deletes what the preview lists, and returns how many backups stay.
 pub(super) async fn delete(
     session: &Session,
     preview: &DeletionPreview,
@@ -28,7 +30,8 @@ pub(super) async fn delete(
     }
     let lock = session.stored_lock().await?;
     // Saving the backups may have taken minutes, in which a DNS record can pass to another cluster.
-    // A backend that has cached nothing proves ownership again, and still runs only these steps.
+    // So the steps get a new backend, which has cached nothing and must prove again that each
+    // resource is this cluster's. It still runs only the steps of this plan.
     let backend = lock
         .as_ref()
         .map(|lock| session.separate_backend(lock.platform))
@@ -74,8 +77,8 @@ pub(super) async fn delete(
     Ok(backups(session).await?.len())
 }
 
-/// Moves the backups that are only on the machines into the backup store, since they would go with
-/// the machines.
+/// Moves the backups that are only on the machines into the backup store, since they would be lost
+/// with the machines.
 async fn rescue_backups(session: &Session, extent: Extent) -> Result<()> {
     match store_backups(session).await {
         Err(error) if extent.unregister => {
@@ -111,7 +114,8 @@ struct StepRunner<'a> {
     preview: &'a DeletionPreview,
     extent: Extent,
     lease: &'a Lease,
-    /// A cluster that was never applied, or is already deleted, has no lockfile and so no platform.
+    /// The cluster's lockfile and its platform's backend. A cluster that was never applied, or is
+    /// already deleted, has neither.
     applied: Option<(&'a Lockfile, &'a Backend)>,
     /// The CA of a managed cluster identifies its kubeconfig entries, and can be read only while
     /// the cluster exists.
@@ -144,12 +148,15 @@ impl StepRunner<'_> {
         found.backend.delete_disk(&found.lock, &found.volume).await
     }
 
+    /// Deletes the cluster's kubeconfig entries, its keys and its documents in the state store.
+    /// Keys that a remaining backup needs are kept.
     async fn erase_state(&self) -> Result<()> {
         let session = self.session;
         let keeps_running = self.extent.unregister;
         if !keeps_running {
             record_remaining_volumes(session, self.applied.map(|(lock, _)| lock)).await?;
         }
+        // The key inventory says where each key and secret is stored.
         let inventory = inventory(session).await?;
         let backups_need_keys = retire_recovery_bundle(session, self.extent.backups).await?;
         // A cluster that keeps running also keeps its kubeconfig entries, which are the last way
@@ -170,7 +177,8 @@ impl StepRunner<'_> {
         change_inventory(session, |inventory| inventory.is_being_erased = true).await?;
         let in_use = inventory.items().filter(|_| !backups_need_keys);
         let removed = in_use.chain(&inventory.retired).chain(&inventory.pending);
-        // Items without a store of their own are part of the state, and are deleted with it.
+        // Only keys and secrets in a separate key store are deleted here. The others are part of
+        // the state, and are deleted with it.
         for item in removed.filter(|item| item.store.is_some()) {
             match remove_item(session, item).await {
                 Err(error) if keeps_running => session

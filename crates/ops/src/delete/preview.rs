@@ -37,8 +37,8 @@ pub struct DeletionPreview {
     pub(super) proven_volumes: Vec<Volume>,
 }
 
-/// This needs only the lockfile, so a cluster whose manifest no longer passes the checks can still
-/// be deleted.
+/// Plans the deletion. This needs only the lockfile, so a cluster whose manifest no longer passes
+/// the checks can still be deleted.
 pub async fn preview(session: &Session, extent: Extent) -> Result<DeletionPreview> {
     tracing::info!("collecting what the deletion would remove");
     let lock = session.stored_lock().await?;
@@ -103,6 +103,8 @@ pub async fn preview(session: &Session, extent: Extent) -> Result<DeletionPrevie
     })
 }
 
+/// Returns the provider's resources that are to be deleted, which are none when the cluster is only
+/// unregistered.
 async fn observe(session: &Session, lock: &Lockfile, extent: Extent) -> Result<Observation> {
     if extent.unregister {
         session.ui.warn(&format!(
@@ -119,8 +121,8 @@ async fn observe(session: &Session, lock: &Lockfile, extent: Extent) -> Result<O
     backend.infrastructure().observe(lock).await
 }
 
-/// A backup store may be shared with a cluster of the same name in another state store, whose
-/// backups must stay.
+/// Counts the backups that `--delete-backups` deletes. A backup store may be shared with a cluster
+/// of the same name in another state store, whose backups must stay.
 async fn count_backups_to_delete(session: &Session) -> Result<usize> {
     let listed = backups(session).await?;
     let other_clusters = other_clusters_with_name(session).await?;

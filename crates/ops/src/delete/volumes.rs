@@ -33,8 +33,8 @@ impl ClusterVolume {
     }
 }
 
-/// The disks of the cluster that `current` belongs to, and those that deleted clusters of this name
-/// have left.
+/// Lists the disks of the cluster whose lockfile is `current`, and those that deleted clusters of
+/// the same name have left.
 pub(super) async fn find_volumes(
     session: &Session,
     current: Option<&Lockfile>,
@@ -55,8 +55,8 @@ pub(super) async fn find_volumes(
             listed => found.extend(listed?),
         }
     }
-    // A disk is listed for every cluster of this name, and the entry that proves its owner is the
-    // one to keep.
+    // A disk may be listed once for each cluster of this name. The entry that proves its owner
+    // sorts first, and is the one that is kept.
     found.sort_by_key(|found| (found.volume.id.clone(), !found.volume.is_proven));
     found.dedup_by(|later, earlier| later.volume.id == earlier.volume.id);
     Ok(found)
@@ -81,8 +81,9 @@ async fn list_disks(
     Ok(disks.into_iter().map(with_cluster).collect())
 }
 
-/// Keeps the lockfile of a cluster that is being deleted for as long as it has disks, because only
-/// its id proves whose they are. The lockfile of an earlier cluster goes once its last disk has.
+/// Keeps a copy of the lockfile of the cluster that is being `deleted`, if it leaves disks, because
+/// only the id in that lockfile proves whose they are. Such a copy is removed once its cluster's
+/// last disk has been deleted.
 pub(super) async fn record_remaining_volumes(
     session: &Session,
     deleted: Option<&Lockfile>,

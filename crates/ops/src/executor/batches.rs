@@ -7,12 +7,15 @@ use serde_json::Value;
 use windlass_plan::{Action, Plan, ResourceId, ResourceKind, Step};
 
 pub(super) struct Batched<'a> {
-    /// It has one step for each run of OpenTofu, and all the steps that are not OpenTofu's.
+    /// The plan to execute: one step for each run of OpenTofu, and all the steps that are not
+    /// OpenTofu's.
     pub plan: Plan,
     /// The steps that each run carries out.
     pub batches: HashMap<ResourceId, Vec<&'a Step>>,
 }
 
+/// Replaces the steps for which `is_batched` holds with one step for each run of OpenTofu, and
+/// keeps the order between all steps.
 pub(super) fn gather(plan: &Plan, is_batched: impl Fn(&ResourceId) -> bool) -> Batched<'_> {
     let runs = number_runs(plan, &is_batched);
     let batch_or_itself = |id: &ResourceId| match runs.get(id) {

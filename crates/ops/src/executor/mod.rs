@@ -1,4 +1,8 @@
 //! Running a plan's steps in their order, under the cluster's lease. The executor decides nothing.
+//!
+//! An apply and a deletion both call [`carry_out`]. The lease is the cluster's write lock. An
+//! intent is a note in the lease that a destructive step has begun, and a command inherits the
+//! intents that an interrupted command has left.
 
 mod batches;
 
@@ -17,11 +21,11 @@ use crate::session::Session;
 
 const MAX_CONCURRENT_STEPS: usize = 8;
 
-/// Gives OpenTofu's steps to `opentofu`, and each of the others to `run`.
+/// Runs the plan. It gives OpenTofu's steps to `opentofu`, and each of the others to `run`.
 ///
-/// A destructive step starts only once its intent is written into the lease. So a command that was
-/// suspended while another took the lease over does no harm, and the one that takes over knows what
-/// was under way.
+/// A destructive step starts only once its intent is written into the lease. That write fails if
+/// another command has taken the lease over, so a command that was suspended meanwhile does no
+/// harm. It also tells the next command what was under way.
 pub(crate) async fn carry_out(
     session: &Session,
     plan: &Plan,
@@ -71,8 +75,8 @@ pub(crate) async fn carry_out(
     execute(&plan, run_under_lease).await
 }
 
-/// Drops the intents of an earlier command that a complete plan has no step for, since those steps
-/// did finish.
+/// Drops each inherited intent whose resource has no step in `plan`, since that resource needs no
+/// more work. `plan` must be the cluster's complete plan.
 pub(crate) async fn clear_finished_intents(plan: &Plan, lease: &Lease) -> Result<()> {
     for resource in lease.inherited() {
         if !plan
@@ -86,7 +90,8 @@ pub(crate) async fn clear_finished_intents(plan: &Plan, lease: &Lease) -> Result
     Ok(())
 }
 
-/// Makes every destructive step wait for the urgent ones, unless they wait for it.
+/// Returns the plan with every destructive step waiting for the urgent steps, except for those that
+/// an urgent step itself depends on.
 fn put_first(plan: &Plan, is_urgent: impl Fn(&Step) -> bool) -> Plan {
     let urgent: Vec<_> = plan
         .steps

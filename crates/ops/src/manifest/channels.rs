@@ -1,4 +1,8 @@
-//! What a channel recommends for a new cluster, and for an upgrade.
+//! What a release channel recommends for a new cluster, and for an upgrade. A channel is a list of
+//! recommended Kubernetes versions and machine images, which is built in or is read from a file.
+//!
+//! A portable cluster has `kubernetesVersion: portable`, which stands for a version that EKS, GKE
+//! and AKS all offer.
 
 use std::str::FromStr;
 
@@ -86,7 +90,8 @@ fn check_image(channel: &Channel, cloud: Platform, version: &KubernetesVersion) 
     }
 }
 
-/// Reads the channel's file, if a new cluster must take its version from one.
+/// Reads and checks the channel, if the cluster is new and `spec.channel` names a file. Otherwise
+/// it returns `None`.
 pub(crate) fn channel_of_new(manifest: &Manifest, is_new: bool) -> Result<Option<Channel>> {
     let name = manifest.channel();
     if !is_new || !matches!(name, ChannelName::File(_)) {
@@ -105,7 +110,8 @@ pub(crate) fn channel_of_new(manifest: &Manifest, is_new: bool) -> Result<Option
     Ok(Some(channel))
 }
 
-/// Sets the version that is asked for or, without one, the channel's next.
+/// Sets the Kubernetes version in `edit` to `target` or, without a target, to the next one that the
+/// channel recommends.
 pub(crate) async fn raise_version(
     session: &Session,
     edit: &mut Edit,
@@ -153,8 +159,8 @@ pub(crate) async fn raise_version(
     Ok(())
 }
 
-/// A managed cluster can have only the minor versions that its cloud offers, and a portable one
-/// only those that all clouds offer.
+/// Returns the version to upgrade to from `running`. A managed cluster can have only the minor
+/// versions that its cloud offers, and a portable one only those that all clouds offer.
 fn next_version(
     cluster: &Cluster,
     channel: &Channel,
@@ -184,8 +190,8 @@ fn next_version(
     Ok(channel.patch(minor))
 }
 
-/// Stores what an upgrade has made of `portable`. Nothing else in the lockfile changes until the
-/// next apply.
+/// Records in the lockfile which version `portable` now stands for, if the upgrade has changed
+/// that. Nothing else in the lockfile changes until the next apply.
 pub(crate) async fn move_portable(session: &Session, edit: &Edit, lease: &Lease) -> Result<()> {
     lease.confirm().await?;
     let moved = |lock: Option<Lockfile>| {

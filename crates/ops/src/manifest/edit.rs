@@ -1,4 +1,6 @@
 //! Storing manifests. Nothing is stored unless the whole cluster passes the checks.
+//!
+//! A revision, here, is one numbered version of the manifest, as `windlass history` lists them.
 
 use std::cell::Cell;
 
@@ -29,8 +31,9 @@ pub struct Edit {
     /// The version that `kubernetesVersion: portable` stands for from now on, if an upgrade moves
     /// it.
     pub portable: Option<KubernetesVersion>,
+    /// The stored manifest that the edit started from.
     base: Option<Versioned<StoredManifest>>,
-    /// The stored manifest is missing or damaged, and this one replaces it.
+    /// Whether the stored manifest is missing or damaged, and this one replaces it.
     is_repair: bool,
     stored_as: Cell<Option<u32>>,
 }
@@ -44,7 +47,8 @@ impl Edit {
         self.base.is_none()
     }
 
-    /// The number of its revision, once it has been stored as a new one.
+    /// Returns the number of the revision that this edit was stored as. It is `None` until then,
+    /// and if the edit changes nothing.
     pub fn stored_as(&self) -> Option<u32> {
         self.stored_as.get()
     }
@@ -238,7 +242,7 @@ pub async fn check(session: &Session, edit: &Edit) -> Result<()> {
     Ok(())
 }
 
-/// Checks the manifest and, if it is another than the stored one, stores it as a new revision.
+/// Checks the manifest and, if it differs from the stored one, stores it as a new revision.
 pub async fn store(session: &Session, edit: &Edit, lease: &Lease) -> Result<()> {
     check(session, edit).await?;
     write_manifest(session, edit, lease).await

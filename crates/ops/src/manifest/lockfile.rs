@@ -1,5 +1,9 @@
 //! The lockfile that an apply will store: the cluster's id, its API endpoint, and the exact files
 //! that its nodes run.
+//!
+//! An asset is one of those files, such as kubelet or etcd. The catalog is Windlass's built-in list
+//! of the versions that go with each version of Kubernetes. An asset is pinned once its checksum is
+//! recorded.
 
 use anyhow::Result;
 use futures::future::try_join_all;
@@ -12,7 +16,8 @@ use windlass_spec::{
 
 use crate::session::Session;
 
-/// A cluster without a `stored` lockfile gets a new random id.
+/// Returns the lockfile for `cluster`, keeping the choices of the `stored` one wherever the
+/// manifest allows. A cluster without a stored lockfile gets a new random id.
 pub(crate) async fn next_lock(
     session: &Session,
     cluster: &Cluster,
@@ -117,17 +122,18 @@ async fn pin_assets(
     })
 }
 
-/// Such a cluster can be managed only from this host, because the machines' copy of the state is on
-/// its disk.
+/// Whether the cluster's machines run on this host, as a local cluster's do. Such a cluster can be
+/// managed only from here, because the machines' copy of the state is on this host's disk.
 fn runs_on_this_host(backend: &Backend, lock: &Lockfile) -> bool {
     backend.as_self_hosted().is_some_and(|backend| {
         backend.machines.hosts().is_none() && backend.storage.node_storage(lock).copy.is_some()
     })
 }
 
-/// A locked file stays unless the manifest's change bears on it, so a newer catalog alone changes
-/// none. Another minor of Kubernetes brings all of that minor's components, or a cluster would keep
-/// its first containerd for ever.
+/// Returns the files for this version of Kubernetes. A file in the lockfile stays unless a change
+/// of the manifest affects it, so a newer catalog alone changes nothing. A new minor version of
+/// Kubernetes brings the catalog's version of every component, or a cluster would keep its first
+/// containerd for ever.
 pub(crate) fn next_assets(
     lock: &Lockfile,
     architecture: Architecture,
@@ -155,8 +161,8 @@ pub(crate) fn next_assets(
         .collect())
 }
 
-/// The manifest's settings, with the version of each component that the lockfile keeps at another
-/// than the catalog's.
+/// Returns the manifest's asset settings, with an explicit version for each component that the
+/// lockfile keeps at a different version from the catalog's.
 pub(crate) fn locked_settings(
     lock: Option<&Lockfile>,
     architecture: Architecture,

@@ -1,5 +1,7 @@
-//! A stored manifest that is missing or damaged. Nothing may take that for a cluster that does not
-//! exist yet.
+//! Reading a stored manifest that may be missing or damaged. A lost manifest must never be mistaken
+//! for a cluster that does not exist yet.
+//!
+//! A revision, here, is one numbered version of the manifest in its history.
 
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
@@ -9,7 +11,8 @@ use windlass_state::{Author, Error, StoredManifest, Versioned, documents};
 use crate::backup_location::bundles_of;
 use crate::session::Session;
 
-/// Returns `None` only if there is no such cluster.
+/// Reads the stored manifest. It returns `None` only if there is no such cluster, and fails if the
+/// manifest is lost.
 pub(crate) async fn read_manifest(session: &Session) -> Result<Option<Versioned<StoredManifest>>> {
     match read_manifest_or_loss(session).await? {
         Ok(stored) => Ok(stored),
@@ -20,7 +23,8 @@ pub(crate) async fn read_manifest(session: &Session) -> Result<Option<Versioned<
     }
 }
 
-/// The inner error says how the manifest is lost.
+/// Reads the stored manifest. The inner error says how the manifest is lost, and the outer error
+/// that the store could not be read.
 pub(crate) async fn read_manifest_or_loss(
     session: &Session,
 ) -> Result<Result<Option<Versioned<StoredManifest>>, String>> {
@@ -67,8 +71,8 @@ pub(crate) async fn known_revisions(session: &Session) -> Result<Vec<StoredManif
     if read_manifest_or_loss(session).await?.is_ok() {
         return Ok(revisions);
     }
-    // In format 1 the history lacks the newest revision. If that was applied, the recovery bundle
-    // beside the backups has it.
+    // In a state of the older format 1, the history lacks the newest revision. If that revision was
+    // applied, it is in the recovery bundle, the copy of the manifest beside the backups.
     let Ok(Some(lock)) = state.read(&documents::lock()).await else {
         return Ok(revisions);
     };

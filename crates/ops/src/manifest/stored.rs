@@ -8,6 +8,7 @@ use windlass_state::documents;
 use crate::manifest::missing::read_manifest;
 use crate::session::Session;
 
+/// Returns the stored manifest, or `None` if there is no such cluster.
 pub(crate) async fn stored_manifest(session: &Session) -> Result<Option<Manifest>> {
     read_manifest(session)
         .await?
@@ -15,6 +16,7 @@ pub(crate) async fn stored_manifest(session: &Session) -> Result<Option<Manifest
         .transpose()
 }
 
+/// Parses the documents of a stored manifest.
 pub(crate) fn read_stored(session: &Session, values: &[serde_json::Value]) -> Result<Manifest> {
     Ok(Manifest::from_values(
         &format!("stored manifest of {}", session.name),
@@ -22,14 +24,16 @@ pub(crate) fn read_stored(session: &Session, values: &[serde_json::Value]) -> Re
     )?)
 }
 
+/// Returns the stored manifest, and fails if there is no such cluster.
 pub async fn manifest(session: &Session) -> Result<Manifest> {
     stored_manifest(session)
         .await?
         .ok_or_else(|| session.not_found())
 }
 
-/// The copy must be written after the lockfile. Otherwise a killed command could leave only the
-/// copy, which looks like a lost lockfile.
+/// Stores the spare copy of the lockfile, from which a lost lockfile can be recovered. It must be
+/// written after the lockfile. Otherwise a killed command could leave only the copy, which looks
+/// like a lost lockfile.
 pub(crate) async fn keep_lock_copy(session: &Session, lock: &Lockfile) -> Result<()> {
     let changed = |found: Option<Lockfile>| (found.as_ref() != Some(lock)).then(|| lock.clone());
     match session
@@ -45,6 +49,7 @@ pub(crate) async fn keep_lock_copy(session: &Session, lock: &Lockfile) -> Result
     }
 }
 
+/// Returns the stored lockfile, and fails if the cluster has never been applied.
 pub(crate) async fn applied_lock(session: &Session) -> Result<Lockfile> {
     match session.stored_lock().await? {
         Some(lock) => Ok(lock),
@@ -70,6 +75,8 @@ pub(crate) async fn lock(session: &Session) -> Result<Lockfile> {
     Ok(lock)
 }
 
+/// Returns the error for a cluster that has not been applied or, if its manifest can't be read
+/// either, that error.
 pub(crate) async fn not_applied(session: &Session) -> anyhow::Error {
     let name = &session.name;
     let error = || {

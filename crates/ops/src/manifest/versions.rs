@@ -1,4 +1,5 @@
-//! The list of versions, with the components that a cluster would really get with each.
+//! The data of `windlass get versions`: each minor version of Kubernetes, with the versions of
+//! etcd, containerd and the other components that a cluster would get with it.
 
 use anyhow::Result;
 use jiff::civil::Date;
@@ -50,7 +51,9 @@ pub struct Recommendations {
 #[serde(rename_all = "camelCase")]
 pub struct Offered {
     pub as_of: Date,
+    /// Where these dates were taken from.
     pub source: &'static str,
+    /// The minor version that `kubernetesVersion: portable` currently means.
     pub portable: String,
     pub offers: Vec<ListedOffer>,
 }

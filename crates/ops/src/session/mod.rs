@@ -23,22 +23,26 @@ type BuildBackend = dyn Fn(Platform, &ProviderContext) -> Result<Backend>;
 pub struct Session {
     pub store: Store,
     pub name: ClusterName,
+    /// The downloaded files on this host.
     pub cache: Cache,
     pub kubeconfigs: Kubeconfigs,
     pub ui: Rc<dyn Ui>,
+    /// Who runs the command, as the lease and the manifest's history record it.
     pub author: Author,
     /// One more place to look for backups, from `--backup-store`.
     pub backup_store: Option<String>,
     build_backend: Rc<BuildBackend>,
-    /// A cluster has one platform, but a command may learn it from the manifest, from the lockfile
-    /// or from a backup.
+    /// The backends that have been built, by platform. A cluster has one platform, but a command
+    /// may learn it from the manifest, from the lockfile or from a backup.
     backends: RefCell<Vec<(Platform, Rc<Backend>)>>,
-    /// The operator is asked for the passphrase only once.
+    /// The passphrase of the cluster's keys, so that the operator is asked only once.
     pub(crate) passphrase: OnceCell<Secret>,
-    /// Opening the keyring costs a key derivation or a call to a KMS.
+    /// The cluster's decrypted keys. They are kept because decrypting them costs a key derivation
+    /// or a call to a KMS.
     pub(crate) keyring: RefCell<Option<Keyring>>,
-    /// Whether this command has come as far as syncing the keys, which every apply and roll does.
-    /// From then on it leaves a checkpoint even if it fails.
+    /// Whether this command has come as far as copying the keys to the control planes, as an apply
+    /// or a rolling update does. From then on, even a command that fails leaves a checkpoint (a
+    /// numbered copy of the state's essential documents) with the control planes.
     pub(crate) has_changed_machines: Cell<bool>,
 }
 
@@ -89,7 +93,8 @@ impl Session {
         self.store.cluster(&self.name)
     }
 
-    /// There is no lockfile until the first apply.
+    /// Reads the lockfile, which has the cluster's id and exact versions. There is none until the
+    /// first apply.
     pub async fn stored_lock(&self) -> Result<Option<Lockfile>> {
         Ok(documents::stored_lock(&self.state()).await?)
     }
@@ -103,7 +108,8 @@ impl Session {
         }
     }
 
-    /// Always returns the same backend, so the parts that carry out a plan are those that made it.
+    /// Returns the backend, through which operations reach the platform. Each call returns the same
+    /// one, so the objects that carry out a plan remember what they found while making it.
     pub(crate) fn backend(&self, platform: Platform) -> Result<Rc<Backend>> {
         let mut backends = self.backends.borrow_mut();
         if let Some((_, backend)) = backends
@@ -135,14 +141,15 @@ impl Session {
         Ok(self.backend(lock.platform)?.self_hosted()?.clone())
     }
 
-    /// A managed cluster has no agents, but its backups and dumps are looked for where a cloud's
-    /// would be.
+    /// Returns the locations that the cluster's machines read from and write to. A managed cluster
+    /// has no agents, but its backups and dumps are looked for where a cloud's would be.
     pub(crate) fn node_storage(&self, lock: &Lockfile) -> Result<NodeStorage> {
         let storage = self.backend(lock.platform)?.node_storage(lock);
         Ok(storage.unwrap_or_else(|| node_storage_in_store(&self.store, &self.name, lock)))
     }
 
-    /// The state as the machines see it, with all that they write.
+    /// Returns the state as the machines see it, with all that they write. That is their own copy
+    /// if they can't reach the state store, and otherwise the same as [`Session::state`].
     pub(crate) fn machines_state(&self, lock: &Lockfile) -> Result<Prefix> {
         let copy = self.node_storage(lock)?.copy;
         Ok(copy.unwrap_or_else(|| self.state()))

@@ -16,7 +16,7 @@ pub trait Ui: ProviderUi {
         self.doing(&format!("waiting: {wait}"));
     }
 
-    /// Asks for the passphrase of the cluster's keys. One that `is_new` can't be checked against
-    /// anything, so a terminal should ask for it twice.
+    /// Asks for the passphrase of the cluster's keys. A new passphrase (`is_new`) can't be checked
+    /// against anything, so a terminal should ask for it twice.
     fn passphrase(&self, is_new: bool) -> Result<Secret>;
 }

@@ -1,5 +1,5 @@
-//! Finding the APIs that the new version removes, and that are still requested or have objects
-//! stored in them.
+//! The pre-flight check of an upgrade that finds the APIs which the new version of Kubernetes
+//! removes, and which clients still request or objects are still stored in.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -26,11 +26,15 @@ const CONNECTIONS_PER_SERVER: usize = 8;
 
 /// What the API servers' metrics say about requests for APIs that the new version removes.
 struct Requested {
-    /// Each is a group and version, with a resource.
+    /// Each pair is an API version and a resource, such as `policy/v1beta1` and
+    /// `podsecuritypolicies`.
     resources: BTreeSet<(String, String)>,
+    /// How many different API servers have answered.
     servers_heard: usize,
 }
 
+/// Returns the findings about removed APIs that are still in use. There are none for a new patch
+/// release.
 pub(super) async fn removed_apis(
     session: &Session,
     lock: &Lockfile,
@@ -85,8 +89,9 @@ pub(super) async fn removed_apis(
     Ok(findings)
 }
 
-/// Each API server counts for itself, so this makes new connections until it has heard from all of
-/// them.
+/// Reads the requests for removed APIs from `/metrics`. Each API server counts only its own
+/// requests, so this makes new connections until it has heard from all of them, or has used up its
+/// tries.
 async fn read_metrics(
     session: &Session,
     lock: &Lockfile,
@@ -109,7 +114,8 @@ async fn read_metrics(
     })
 }
 
-/// No two API servers have both the same start time and the same id.
+/// Returns a text that tells the API server which sent these metrics from the others. No two have
+/// both the same start time and the same id.
 fn server_identity(metrics: &str) -> String {
     let parts: BTreeSet<&str> = metrics
         .lines()
@@ -172,9 +178,9 @@ async fn stored_objects(
     to: &KubernetesVersion,
 ) -> Result<Option<Finding>> {
     let api = &entry.api;
-    // Listing through the removed version would itself be found as a request the next time. Only
-    // beta APIs announce their removal in the metrics, and for those the metrics have already
-    // covered this.
+    // The objects are listed through another version where there is one. A request to a removed
+    // beta version would appear in the metrics, and the next check would report it. So a beta API
+    // with no other version is skipped: the metrics already show whether it is used.
     let other_version = other_version_of(client, api, &resource.name).await?;
     let can_list = resource.verbs.iter().any(|verb| verb == "list");
     if !can_list || (other_version.is_none() && api.contains("beta")) {

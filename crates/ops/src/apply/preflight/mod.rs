@@ -19,8 +19,12 @@ use crate::nodes::node_set::NodeSet;
 use crate::rollout::{Forecast, ObstacleKind};
 use crate::session::Session;
 
-/// An API that can't be asked is a finding and not an error, so the operator still sees the plan,
-/// and can overrule it. A managed cluster has no `node_set`, and no certificates of ours.
+/// Runs the checks that need the running cluster: removed APIs, PodDisruptionBudgets that would
+/// block a drain, and certificates that expire soon.
+///
+/// If the API can't be reached, that is a finding and not an error, so the operator still sees the
+/// plan and can overrule the finding. A managed cluster has no `node_set`, and no certificates that
+/// Windlass has issued.
 pub(super) async fn answer(
     session: &Session,
     lock: &Lockfile,
@@ -46,7 +50,8 @@ pub(super) async fn answer(
     Ok(answer)
 }
 
-/// What was learnt before a failure stays in `answer`.
+/// Adds what the Kubernetes API says to `answer`. After a failure, `answer` keeps what was found
+/// until then.
 async fn ask_api(
     session: &Session,
     lock: &Lockfile,
@@ -62,12 +67,13 @@ async fn ask_api(
     Ok(())
 }
 
-/// An upgrade drains every node, so any PodDisruptionBudget that allows no eviction would stop it
-/// halfway.
+/// Returns the findings about PodDisruptionBudgets. An upgrade drains every node, so any
+/// PodDisruptionBudget that allows no eviction would stop it halfway.
 fn blocking_disruption_budgets(forecast: &Forecast) -> Vec<Finding> {
     forecast
         .nodes
         .iter()
+        // `false` forecasts each drain without a surge node.
         .flat_map(|node| forecast.of_node(&node.name_any(), false))
         .filter(|obstacle| !obstacle.budgets.is_empty())
         .map(|obstacle| {
