@@ -23,8 +23,9 @@ use crate::session::Session;
 pub struct ListedInstance {
     #[serde(flatten)]
     pub summary: InstanceSummary,
-    /// Whether a roll would replace it, going by what was applied last.
+    /// Whether a rolling update would update the instance, going by what was applied last.
     pub needs_update: bool,
+    /// Why the instance needs updating.
     pub reasons: Vec<Change>,
 }
 

@@ -1,5 +1,6 @@
-//! Finding out what is wrong with a cluster. These operations take no lease, so they work beside
-//! one that is stuck. They observe, and leave the judging to `health`.
+//! Finding out what is wrong with a cluster. These operations do not take the lease that admits one
+//! changing command at a time, so they work while another command is stuck. They observe, and leave
+//! the judging to `health`.
 
 mod certificates;
 mod dump;

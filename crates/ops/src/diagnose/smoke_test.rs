@@ -21,13 +21,14 @@ use crate::health::{Cause, Failure, FailureKind};
 use crate::manifest::{manifest, stored};
 use crate::session::Session;
 
+/// The label on the test's namespace and pods. Its Service and its clean-up select by this label.
 const LABEL: &str = "windlass/smoke-test";
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(120);
 /// A new namespace gets its service account a moment later. A new pod's endpoint and DNS name take
 /// a moment to reach every node.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(20);
-/// No run lasts this long, so an older pod or namespace was left by one that was killed.
+/// No run lasts this long, so an older pod or namespace was left by a run that was killed.
 const LIFETIME_SECONDS: i64 = 900;
 /// The agent's smoke server starts its answer with this if it has reached the target.
 const SUCCESS_PREFIX: &str = "ok ";
@@ -50,7 +51,8 @@ impl fmt::Display for SmokeWait {
     }
 }
 
-/// The test runs in a namespace of its own, which is deleted at the end.
+/// Runs the test and returns its failures. It runs in a namespace of its own, which is deleted at
+/// the end.
 pub async fn smoke_test(session: &Session) -> Result<Vec<Failure>> {
     let lock = stored::lock(session).await?;
     let (cluster, _) = manifest(session).await?.resolve(Some(&lock))?;

@@ -61,8 +61,9 @@ pub(crate) fn of_nodes<'a>(
     certificates
 }
 
-/// The certificates that are known without the cluster's keys. The cluster's CA stands for the
-/// other two CAs, which are as old.
+/// Lists the certificates that can be read without decrypting the cluster's keys: those that the
+/// nodes report, and the cluster CA's from the `inventory`, the state's list of keys. The cluster
+/// CA stands for the other two CAs, which have the same age.
 pub(crate) fn known<'a>(
     inventory: &Inventory,
     machines: impl IntoIterator<Item = &'a Machine>,

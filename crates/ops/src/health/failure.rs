@@ -7,7 +7,7 @@ use windlass_protocol::Stage;
 
 use super::cause::{Cause, program_output};
 
-/// What a failure is about, and so what its name is the name of.
+/// The kind of thing that has failed. [`Failure::name`] is the name of that thing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub enum FailureKind {
     InstanceGroup,
@@ -33,12 +33,15 @@ pub struct Failure {
     #[serde(rename = "type")]
     pub kind: FailureKind,
     pub name: String,
-    /// Only `status` shows the cause, and it does so in a field of its own.
+    /// Only `status` shows the cause, in its `Problem`.
     #[serde(skip)]
     pub cause: Cause,
     pub message: String,
+    /// The stage of the node's boot, if the failure comes from an agent's report.
     pub stage: Option<Stage>,
+    /// The systemd service that has failed.
     pub service: Option<String>,
+    /// Lines that explain the failure, such as the end of a service's log.
     pub log: Vec<String>,
 }
 
@@ -85,8 +88,8 @@ impl Failure {
     /// Adds another program's log lines, which may show a deeper cause.
     pub(crate) fn add_log(&mut self, lines: &[String]) {
         self.log.extend_from_slice(lines);
-        // systemd restarts a service that fails. One that is stopped was told to stop, whatever it
-        // had logged before.
+        // systemd restarts a service that fails. A service that is stopped was told to stop,
+        // whatever it had logged before.
         if self.cause != Cause::StoppedService {
             self.cause = self.cause.min(program_output::in_log(lines));
         }

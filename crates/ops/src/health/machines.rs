@@ -1,4 +1,8 @@
 //! The failures that the platform and the agents show, without the Kubernetes API.
+//!
+//! A *report* is the status that the Windlass agent on each node writes, which can be read without
+//! the Kubernetes API. A machine without an address is stopped. The functions called `of_…` return
+//! the failures of the thing that they name.
 
 use jiff::Timestamp;
 use windlass_protocol::{ReleaseReport, ReleaseState, Stage};
@@ -14,7 +18,7 @@ use super::reports::of_report;
 const MAX_CLOCK_SKEW_SECONDS: i64 = 120;
 
 /// Lists the failures, with causes before their effects. `silent` names the nodes whose reports no
-/// longer change.
+/// longer change. `active` says which addon list is in effect.
 pub(crate) fn check(
     cluster: &Cluster,
     active: Option<&ActiveRevisions>,
@@ -37,8 +41,8 @@ pub(crate) fn check(
                 .filter_map(|(name, release)| of_release(name, release)),
         );
     }
-    // What keeps failing has a log, and goes first because other nodes mostly wait for it. DNS goes
-    // last, because it needs all the rest.
+    // Failures with a log go first, because they come from something that keeps failing, which
+    // other nodes mostly wait for. DNS goes last, because it needs all the rest.
     failures.sort_by_key(|failure| (failure.log.is_empty(), failure.kind == FailureKind::Dns));
     failures
 }
@@ -91,6 +95,7 @@ fn of_machine(
     failures
 }
 
+/// Returns a failure unless the addon's Helm release is deployed.
 fn of_release(name: &str, release: &ReleaseReport) -> Option<Failure> {
     let mut message = match release.state {
         ReleaseState::Deployed => return None,
@@ -121,6 +126,7 @@ fn unwanted(instance: &Instance) -> Failure {
     unapplied(&instance.group, message)
 }
 
+/// Compares the machines with the manifest's instances by name, where Windlass names them.
 fn of_instances(cluster: &Cluster, machines: &[Machine]) -> Vec<Failure> {
     let wanted = cluster.instances();
     let mut failures = Vec::new();
@@ -144,7 +150,8 @@ fn of_instances(cluster: &Cluster, machines: &[Machine]) -> Vec<Failure> {
     failures
 }
 
-/// An autoscaler may make a group larger than its minimum size, so that is no failure.
+/// Compares a cloud's scaling groups with the manifest. An autoscaler may make a group larger than
+/// its minimum size, so that is no failure.
 fn of_groups(cluster: &Cluster, machines: &[Machine]) -> Vec<Failure> {
     let instances = || machines.iter().map(|machine| &machine.instance);
     let mut failures = Vec::new();
@@ -168,7 +175,8 @@ fn of_groups(cluster: &Cluster, machines: &[Machine]) -> Vec<Failure> {
     failures
 }
 
-/// Compares the machines' clocks with this host's. Each report must be fresh, or be in `silent`.
+/// Compares the machines' clocks with this host's. Each report must be fresh, unless its node is in
+/// `silent`.
 pub(crate) fn check_clocks(
     machines: &[Machine],
     silent: &[String],
@@ -200,7 +208,7 @@ pub(crate) fn check_clocks(
     machines.iter().filter_map(check_clock).collect()
 }
 
-/// Warns of a host that has undone an in-place update. It is healthy, but has an old config.
+/// Warns of a host that has undone an in-place update. The host is healthy, but has an old config.
 pub(crate) fn rollback_warning(machine: &Machine) -> Option<String> {
     let assignment_failure = machine.report.as_ref()?.assignment_failure.as_ref()?;
     assignment_failure.has_rolled_back.then(|| {

@@ -1,4 +1,5 @@
-//! The failures of a managed cluster. It has no agents, so only its API shows them.
+//! The failures of a managed cluster, which is one on EKS, GKE or AKS. It has no agents, so only
+//! its API shows them.
 
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
@@ -10,7 +11,8 @@ use super::failure::{Failure, FailureKind};
 use super::objects::{of_node, of_pod};
 use super::summary::InstanceSummary;
 
-/// `version` is the one that the nodes should run.
+/// Lists the failures of the groups, Nodes and pods. `version` is the Kubernetes version that the
+/// nodes should run.
 pub(crate) fn check(
     cluster: &Cluster,
     version: &KubernetesVersion,
@@ -63,8 +65,9 @@ fn of_version(node: &InstanceSummary, wanted: &KubernetesVersion) -> Option<Fail
     })
 }
 
-/// A cloud drops connections from addresses that are not allowed, which looks just like an API
-/// that is down. So the failure names the allowed ranges, unless the API has answered.
+/// Builds the failure for an API call that has failed. A cloud drops connections from addresses
+/// that are not allowed, which looks just like an API that is down. So the failure names the
+/// allowed ranges, unless the API has answered.
 pub(crate) fn of_api(cluster: &Cluster, url: &str, error: &windlass_k8s::Error) -> Failure {
     let mut failure = Failure::of_api(url, error);
     let ranges: Vec<String> = match cluster.managed() {

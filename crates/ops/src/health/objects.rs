@@ -46,7 +46,8 @@ pub(super) fn of_node(node: &Node) -> Option<Failure> {
     ))
 }
 
-/// Only a pod with one of the system's priority classes can make a cluster unhealthy.
+/// Returns a failure if the pod is critical and not ready. Only a pod with one of the system's
+/// priority classes can make a cluster unhealthy.
 pub(crate) fn of_pod(pod: &Pod) -> Option<Failure> {
     let spec = pod.spec.as_ref()?;
     let is_critical = matches!(

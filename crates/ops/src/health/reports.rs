@@ -1,11 +1,14 @@
 //! The failures that a node's own report shows.
+//!
+//! A *report* is the status that the Windlass agent on each node writes, which can be read without
+//! the Kubernetes API.
 
 use windlass_protocol::{FailureCause, Report, ServiceReport, Stage};
 
 use super::cause::{Cause, older_agents, program_output};
 use super::failure::{Failure, FailureKind};
 
-/// A boot can't finish without these services. It can without others, such as the scheduler.
+/// A boot can't finish without these services. It can finish without others, such as the scheduler.
 const NEEDED_TO_BOOT: [&str; 5] = [
     "containerd",
     "kubelet",
@@ -63,8 +66,8 @@ pub(crate) fn of_report(node: &str, report: &Report) -> Vec<Failure> {
     failures
 }
 
-/// The agent names the cause that it knows. Its message may quote a deeper one, as when a download
-/// fails because the disk is full.
+/// Returns the cause that the agent has `reported`, or a more basic one that its message quotes, as
+/// when a download fails because the disk is full. An older agent reports no cause.
 fn cause_of(reported: Option<FailureCause>, message: &str, stage: Stage) -> Cause {
     match reported {
         Some(cause) => Cause::from(cause).min(program_output::in_error(message)),
@@ -77,7 +80,7 @@ fn of_service(node: &str, service: &ServiceReport, stage: Stage) -> Option<Failu
     let name = &service.name;
     let mut failure = match service.exits {
         0 | 1 => Failure::of_service(node, name, cause_of(service.cause, problem, stage), problem),
-        // In a crash loop the problem only says which moment the agent has caught.
+        // In a crash loop `problem` only describes the moment at which the agent looked.
         exits => {
             let message = format!("{name} has exited {exits} times");
             Failure::of_service(node, name, Cause::Other, message)
@@ -87,7 +90,8 @@ fn of_service(node: &str, service: &ServiceReport, stage: Stage) -> Option<Failu
     Some(failure)
 }
 
-/// Says how far the boot is, unless it is over.
+/// Returns a failure that says where the node's boot has failed or is waiting, or `None` if the
+/// boot has finished.
 fn of_boot(node: &str, report: &Report) -> Option<Failure> {
     let stage = report.stage;
     let machine_failure =

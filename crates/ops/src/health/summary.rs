@@ -19,10 +19,10 @@ pub enum InstanceStatus {
     /// The node runs and the API does not answer, or its host is out of reach.
     Unknown,
     Starting,
-    /// A stage or a service keeps failing.
+    /// A stage of the boot, or a service, keeps failing.
     Failed,
     Stopped,
-    /// It still runs, and its cloud has begun to terminate it.
+    /// The machine still runs, and its cloud has begun to terminate it.
     Terminating,
 }
 

@@ -18,7 +18,8 @@ use crate::nodes::list_machines;
 use crate::session::Session;
 use crate::wait::{Wait, pace_of_reports};
 
-/// Waits up to `timeout` for the API, but gives up early if no control plane is on its way to serving it.
+/// Waits up to `timeout` for the API, but gives up early if no control plane is on its way to
+/// serving it.
 pub(super) async fn await_api(
     session: &Session,
     lock: &Lockfile,
@@ -47,7 +48,8 @@ pub(super) async fn await_api(
     }
 }
 
-/// Whether this is a control plane that is still starting, or that its load balancer may not have noticed yet.
+/// Whether this is a control plane that is still starting, or that its load balancer may not have
+/// noticed yet.
 fn may_serve_soon(machine: &Machine) -> bool {
     let is_broken = machine.report.as_ref().is_some_and(|report| {
         let is_api_server_failing = report

@@ -1,4 +1,5 @@
-//! Replacing bastions. They go first and one at a time, and have nothing to drain.
+//! Replacing bastions, the SSH jump hosts, in a rolling update (a *roll*). They are replaced before
+//! any node and one at a time, and have nothing to drain.
 //!
 //! Nothing is stored about them. The cloud replaces a terminated bastion by itself, so a roll can
 //! be killed anywhere.
@@ -80,8 +81,8 @@ impl BastionRoll<'_> {
         };
 
         let terminate = async |on_wait: OnWait<'_>| {
-            // An earlier roll may have left a new bastion that does not work. Then those that do
-            // work must stay.
+            // An earlier roll may have left a new bastion that does not work. So a working bastion
+            // is terminated only once those that this roll keeps are healthy.
             if old.problem.is_none() {
                 let stays = |bastion: &Bastion| {
                     self.updates

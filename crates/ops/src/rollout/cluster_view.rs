@@ -1,4 +1,8 @@
 //! Judging the health of each node from its agent's report and from the API.
+//!
+//! A *report* is the status that the Windlass agent on each node writes, which can be read without
+//! the Kubernetes API. A node is being *validated* from when a rolling update has replaced or
+//! restarted it until it is seen to be Ready.
 
 use std::collections::HashMap;
 
@@ -46,6 +50,7 @@ pub(super) enum ReadinessCheck {
     BootProgress,
 }
 
+/// One observation of the machines and the API, with the rule by which a node counts as Ready.
 #[derive(Clone, Copy)]
 pub(super) struct ClusterView<'a> {
     pub node_set: &'a NodeSet,
@@ -70,6 +75,7 @@ impl<'a> ClusterView<'a> {
         }
     }
 
+    /// Returns `None` if the node counts as Ready.
     pub fn why_not_ready(&self, name: &str) -> Option<NotReady> {
         let Some(machine) = self.node_set.machines.get(name) else {
             return Some(NotReady::NoAgentReport);
@@ -109,7 +115,7 @@ impl<'a> ClusterView<'a> {
         let is_validating = record.is_some_and(|record| record.mark == Some(Mark::Validating));
         let Some(nodes) = &self.api.nodes else {
             // A moment without the API must not make a control plane pass for broken, which would
-            // skip its checks.
+            // skip the safety checks before its update.
             return is_validating.then_some(NotReady::NoApi);
         };
         // The Node of an earlier machine of this name may still say Ready, so the address must

@@ -1,4 +1,9 @@
-//! What the steps of a roll work with.
+//! What the steps of a rolling update (a *roll*) work with.
+//!
+//! A *self-hosted* cluster is one whose nodes run Windlass's agent. `lock` is the cluster's
+//! lockfile, which records its id, versions and addresses. The *lease* is the record in the state
+//! store that lets only one command change the cluster at a time. The *active revisions* are the
+//! document that says which node configs are in effect, by their hashes.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -21,9 +26,11 @@ use crate::nodes::node_set::NodeSet;
 use crate::nodes::revisions::{active_revisions, publish};
 use crate::session::Session;
 
-/// How long a call is retried that fails only while an API server restarts, or while etcd elects a leader.
+/// How long a call is retried that fails only while an API server restarts, or while etcd elects a
+/// leader.
 pub(super) const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
-/// A connection comes back, and an API server restarts, in less time than this.
+/// How long an outage is waited out. A connection comes back, and an API server restarts, in less
+/// time than this.
 pub(super) const OUTAGE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A self-hosted cluster as it will be once an apply's plan has run.
@@ -90,9 +97,11 @@ pub(super) struct Roll<'a> {
     pub agent: String,
     pub configs: Configs,
     pub agent_client: AgentClient<'a>,
-    /// Drains take this lock for each eviction, so that each sees the pods that the others have evicted.
+    /// Drains take this lock for each eviction, so that each sees the pods that the others have
+    /// evicted.
     pub eviction_lock: Mutex<()>,
-    /// The machines that were there at the start, or have already been taken for another's replacement.
+    /// The machines that were there at the start, or have already been identified as a replacement.
+    /// Any other machine in a scaling group is taken to be a new replacement.
     pub known_machines: RefCell<HashSet<String>>,
 }
 
@@ -109,7 +118,8 @@ impl Roll<'_> {
         active_revisions(self.cluster.session).await
     }
 
-    /// Changes which configs are in effect. That may also let the addons go ahead that have waited for the roll.
+    /// Changes which configs are in effect. That may also put a new addon list into effect, if it
+    /// was waiting for the control planes' new version.
     pub async fn change_active_revisions(
         &self,
         change: impl FnOnce(&mut ActiveRevisions),

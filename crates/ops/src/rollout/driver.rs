@@ -1,4 +1,10 @@
-//! A roll's loop: observe the cluster, ask the planner, and start its steps.
+//! The loop of a rolling update (a *roll*): observe the cluster, ask the planner, and start its
+//! steps.
+//!
+//! The planner is the pure code in `windlass_plan::roll` that decides which steps may start. A
+//! *report* is the status that the Windlass agent on each node writes, which can be read without
+//! the Kubernetes API. A roll that must stop first heads for a *safe point*: it takes no further
+//! node out of service, and finishes or undoes what it has begun.
 
 use std::cell::RefCell;
 use std::time::Duration;
@@ -31,6 +37,7 @@ use crate::wait::Wait;
 /// How often the agents' reports are read. Each node's validation ends up to this much late, so a
 /// longer interval would make every roll slower.
 const REPORT_POLL_INTERVAL: Duration = Duration::from_millis(150);
+/// The limit on the rest that follows a slow observation.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 /// The roll gives up when this many observations in a row have failed, which takes at least 10
 /// seconds.
@@ -46,8 +53,8 @@ pub(super) async fn drive(
 ) -> Result<()> {
     let session = cluster.session;
     let client = api(session, cluster.lock).await?;
-    // All that a launch needs comes first, so that no machine is terminated which could not be
-    // replaced.
+    // Everything that a launch needs is prepared first, so that no machine is terminated which
+    // could not be replaced.
     let agent = cluster.backend.agent_checksum(&session.cache)?;
     machines::prepare_launches(&cluster, &agent).await?;
     cluster.sync_keys().await?;
@@ -97,6 +104,7 @@ struct Driver<'a> {
     /// Why the roll is stopping. Later failures are only reported as events.
     failure: Option<Error>,
     has_started_steps: bool,
+    /// Whether this roll has tried to taint the workers that are still to be drained.
     has_tainted: bool,
 }
 
@@ -158,9 +166,11 @@ impl Driver<'_> {
         }
     }
 
-    /// The watches are trusted only for the decision to go on waiting. For any other, the planner
-    /// is asked again with fresh lists, so that a watch which lags, or has not noticed that the API
-    /// is down, can't pass a safety check.
+    /// Observes the cluster, and asks the planner what to do next.
+    ///
+    /// The watches are trusted only for a decision that disrupts nothing. For any other decision,
+    /// the planner is asked again with fresh lists, so that a watch which lags, or has not noticed
+    /// that the API is down, can't pass a safety check.
     async fn observe_and_plan(&mut self) -> Result<Next> {
         loop {
             let may_ask_etcd = self.steps.is_idle();
@@ -242,7 +252,8 @@ impl Driver<'_> {
         step.kind == StepKind::Drain && record.is_some_and(|record| record.role == Role::Node)
     }
 
-    /// Has evicted pods prefer the nodes that are done, so that each pod moves only once.
+    /// Taints the workers that are still to be drained. Evicted pods then prefer the nodes that are
+    /// done, so that each pod moves only once.
     async fn taint_pending_workers(&mut self) {
         let will_be_drained = |node: &&roll::Node| {
             node.is_selected
@@ -269,8 +280,8 @@ impl Driver<'_> {
 
     /// Waits until a step ends, a Node or a Pod changes, or the reports are due again.
     async fn pause(&mut self, round_duration: Duration) {
-        // A large cluster takes long to observe. It is left alone for as long again, however often
-        // its Nodes change.
+        // A large cluster takes long to observe. The roll then rests for as long as the observation
+        // took, however often the Nodes change.
         let rest = round_duration.min(LONGEST_PAUSE);
         let until_reports_are_due = self
             .roll
@@ -346,8 +357,8 @@ impl Driver<'_> {
         Ok(())
     }
 
-    /// The pod network and node-local DNS stay as they are while any node relies on their old
-    /// settings.
+    /// Lets a new addon list take effect that was held back for the workers' update. It stays held
+    /// while any node relies on the old settings of the pod network or of node-local DNS.
     async fn release_held_addons(&self) -> Result<()> {
         let Observer {
             node_set,
@@ -375,8 +386,9 @@ fn is_lease_lost(error: &Error) -> bool {
     matches!(error.downcast_ref(), Some(windlass_state::Error::LeaseLost))
 }
 
-/// Confirming that a new node is Ready disrupts nothing, and the step after it is decided on fresh
-/// lists anyway.
+/// Whether the decision may rest on watches, which can lag. That holds for waiting, and for
+/// confirming that a new node is Ready, which disrupts nothing. The step after that is decided on
+/// fresh lists anyway.
 fn is_safe_on_watched_state(next: &Next) -> bool {
     match next {
         Next::Go { steps, .. } => steps.iter().all(|step| step.kind == StepKind::ConfirmReady),

@@ -1,4 +1,4 @@
-//! Why a roll stops before it is done.
+//! Why a rolling update (a *roll*) stops before it is done.
 
 use std::fmt;
 use std::time::Duration;

@@ -1,4 +1,9 @@
-//! Launching and starting the instances of an apply's plan, with the same code as a roll.
+//! Launching and starting the instances of an apply's plan, with the same code as a rolling update
+//! (a *roll*).
+//!
+//! A node's *record* is its document in the state store. The *mark* in a node's record says how far
+//! a rolling update has come with the node. A *pin* is the revision (the hash) of the node config
+//! that one control plane boots with.
 
 use anyhow::Result;
 use windlass_plan::Action;
@@ -27,8 +32,10 @@ pub(crate) struct InstanceChange<'a> {
     pub drain: DrainOptions,
 }
 
-/// If an earlier command has begun to remove the instance, that can't be undone. `remove` then finishes the removal
-/// first, and the instance comes back as a new one.
+/// Starts the instance's machine for an update, and otherwise launches a new one.
+///
+/// If an earlier command has begun to remove the instance, that can't be undone. `remove` then
+/// finishes the removal first, and the instance comes back as a new one.
 pub(crate) async fn apply_instance(
     session: &Session,
     planned: PlannedCluster<'_>,
@@ -72,7 +79,8 @@ pub(crate) async fn apply_instance(
     undo_interrupted_drain(&cluster, &instance.name, drain).await
 }
 
-/// The removal has deleted the control plane's pin and its disk, after the plan's own steps for them had run.
+/// Gives a control plane its pin and its etcd disk again. The removal has deleted both, after the
+/// plan's own steps for them had run.
 async fn add_member_again(
     cluster: &LeasedCluster<'_>,
     planned: PlannedCluster<'_>,
@@ -87,7 +95,8 @@ async fn add_member_again(
     machines::create_etcd_disk(cluster, member).await
 }
 
-/// A roll that was killed during a drain may have no reason to go on, so the apply removes its cordon and its taints.
+/// Removes the cordon and the taints of a roll that was killed while it drained this node. If the
+/// node no longer needs updating, no later roll would do that.
 async fn undo_interrupted_drain(
     cluster: &LeasedCluster<'_>,
     name: &str,

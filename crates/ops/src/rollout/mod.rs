@@ -1,8 +1,10 @@
-//! Rolling updates: replacing, restarting and removing nodes, in the order that the rollout planner decides.
+//! Rolling updates, or *rolls*: replacing, restarting and removing nodes, in the order that the
+//! rollout planner decides.
 //!
-//! [`preview_roll`] says what a roll would do, and [`roll`] carries that out. The loop is in `driver`: it has `observer`
-//! look at the cluster, asks the planner, and runs the planner's steps through `steps`. All that differs between named
-//! machines, scaling groups and hosts is in `machines`. An apply launches and removes its instances with the same code.
+//! [`preview_roll`] says what a roll would do, and [`roll`] carries that out. The loop is in
+//! `driver`: it has `observer` look at the cluster, asks the planner, and runs the planner's steps
+//! through `steps`. All that differs between machines that Windlass names, a cloud's scaling groups
+//! and SSH hosts is in `machines`. An apply launches and removes its instances with the same code.
 
 mod api_outage;
 mod bastions;
@@ -75,7 +77,8 @@ pub async fn roll(
         .require_consent(options.deletes_node_volumes)?;
     let lock = stored::lock(session).await?;
     let cluster = LeasedCluster::new(session, &lock, lease)?;
-    // A roll that was killed after it had terminated its last machine leaves no stale node to show for it.
+    // A roll that was killed after it had terminated its last machine leaves no outdated node, so
+    // this runs even if the preview has no changes.
     machines::resume_killed_roll(&cluster, options.validation_timeout).await?;
     if !preview.has_changes {
         return Ok(());
@@ -86,7 +89,8 @@ pub async fn roll(
     node_set.requests.clone_from(&preview.requests);
     machines::stage_updates(&cluster, &preview.order).await?;
 
-    // While this document exists, a second `--force` goes on with the first, and skips the machines that are new.
+    // While this document exists, a second `--force` goes on with the first, and skips the machines
+    // that are new.
     if let Some(forced) = &preview.forced {
         session
             .state()

@@ -1,7 +1,12 @@
-//! Observing the cluster for each round of a roll.
+//! Observing the cluster for each round of a rolling update (a *roll*).
 //!
-//! Nodes and Pods come from watches. The machines and their reports are read in every round, because nothing announces
-//! a change to them. The state is read again only where a step has written, since only the lease's holder changes it.
+//! Nodes and Pods come from watches. The machines and their agents' status reports are read in
+//! every round, because nothing announces a change to them. The state is read again only where a
+//! step has written, since only this command, which holds the cluster's lease, changes it.
+//!
+//! A node's *record* is its document in the state store. The *mark* in a node's record says how far
+//! a rolling update has come with the node. The *active revisions* are the document that says which
+//! node configs are in effect, by their hashes.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -29,7 +34,8 @@ use crate::wait::NotReady;
 pub(super) enum Freshness {
     /// They were listed for this observation, so it shows all that happened before it began.
     Listed,
-    /// They come from the watches, which may lag, and may not have noticed yet that the API is down.
+    /// They come from the watches, which may lag, and may not have noticed yet that the API is
+    /// down.
     Watched,
 }
 
@@ -39,6 +45,7 @@ pub(super) struct Observer<'a> {
     node_watch: Watch<ApiNode>,
     /// Only the pods of nodes that are being validated are watched.
     pod_watches: HashMap<String, Watch<Pod>>,
+    /// Whether the next observation must list the Nodes and Pods, and not trust the watches.
     must_list: bool,
     must_read_revisions: bool,
     /// The nodes whose records a step may have changed.
@@ -47,6 +54,7 @@ pub(super) struct Observer<'a> {
     pub node_set: NodeSet,
     pub active_revisions: ActiveRevisions,
     api: ApiView,
+    /// The planner's input, as of the last observation.
     planned: NamedInput,
 }
 
@@ -80,7 +88,8 @@ impl<'a> Observer<'a> {
         }
     }
 
-    /// Has the next observation show all that the step has done. `new_machine` is a machine that the step has found.
+    /// Has the next observation show all that the step has done. `new_machine` is a machine that
+    /// the step has found.
     pub fn step_has_ended(&mut self, step: &Step, new_machine: Option<String>) {
         self.outdated_records.extend(new_machine);
         self.outdated_records.extend(step.node.clone());
@@ -93,7 +102,8 @@ impl<'a> Observer<'a> {
         self.must_list = true;
     }
 
-    /// `may_ask_etcd` must be false while a step runs, because a query would replace that step's request to the agents.
+    /// Observes the cluster, and builds the planner's input. `may_ask_etcd` must be false while a
+    /// step runs, because a query would replace that step's request to the agents.
     pub async fn observe(&mut self, may_ask_etcd: bool) -> Result<Freshness> {
         self.read_changed_state().await?;
         let freshness = self.observe_nodes().await;
@@ -102,7 +112,8 @@ impl<'a> Observer<'a> {
         self.observe_pods().await;
         let mut planned = self.input_builder().build().await?;
 
-        // etcd is asked last, so that no quorum check goes by old news, and only if its answer can decide something.
+        // etcd is asked last, so that no quorum check goes by old news, and only if its answer can
+        // decide something.
         let mut answers = HashMap::new();
         if may_ask_etcd && planned.input.nodes.iter().any(is_pending_control_plane) {
             let found = self.roll.agent_client.query().await?;
@@ -194,7 +205,8 @@ impl<'a> Observer<'a> {
         let records = &mut self.node_set.node_records;
         for name in &self.outdated_records {
             if let Some(stored) = cluster.state.read(&documents::node_record(name)).await? {
-                // A stored record may lack the etcd member, which the lockfile or the machine has supplied.
+                // A stored record may lack the etcd member, which the lockfile or the machine has
+                // supplied.
                 let known_member = records.get(name).and_then(|known| known.member.clone());
                 let member = known_member.or(stored.member.clone());
                 records.insert(name.clone(), NodeRecord { member, ..stored });
@@ -211,7 +223,8 @@ impl<'a> Observer<'a> {
             self.api = ApiView::default();
             return Freshness::Listed;
         }
-        // A watch pauses between its attempts to reach the API, so a list notices sooner that the API is back.
+        // A watch pauses between its attempts to reach the API, so a list notices sooner that the
+        // API is back.
         let was_api_down = self.api.nodes.is_none();
         let freshness = if self.must_list || was_api_down {
             Freshness::Listed
@@ -229,7 +242,8 @@ impl<'a> Observer<'a> {
         freshness
     }
 
-    /// A new node passes its validation only once its system-critical pods are ready too.
+    /// Checks the pods on each node that is being validated. A new node passes its validation only
+    /// once its system-critical pods are ready too.
     async fn observe_pods(&mut self) {
         if self.check != ReadinessCheck::AgentAndApi {
             return;

@@ -1,4 +1,4 @@
-//! What a command asks of a roll.
+//! What a command asks of a rolling update (a *roll*).
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -58,13 +58,15 @@ pub enum GroupRole {
 /// Which nodes a roll takes, and what it does with them.
 #[derive(Debug, Clone)]
 pub enum Selection {
-    /// Update the stale nodes of these groups and roles, where an empty list means all. `force` adds their other nodes.
+    /// Update the stale (outdated) nodes of these groups and roles, where an empty list means all.
+    /// `force` updates their other nodes too.
     Stale {
         groups: Vec<String>,
         roles: Vec<GroupRole>,
         force: bool,
     },
-    /// Replace one instance, stale or not. `surge` overrules its group's settings.
+    /// Replace one instance, stale or not. `surge` says whether an extra node is launched first,
+    /// and `None` leaves that to the group's settings.
     Instance {
         name: String,
         surge: Option<bool>,
@@ -107,7 +109,7 @@ pub struct Restarting {
     pub(crate) keys: Option<KeyRevisions>,
 }
 
-/// The revisions that nodes report for the keys that they run with.
+/// The hashes that nodes report for the keys that they run with.
 #[derive(Debug, Clone)]
 pub(crate) struct KeyRevisions {
     /// A control plane has the whole keyring.
@@ -126,7 +128,7 @@ impl KeyRevisions {
     }
 }
 
-/// Which nodes run a service.
+/// The roles of the nodes that run a service. An empty list means both roles.
 fn roles_of(service: &str) -> Vec<Role> {
     match service {
         "etcd"
@@ -155,7 +157,8 @@ impl Restarting {
         "windlass-forwarder",
     ];
 
-    /// `service` is one of [`Restarting::SERVICES`].
+    /// Builds the restart of `service`, which is one of [`Restarting::SERVICES`], in these
+    /// `groups`.
     pub fn service(service: &str, groups: Vec<String>) -> Self {
         // Every request restarts the agent, so the agent itself needs no unit.
         let units = if service == "windlass-agent" {

@@ -1,4 +1,12 @@
 //! Turning what was observed into the input of the rollout planner.
+//!
+//! The planner decides the steps of a rolling update (a *roll*). A node's *record* is its document
+//! in the state store. The *mark* in a node's record says how far a rolling update has come with
+//! the node. A *surge node* is an extra worker that a group has only during its rolling update.
+//!
+//! A config's *revision* is the hash of its contents. `running` is the revision that a node has,
+//! and `next` is the one that it would get. During an upgrade, the workers' new configs are *held*
+//! back until no API server is older than they are.
 
 use std::collections::{HashMap, HashSet};
 
@@ -38,7 +46,8 @@ pub(super) fn surge_record(group: &str) -> NodeRecord {
 }
 
 impl InputBuilder<'_> {
-    /// The result has no etcd clusters yet. [`InputBuilder::add_etcd`] adds them.
+    /// Describes every node, and the surge nodes that could be launched. The result has no etcd
+    /// clusters yet. [`InputBuilder::add_etcd`] adds them.
     pub async fn build(&self) -> Result<NamedInput> {
         let mut input = PlannerInput {
             max_concurrent: self.scope.max_concurrent,
@@ -65,7 +74,8 @@ impl InputBuilder<'_> {
             group_names.push(group.clone());
             input.groups.push(limits);
         }
-        // A suspended command may still terminate a marked control plane, so that one must go before any other.
+        // A suspended command may still terminate a control plane that it has marked. So that
+        // control plane is selected too, and is replaced before any other.
         if input
             .nodes
             .iter()
@@ -79,7 +89,8 @@ impl InputBuilder<'_> {
         Ok(NamedInput { input, group_names })
     }
 
-    /// The names under which a group's next surge nodes may be launched. They follow the group's highest number.
+    /// The names under which a group's next surge nodes may be launched. They follow the group's
+    /// highest number.
     fn unused_surge_names(
         &self,
         members: &[(&String, &NodeRecord)],
@@ -97,7 +108,8 @@ impl InputBuilder<'_> {
         let number = |name: &&String| name.rsplit('-').next()?.parse::<usize>().ok();
         let highest = regular.iter().filter_map(number).max().unwrap_or(0);
         let allowed = max_surge.min(regular.len());
-        // A cloud names its surge nodes itself, so those that exist must be counted, whatever their names are.
+        // A cloud names its surge nodes itself, so those that exist must be counted, whatever their
+        // names are.
         let existing = members.len() - regular.len();
         (1..=allowed)
             .map(|offset| format!("{}-{}", first.group, highest + offset))
@@ -121,11 +133,13 @@ impl InputBuilder<'_> {
             None => None,
         };
         let health = self.view.health(name);
-        // A surge node that has lost its machine is not launched again. Only its record is left to delete.
+        // A surge node that has lost its machine is not launched again. Only its record is left to
+        // delete.
         let is_lost_surge_node = record.is_surge
             && health == Health::Absent
             && self.view.node_set.node_records.contains_key(name);
-        // A restart treats a running surge node like any other node, and leaves its removal to the next roll.
+        // A restart treats a running surge node like any other node, and leaves its removal to the
+        // next roll.
         let is_restart = self.scope.selection.as_restart().is_some();
         Ok(Node {
             name: name.into(),
@@ -248,8 +262,9 @@ impl InputBuilder<'_> {
         Ok(())
     }
 
-    /// A control plane that is to go anyway counts as failed once its agent has long been silent, or the roll would
-    /// wait for it forever. An unreachable host does not, since it may be working well.
+    /// Whether a control plane whose agent has long been silent counts as failed. It does if the
+    /// roll is to update or remove it anyway, or the roll would wait for it forever. An unreachable
+    /// host never counts as failed, since it may be working well.
     fn fails_by_silence(&self, node: &Node) -> bool {
         let machine = self.view.node_set.machines.get(&node.name);
         let is_reachable = machine.is_none_or(|machine| machine.read_failure.is_none());

@@ -1,4 +1,4 @@
-//! Reporting a roll's steps and waits, as events and in the log.
+//! Reporting the steps and waits of a rolling update (a *roll*), as events and in the log.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

@@ -24,8 +24,8 @@ use crate::session::Session;
 /// short `--drain-timeout` is.
 const MIN_VALIDATION_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// Drains the instances, takes them out of etcd and terminates them. This is a roll in which no
-/// machine is replaced.
+/// Drains the instances, takes them out of etcd and terminates them. This is a rolling update in
+/// which no machine is replaced.
 pub(crate) async fn remove_instances(
     session: &Session,
     names: HashSet<String>,
@@ -44,8 +44,8 @@ pub(crate) async fn remove_instances(
         return Ok(());
     }
     let validation_timeout = drain.timeout.max(MIN_VALIDATION_TIMEOUT);
-    // A control plane does not wait for the API here, because it may be why the API is down. The
-    // planner decides.
+    // The removal of a control plane does not wait for the API here, because that control plane may
+    // be why the API is down. The rollout planner decides whether it can go ahead.
     if !roles.contains(&Role::ControlPlane) {
         // Even with --cloudonly, a short outage is no reason to skip the check of the volumes.
         let timeout = if drain.is_cloud_only {
@@ -69,8 +69,8 @@ pub(crate) async fn remove_instances(
     drive(cluster, node_set, &Scope::new(&options), &options).await
 }
 
-/// Terminates workers, and leaves their records marked, so that a later command deletes their
-/// Nodes.
+/// Terminates workers while the API is down, which needs `--cloudonly`. Their records in the state
+/// stay, marked as `Removing`, so that a later command deletes their Nodes.
 async fn remove_without_api(
     cluster: &LeasedCluster<'_>,
     node_set: &NodeSet,

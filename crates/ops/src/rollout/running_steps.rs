@@ -1,4 +1,4 @@
-//! The steps that a roll has started, which run side by side on one task.
+//! The steps that a rolling update has started, which run side by side on one task.
 
 use std::collections::HashMap;
 
@@ -16,7 +16,8 @@ pub(super) struct EndedStep {
     pub result: Option<Result<StepOutcome>>,
 }
 
-/// The steps make progress only inside this type's `async` methods, so the driver must do all its waiting through them.
+/// The steps make progress only inside this type's `async` methods, so the driver must do all its
+/// waiting through them.
 #[derive(Default)]
 pub(super) struct RunningSteps<'a> {
     futures: FuturesUnordered<LocalBoxFuture<'a, EndedStep>>,
@@ -55,7 +56,8 @@ impl<'a> RunningSteps<'a> {
         ended
     }
 
-    /// Cancels the steps that can be undone. Any other step must run to its end, or a machine might stay missing.
+    /// Cancels the steps that can be undone. Any other step must run to its end, or a machine might
+    /// stay missing.
     pub fn cancel_reversible(&self) {
         for (step, handle) in &self.abort_handles {
             if step.kind.can_be_cancelled() {

@@ -1,4 +1,7 @@
-//! Which nodes one roll may touch, and how many at once.
+//! Which nodes one rolling update (a *roll*) may touch, and how many at once.
+//!
+//! A node is *stale* if it needs updating. A *surge node* is an extra worker that a group has only
+//! during its rolling update.
 
 use std::collections::HashMap;
 
@@ -20,7 +23,8 @@ pub(super) struct Scope {
 }
 
 impl Scope {
-    /// A scope that needs no manifest. It takes one node at a time, which is how instances are removed.
+    /// A scope that needs no manifest. It takes one node at a time, which is how instances are
+    /// removed.
     pub fn new(options: &RollOptions) -> Self {
         Self {
             selection: options.selection.clone(),
@@ -31,7 +35,8 @@ impl Scope {
         }
     }
 
-    /// A scope with the manifest's limits. `instance` is the record of the instance that the selection names, if any.
+    /// A scope with the manifest's limits. `instance` is the record of the instance that the
+    /// selection names, if any.
     pub fn of_cluster(
         options: &RollOptions,
         cluster: &Cluster,
@@ -49,7 +54,8 @@ impl Scope {
         }
     }
 
-    /// A group whose `drainAndTerminate` is false keeps its stale nodes.
+    /// Whether the group's nodes may be replaced. A group whose `drainAndTerminate` is false keeps
+    /// its stale nodes.
     pub fn may_replace_in(&self, group: &str) -> bool {
         self.settings
             .get(group)
@@ -91,6 +97,7 @@ impl Scope {
         matches!(&self.selection, Selection::Removal(names) if names.contains(name))
     }
 
+    /// The group's `maxSurge` and `maxUnavailable`, adjusted to what the command asks for.
     pub fn limits(&self, group: &str) -> Limits {
         let settings = self.settings.get(group).copied().unwrap_or_default();
         let max_surge = settings.max_surge as usize;
@@ -99,7 +106,8 @@ impl Scope {
             max_surge: 0,
             max_unavailable: usize::MAX,
         };
-        // Without surge nodes, at least one node must be allowed to be unavailable, or the roll could never begin.
+        // Without surge nodes, at least one node must be allowed to be unavailable, or the roll
+        // could never begin.
         let without_surge = Limits {
             max_surge: 0,
             max_unavailable: max_unavailable.max(1),

@@ -1,5 +1,10 @@
-//! Carrying out a roll's steps. Each is safe to repeat, and the command may be killed between any
-//! two of its writes.
+//! Carrying out the steps of a rolling update (a *roll*). Each is safe to repeat, and the command
+//! may be killed between any two of a step's writes.
+//!
+//! A node's *record* is its document in the state store. The *mark* in a node's record says how far
+//! a rolling update has come with the node. A *pin* is the revision (the hash) of the node config
+//! that one control plane boots with. A control plane *steps down* by giving up its leaderships and
+//! leaving the load balancers. The *discovery* prefix is the part of the state that nodes may read.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -29,7 +34,7 @@ use crate::wait::{OnWait, Wait, wait_until};
 /// How long an agent may take to see a request to restart.
 const RESTART_REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// `target` is absent for the one step that concerns no node.
+/// Runs one step. `target` is absent only for `ReleaseWorkerConfigs`, which concerns no node.
 pub(super) async fn run_step(
     roll: &Roll<'_>,
     kind: StepKind,
@@ -115,6 +120,7 @@ async fn step_down(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
     roll.agent_client.step_down(&target.instance).await
 }
 
+/// Undoes a node's step-down and its cordon.
 async fn return_to_service(
     roll: &Roll<'_>,
     instance: &Instance,
@@ -134,11 +140,11 @@ async fn return_to_service(
         .await
 }
 
-/// Commits the command to a destructive step.
+/// Records that a destructive step begins, in the cluster's lease and as the node's `mark`.
 ///
-/// The intent goes into the lease first, so that a command which takes over knows of the step. The
-/// lease is confirmed last, so that a command which has lost it meanwhile stops before it does
-/// harm.
+/// The note in the lease, called the intent, is written first, so that a command which takes over
+/// knows of the step. The lease is confirmed last, so that a command which has lost it meanwhile
+/// stops before it does harm.
 async fn commit(roll: &Roll<'_>, target: &StepTarget, mark: Mark) -> Result<()> {
     let cluster = &roll.cluster;
     let name = &target.instance.name;
@@ -197,8 +203,8 @@ async fn terminate(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
     } = &target.instance;
     terminate_machine(roll, target, Mark::Terminating).await?;
 
-    // The control plane gets its next revision only now, so that the old machine can never start
-    // with the new config.
+    // The control plane is pinned to its next config only now, so that the old machine can never
+    // start with the new config.
     let revisions = roll.active_revisions().await?;
     if let Some(member) = etcd_member
         && let Some(pin) = roll.configs.next_pin(&revisions, member, group).await?
@@ -207,8 +213,9 @@ async fn terminate(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
             .await?;
     }
 
-    // The only control plane has taken the API with it. A Node that can't be deleted passes to the
-    // new machine.
+    // If this was the only control plane, the API is down now. A Node that can't be deleted passes
+    // to the new machine. Once the Node is deleted, its cordon is gone, and `mark(false)` records
+    // that.
     let has_api = target.has_api && (etcd_member.is_none() || revisions.pins.len() > 1);
     if has_api && delete_node(roll, name).await.is_ok() {
         roll.drain_of(name).mark(false).await?;
@@ -216,6 +223,7 @@ async fn terminate(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
     Ok(())
 }
 
+/// Terminates a machine that nothing will replace.
 async fn decommission(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
     // A host's copy of its audit log is deleted when the host is cleaned.
     if target.instance.role == Role::ControlPlane {
@@ -253,12 +261,14 @@ async fn delete_node(roll: &Roll<'_>, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// The node's record goes last. While it exists, the next command knows that this removal is not
-/// finished.
+/// Deletes what is left of a removed node: its Node, and a control plane's etcd disk, address and
+/// pin. The node's record is deleted last. While it exists, the next command knows that this
+/// removal is not finished.
 async fn clean_up(roll: &Roll<'_>, instance: &Instance, on_wait: OnWait<'_>) -> Result<()> {
     let cluster = &roll.cluster;
     let name = &instance.name;
-    // The agent of a host that was given up may still run, and would have its Node created again.
+    // The node loses its right to join first. The agent of a host that was given up may still run,
+    // and would have its Node created again.
     records::change(&cluster.state, name, |record| {
         record.join_state = JoinState::Closed
     })
@@ -288,8 +298,8 @@ async fn clean_up(roll: &Roll<'_>, instance: &Instance, on_wait: OnWait<'_>) -> 
     Ok(cluster.state.remove(&documents::node_record(name)).await?)
 }
 
-/// Returns once the agent has begun the restart. The planner then waits for the node as for a new
-/// one.
+/// Asks the node's agent to restart services, and returns once the agent has begun. The planner
+/// then waits for the node to be Ready, as it does for a new node.
 async fn restart(roll: &Roll<'_>, name: &str, on_wait: OnWait<'_>) -> Result<()> {
     let cluster = &roll.cluster;
     let request = &roll
@@ -327,8 +337,8 @@ async fn restart(roll: &Roll<'_>, name: &str, on_wait: OnWait<'_>) -> Result<()>
         Ok(())
     };
     let outcome = wait_until(RESTART_REQUEST_TIMEOUT, on_wait, has_begun).await;
-    // The request goes after a time-out too, or the node could restart later, with no roll to watch
-    // it.
+    // The request is removed after a time-out too, or the node could restart later, with no roll to
+    // watch it.
     let cleared = set_restart_request(roll, name, None).await;
     outcome.and(cleared)
 }
@@ -350,6 +360,7 @@ async fn set_restart_request(roll: &Roll<'_>, name: &str, request: Option<&Resta
         .await?)
 }
 
+/// Pauses for the configured interval after a node has turned Ready, and then removes its mark.
 async fn confirm_ready(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
     let interval = match target.instance.role {
         Role::ControlPlane => roll.options.control_plane_interval,
@@ -363,6 +374,7 @@ async fn confirm_ready(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
     .await
 }
 
+/// Puts the workers' new configs into effect, which were held back while an API server was older.
 async fn release_worker_configs(roll: &Roll<'_>) -> Result<()> {
     roll.change_active_revisions(|revisions| revisions.groups.append(&mut revisions.held))
         .await

@@ -1,4 +1,5 @@
-//! A soft taint on the nodes that have yet to roll, so that evicted pods prefer the new nodes and move only once.
+//! A soft taint on the nodes that a rolling update has yet to drain, so that evicted pods prefer
+//! the new nodes and move only once.
 
 use std::time::Duration;
 
@@ -79,7 +80,8 @@ async fn set_on_node(nodes: &Api<Node>, name: &str, is_tainted: bool) -> Result<
             ..Taint::default()
         });
     }
-    // The patch replaces the whole list, so it must fail if another writer has changed the Node since it was read.
+    // The patch replaces the whole list, so it must fail if another writer has changed the Node
+    // since it was read.
     let patch = json!({ "metadata": { "resourceVersion": node.resource_version() }, "spec": { "taints": taints } });
     call_if_found(nodes.patch(name, &PatchParams::default(), &Patch::Merge(patch))).await?;
     Ok(())

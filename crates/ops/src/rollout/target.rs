@@ -1,4 +1,4 @@
-//! What a step is told about its node, and what it hands back.
+//! What a step of a rolling update (a *roll*) is told about its node, and what it hands back.
 
 use std::net::Ipv4Addr;
 
@@ -10,13 +10,14 @@ pub(super) struct StepTarget {
     pub instance: Instance,
     pub record: NodeRecord,
     pub address: Option<Ipv4Addr>,
-    /// The revision of the NodeConfig that its agent reports.
+    /// The revision (the hash) of the NodeConfig that the node's agent reports.
     pub revision: Option<Revision>,
     /// Whether the Kubernetes API answers.
     pub has_api: bool,
-    /// A control plane's kubelet hears of no eviction while its own API server is down.
+    /// Whether this node's own API server is failing. A control plane's kubelet hears of no
+    /// eviction while its own API server is down.
     pub is_api_server_down: bool,
-    /// Whether it is updated for another reason than a changed config, such as `--force`.
+    /// Whether the node is updated for another reason than a changed config, such as `--force`.
     pub has_replacement_reason: bool,
     /// All nodes whose machines the roll has still to terminate. This node may be among them.
     pub nodes_to_terminate: Vec<String>,

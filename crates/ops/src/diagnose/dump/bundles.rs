@@ -21,12 +21,14 @@ const CONCURRENCY: usize = 8;
 struct Upload {
     node: String,
     prefix: Prefix,
-    /// The node's name, after what its cloud puts in front.
+    /// The name that the file was uploaded under. It is the node's name, which a cloud may prefix
+    /// with its own text and a colon.
     name: String,
 }
 
-/// A local machine has a folder to itself. All others upload side by side, so that one listing
-/// finds them all.
+/// Lists the finished uploads of the `awaited` nodes for the dump `id`. A local machine has a
+/// directory to itself. All other machines upload into one directory, so that one listing finds
+/// them all.
 async fn uploads(dumps: &Prefix, id: &Revision, awaited: &BTreeSet<String>) -> Result<Vec<Upload>> {
     let has_private_folder = |node: &str| {
         dumps
@@ -59,11 +61,11 @@ async fn uploads(dumps: &Prefix, id: &Revision, awaited: &BTreeSet<String>) -> R
 }
 
 /// Unpacks each node's bundle into its folder below `folder`, until none has come for `timeout`.
-/// Each pass is one listing, however many nodes there are. Returns why each of the others is
-/// missing.
+/// Each pass is one listing, however many nodes there are. Returns the name of each node whose
+/// bundle is missing, with the reason. `on_pass` gets the number of nodes that are still awaited.
 ///
-/// `verify` gets a node's name and an upload. Its inner error says why that is not the node's,
-/// which is then still waited for.
+/// `verify` gets a node's name and an upload. Its inner error says why the upload is not from that
+/// node. The node is then still waited for.
 pub async fn collect_bundles(
     dumps: &Prefix,
     id: &Revision,

@@ -1,4 +1,8 @@
-//! Everything that helps to tell what is wrong with a cluster, in one folder and with no secret.
+//! `windlass toolbox dump`, which collects everything that helps to tell what is wrong with a
+//! cluster, in one directory and with no secret.
+//!
+//! The command writes a request under the *discovery* prefix, the part of the state that nodes may
+//! read. Each node's agent then uploads an archive of its logs.
 
 mod bundles;
 mod objects;
@@ -28,12 +32,13 @@ use crate::manifest::{manifest, stored};
 use crate::session::Session;
 
 /// How long a request outlives the command's timeout. A killed command can't withdraw its request,
-/// and a node whose clock is ahead must not take a live one for expired.
+/// and a node whose clock is ahead must not take a live request for an expired one.
 const REQUEST_MARGIN: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Dumped {
+    /// The nodes whose logs are in the dump.
     pub nodes: Vec<String>,
     /// Why each of the other chosen nodes is not in the dump.
     pub missing: BTreeMap<String, String>,
@@ -135,7 +140,8 @@ pub async fn dump(
     Ok(dumped)
 }
 
-/// DNS fails on every node or on none, so it says nothing about any one of them.
+/// Returns the names of everything that has a failure. DNS failures are left out, because DNS fails
+/// on every node or on none.
 fn failing_names(status: &Status) -> BTreeSet<&str> {
     let failures = status.problems.iter().map(|problem| &problem.failure);
     failures

@@ -41,7 +41,8 @@ pub(super) async fn dump_objects(client: &kube::Client, folder: &Path) -> Result
 async fn dump_kind(client: &kube::Client, resource: &ApiResource, folder: &Path) -> Result<()> {
     let api = Api::<DynamicObject>::all_with(client.clone(), resource);
     let mut pages = Pages::new(&api, ListParams::default().limit(PAGE_SIZE));
-    // The first page comes before the file, so that an API that is down leaves no empty one.
+    // The first page is read before the file is created, so that an API that is down leaves no
+    // empty file.
     let mut page = pages.next_page().await?;
     std::fs::create_dir_all(folder)?;
     let path = folder.join(format!("{}.json", resource.plural));

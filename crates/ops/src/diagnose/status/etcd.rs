@@ -1,4 +1,7 @@
 //! The etcd members, as the control planes' reports show them.
+//!
+//! A *report* is the status that the Windlass agent on each node writes, which can be read without
+//! the Kubernetes API.
 
 use std::collections::BTreeMap;
 
@@ -22,8 +25,8 @@ pub struct Member {
     pub status: MemberStatus,
 }
 
-/// Lists the members of the main cluster first. The report of an agent that `failures` shows to be
-/// silent is old, and is ignored.
+/// Lists the members of all etcd clusters, those of `main` first. The report of an agent that
+/// `failures` shows to be silent is old, and is ignored.
 pub(super) fn members(node_set: &NodeSet, failures: &[Failure]) -> Vec<Member> {
     let is_silent = |node: &str| {
         failures
@@ -65,7 +68,8 @@ pub(super) fn members(node_set: &NodeSet, failures: &[Failure]) -> Vec<Member> {
     members
 }
 
-/// A cluster of one member gets no such failure, because the member's own says more.
+/// Returns a failure if so many members of `main` are down that it has no quorum. A cluster of one
+/// member never gets this failure, because the failure of that one control plane says more.
 pub(super) fn lost_quorum(members: &[Member]) -> Option<Failure> {
     let main = || members.iter().filter(|member| member.cluster == MAIN);
     let size = main().count();

@@ -1,4 +1,5 @@
-//! All about a cluster on one screen. It works while the Kubernetes API is down.
+//! `windlass status`, which shows a cluster's health on one screen. It works while the Kubernetes
+//! API is down.
 
 mod etcd;
 mod operations;
@@ -37,6 +38,7 @@ pub struct Status {
     pub cluster: ClusterName,
     pub healthy: bool,
     pub kubernetes_version: KubernetesVersion,
+    /// The URL of the Kubernetes API.
     pub api: String,
     pub api_answers: bool,
     /// The operations that are running, or were left unfinished.
@@ -44,12 +46,15 @@ pub struct Status {
     pub control_planes: Vec<InstanceSummary>,
     pub etcd: Vec<Member>,
     pub groups: Vec<GroupStatus>,
+    /// The nodes that need updating.
     pub stale_nodes: Vec<StaleNode>,
     /// The edits of the stored manifest since it was applied last.
     pub unapplied_changes: Vec<Change>,
+    /// Which nodes run which build of the Windlass agent.
     pub agents: Vec<AgentVersion>,
     pub addons: Vec<AddonStatus>,
     pub last_backup: Option<Backup>,
+    /// The certificate that expires first.
     pub next_expiry: Option<ListedCertificate>,
     /// Causes come before their effects.
     pub problems: Vec<Problem>,
@@ -62,6 +67,7 @@ pub struct GroupStatus {
     pub role: Role,
     pub size: u32,
     pub ready: usize,
+    /// How many of the group's nodes need updating.
     pub stale: usize,
 }
 
@@ -86,8 +92,8 @@ impl GroupStatus {
 #[derive(Debug, Serialize)]
 pub struct AddonStatus {
     pub name: String,
-    /// The state of the addon's Helm release. `core` has none, and is `deployed`, `pending` or
-    /// `failed`.
+    /// The state of the addon's Helm release. The built-in addon `core` is no release, and is
+    /// `deployed`, `pending` or `failed`.
     pub state: ReleaseState,
 }
 
@@ -173,6 +179,8 @@ pub async fn status(session: &Session) -> Result<Status> {
 fn addons(node_set: &NodeSet, active: &ActiveRevisions) -> Vec<AddonStatus> {
     let machines = || node_set.machines.values();
     let reports = || machines().filter_map(|machine| machine.report.as_ref());
+    // An agent's report has the hash of the addon list that it has applied, and `active` has the
+    // hash of the list that is in effect.
     let state = if reports().any(|report| report.addons.as_ref() == Some(&active.addons)) {
         ReleaseState::Deployed
     } else if reports().any(|report| report.problems.contains_key(Report::ADDONS_TASK)) {

@@ -40,7 +40,9 @@ impl Operation {
     }
 }
 
-/// An operation counts as running while a command holds the cluster's lease.
+/// Returns one line for each operation that has begun and not ended. They count as running while a
+/// command holds the cluster's lease, which admits one changing command at a time. Otherwise they
+/// are unfinished.
 pub(super) async fn list(
     state: &Prefix,
     node_set: &NodeSet,
@@ -54,6 +56,8 @@ pub(super) async fn list(
         });
     }
     operations.extend(rotation.map(Operation::Rotation));
+    // A rolling update marks or cordons the nodes that it works on, and removes its extra (surge)
+    // nodes before it ends.
     let nodes: Vec<String> = node_set
         .node_records
         .iter()

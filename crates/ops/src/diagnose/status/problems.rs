@@ -6,11 +6,13 @@ use windlass_spec::ClusterName;
 use crate::health::{Cause, Failure, FailureKind};
 use crate::rollout::Restarting;
 
+/// A failure as `windlass status` shows it.
 #[derive(Debug, Clone, Serialize)]
 pub struct Problem {
     pub cause: Cause,
     #[serde(flatten)]
     pub failure: Failure,
+    /// The advice on what the operator should do next.
     pub next: String,
 }
 

@@ -1,5 +1,8 @@
-//! Telling live reports from old ones. That goes by whether they change, and not by their dates,
-//! because a node's clock may be wrong.
+//! Telling live reports from old ones. A report counts as live by whether it changes, and not by
+//! its date, because a node's clock may be wrong.
+//!
+//! A *report* is the status that the Windlass agent on each node writes, which can be read without
+//! the Kubernetes API. A machine without an address is stopped.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -18,7 +21,9 @@ pub(super) const SILENCE: Duration = Duration::from_secs(12);
 pub(super) struct Heartbeats(HashMap<String, Heartbeat>);
 
 struct Heartbeat {
+    /// The time in the last report that was seen, by the node's clock.
     checked_at: Option<Timestamp>,
+    /// When that time was last seen to change, by this host's clock.
     changed_at: Instant,
     /// Whether the machine has reported since validation began.
     is_fresh: bool,
@@ -32,10 +37,12 @@ pub(super) struct Liveness {
     pub is_current: bool,
     /// Whether a machine is known not to get better by itself.
     pub is_stuck: bool,
+    /// The nodes whose reports have stopped changing.
     pub silent: Vec<String>,
 }
 
-/// How often the node's services have exited, and its stage has failed.
+/// How often the node's services have exited, plus how often the current stage of its boot has
+/// failed.
 fn failure_count(report: &Report) -> u32 {
     let attempts = report
         .failure
@@ -46,6 +53,7 @@ fn failure_count(report: &Report) -> u32 {
 }
 
 impl Heartbeats {
+    /// Notes the latest reports. A node is silent once its report has not changed for `silence`.
     pub fn update(&mut self, machines: &[Machine], now: Instant, silence: Duration) -> Liveness {
         let mut liveness = Liveness {
             is_current: true,
@@ -79,7 +87,8 @@ impl Heartbeats {
             } else {
                 liveness.is_current &= heartbeat.is_fresh || is_out_of_reach;
             }
-            // Failures from before this command may have had a cause that it has just removed.
+            // Failures from before this command may have had a cause that the command has just
+            // removed.
             let keeps_failing = failures != heartbeat.first_failure_count;
             liveness.is_stuck |= keeps_failing && report.is_some_and(Report::is_stuck);
             liveness.is_stuck |= report.is_some_and(Report::has_given_up);

@@ -1,4 +1,4 @@
-//! Validating a managed cluster, of which only the API can be seen.
+//! Validating a managed cluster (EKS, GKE or AKS), of which only the API can be seen.
 
 use std::time::Duration;
 
@@ -21,6 +21,7 @@ pub(super) async fn validate(
     lock: &Lockfile,
     limit: Duration,
 ) -> Result<Validation> {
+    // Here the control plane is the cloud's API endpoint, and not one machine.
     let control_plane = control_plane(session, lock).await?;
     let start = Instant::now();
     let mut watch = ObjectWatch::new(&control_plane.client()?);

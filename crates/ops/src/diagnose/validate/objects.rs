@@ -33,8 +33,8 @@ impl ObjectWatch {
         }
     }
 
-    /// Reads the objects. A watch can lag, so a verdict never rests on one: the objects are listed
-    /// afresh if this round `is_last`, or if the watched ones seem to be healthy.
+    /// Reads the objects. A watch can lag, so the final result never rests on a watch: the objects
+    /// are listed afresh if this round `is_last`, or if the watched ones seem to be healthy.
     pub async fn read(
         &mut self,
         is_last: bool,

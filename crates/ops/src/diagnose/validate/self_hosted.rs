@@ -1,7 +1,8 @@
 //! Validating a cluster whose machines run our agent.
 //!
-//! The agents' reports come first, because they need no API. Nothing announces a new report, so
-//! they are polled. Nodes and pods are watched.
+//! Each agent writes a *report* of its node's health. The reports are checked first, because
+//! reading them needs no Kubernetes API. Nothing announces a new report, so they are polled. Nodes
+//! and pods are watched.
 
 use std::time::Duration;
 
@@ -80,12 +81,13 @@ pub(super) async fn validate(
         let gives_up = start.elapsed() >= limits.limit || (limits.fail_fast && is_stuck);
         let is_last = is_current && gives_up;
 
-        // The API is spared while the nodes themselves say that they are not ready.
+        // The API is not asked while the nodes themselves say that they are not ready.
         let asks_api = is_last || (is_current && failures.is_empty());
         if !asks_api {
             if let Some(first) = failures.first() {
                 progress.waiting_for(first);
             }
+            // `pace` lengthens the pause if the state store is a bucket.
             sleep(state.pace(interval.max(start.elapsed() / 200))).await;
             continue;
         }

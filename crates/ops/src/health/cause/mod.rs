@@ -1,7 +1,8 @@
 //! The common causes of a failure.
 //!
-//! A failure gets its cause where it is made, never from its own message, so any message can be
-//! reworded. Only the two modules below read text, and none of that is this program's to change.
+//! The code that creates a failure also sets its cause, so Windlass's messages can be reworded
+//! freely. Only the two modules below search text for a cause, and that text comes from other
+//! programs and from agents that were released earlier.
 
 pub(super) mod older_agents;
 pub(super) mod program_output;
@@ -9,15 +10,16 @@ pub(super) mod program_output;
 use serde::Serialize;
 use windlass_protocol::FailureCause;
 
-/// A cause that can bring about another comes before it. So of two causes, the lesser is the one
-/// to report.
+/// The variants are ordered from root causes to their effects. So of two causes, `min` gives the
+/// one to report.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cause {
     FullDisk,
     ClockSkew,
     CorruptMember,
-    /// etcd's alarm `CORRUPT` is shown like its other alarm, but needs another repair.
+    /// etcd's alarm `CORRUPT` has the same name in the output as `EtcdAlarm`, but needs another
+    /// repair.
     #[serde(rename = "etcd-alarm")]
     CorruptionAlarm,
     EtcdAlarm,
@@ -64,7 +66,7 @@ impl From<FailureCause> for Cause {
 /// A cause, and the phrases in lower case that give it away.
 type Signs = (Cause, &'static [&'static str]);
 
-/// The deepest cause of which `text` has a sign.
+/// Returns the earliest [`Cause`] that has one of its phrases in `text`, or `Other` if none has.
 fn find<'a>(table: impl IntoIterator<Item = &'a Signs>, text: &str) -> Cause {
     let text = text.to_lowercase();
     table

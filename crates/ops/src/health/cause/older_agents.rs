@@ -1,4 +1,4 @@
-//! Finding causes in the messages of agents that report none.
+//! Finding causes in the messages of older agents, which report no typed cause.
 //!
 //! Nodes keep their agents until an apply or a roll replaces them, and `status` must work before
 //! that. The phrases here are those of released binaries, so they never follow a rewording.
@@ -23,7 +23,7 @@ const SIGNS: [Signs; 10] = [
     (Cause::StoppedService, &[" is stopped"]),
 ];
 
-/// Reads a message from the report of an agent that is in this `stage`.
+/// Finds the cause in a message from an agent that is in this `stage` of its boot.
 pub(crate) fn in_message(message: &str, stage: Stage) -> Cause {
     let mut cause = find(&SIGNS, message).min(program_output::in_message(message));
     if message.starts_with("hook ") {

@@ -41,23 +41,23 @@ fn all_signs() -> impl Iterator<Item = &'static Signs> {
     DISTINCT_SIGNS.iter().chain(&PLAIN_SIGNS)
 }
 
-/// Reads one of our errors, which may end in another program's.
+/// Finds the cause in an error of Windlass's own, which may quote another program's error.
 pub(crate) fn in_error(text: &str) -> Cause {
     find(&DISTINCT_SIGNS, text)
 }
 
-/// Reads another program's message, such as the scheduler's about a pod.
+/// Finds the cause in another program's message, such as the scheduler's about a pod.
 pub(crate) fn in_message(text: &str) -> Cause {
     find(all_signs(), text)
 }
 
-/// Reads the last lines of a service's log, or of a machine's console.
+/// Finds the cause in the last lines of a service's log, or of a machine's console.
 pub(crate) fn in_log(lines: &[String]) -> Cause {
     let signs = all_signs().filter(|(cause, _)| FOUND_IN_LOGS.contains(cause));
     find(signs, &lines.join("\n"))
 }
 
-/// Reads the name that etcd gives an alarm.
+/// Returns the cause for the etcd alarm with this name.
 pub(crate) fn of_etcd_alarm(name: &str) -> Cause {
     if name == "CORRUPT" {
         Cause::CorruptionAlarm

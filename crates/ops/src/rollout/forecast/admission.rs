@@ -10,12 +10,14 @@ use windlass_k8s::{Webhooks, Workload, controller, must_move};
 use super::{Forecast, Obstacle, ObstacleKind};
 
 const CONCURRENT_DRY_RUNS: usize = 16;
-/// A webhook that is down refuses every workload, and each refusal may take its whole time-out.
+/// The dry runs stop after this many refusals. A webhook that is down refuses every workload, and
+/// each refusal may take its whole time-out.
 const MAX_REFUSALS: usize = 16;
 
 impl Forecast {
-    /// The result names one pod of each workload. With `replaces_daemons`, the pods of DaemonSets
-    /// count too.
+    /// Finds the pods on `nodes` whose replacements the API would refuse, by a dry run for one pod
+    /// of each workload. It also finds the pods that an admission webhook can't do without. With
+    /// `replaces_daemons`, the pods of DaemonSets count too.
     pub async fn refusals(
         &self,
         client: &kube::Client,

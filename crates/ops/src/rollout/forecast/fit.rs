@@ -48,6 +48,7 @@ pub(super) struct Placement<'a> {
     /// The pods that run now, keyed by node.
     pods: &'a HashMap<String, Vec<Pod>>,
     drained: &'a str,
+    /// The extra node that the rolling update would launch before the drain, if any.
     surge_node: Option<Node>,
     /// The pods that have been placed so far, keyed by node.
     placed: HashMap<String, Vec<&'a Pod>>,
@@ -87,7 +88,8 @@ impl<'a> Placement<'a> {
         placement
     }
 
-    /// If the pod fits nowhere, the error is that of the node which passed the most filters.
+    /// Places the pod on the first node that it fits on. If the pod fits nowhere, the error is that
+    /// of the node which passed the most filters.
     pub fn place(&mut self, pod: &'a Pod) -> Result<(), Misfit> {
         let Some(spec) = &pod.spec else { return Ok(()) };
         let mut closest = Misfit::Unschedulable;

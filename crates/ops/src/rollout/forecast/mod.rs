@@ -34,6 +34,7 @@ pub enum ObstacleKind {
     Finalizer,
 }
 
+/// One pod that would block a drain or suffer from it, as a preview shows it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Obstacle {
     #[serde(rename = "type")]
@@ -62,6 +63,7 @@ impl Obstacle {
     }
 }
 
+/// The cluster's Nodes, pods and PodDisruptionBudgets, read once, from which drains are predicted.
 pub(crate) struct Forecast {
     pub nodes: Vec<Node>,
     /// The pods that have not ended, keyed by node.
@@ -157,7 +159,8 @@ impl Forecast {
         obstacles
     }
 
-    /// Follows the rules by which the eviction API applies PodDisruptionBudgets.
+    /// Returns an obstacle if a PodDisruptionBudget would refuse the pod's eviction. This follows
+    /// the rules by which the eviction API applies PodDisruptionBudgets.
     fn disruption_budget_obstacle(&self, node: &str, pod: &Pod) -> Option<Obstacle> {
         let namespace = pod.namespace()?;
         let covers_pod = |budget: &&PodDisruptionBudget| {

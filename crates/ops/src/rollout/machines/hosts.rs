@@ -1,8 +1,13 @@
-//! Rolling hosts, which stay and get each new config in place.
+//! The rolling update (the *roll*) of SSH hosts, which stay and get each new config in place.
 //!
-//! A host can fetch nothing, so the command first stages the binaries. It then hands the agent an
-//! assignment, which is a config with a random id. The agent validates the config by itself, and
-//! rolls back if the node is not healthy.
+//! A host can fetch nothing, so the command first *stages* the binaries, by copying them to the
+//! host. It then hands the agent an assignment, which is a config with a random id. The agent
+//! validates the config by itself, and rolls back if the node is not healthy.
+//!
+//! A config's *revision* is the hash of its contents. A *pin* is the revision of the node config
+//! that one control plane boots with. A node's *record* is its document in the state store. The
+//! *mark* in a node's record says how far a rolling update has come with the node. The record's
+//! `granted` is the revision that the node was given.
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
@@ -31,8 +36,8 @@ use crate::rollout::target::StepTarget;
 use crate::session::Session;
 use crate::wait::{OnWait, Wait, wait_until};
 
-/// All hosts get their binaries before the first is touched, so that no node is out of service
-/// during a transfer.
+/// Stages the binaries on every host that is updated in place. All hosts get their binaries before
+/// the first is touched, so that no node is out of service during a transfer.
 pub(super) async fn stage_updates(
     cluster: &LeasedCluster<'_>,
     hosts: &dyn Hosts,
@@ -94,6 +99,7 @@ pub(super) async fn launch(
         .get(revision.with_context(|| format!("the state store has no node config for {name}"))?)
         .await?;
     hosts.stage(cluster.lock, name, &config).await?;
+    // `false` is `restarts_all`: only the services whose config has changed restart.
     let assignment = new_assignment(cluster.session, &config, false).await?;
     launch::launch(cluster, hosts, machine, Some(&assignment)).await
 }
@@ -107,7 +113,7 @@ pub(super) async fn require_reachable(
     Ok(())
 }
 
-/// Returns once the host is healthy with its new config.
+/// Gives the host its next config, and returns once the host is healthy with it.
 pub(super) async fn update_in_place(
     roll: &Roll<'_>,
     hosts: &dyn Hosts,
@@ -118,8 +124,8 @@ pub(super) async fn update_in_place(
     let name = &target.instance.name;
     let next = next_revision(roll, &target.instance).await?;
     let config = roll.configs.get(&next).await?;
-    // A control plane's intermediate config is made by the roll, so neither copy of the state may
-    // have it yet.
+    // In a minor upgrade a control plane may get an intermediate config, which the roll has made
+    // itself. So the state and the hosts' copy of it may both lack the config.
     for state in [&cluster.session.state(), &cluster.state] {
         state
             .create_once(&documents::node_config(&next), &*config)
@@ -155,12 +161,13 @@ pub(super) async fn update_in_place(
     if target.has_replacement_reason && target.has_api {
         remove_needs_update_annotation(roll, name, on_wait).await?;
     }
-    // A request for a replacement names a generation, so the next one says that the request has
-    // been met.
+    // A request for a replacement, as from `--force`, names the record's generation. Raising the
+    // generation shows that the request has been met.
     records::change(&cluster.state, name, |record| record.generation += 1).await
 }
 
-/// Does what no later roll would know to do once the host's mark is gone.
+/// Pins a control plane to the config that it runs, and removes a worker's taint. This comes before
+/// the host's mark is removed, because no later roll would know to do it.
 pub(super) async fn finish_update(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
     // A roll that was killed during the update has left the pin to the roll that validates the
     // host.
@@ -178,8 +185,8 @@ pub(super) async fn finish_update(roll: &Roll<'_>, target: &StepTarget) -> Resul
     Ok(())
 }
 
-/// A control plane is pinned to a config only once it runs that for good, since the pins decide how
-/// new a kubelet may be.
+/// Pins a control plane to `revision`, and does nothing for a worker. This is done only once the
+/// host can no longer roll back, since the pins decide how new a kubelet may be.
 async fn pin_config(roll: &Roll<'_>, instance: &Instance, revision: &Revision) -> Result<()> {
     let Some(member) = &instance.etcd_member else {
         return Ok(());
@@ -228,7 +235,7 @@ async fn new_assignment(
     })
 }
 
-/// Fails if the host stays unreachable.
+/// Returns the status report of the host's agent. Fails if the host stays unreachable.
 async fn read_report(
     cluster: &LeasedCluster<'_>,
     name: &str,

@@ -1,4 +1,7 @@
 //! Launching and starting the machines that Windlass names itself, hosts included.
+//!
+//! A node's *record* is its document in the state store. It gives a machine the right to join under
+//! its name.
 
 use anyhow::Result;
 use windlass_plan::ResourceId;
@@ -13,11 +16,12 @@ use crate::rollout::context::LeasedCluster;
 pub(super) struct NewMachine<'a> {
     pub instance: &'a Instance,
     pub by: LaunchedBy,
-    /// The checksum of its agent.
+    /// The checksum of the agent binary that the machine is to run.
     pub agent: &'a str,
 }
 
-/// The record comes first, so that no machine ever runs which the state does not know.
+/// Writes the node's record, and launches its machine. The record comes first, so that the state
+/// knows every machine that runs. `assignment` is the first config of an SSH host.
 pub(super) async fn launch(
     cluster: &LeasedCluster<'_>,
     launcher: &dyn Launcher,
@@ -43,6 +47,7 @@ pub(super) async fn launch(
     launcher.launch(cluster.lock, request).await
 }
 
+/// Starts a stopped machine for a rolling update. `agent` is the checksum of its agent binary.
 pub(super) async fn start_in_roll(
     cluster: &LeasedCluster<'_>,
     launcher: &dyn Launcher,
@@ -56,7 +61,8 @@ pub(super) async fn start_in_roll(
         .await
 }
 
-/// The manifest asks for this instance, so a surge node of its name becomes a regular node of the manifest's group.
+/// Starts an existing machine for an apply. The manifest asks for this instance, so a surge node (a
+/// rolling update's extra worker) of this name becomes a regular node of its group.
 pub(super) async fn start_in_apply(
     cluster: &LeasedCluster<'_>,
     launcher: &dyn Launcher,
@@ -74,7 +80,8 @@ pub(super) async fn start_in_apply(
         .await
 }
 
-/// A command that was killed while it terminated this instance has left its intent in the lease. That is now done with.
+/// Clears the *intent* to terminate this instance, now that the instance runs again. An intent is a
+/// note in the cluster's lease, which a command leaves behind if it is killed in that step.
 pub(super) async fn settle_inherited_intent(
     cluster: &LeasedCluster<'_>,
     instance: &Instance,
@@ -86,7 +93,8 @@ pub(super) async fn settle_inherited_intent(
     Ok(())
 }
 
-/// A control plane whose disk was lost gets a blank one, from which it joins etcd as a new member.
+/// Creates a control plane's etcd disk if it is missing. A control plane whose disk was lost thus
+/// gets a blank one, from which it joins etcd as a new member.
 async fn ensure_etcd_disk(
     cluster: &LeasedCluster<'_>,
     launcher: &dyn Launcher,

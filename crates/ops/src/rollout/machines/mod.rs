@@ -1,4 +1,6 @@
-//! All that a roll does differently for the three kinds of machines.
+//! All that a rolling update (a *roll*) does differently for the three kinds of machines: *named*
+//! machines, which Windlass launches itself, the machines of a cloud's *scaling groups*, and SSH
+//! *hosts*, which are updated in place. An `agent` argument is the checksum of the agent binary.
 //!
 //! Each function here is one decision, and matches exhaustively on [`Machines`]. The work itself is
 //! in one file for each kind, and `launch` has what named machines and hosts share.
@@ -178,7 +180,8 @@ pub(super) async fn update_in_place(
     }
 }
 
-/// Runs when a node has passed its validation, and before its mark is removed.
+/// Runs when a node has passed its validation, and before the roll removes its mark from the node's
+/// record in the state.
 pub(super) async fn finish_update(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
     match &roll.cluster.backend.machines {
         // When the old machine was terminated, a control plane was pinned to its new config, and

@@ -1,7 +1,8 @@
 //! Rolling the machines that Windlass names, such as local containers.
 //!
-//! A roll terminates the machine and launches another under the same name. The new machine downloads its agent from
-//! the discovery prefix, and then fetches its own config.
+//! A rolling update (a *roll*) terminates the machine and launches another under the same name. The
+//! new machine downloads its agent from the *discovery prefix*, the part of the state that nodes
+//! may read, and then fetches its own config.
 
 use anyhow::Result;
 use windlass_provider::NamedMachines;
@@ -10,7 +11,9 @@ use windlass_state::documents::discovery;
 use super::launch::{self, NewMachine};
 use crate::rollout::context::LeasedCluster;
 
-/// The roll may be run by another Windlass than the last apply, so its agent may not be in the discovery prefix yet.
+/// Checks that a machine can be launched, and stores this Windlass's agent binary under its
+/// checksum, `agent`. The last apply may have been run by another version of Windlass, so the
+/// binary may not be in the discovery prefix yet.
 pub(super) async fn prepare_launches(
     cluster: &LeasedCluster<'_>,
     machines: &dyn NamedMachines,

@@ -1,7 +1,12 @@
 //! Rolling the machines of a cloud's scaling groups.
 //!
-//! A roll terminates a machine, and the cloud launches another under a name of its own choice. The roll waits until the
-//! group is full again, and takes the machine that it has not seen before for the replacement.
+//! A rolling update (a *roll*) terminates a machine, and the cloud launches another under a name of
+//! its own choice. The roll waits until the group is full again, and takes the machine that it has
+//! not seen before for the replacement.
+//!
+//! A node's *record* is its document in the state store. The *mark* in a node's record says how far
+//! a rolling update has come with the node. A *surge node* is an extra worker that a group has only
+//! during its rolling update.
 
 use std::time::Duration;
 
@@ -30,8 +35,9 @@ pub(in crate::rollout) async fn await_full_group(
     wait_for_cloud(timeout, on_wait, is_full).await
 }
 
-/// A killed roll may have left a group short of a machine. The planner would not notice, because it knows a group only
-/// by the machines that it has.
+/// Waits for the groups to replace the machines that an earlier roll has terminated, and deletes
+/// the records of those machines. A killed roll may have left a group short of a machine. The
+/// planner would not notice, because it knows a group only by the machines that it has.
 pub(super) async fn await_pending_replacements(
     cluster: &LeasedCluster<'_>,
     groups: &dyn ScalingGroups,
@@ -58,8 +64,8 @@ pub(super) async fn await_pending_replacements(
     Ok(())
 }
 
-/// Finds the machine that takes the target's place, and marks it for validation. There is none if an autoscaler has
-/// shrunk the group meanwhile.
+/// Finds the machine that takes the target's place, and marks it for validation. There is no such
+/// machine if an autoscaler has shrunk the group meanwhile.
 pub(super) async fn await_replacement(
     roll: &Roll<'_>,
     groups: &dyn ScalingGroups,
@@ -86,7 +92,8 @@ pub(super) async fn await_replacement(
         claim_new_machine(roll, &instance.group).await?
     };
 
-    // The new record comes before the old one goes, so that a killed roll always leaves one of the two marks.
+    // The new record is written before the old one is deleted, so that a killed roll always leaves
+    // one of the two marks.
     if let Some(name) = &replacement {
         let validating = |stored: Option<NodeRecord>| {
             Some(NodeRecord {
@@ -110,7 +117,8 @@ pub(super) async fn await_replacement(
     Ok(replacement.map_or(StepOutcome::Done, |name| StepOutcome::MachineFound { name }))
 }
 
-/// Several machines of a group may be replaced at once, so each new machine is handed out only once.
+/// Returns a machine of the group that this roll has not seen before. Several machines of a group
+/// may be replaced at once, so each new machine is handed out only once.
 async fn claim_new_machine(roll: &Roll<'_>, group: &str) -> Result<Option<String>> {
     let counts_toward_size = |machine: &Machine| {
         machine.instance.group == group

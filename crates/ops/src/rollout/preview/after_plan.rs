@@ -1,4 +1,5 @@
-//! The parts of an apply's preview that concern its removals, and the roll that follows its plan.
+//! The parts of an apply's preview that concern its removals, and the rolling update (the *roll*)
+//! that follows its plan.
 
 use anyhow::Result;
 use kube::ResourceExt;
@@ -18,8 +19,8 @@ use crate::rollout::forecast::{Forecast, Obstacle, ObstacleKind};
 use crate::rollout::options::RollOptions;
 use crate::session::Session;
 
-/// Previews the roll that follows a plan. `stale_nodes` are those that the plan leaves stale,
-/// bastions included.
+/// Previews the roll that follows a plan. `stale_nodes` are the nodes that still need updating
+/// after the plan, bastions included.
 pub(crate) async fn preview_roll_after_plan(
     session: &Session,
     planned: PlannedCluster<'_>,
@@ -52,8 +53,9 @@ pub(crate) async fn preview_roll_after_plan(
     Ok(preview)
 }
 
-/// A worker that the plan launches while its group's config is held back starts with the old
-/// config, and rolls too.
+/// Adds the workers that the plan launches with an old config, because the roll updates them too.
+/// They get the old config while their group's new one is held back for the control planes'
+/// upgrade.
 fn add_workers_with_old_config(node_set: &mut NodeSet, planned: PlannedCluster<'_>) {
     let revisions = planned.active_revisions;
     for instance in planned.cluster.instances() {
@@ -74,8 +76,8 @@ fn add_workers_with_old_config(node_set: &mut NodeSet, planned: PlannedCluster<'
     }
 }
 
-/// The plan of a cloud reads nothing for each machine, but a roll needs their marks and their
-/// reports.
+/// Copies the nodes' stored records and their agents' reports from `complete`. On a cloud, planning
+/// reads neither, but a roll needs both.
 fn add_records_and_reports(node_set: &mut NodeSet, mut complete: NodeSet) {
     for (name, record) in &mut node_set.node_records {
         if let Some(stored) = complete.node_records.remove(name) {
@@ -125,6 +127,7 @@ async fn obstacles_to_removal(
 ) -> Result<Vec<Obstacle>> {
     let client = api(session, lock).await?;
     let mut forecast = Forecast::read(&client).await?;
+    // A removed node gets no replacement and no extra node, hence `false` here and below.
     let refusals = forecast.refusals(&client, removed, false).await?;
     forecast
         .nodes

@@ -1,4 +1,8 @@
-//! Working out a roll's order, its obstacles and the volumes that it would destroy.
+//! Working out the order of a rolling update (a *roll*), the obstacles to its drains, and the
+//! volumes that it would destroy.
+//!
+//! A node is *stale* if it needs updating. During an upgrade, the workers' new configs are *held*
+//! back until no API server is older than they are.
 
 use std::collections::{HashMap, HashSet};
 
@@ -19,7 +23,8 @@ use crate::rollout::scope::Scope;
 use crate::rollout::volumes::check_volumes;
 use crate::session::Session;
 
-/// `planned` is the cluster as the roll will find it. The result has no bastions.
+/// Builds the preview of a roll. `planned` is the cluster as the roll will find it. The result has
+/// no bastions.
 pub(super) async fn describe_roll(
     session: &Session,
     planned: PlannedCluster<'_>,
@@ -60,7 +65,7 @@ pub(super) async fn describe_roll(
     }
     // The planner's input compares a worker with the config that it would get now. By the time of
     // its update, the control planes will have rolled and the held configs will be released, so
-    // every stale node goes.
+    // every stale node is updated.
     let configs_stay_held = !is_restart && leaves_a_control_plane_behind(&named.input);
     if !configs_stay_held {
         for node in named
@@ -123,7 +128,7 @@ fn leaves_a_control_plane_behind(input: &PlannerInput) -> bool {
         .any(|node| !node.is_selected && is_behind(node))
 }
 
-/// Takes the nodes that the roll updates out of `stale`.
+/// Lists the nodes that the roll updates, in their order, and removes them from `stale`.
 async fn list_updates(
     planned: PlannedCluster<'_>,
     named: &NamedInput,
@@ -172,7 +177,8 @@ async fn list_updates(
     Ok(updates)
 }
 
-/// The API is not asked if no node is drained.
+/// Finds the pods that would block the roll's drains, or suffer from them. The API is not asked if
+/// no node is drained.
 async fn forecast_drains(
     session: &Session,
     planned: PlannedCluster<'_>,

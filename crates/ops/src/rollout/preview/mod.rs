@@ -1,4 +1,5 @@
-//! What a roll would do, and what stands in its way. Nothing here writes anything.
+//! What a rolling update (a *roll*) would do, and what stands in its way. Nothing here writes
+//! anything.
 
 mod after_plan;
 mod describe;
@@ -88,7 +89,8 @@ pub async fn preview_roll(session: &Session, options: &RollOptions) -> Result<Ro
     Ok(preview)
 }
 
-/// A new machine would not come up while, for instance, its network or its load balancer is broken.
+/// Fails if a resource other than an instance needs repair. A new machine would not come up while,
+/// for instance, its network or its load balancer is broken.
 async fn require_working_infrastructure(
     session: &Session,
     backend: &SelfHosted,
@@ -118,7 +120,8 @@ async fn require_working_infrastructure(
     Ok(())
 }
 
-/// The cloud is not asked if the cluster has no bastions, or the selection can't include one.
+/// Lists the cluster's bastions, which are its SSH jump hosts. The cloud is not asked if the
+/// cluster has no bastions, or the selection can't include one.
 async fn list_bastions(
     backend: &SelfHosted,
     cluster: &Cluster,
@@ -137,6 +140,8 @@ async fn list_bastions(
     }
 }
 
+/// Whether the stored manifest would give the nodes other configs or binaries than the last apply
+/// did.
 async fn has_unapplied_configs(
     session: &Session,
     backend: &SelfHosted,

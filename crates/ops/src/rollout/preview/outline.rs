@@ -1,4 +1,4 @@
-//! The preview of a roll, as the operator and `-o json` see it.
+//! The preview of a rolling update (a *roll*), as the operator and `-o json` see it.
 
 use std::collections::HashMap;
 
@@ -18,6 +18,7 @@ use crate::rollout::volumes::VolumeCheck;
 pub struct RollPreview {
     pub cluster: ClusterName,
     pub has_changes: bool,
+    /// The nodes and bastions to update, in the order of their updates.
     pub order: Vec<NodeUpdate>,
     pub max_concurrent_nodes: usize,
     /// The pods that would block a drain, or suffer from it.
@@ -30,9 +31,11 @@ pub struct RollPreview {
     pub(in crate::rollout) changes_nodes: bool,
     #[serde(skip)]
     pub(in crate::rollout) scope: Scope,
-    /// The roll replaces these machines and no later ones, so that it does only what the preview has shown.
+    /// The roll replaces these machines and no later ones, so that it does only what the preview
+    /// has shown.
     #[serde(skip)]
     pub(in crate::rollout) requests: HashMap<String, ReplacementRequest>,
+    /// With `--force`, the machines to replace. The roll stores this, so that it can be resumed.
     #[serde(skip)]
     pub(in crate::rollout) forced: Option<ForcedRoll>,
 }
@@ -43,6 +46,7 @@ pub struct RollPreview {
 pub struct NodeUpdate {
     pub name: String,
     pub group: String,
+    /// The part of the roll in which this node is updated, such as the control planes' part.
     pub phase: Phase,
     pub reasons: Vec<Change>,
     /// This and `max_unavailable` are the limits of the node's group.
@@ -53,8 +57,10 @@ pub struct NodeUpdate {
     pub in_place: Option<InPlace>,
 }
 
+/// How an SSH host is updated without being replaced.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct InPlace {
+    /// The services that restart.
     pub restarts: Vec<&'static str>,
     pub drains: bool,
     /// Whether a control plane stops serving meanwhile.

@@ -1,4 +1,8 @@
-//! From a command's selection to the machines whose replacement it asks for.
+//! Turning a rolling update's selection, such as `--force` or one instance, into the machines to
+//! replace.
+//!
+//! A request names a node and its *generation*, a number that rises with each machine that gets the
+//! node's name. So a request never applies to the replacement.
 
 use anyhow::{Result, bail, ensure};
 use jiff::{SignedDuration, Timestamp};
@@ -17,7 +21,7 @@ use crate::rollout::options::{GroupRole, RollOptions, Selection};
 use crate::rollout::scope::Scope;
 use crate::session::Session;
 
-/// After this long, `--force` starts over rather than go on with an earlier one.
+/// After this long, `--force` starts over rather than go on with an earlier `--force`.
 const FORCE_EXPIRY: SignedDuration = SignedDuration::from_hours(24);
 
 /// What a `--force` replaces.
@@ -84,6 +88,7 @@ pub(super) fn require_valid(
 }
 
 /// Notes in `node_set` the machines that are to be replaced even if their configs are up to date.
+/// Returns what `--force` replaces, if that flag is set.
 pub(super) async fn request_replacements(
     session: &Session,
     cluster: &Cluster,
@@ -159,6 +164,8 @@ async fn request_all(
     Ok(force)
 }
 
+/// Whether `earlier` is a recent `--force` of the same selection that still has machines to
+/// replace.
 fn is_unfinished_part_of(new: &ForcedRoll, earlier: &ForcedRoll, node_set: &NodeSet) -> bool {
     // A scaling group's new machines have new names, so there the two selections can't be compared.
     let names_change = node_set

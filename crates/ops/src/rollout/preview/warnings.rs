@@ -1,4 +1,4 @@
-//! What an operator should know before a roll begins.
+//! What an operator should know before a rolling update (a *roll*) begins.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -17,7 +17,7 @@ pub(super) struct RollFacts<'a> {
     pub scope: &'a Scope,
     pub input: &'a PlannerInput,
     pub order: &'a [NodeUpdate],
-    /// The stale nodes that the roll does not update.
+    /// The outdated nodes that the roll does not update.
     pub left_stale: &'a HashMap<String, StaleNode>,
     /// Whether a control plane keeps the old version, so that the workers can't get the new one.
     pub configs_stay_held: bool,
@@ -116,10 +116,12 @@ async fn is_minor_upgrade(facts: &RollFacts<'_>) -> Result<bool> {
         configs,
         ..
     } = facts.planned;
+    // `pins` are the node configs that the control planes boot with, one for each.
     let pins = configs.of_pins(active_revisions).await?;
     let has_older_pin = pins
         .iter()
         .any(|pin| pin.kubernetes_version.minor() < lock.kubernetes_version.minor());
+    // A control plane `needs_backup` if its update is risky, as one to a new version is.
     let changes_a_version = facts.input.nodes.iter().any(|node| {
         node.is_selected
             && node

@@ -20,8 +20,8 @@ pub struct VolumeCheck {
     /// Why the API could not be asked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_volumes_error: Option<String>,
-    /// The groups in which the cloud terminates machines by itself, so that no later check can stop
-    /// it.
+    /// The groups in which the cloud terminates machines by itself, so that no later check of
+    /// Windlass's can stop the termination.
     #[serde(skip)]
     pub(super) unguarded_groups: Vec<String>,
     /// The nodes about which the API could not be asked.
@@ -43,6 +43,7 @@ impl VolumeCheck {
         }
     }
 
+    /// Fails if any volume was found, unless `--delete-node-volumes` is set.
     pub(crate) fn require_consent(&self, deletes_node_volumes: bool) -> Result<()> {
         if deletes_node_volumes {
             return Ok(());
@@ -50,8 +51,8 @@ impl VolumeCheck {
         require_no_volumes(&self.node_volumes).context("nothing was changed")
     }
 
-    /// Fails if a plan, or the roll that follows it, would destroy data or might do so, and no flag
-    /// has asked for that.
+    /// Fails if a plan, or the rolling update that follows it, would destroy data or might do so,
+    /// and no flag has asked for that.
     pub(crate) fn require_consent_for_plan(
         &self,
         of_roll: Option<&Self>,
@@ -79,8 +80,8 @@ impl VolumeCheck {
         Ok(())
     }
 
-    /// If the API could not be asked, a restore goes by the PersistentVolumes that its backup
-    /// holds.
+    /// Does the same check for a restore, on the nodes about which the API could not be asked. It
+    /// goes by `volumes`, the PersistentVolumes in the backup.
     pub(crate) fn require_consent_by_backup(
         &self,
         volumes: &[Value],
@@ -138,7 +139,8 @@ pub(super) async fn find_volumes(
         .collect())
 }
 
-/// The API is not asked if there are no nodes.
+/// Finds the volumes on `nodes`. If the API fails, its error is part of the result. The API is not
+/// asked if there are no nodes.
 pub(crate) async fn check_volumes(
     session: &Session,
     lock: &Lockfile,

@@ -22,7 +22,7 @@ fn volumes_unknown(name: &str) -> Hinted {
     )
 }
 
-/// Fails if a roll's step would lead to the loss of a volume.
+/// Fails if a step of a rolling update (a *roll*) would lead to the loss of a volume.
 pub(in crate::rollout) async fn guard_step(
     roll: &Roll<'_>,
     kind: StepKind,
@@ -55,8 +55,9 @@ pub(in crate::rollout) async fn guard_step(
         return Ok(());
     }
 
-    // The only control plane takes the API with it when it steps down, and it was checked before
-    // that.
+    // In these cases a step may go on even if the API can't be asked. For instance, a cluster's
+    // only control plane takes the API with it when it steps down, and its volumes were checked
+    // before that.
     let may_go_unchecked = kind != StepKind::Drain
         && (roll.options.is_cloud_only
             || roll.agent_client.has_stepped_down(&target.instance)

@@ -28,7 +28,7 @@ pub struct NodeVolume {
     pub volume: String,
     #[serde(rename = "type")]
     pub kind: VolumeKind,
-    /// Its path on the node, or its CSI driver.
+    /// The volume's path on the node, or its CSI driver.
     pub location: String,
     /// The claim was deleted, and the volume is retained.
     #[serde(rename = "released")]
@@ -175,6 +175,7 @@ fn names_node(affinity: &NodeSelector, node: &Node) -> bool {
 }
 
 impl Storage {
+    /// Reads the PersistentVolumes that may be on a node's disk, and what shows which node that is.
     /// In a cluster that has no such volumes, this takes only one list.
     pub async fn read(client: &kube::Client) -> Result<Self> {
         let may_be_on_a_node = |volume: &PersistentVolume| {
@@ -216,6 +217,7 @@ impl Storage {
         Ok(storage)
     }
 
+    /// Records in `used_on` the nodes on which these pods and claims show a claim to be in use.
     pub fn note_use(&mut self, namespace: &str, pods: &[Pod], claims: &[PersistentVolumeClaim]) {
         let mut note = |claim: &str, node: &String| {
             self.used_on
@@ -241,7 +243,8 @@ impl Storage {
         }
     }
 
-    /// A machine whose Node was deleted still has its disk, and is known by its name alone.
+    /// Returns the Node of this name, or a stand-in that has only the name. A machine whose Node
+    /// was deleted still has its disk.
     fn node(&self, name: &str) -> Node {
         self.nodes
             .iter()
@@ -282,8 +285,8 @@ impl Storage {
             Some(affinity) if kind == VolumeKind::Csi => names_node(affinity, node),
             Some(affinity) => matches_node(affinity, node) || names_node(affinity, node),
             None if kind == VolumeKind::Csi => false,
-            // Its data is wherever its pods have run. A new claim may have the name of one that was
-            // released.
+            // Without node affinity, the volume's data is wherever its pods have run. A new claim
+            // may have the name of one that was released.
             None => match self
                 .used_on
                 .get(&format!("{namespace}/{claim_name}"))

@@ -1,7 +1,8 @@
-//! PersistentVolumes whose data is on a node's own disk, and goes with its machine.
+//! PersistentVolumes whose data is on a node's own disk, and is lost with the node's machine.
 //!
-//! A preview lists them, and a command refuses before it changes anything. A claim can be bound at any time, and the
-//! API may have been down for the preview, so `guard` checks each machine again before its drain and its termination.
+//! A preview lists them, and a command refuses before it changes anything. A claim can be bound at
+//! any time, and the API may have been down for the preview, so `guard` checks each machine again
+//! before its drain and its termination.
 
 mod check;
 pub(crate) mod guard;

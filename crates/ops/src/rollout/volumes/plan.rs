@@ -17,7 +17,8 @@ use crate::api_client::api;
 use crate::nodes::node_set::NodeSet;
 use crate::session::Session;
 
-/// `node_set` has the instances that the plan keeps, and all machines. A managed cluster has none.
+/// Finds the volumes that `plan` would destroy. `node_set` has the instances that the plan keeps,
+/// and all machines. It is `None` for a managed cluster (EKS, GKE or AKS).
 pub(crate) async fn check_volumes_of_plan(
     session: &Session,
     cluster: &Cluster,
@@ -48,7 +49,9 @@ pub(crate) async fn check_volumes_of_plan(
         None if groups.is_empty() => VolumeCheck::default(),
         None => VolumeCheck::new(volumes_in_pools(session, lock, &groups).await),
     };
-    // A pool that is created again under its name is one whose creation was interrupted, perhaps before the API existed.
+    // A group is unguarded if the cloud terminates its machines by itself. `Replace` steps don't
+    // count, because a pool that is created again under its name is one whose creation was
+    // interrupted, perhaps before the API existed.
     let is_unguarded = |group: &String| {
         let mut steps = plan
             .steps
@@ -60,7 +63,7 @@ pub(crate) async fn check_volumes_of_plan(
     Ok(check)
 }
 
-/// The names of a group's machines, without surge nodes.
+/// The names of a group's machines, without a rolling update's extra (surge) nodes.
 fn machines_of(node_set: &NodeSet, group: &str) -> Vec<String> {
     let is_regular = |name: &String| {
         node_set
@@ -77,7 +80,8 @@ fn machines_of(node_set: &NodeSet, group: &str) -> Vec<String> {
     names
 }
 
-/// If a step lowers a scaling group's `maxSize` below its size, the cloud chooses which machines go.
+/// Returns the worker group whose `maxSize` this step sets below its present size. The cloud then
+/// chooses which machines to terminate.
 fn group_shrunk_by(
     step: &Step,
     cluster: &Cluster,
@@ -104,7 +108,8 @@ fn terminates_machine(step: &Step, machines: &Machines, node_set: &NodeSet) -> b
         && node_set.machines.contains_key(&step.resource.name)
 }
 
-/// Only the API knows the nodes of a managed cluster.
+/// Finds the volumes on the nodes of these groups. Only the API knows the nodes of a managed
+/// cluster.
 async fn volumes_in_pools(
     session: &Session,
     lock: &Lockfile,
