@@ -15,6 +15,7 @@ use windlass_spec::{KubernetesVersion, Revision, yaml};
 
 pub use crate::postrender::{documents, postrender, postrender_options};
 
+/// Helm's error messages are cut to this many bytes.
 const MESSAGE_LENGTH: usize = 1500;
 
 pub struct Helm {
@@ -26,6 +27,8 @@ pub struct Helm {
 }
 
 impl Helm {
+    /// Runs Helm with `input` on its standard input, and returns its standard output. An error
+    /// holds Helm's message, with secrets redacted.
     pub async fn run(&self, arguments: &[&str], input: &str) -> Result<String> {
         let mut command = tokio::process::Command::new(&self.program);
         command
@@ -76,6 +79,8 @@ impl Helm {
         })
     }
 
+    /// Downloads a chart, or writes out an inline one, unless it is stored already. Returns its
+    /// path.
     pub async fn fetch(&self, chart: &Chart) -> Result<PathBuf> {
         let path = self.path_of(chart);
         if path.exists() {
@@ -137,6 +142,8 @@ impl Helm {
         Ok(path)
     }
 
+    /// Returns the output of `helm template` for the Kubernetes `version`. Unlike [`Self::render`],
+    /// this does not apply the post-renderer.
     pub async fn template(&self, release: &Release, chart: &Path, version: &str) -> Result<String> {
         let chart = chart.display().to_string();
         let arguments = [

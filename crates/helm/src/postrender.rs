@@ -1,4 +1,5 @@
 //! Helm's post-renderer, which makes the changes to a rendered chart that no chart value can make.
+//! Helm runs it as `windlass node postrender`.
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -6,7 +7,8 @@ use serde_json::{Value, json};
 use windlass_addons::{Release, ServiceRole};
 use windlass_spec::yaml;
 
-/// Deleting one of these deletes data, or other objects that hold some.
+/// The kinds of object that Helm must never delete. Deleting one deletes data, or other objects
+/// that hold data.
 const KEPT: [&str; 4] = [
     "CustomResourceDefinition",
     "PersistentVolumeClaim",
@@ -14,6 +16,7 @@ const KEPT: [&str; 4] = [
     "Namespace",
 ];
 
+/// Splits YAML text into its documents.
 pub fn documents(text: &str) -> impl Iterator<Item = &str> {
     text.strip_prefix("---\n").unwrap_or(text).split("\n---\n")
 }
@@ -59,8 +62,9 @@ pub fn postrender(rendered: &str, encoded_options: &str) -> Result<String> {
     documents(rendered).map(process).collect()
 }
 
-/// Does what the pod identity webhook would, which can't run before these controllers do. Returns
-/// whether the object has changed.
+/// Gives a workload's pods the IAM role, if they run as the role's service account. AWS's pod
+/// identity webhook would do that, but it can't run before these controllers do. Returns whether
+/// the object has changed.
 fn inject_iam_role(object: &mut Value, role: &ServiceRole) -> bool {
     const FOLDER: &str = "/var/run/secrets/amazonaws.com";
     let pod = object.pointer_mut("/spec/template/spec");

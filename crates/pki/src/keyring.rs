@@ -21,6 +21,7 @@ const CA_NAMES: [&str; 3] = ["kubernetes-ca", "etcd-ca", "front-proxy-ca"];
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Keyring {
+    /// The CA of the Kubernetes API, the nodes and the users.
     pub cluster: CertificateAuthority,
     pub etcd: CertificateAuthority,
     pub front_proxy: CertificateAuthority,
@@ -29,6 +30,7 @@ pub struct Keyring {
     pub service_account: PrivateKey,
     /// Encrypts Secrets in etcd. It has 32 bytes, in Base64.
     encryption: Secret,
+    /// The name of the `encryption` key in the API server's EncryptionConfiguration.
     #[serde(default = "first_name")]
     encryption_name: String,
     /// During a rotation, the CAs that are trusted but do not sign.
@@ -37,10 +39,10 @@ pub struct Keyring {
     /// During a rotation, the service-account key that is trusted but does not sign.
     #[serde(default)]
     other_service_account: Option<PrivateKey>,
-    /// The keys that API servers only decrypt with.
+    /// The encryption keys that API servers only decrypt with.
     #[serde(default)]
     readers: Vec<EncryptionKey>,
-    /// The keys that only backups need.
+    /// The former encryption keys, which only backups need.
     #[serde(default)]
     retired: Vec<EncryptionKey>,
 }

@@ -1,5 +1,5 @@
 //! Private documents as they are stored: in plain text, or encrypted with a passphrase or a KMS
-//! key.
+//! key. A private document is a cluster's keyring, or one of its secrets.
 
 use argon2::{Algorithm, Argon2, Params, Version};
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};

@@ -10,7 +10,8 @@ pub fn random<const N: usize>() -> [u8; N] {
     bytes
 }
 
-/// The token is never sent to the join service. The machine signs its request with it.
+/// A secret with which one machine may join the cluster once. The token is never sent to the join
+/// service. The machine signs its request with it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JoinToken(Secret);
 

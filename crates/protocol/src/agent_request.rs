@@ -9,10 +9,12 @@ use windlass_spec::Revision;
 use windlass_state::Key;
 use windlass_state::documents::backups;
 
-/// Each control plane puts an [`Answer`](crate::Answer) into its report whenever `id` changes.
+/// The one request that all control planes read. Each of them puts an [`Answer`](crate::Answer)
+/// into its report whenever `id` changes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AgentRequest {
+    /// A random id. A command renews its request by writing it again with a new id.
     pub id: Revision,
     /// The etcd member whose control plane must step down: stop its API server and its controllers,
     /// and pass on etcd's leadership. It stays down for as long as new requests keep coming.
@@ -25,7 +27,9 @@ pub struct AgentRequest {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AssignedTask {
+    /// A random id, which stays the same when the request around the task is renewed.
     pub id: Revision,
+    /// The name of an etcd member. It identifies a control plane, whichever machine runs it.
     pub member: String,
     #[serde(rename = "duty")]
     pub kind: Task,

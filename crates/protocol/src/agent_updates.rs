@@ -1,8 +1,9 @@
 //! How a cloud's running machines move to a new agent.
 //!
-//! The command uploads the binary to the discovery prefix, and names it in the active revisions.
-//! The control planes then update one after another, and announce it to the workers in their
-//! [`View`](crate::join::View).
+//! The command uploads the binary to the discovery prefix, the part of the state that nodes may
+//! read. It then publishes the binary: it names it in the active revisions, the document that says
+//! what machines should run. The control planes update one after another, and announce the binary
+//! to the workers in their [`View`](crate::join::View).
 
 use std::collections::BTreeMap;
 

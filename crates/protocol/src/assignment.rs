@@ -36,8 +36,11 @@ impl Assignment {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AssignmentFailure {
+    /// The id of the assignment that has failed.
     pub assignment: Revision,
+    /// The error's message.
     pub cause: String,
+    /// The last log lines of the failing service, if a service is failing.
     pub log: Vec<String>,
     /// Whether the host has returned to its last healthy config. A host that has none to return to
     /// keeps trying the new one.

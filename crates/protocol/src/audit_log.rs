@@ -1,8 +1,10 @@
 //! Preserves the API server's audit log when its machine is replaced.
 //!
 //! The API server writes an ordinary file, which log shippers can follow and which can't fill
-//! etcd's disk. The agent copies each new line to the backup store, in compressed pieces that are
-//! called segments. On the member's next machine, it puts the newest lines back into the file.
+//! etcd's disk. A control plane's agent copies each new line to the backup store, in compressed
+//! pieces that are called segments. The stored log belongs to the control plane's etcd member,
+//! whose name outlives the machine. The member's next machine puts the newest lines back into the
+//! file.
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom, Write};
@@ -34,10 +36,13 @@ const RESTORE_TIMEOUT: Duration = Duration::from_secs(30);
 struct Cursor {
     /// The inode stays when the API server rotates the file by renaming it.
     inode: u64,
+    /// The segment's offset in this machine's file.
     file_offset: u64,
+    /// The segment's offset in the member's stored log, which spans all of its files and machines.
     start: u64,
 }
 
+/// One control plane's audit log file, with its copy in the backup store.
 pub struct AuditLog {
     /// The path is absent if the manifest sends the log to standard output, or turns it off.
     path: Option<PathBuf>,
@@ -89,8 +94,8 @@ impl AuditLog {
         let saved: Option<Cursor> = fs::read(&self.cursor_file)
             .ok()
             .and_then(|bytes| windlass_state::decode(self.cursor_file.display(), &bytes).ok());
-        // If the cursor's file is gone, then rotation has deleted it, and all that are left are
-        // newer.
+        // Skip the files before the one that the cursor points into. If rotation has deleted that
+        // file, all the remaining files are newer, and none is skipped.
         let first = log_files
             .iter()
             .position(|(inode, _)| saved.is_some_and(|cursor| cursor.inode == *inode));
@@ -232,7 +237,8 @@ impl AuditLog {
     }
 }
 
-/// Adds a log that is at `path`, with its rotated files beside it, to the member's stored one.
+/// Adds the log at `path`, with the rotated files beside it, to the member's log in `store`. A
+/// command calls this for a log that it has copied from a machine.
 pub async fn store_audit_log(path: &Path, store: Prefix, member: &str) -> Result<()> {
     AuditLog::new(
         AuditLog::file_at(&path.to_string_lossy()),

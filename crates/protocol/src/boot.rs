@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use windlass_spec::ClusterId;
 
-/// A machine's user data. It holds no secret, no CA and no version, so a change to those never
-/// makes the machine outdated.
+/// The boot document, which tells the agent who its machine is and where its stores are. In a cloud
+/// it is part of the user data. It holds no secret, no CA and no version, so a change to those
+/// never makes the machine outdated.
 ///
 /// Each location is a directory, or the URL of a prefix in a bucket.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,14 +32,17 @@ pub struct Boot {
     /// [`CloudMachine`](crate::CloudMachine).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cloud: Option<Value>,
-    /// This is set for a host that finds its config in an [`Assignment`](crate::Assignment).
+    /// This is set only for an SSH host, which is updated in place. Such a host gets its config
+    /// over SSH, in an [`Assignment`](crate::Assignment).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub in_place: Option<InPlace>,
 }
 
+/// The settings that only an SSH host has.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct InPlace {
+    /// The address that the node must use, among those that the host has.
     pub address: Ipv4Addr,
     /// The prefix in a bucket that a control plane copies its backups to, if the host has
     /// [credentials](crate::paths::VARIABLES).
@@ -54,7 +58,8 @@ pub struct InPlace {
 )]
 pub enum Identity {
     /// A control plane reads the cluster's `state`, issues its own certificates from its copy of
-    /// the `keys`, and runs an etcd member from `disk`.
+    /// the `keys`, runs the etcd member named `member` from `disk`, and writes to `backups`.
+    /// `state`, `keys` and `backups` are locations.
     ControlPlane {
         state: String,
         keys: String,

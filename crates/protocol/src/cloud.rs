@@ -11,9 +11,11 @@ use windlass_spec::Revision;
 
 /// A machine of the cluster that has proved who it is.
 pub struct VerifiedMachine {
+    /// The name of the machine's instance group.
     pub group: String,
-    /// Whether the machine belongs to the group's scaling group. A surge node only has the group's
-    /// settings, and needs a node record from a command.
+    /// Whether the machine belongs to the group's scaling group. A surge node, the extra worker of
+    /// a rolling update, only has the group's settings. It may join only if a command has written a
+    /// node record for it in the state.
     pub is_in_group: bool,
     /// An id that tells this machine from an earlier one of the same name. Some clouds recreate
     /// machines under their old names.
@@ -29,8 +31,10 @@ pub struct AttachedDisk {
 /// The cloud's API, as the agent of one machine uses it.
 #[async_trait]
 pub trait CloudMachine: Send + Sync {
+    /// This machine's name, which becomes its Node's name.
     fn machine(&self) -> &str;
 
+    /// The AWS account's id or the GCE project, which replaces a placeholder in the addons' values.
     fn account(&self) -> &str;
 
     /// The only name under which this machine may write a report. It ends in the machine's name.
@@ -48,7 +52,8 @@ pub trait CloudMachine: Send + Sync {
         Ok(report)
     }
 
-    /// Adds the same proof to the machine's part of a dump, which must stay a readable gzip stream.
+    /// A bundle is one machine's archive of logs for `windlass toolbox dump`. Adds the same proof
+    /// to the machine's part of a dump, which must stay a readable gzip stream.
     async fn sign_bundle(&self, _dump: &Revision, bundle: Vec<u8>) -> Result<Vec<u8>> {
         Ok(bundle)
     }
@@ -68,13 +73,15 @@ pub trait CloudMachine: Send + Sync {
     /// Returns nothing unless `machine` is a running machine of the cluster.
     async fn address_of(&self, machine: &str) -> Result<Option<Ipv4Addr>>;
 
-    /// Tags the machine with its config, so that a plan learns every revision from one listing.
+    /// Tags the machine with the revision (the hash) of its node config, so that a plan learns
+    /// every machine's revision from one listing.
     async fn tag_revision(&self, machine: &str, revision: &Revision) -> Result<()>;
 
     /// Lists the names of the cluster's machines that are not terminated.
     async fn machines(&self) -> Result<HashSet<String>>;
 
-    /// Attaches a member's disk, and is safe to repeat. The inner error says what it waits for.
+    /// Attaches the disk that `member` has for the etcd cluster named `etcd`, and is safe to
+    /// repeat. The inner error says why the disk is not attached yet.
     async fn attach(&self, member: &str, etcd: &str) -> Result<Result<AttachedDisk, String>>;
 
     /// Tags the disk as formatted, so that it is never formatted again if it later seems blank.

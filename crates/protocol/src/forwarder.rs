@@ -26,7 +26,8 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// one that shuts down time to finish.
 const DISCONNECT_AFTER: Duration = Duration::from_secs(10);
 
-/// Passes each connection to an API server that `discovery` lists, a ready one if there is any.
+/// Passes each connection to an API server, a ready one if there is any. `discovery` is the prefix
+/// that has the control planes' addresses and the CA certificates.
 pub async fn forward(listener: TcpListener, discovery: &Prefix) -> Result<()> {
     let client_for = |bundle: &str| {
         anyhow::Ok(

@@ -33,7 +33,8 @@ pub enum Operation {
     Rejoin,
     /// Gives new [`Certificates`].
     Renew,
-    /// Creates the caller's Node. A host that is updated in place sends the revision that it runs.
+    /// Creates the caller's Node. An SSH host sends the revision (the hash) of the config that it
+    /// runs, because its config changes after it has joined.
     Register,
     /// Takes a [`ViewRequest`], and gives a [`ViewResponse`].
     View,
@@ -74,11 +75,13 @@ pub struct BackupPartRequest {
 pub struct Claim {
     pub cluster_id: ClusterId,
     pub name: String,
-    /// The public key of each credential, in PEM.
+    /// The public key, in PEM, for each certificate that the node wants, by a name such as
+    /// `kubelet`.
     pub keys: BTreeMap<String, String>,
 }
 
 impl Claim {
+    /// Returns the text that a [`Proof`] signs.
     pub fn message(&self) -> String {
         serde_json::json!(["windlass join", self.cluster_id, self.name, self.keys]).to_string()
     }
@@ -110,7 +113,8 @@ pub type Certificates = BTreeMap<String, String>;
 pub struct Grant {
     pub certificates: Certificates,
     pub config: PublishedConfig,
-    /// See [`VerifiedMachine::life`](crate::VerifiedMachine::life). It is empty outside a cloud.
+    /// The id that tells this machine from an earlier one of the same name. See
+    /// [`VerifiedMachine::life`](crate::VerifiedMachine::life). It is empty outside a cloud.
     #[serde(default)]
     pub life: String,
     /// The registry logins from the secret `dockerconfig`.
@@ -119,8 +123,8 @@ pub struct Grant {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ViewRequest {
-    /// The revision of the caller's view. The service answers once the view differs from it, or
-    /// after [`LONG_POLL_TIMEOUT`].
+    /// The hash of the view that the caller has. The service answers once its own view has another
+    /// hash, or after [`LONG_POLL_TIMEOUT`].
     pub known: Option<Revision>,
 }
 
@@ -128,34 +132,41 @@ pub struct ViewRequest {
 #[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct View {
+    /// Each control plane's address, by the name of its etcd member.
     pub control_planes: BTreeMap<String, Ipv4Addr>,
     /// The route to each node. This is absent while the API is down, which is not the same as no
     /// nodes.
     pub routes: Option<BTreeMap<String, Route>>,
+    /// The images from `windlass load image`, which every node loads.
     pub images: Vec<Image>,
+    /// The Services to which every node sends requests during `windlass rehearse`.
     #[serde(default)]
     pub probes: Vec<Probe>,
+    /// The operator's requests for restarts, dumps and `windlass exec`.
     #[serde(default)]
     pub requests: Requests,
     /// The lifetime is in seconds, and is absent unless the manifest sets it.
     pub certificate_lifetime: Option<u32>,
     /// The epoch of etcd, which each restore raises.
     pub epoch: Option<u32>,
-    /// The published agents. A control plane leaves them out of its answers until it runs its own.
+    /// The agent binaries that a cloud's nodes should update to. A control plane leaves them out of
+    /// its answers until it runs the binary for its architecture.
     #[serde(default)]
     pub agents: BTreeMap<Architecture, AgentBuild>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ViewResponse {
+    /// The hash of `view`, which the caller sends back as [`ViewRequest::known`].
     pub revision: Revision,
     pub view: View,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
+    /// The node's pod CIDR.
     pub pods: Ipv4Net,
-    /// This is absent until the node's kubelet has reported it.
+    /// The node's address, which is absent until its kubelet has reported it.
     pub address: Option<Ipv4Addr>,
     /// Whether kubelet has created the Node by itself. Such a Node lacks some of its group's
     /// labels.

@@ -1,4 +1,6 @@
-//! What the command, the agents and the join service say to each other.
+//! What the command, the agents and the join service say to each other. "The command" is the
+//! `windlass` that the operator runs. A prefix is a directory in a store, and the discovery prefix
+//! is the part of a cluster's state that every node may read.
 //!
 //! | From | To | What | Where |
 //! | --- | --- | --- | --- |

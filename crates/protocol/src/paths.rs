@@ -1,7 +1,9 @@
 //! The paths on a node that a provider or the command must know too.
 
-/// The provider installs the agent, its boot document and its unit before the agent starts.
+/// The agent's binary. The provider installs it, [`BOOT`] and [`AGENT_UNIT`] before the agent
+/// starts.
 pub const AGENT: &str = "/opt/windlass/windlass";
+/// The [`Boot`](crate::Boot) document, which tells the agent who its machine is.
 pub const BOOT: &str = "/etc/windlass/boot.json";
 pub const AGENT_UNIT: &str = "/etc/systemd/system/windlass-agent.service";
 
@@ -12,7 +14,7 @@ pub const BIN: &str = "/opt/windlass/bin";
 
 /// The agent stores here what must survive a reboot.
 pub const DATA: &str = "/var/lib/windlass";
-/// The newest assignment of a host that is updated in place.
+/// The newest [`Assignment`](crate::Assignment): the config that a command has given an SSH host.
 pub const ASSIGNMENT: &str = "/var/lib/windlass/assignment.json";
 /// The last assignment with which that host was healthy, and to which it rolls back.
 pub const GOOD_ASSIGNMENT: &str = "/var/lib/windlass/good.json";

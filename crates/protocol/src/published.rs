@@ -1,4 +1,5 @@
-//! A node config as the document that was published.
+//! A node config as the JSON document that a command has stored, or "published", in the state. The
+//! hash of that document is the config's revision.
 //!
 //! While Windlass itself is upgraded, an agent handles configs that a newer Windlass wrote. Parsing
 //! one into a [`NodeConfig`] drops the fields that this version does not know, and the rest has

@@ -35,6 +35,7 @@ pub fn text(text: &str) -> String {
 /// secret: a Secret's data, environment variables, files and hooks.
 pub fn document(value: &mut Value) {
     let is_secret = value["kind"] == "Secret";
+    // An object with `name` and one other key is taken to be an environment variable.
     let is_variable = value
         .as_object()
         .is_some_and(|entries| entries.len() == 2 && entries.contains_key("name"));

@@ -47,18 +47,20 @@ pub struct Report {
     pub stage: Stage,
     /// Why the stage is not over yet, while nothing is wrong.
     pub waiting: Option<String>,
+    /// The known cause behind `waiting`, such as a lost etcd disk.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waiting_cause: Option<FailureCause>,
     pub failure: Option<Failure>,
     pub agent: Option<AgentReport>,
-    /// The public keys that a worker has joined with, by credential. A recovery admits it again
-    /// with these.
+    /// The public keys that a worker has joined with, by a name such as `kubelet`. A recovery of
+    /// the state rebuilds the worker's node record from them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub public_keys: BTreeMap<String, String>,
-    /// The [`VerifiedMachine::life`](crate::VerifiedMachine::life) with which the worker joined.
+    /// The [`VerifiedMachine::life`](crate::VerifiedMachine::life) with which the worker joined:
+    /// the id that tells its machine from an earlier one of the same name.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub life: String,
-    /// The revision of the NodeConfig that this machine booted with.
+    /// The revision (the hash) of the NodeConfig that this machine booted with.
     pub revision: Option<Revision>,
     pub kubernetes_version: Option<KubernetesVersion>,
     /// The services that the agent has started so far.
@@ -70,12 +72,12 @@ pub struct Report {
     /// The cause of each entry of `problems`, under the same key.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub problem_causes: BTreeMap<String, FailureCause>,
-    /// The addon list that this control plane has applied.
+    /// The hash of the addon list that this control plane has applied.
     pub addons: Option<Revision>,
-    /// How far the leading control plane is with each release of that list, and with those that
-    /// have left it.
+    /// The progress of each Helm release in that list, and of each that is being uninstalled, by
+    /// name.
     pub releases: BTreeMap<String, ReleaseReport>,
-    /// The listed images that are loaded, by sequence number.
+    /// The sequence numbers of the images from `windlass load image` that this node has loaded.
     pub images: BTreeSet<u64>,
     /// Why each of the other listed images could not be loaded.
     pub image_failures: BTreeMap<u64, String>,
@@ -87,14 +89,15 @@ pub struct Report {
     pub has_single_member_timing: bool,
     /// Whether the etcd member's files have disappeared since it started.
     pub has_lost_disk: bool,
-    /// This has an entry for each etcd cluster.
+    /// The status of this control plane's member of each etcd cluster, by the cluster's name.
     pub etcd: BTreeMap<String, MemberStatus>,
-    /// This has the same keys as `etcd`, unless the agent is of Windlass 0.1.0.
+    /// Whether each of those members is corrupt. This has the same keys as `etcd`, unless the agent
+    /// is of Windlass 0.1.0.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub etcd_integrity: BTreeMap<String, Integrity>,
     /// When each of the node's certificates is valid, by the credential's name.
     pub certificates: BTreeMap<String, Validity>,
-    /// The revision of the keys that the node runs with: a control plane's keyring, or a worker's
+    /// The hash of the keys that the node runs with: a control plane's keyring, or a worker's
     /// trusted CAs.
     pub keys: Option<Revision>,
     /// The id of the last restart request that the agent has accepted.
@@ -102,9 +105,10 @@ pub struct Report {
     /// The directories whose disks are almost out of space or inodes.
     pub full_disks: Vec<String>,
     pub answer: Option<Answer>,
-    /// How this boot's requests to each of a rehearsal's probes went.
+    /// How this boot's requests went to each Service that `windlass rehearse` probes, by name.
     pub traffic: BTreeMap<String, Traffic>,
-    /// The newest assignment that a host which is updated in place has read.
+    /// The id of the newest [`Assignment`](crate::Assignment) of a config that an SSH host has
+    /// read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub assignment: Option<Revision>,
     /// Whether a host that is updated in place has yet to become healthy with its new config.
@@ -121,6 +125,7 @@ pub struct MemberStatus {
     pub state: MemberState,
     pub is_leader: bool,
     pub version: Option<String>,
+    /// The size of the member's database file.
     pub bytes: Option<u64>,
     /// The names of etcd's alarms, such as `NOSPACE`.
     pub alarms: Vec<String>,
@@ -140,7 +145,7 @@ pub struct AgentReport {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ReleaseReport {
-    /// The revision of the release that this is about.
+    /// The hash of the release as the addon list has it. This is not Helm's revision number.
     pub revision: Revision,
     pub state: ReleaseState,
     pub message: Option<String>,
@@ -197,8 +202,9 @@ pub struct Answer {
     /// The id of the request.
     #[serde(rename = "orders")]
     pub request_id: Revision,
-    /// This has an entry for each etcd cluster.
+    /// The state of this control plane's member of each etcd cluster, by the cluster's name.
     pub members: BTreeMap<String, MemberReport>,
+    /// Whether this control plane has stopped its API server and its controllers, as requested.
     #[serde(rename = "hasWithdrawn")]
     pub has_stepped_down: bool,
     /// The last task's id, and how it ended.
@@ -213,10 +219,12 @@ pub struct Answer {
 #[serde(rename_all = "camelCase")]
 pub struct MemberReport {
     pub state: MemberState,
-    /// Whether each member votes, if this one has a quorum.
+    /// etcd's member list, which says by name whether each member votes. It is absent unless this
+    /// member has a quorum.
     pub listed: Option<BTreeMap<String, bool>>,
 }
 
+/// The counts of one node's requests to one probed Service.
 #[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Traffic {
@@ -270,7 +278,7 @@ pub struct ServiceReport {
     pub cause: Option<FailureCause>,
     /// How often it has exited since it was last healthy.
     pub exits: u32,
-    /// It has failed, and systemd will not start it again.
+    /// Whether the service has failed, and systemd will not start it again.
     pub is_given_up: bool,
     /// Its last log lines, while it has a problem.
     pub log: Vec<String>,
@@ -280,6 +288,7 @@ pub struct ServiceReport {
 const MAX_CONSECUTIVE_FAILURES: u32 = 3;
 
 impl Failure {
+    /// Whether the stage has failed so often in a row that commands stop waiting for it.
     pub fn is_lasting(&self) -> bool {
         self.attempts >= MAX_CONSECUTIVE_FAILURES
     }
@@ -307,8 +316,9 @@ impl Report {
         })
     }
 
-    /// The agent of Windlass 0.1.0 can't parse a request to maintain etcd, and ignores it without
-    /// an answer. It does not store the audit log either.
+    /// Whether this is the report of a control plane that runs the agent of Windlass 0.1.0. The
+    /// agent of Windlass 0.1.0 can't parse a request to maintain etcd, and ignores it without an
+    /// answer. It does not store the audit log either.
     pub fn predates_etcd_maintenance(&self) -> bool {
         !self.etcd.is_empty() && self.etcd_integrity.is_empty()
     }

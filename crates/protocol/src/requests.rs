@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use windlass_spec::Revision;
 use windlass_state::{Error, Key, Prefix};
 
-/// This document is in the discovery prefix. A node does each request once.
+/// The document of all pending requests. It is in the discovery prefix, the part of the state that
+/// nodes may read. A node carries out each request once.
 #[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Requests {
@@ -26,10 +27,12 @@ pub struct Restart {
     pub id: Revision,
     /// These may be patterns, as `systemctl` takes them.
     pub units: Vec<String>,
-    /// Whether a control plane switches to the keys that were synced last, as in a rotation.
+    /// Whether a control plane switches to the newest keys that a command has copied to it, as in a
+    /// key rotation. Otherwise it keeps the keys that it booted with.
     pub takes_keys: bool,
 }
 
+/// Asks nodes to upload their logs for `windlass toolbox dump`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Dump {

@@ -8,6 +8,7 @@ use serde_json::Value;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Contents {
+    /// The number of keys below `/registry/`, each of which is a Kubernetes object.
     pub objects: u64,
     pub secrets: u64,
     /// The names of the cluster's encryption keys with which its Secrets are encrypted.

@@ -49,6 +49,7 @@ pub(crate) fn encode_write(data: &impl Serialize, write: Option<Revision>) -> Ve
 
 /// Reads what [`encode`] wrote, in any version of Windlass. `place` names the document in errors.
 pub fn decode<T: DeserializeOwned>(place: impl Display, bytes: &[u8]) -> Result<T, Error> {
+    // `true`: a document from a newer Windlass is accepted.
     decode_from(place, bytes, true)
 }
 

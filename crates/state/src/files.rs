@@ -175,8 +175,8 @@ pub(crate) fn make_folder(folder: &Path) -> io::Result<()> {
     }
 }
 
-/// Agents run as root, and the operator must still be able to read what they write into the
-/// operator's directory.
+/// If this process is root, gives `path` to the owner of `folder`. Agents run as root, and the
+/// operator must still be able to read what they write into the operator's directory.
 fn give_to_owner_of(folder: &Path, path: &Path) -> io::Result<()> {
     let owner = fs::metadata(folder)?;
     if rustix::process::geteuid().is_root() && owner.uid() != 0 {

@@ -1,4 +1,5 @@
-//! The stored manifest, and the history of its revisions.
+//! The stored manifest, and the history of its revisions. A revision here is a numbered version of
+//! the manifest, not a hash.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -8,6 +9,7 @@ use windlass_spec::Revision;
 use crate::documents::{MANIFEST, manifest};
 use crate::{Author, Error, Key, Prefix, Versioned};
 
+/// The start of the name under which a damaged manifest is kept in the history's directory.
 const SET_ASIDE: &str = "damaged-manifest-";
 
 /// All of a cluster's documents as the user wrote them, in one document so that they change

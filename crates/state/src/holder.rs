@@ -22,6 +22,7 @@ pub fn host_name() -> String {
         .into_owned()
 }
 
+/// The command that holds a cluster's lease, and so is the only one that may change the cluster.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Holder {
@@ -35,6 +36,7 @@ pub struct Holder {
 }
 
 impl Holder {
+    /// Whether the holder's lease has expired, or its process is known to have ended.
     pub fn is_gone(&self) -> bool {
         self.expires < Timestamp::now() || self.process.is_known_dead()
     }

@@ -191,7 +191,8 @@ impl Lease {
         }
     }
 
-    /// Proves that the lease is still held, and that most of its term is left.
+    /// Proves that the lease is still held, and that most of its term is left. Unlike
+    /// [`Self::check`], this always asks the store.
     pub async fn confirm(&self) -> Result<(), Error> {
         let mut held = self.shared.held.lock().await;
         let (record, version) = held.as_ref().ok_or(Error::LeaseLost)?;
@@ -299,8 +300,9 @@ impl Shared {
     }
 }
 
-/// Gives the lease up. Its document is deleted where that is safe, and always if the cluster does
-/// not exist, so that nothing is left of it.
+/// Gives the lease up. The lease's document is deleted if it has no intents and the store can
+/// delete on a condition. It is always deleted if the cluster does not exist, so that nothing is
+/// left of that cluster.
 async fn vacate(state: &Prefix, record: Record, version: &Version) -> Result<(), Error> {
     let path = state.path_of(&key());
     let exists = state.holds_cluster().await?;

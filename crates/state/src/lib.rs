@@ -103,6 +103,7 @@ impl Error {
         })
     }
 
+    /// Returns a function for `map_err` that wraps an error as a failure to use `place`.
     fn at<E: Into<Cause>>(place: impl std::fmt::Display) -> impl FnOnce(E) -> Self {
         move |source| Self::Unusable {
             place: place.to_string(),

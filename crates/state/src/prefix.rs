@@ -50,6 +50,7 @@ pub struct Prefix {
     pub(crate) backend: Arc<dyn Backend>,
     /// The path is empty, or ends in `/`.
     pub(crate) path: String,
+    /// Whether documents that a newer Windlass wrote are read, if their format is known.
     pub(crate) allow_newer: bool,
 }
 
@@ -167,7 +168,7 @@ impl Prefix {
         }
     }
 
-    /// The part of a cluster's state that workers may read.
+    /// Returns the discovery prefix: the part of a cluster's state that every node may read.
     pub fn discovery(&self) -> Self {
         self.below("discovery")
     }
@@ -176,6 +177,7 @@ impl Prefix {
         format!("{}{}", self.path, key.path)
     }
 
+    /// Returns the document's full path or URL, for messages.
     pub fn place<T>(&self, key: &Key<T>) -> String {
         self.backend.place(&self.path_of(key))
     }
@@ -197,6 +199,7 @@ impl Prefix {
         Ok(self.read_versioned(key).await?.map(|found| found.value))
     }
 
+    /// Does what [`Self::read`] does, but fails if the document is missing.
     pub async fn require<T: DeserializeOwned>(&self, key: &Key<T>) -> Result<T, Error> {
         self.read(key)
             .await?
@@ -296,8 +299,8 @@ impl Prefix {
             .any(|entry| entry == name))
     }
 
-    /// Returns a local path of a large file: its own if the store is on this host, or else
-    /// `download_to`.
+    /// Returns a local path from which a large file can be read. If the store is on this host, that
+    /// is the stored file itself. Otherwise the file is downloaded to `download_to`.
     pub async fn fetch_file(&self, key: &Key<File>, download_to: &Path) -> Result<PathBuf, Error> {
         match self.file(key) {
             Ok(path) => Ok(path),

@@ -158,7 +158,9 @@ impl Store {
         Ok(names)
     }
 
-    /// Takes the right to change a cluster, which need not exist yet.
+    /// Takes the lease, which is the right to change a cluster. The cluster need not exist yet.
+    /// This fails if kOps has a cluster of this name, or if a new cluster's prefix holds other
+    /// files.
     pub async fn lease(
         &self,
         name: &ClusterName,

@@ -10,11 +10,12 @@ use crate::services::File;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum HookKind {
     OnHost,
-    /// These need containerd and the images, so they start later.
+    /// Hooks in containers need containerd and the images, so they start later.
     InContainer,
 }
 
-/// This does not wait for the hooks: systemd holds back the units that they come before.
+/// Starts the hooks of one kind, and disables the units that the manifest turns off. This does not
+/// wait for the hooks: systemd itself delays the units that a hook must run before.
 pub(super) async fn start(agent: &Agent, config: &NodeConfig, kind: HookKind) -> Result<()> {
     let in_containers = kind == HookKind::InContainer;
     let mut enabled: Vec<&str> = Vec::new();

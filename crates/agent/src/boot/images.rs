@@ -20,6 +20,7 @@ pub(crate) async fn start_runtime(agent: &Agent, node: &Node) {
             pod_network::prepare(host, node),
             agent.start(&[Service::Containerd])
         )?;
+        // Only an SSH host has an assignment. Its ledger records what `node reset` must restore.
         if agent.assignment.get().is_some() {
             host.ledger().record_images(node).await?;
         }

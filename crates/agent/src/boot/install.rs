@@ -14,7 +14,8 @@ use crate::services::{Node, Service, resources, shutdown};
 const NETWORKD: &str = "systemd-networkd.service";
 
 /// Installs the binaries, writes the units, and restarts the running services that must restart.
-/// `revision` is that of the config, and `keys` that of the keys which the node runs with.
+/// `revision` is the hash of the config, and `keys` is the hash of the keys that the node runs
+/// with. Both only go into the report.
 pub(crate) async fn install(
     agent: &Agent,
     node: &Node,
@@ -44,6 +45,7 @@ pub(crate) async fn install(
 }
 
 async fn install_assets(agent: &Agent, node: &Node) -> Result<()> {
+    // Only an SSH host has an assignment, which is a config that a command has given it.
     if let Some(assignment) = agent.assignment.get() {
         prepare_assignment(&*agent.host, assignment, node).await?;
     }
@@ -53,7 +55,8 @@ async fn install_assets(agent: &Agent, node: &Node) -> Result<()> {
     Ok(())
 }
 
-/// The file assets come first, because they may name the sources of the packages.
+/// Writes the manifest's `fileAssets`, and then configures the operating system. The file assets
+/// come first, because they may name the sources of the packages.
 async fn configure_machine(agent: &Agent, node: &Node) -> Result<()> {
     for file in node.file_assets()? {
         agent.files().write(file.path, &file.bytes, file.mode)?;
@@ -80,6 +83,7 @@ async fn write_units(agent: &Agent, node: &Node) -> Result<()> {
     // A reload would slow the first boot down, and systemd loads a unit that it has not seen yet
     // when the unit is started.
     let has_operators_units = !settings.hooks.is_empty() || !settings.file_assets.is_empty();
+    // `is_of_image` means that containerd came with the machine's image.
     let may_be_loaded =
         !is_first_boot || agent.assignment.get().is_some() || settings.containerd.is_of_image;
     let has_outdated_units = may_be_loaded && !changed.is_empty();
@@ -93,10 +97,10 @@ async fn write_units(agent: &Agent, node: &Node) -> Result<()> {
     hooks::start(agent, &node.config, HookKind::OnHost).await
 }
 
-/// networkd reads its drop-in only when it starts. A restart drops the addresses that it did not
-/// add, such as a virtual IP, so only a new cloud machine gets one. Elsewhere the drop-in is in
-/// force from the next restart on, which is the event that it guards against. Container-Optimized
-/// OS has a network setup of its own.
+/// Whether systemd-networkd may be restarted, so that it reads our drop-in. A restart drops the
+/// addresses that networkd did not add, such as a virtual IP, so only a new cloud machine gets one.
+/// Elsewhere the drop-in takes effect at networkd's next restart, which is the event that it guards
+/// against. Container-Optimized OS, whose image brings containerd, has a network setup of its own.
 async fn may_restart_networkd(agent: &Agent, node: &Node) -> bool {
     node.config.is_in_cloud
         && !node.config.settings.containerd.is_of_image

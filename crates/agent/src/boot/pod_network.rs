@@ -24,6 +24,8 @@ pub(super) async fn prepare(host: &dyn Host, node: &Node) -> Result<()> {
         .await
 }
 
+/// Writes this node's CNI config and, outside a cloud, sets its routes to the other nodes' pods.
+/// `routes` has every node, by name. With another pod network, this only turns on forwarding.
 pub(super) async fn apply(
     host: &dyn Host,
     node: &Node,
@@ -62,8 +64,8 @@ fn gateways(this_node: &str, routes: &BTreeMap<String, Route>) -> BTreeMap<Ipv4N
         .collect()
 }
 
-/// Pods are routed, not bridged, so Services work without `br_netfilter`, which changes every
-/// bridge of a kernel.
+/// Builds the CNI config for this node's pod range. Pods are routed, not bridged, so Services work
+/// without `br_netfilter`, which changes every bridge of a kernel.
 fn cni_config(pods: Ipv4Net, mtu: u64) -> File {
     let ipam = json!({
         "type": "host-local",

@@ -18,8 +18,9 @@ use crate::services::{Node, Service};
 /// How long the Node must be missing before the agent registers it again.
 const REGISTER_DELAY: Duration = Duration::from_secs(1);
 
-/// Finishes the boot, and looks after the node. `register` has a control plane create the Node
-/// again.
+/// Finishes the boot, and then keeps the node's routes, images and Node object current. `view` is
+/// what the node knows of the rest of the cluster, and `register` has a control plane create the
+/// Node again.
 pub(crate) async fn run_node(
     agent: &Agent,
     node: &Node,
@@ -126,9 +127,10 @@ async fn keep_registered(
     pending().await
 }
 
-/// While the only API server is away, kube-proxy backs off for up to a minute. It would miss that
-/// the pods of the next drain are leaving, and go on sending requests to them. Its rules stay in
-/// force while it restarts.
+/// Restarts kube-proxy when a cluster's only API server comes back, which the view shows by having
+/// routes again. During the outage kube-proxy backs off for up to a minute. It would miss that the
+/// pods of the next drain are leaving, and go on sending requests to them. Its rules stay in force
+/// while it restarts.
 async fn restart_proxy_after_outages(agent: &Agent, mut view: Receiver<View>) -> ! {
     let is_outage = |view: &View| view.routes.is_none() && view.control_planes.len() == 1;
     while view.wait_for(is_outage).await.is_ok()

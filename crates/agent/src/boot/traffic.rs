@@ -22,6 +22,8 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 /// of that.
 const WARM_UP: Duration = Duration::from_secs(5);
 
+/// Sends requests to each probe (a Service's port) that the view lists, and counts the results in
+/// the node's report.
 pub(crate) async fn keep_probing(agent: &Agent, mut view: Receiver<View>) -> ! {
     let status = &agent.status;
     let network = agent.host.network();

@@ -28,8 +28,9 @@ pub(crate) async fn on_change(mut views: Receiver<View>, act: impl AsyncFn(&View
     }
 }
 
-/// Returns once the node's certificates must be renewed. A shorter lifetime makes all of them due
-/// at once, so each control plane waits for the members before its own.
+/// Returns once the node's certificates must be renewed. `member` is a control plane's etcd member,
+/// and `None` on a worker. Shortening the lifetime in the manifest makes all certificates due at
+/// once, so each control plane waits longer than those whose members sort before its own.
 pub(crate) async fn until_renewal_is_due(
     files: &Files,
     view: &Receiver<View>,

@@ -28,7 +28,8 @@ pub(super) async fn upload(agent: &Agent, dumps: &Prefix, id: &Revision) -> Resu
         .await?)
 }
 
-/// The archive is built in memory, because a full disk may be what is wrong.
+/// Returns the node's part of the dump, as a gzipped tar archive. The archive is built in memory,
+/// because a full disk may be what is wrong.
 async fn collect(agent: &Agent) -> Result<Vec<u8>> {
     let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
     let mut add = |name: &str, text: String| {

@@ -1,4 +1,6 @@
-//! Following the requests for restarts, dumps and `windlass exec`.
+//! Following the requests for restarts, dumps and `windlass exec`. The operator's commands write
+//! them to the discovery prefix, the part of the state that nodes may read. A worker hears of them
+//! from the join service while that answers.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -17,7 +19,7 @@ use crate::core::{Agent, BackgroundTask, restarts};
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_EXEC_SESSIONS: usize = 16;
 
-/// Returns when the agent must restart.
+/// Carries out the requests for this node. Returns when the agent must exit to restart services.
 pub(crate) async fn serve(agent: &Agent) -> Result<()> {
     let (execs, requested) = mpsc::unbounded();
     let sessions =

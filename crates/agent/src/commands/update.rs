@@ -1,5 +1,5 @@
-//! Reports the agent's version and, in a cloud, updates the agent to the published binary without
-//! restarting any service.
+//! Reports the agent's version and, in a cloud, updates the agent without restarting any service.
+//! The new binary is the published one, which a command has uploaded and named in the state.
 //!
 //! The control planes update first, one by one. A control plane announces the published agent to
 //! workers only once it runs that itself, so a broken binary gets no further. Outside a cloud, the
@@ -70,8 +70,8 @@ pub(crate) async fn follow(agent: &Agent) -> Result<()> {
     }
 }
 
-/// The binary at `target` is replaced in one step, and only by one that is intact and runs on this
-/// machine.
+/// Downloads `build` and puts it at `target`. The binary there is replaced in one step, and only by
+/// one that is intact and runs on this machine.
 async fn install(
     host: &dyn Host,
     discovery: &Prefix,

@@ -1,5 +1,6 @@
 //! A cloud's control planes move to a new agent one after another, each once the one before it runs
-//! that agent.
+//! that agent. The published agents are the binaries, one for each architecture, that a command has
+//! named in the state. The order is that of the etcd members' names.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,7 +18,8 @@ use crate::core::{Agent, AgentBuilds};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
-/// Asks for the published agent when this member is next, and records when that agent runs.
+/// Sets `wanted_builds`, which makes the agent update itself, when this member is next. Records in
+/// the state when this member runs the published agent.
 pub(super) async fn follow(
     agent: &Agent,
     checkpoints: &CheckpointSync<'_>,
@@ -66,6 +68,7 @@ async fn record_running(state: &Prefix, view: &View, member: &str) -> Result<()>
     Ok(state.update(&updated_agents_key(), record).await?)
 }
 
+/// Whether `member` is the first by name, or the member before it runs the published agents.
 async fn is_next(state: &Prefix, view: &View, member: &str) -> Result<bool> {
     let Some(previous) = view
         .control_planes

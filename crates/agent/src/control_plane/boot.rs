@@ -1,4 +1,5 @@
 //! Boots a control plane, and runs all of its background tasks beside the stages of that boot.
+//! The agent's `run.rs` calls this once, after the stage `network`.
 
 use std::future::pending;
 
@@ -136,6 +137,7 @@ pub(crate) async fn run(
 struct Stages<'a> {
     plane: ControlPlane<'a>,
     published: &'a PublishedConfig,
+    /// The hash of the keyring that this boot runs with, for the report.
     keys: Revision,
     http: Box<dyn HttpClient>,
     registrar: &'a Registrar,
@@ -158,7 +160,8 @@ impl Stages<'_> {
             .run_stage(Stage::Etcd, async || self.start_etcd_and_api_server().await)
             .await;
 
-        // Everything else waits for the API server, so nothing competes with its start.
+        // Everything else waits for the API server, so nothing competes with its start. The view
+        // gets its routes once the API server has listed the Nodes.
         status.enter(Stage::ApiServer);
         let answers = async || {
             if self.view.borrow().routes.is_some() {
@@ -215,8 +218,9 @@ impl Stages<'_> {
             .await
     }
 
-    /// If the controllers started before their RBAC roles exist, they would spend longer backing
-    /// off than the API server takes to be ready.
+    /// Starts the controller manager and the scheduler, once the API server is ready. If the
+    /// controllers started before their RBAC roles exist, they would spend longer backing off than
+    /// the API server takes to be ready.
     async fn start_controllers(&self) -> Result<()> {
         let agent = self.plane.agent;
         let is_ready = async || {
@@ -231,8 +235,8 @@ impl Stages<'_> {
     }
 }
 
-/// Corrects the published address. A state that was restored from a copy may have the address of
-/// this member's earlier machine.
+/// Corrects this control plane's entry in the list of addresses that nodes read from the state. A
+/// state that was restored from a copy may have the address of this member's earlier machine.
 async fn keep_address_published(plane: ControlPlane<'_>, view: Receiver<View>) -> ! {
     let ControlPlane { agent, member, .. } = plane;
     let address = plane.node.facts.address;

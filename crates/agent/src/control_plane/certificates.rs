@@ -112,7 +112,8 @@ fn has_webhook(node: &Node) -> bool {
         == Some(TOKEN_WEBHOOK_CONFIG)
 }
 
-/// The keys that this boot of the machine runs with.
+/// Returns the keys that this boot of the machine runs with. The first call saves them below
+/// `/run`, so that a restart of the agent does not pick up newer keys in the middle of a rotation.
 pub(super) async fn keys_in_use(files: &Files, synced: &SyncedKeys) -> Result<Keyring> {
     if !files.exists(restarts::KEYS_IN_USE) {
         files.write_document(restarts::KEYS_IN_USE, &synced.keyring().await?)?;
@@ -120,7 +121,8 @@ pub(super) async fn keys_in_use(files: &Files, synced: &SyncedKeys) -> Result<Ke
     files.read_document(restarts::KEYS_IN_USE)
 }
 
-/// Writes the keys and certificates, unless the existing ones are still valid.
+/// Writes the keys and certificates, unless the existing ones are still valid. `encryption` is the
+/// operator's own EncryptionConfiguration, if there is one.
 pub(super) fn ensure(
     files: &Files,
     node: &Node,
@@ -129,7 +131,8 @@ pub(super) fn ensure(
     encryption: Option<&Secret>,
     maintenance: &MaintenanceSettings,
 ) -> Result<()> {
-    // The stamp is in /run, so that every boot starts over and nothing here has to survive a crash.
+    // The stamp file holds a hash of what the certificates were issued for. It is in /run, so that
+    // every boot starts over and nothing here has to survive a crash.
     let inputs = Revision::of(&(
         node.facts.address,
         &node.config.additional_sans,

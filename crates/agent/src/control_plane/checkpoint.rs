@@ -24,14 +24,15 @@ pub(super) struct CheckpointSync<'a> {
     /// Where commands put the keys and the checkpoint.
     pub keys: &'a Prefix,
     pub files: &'a Files,
-    /// This machine's copy.
+    /// The path of this machine's copy of the checkpoint.
     pub file: PathBuf,
 }
 
 impl CheckpointSync<'_> {
-    /// A control plane must not boot from an older state: its keys may not read what etcd holds,
-    /// and its Kubernetes may be older than the data. A new machine has no copy, and relies on the
-    /// one that the others have returned.
+    /// Fails if the state in the bucket is older than a checkpoint that a control plane has. A
+    /// control plane must not boot from such a state: its keys may not read what etcd holds, and
+    /// its Kubernetes may be older than the data. A new machine has no checkpoint yet, and relies
+    /// on the one that the other control planes have returned to the bucket.
     pub async fn require_current_state(&self) -> Result<()> {
         self.synchronize().await?;
         let stamp = self.keys.read(&checkpoint::stamp()).await?;
@@ -50,8 +51,8 @@ impl CheckpointSync<'_> {
         }
     }
 
-    /// Takes a newer checkpoint from the store, or gives the store this machine's if that is the
-    /// newer one.
+    /// Takes a newer checkpoint from the store. If this machine's is the newer one, returns it to
+    /// the store, and fails.
     async fn synchronize(&self) -> Result<()> {
         let stamp = self.keys.read(&checkpoint::stamp()).await?;
         let local = self.files.read_document::<Checkpoint>(&self.file).ok();
@@ -75,8 +76,8 @@ impl CheckpointSync<'_> {
             }
             local if local.as_ref().and_then(Checkpoint::stamp) != stamp.as_ref() => {
                 let newer = self.keys.require(&checkpoint::key()).await?;
-                // A command writes the checkpoint before its stamp. One that is taken early would
-                // look like a rollback.
+                // A command writes the checkpoint before its stamp. If this machine took the
+                // checkpoint in between, the old stamp would look like a restored bucket.
                 if newer.stamp() == stamp.as_ref() {
                     self.files.write_document(&self.file, &newer)?;
                 }

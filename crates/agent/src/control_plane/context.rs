@@ -13,6 +13,7 @@ pub(crate) struct Storage {
     pub backups: Prefix,
 }
 
+/// One control plane machine: its agent, its stores, its config and its etcd member.
 #[derive(Clone, Copy)]
 pub(crate) struct ControlPlane<'a> {
     pub agent: &'a Agent,

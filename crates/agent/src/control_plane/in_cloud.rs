@@ -28,13 +28,16 @@ pub(super) async fn enter_load_balancer(host: &dyn Host) -> Result<()> {
         .await
 }
 
-/// Only the health port closes, so requests are still served until the load balancer has noticed.
+/// Makes the load balancer's health check fail. Only the health port closes, so requests are still
+/// served until the load balancer has noticed.
 pub(super) async fn leave_load_balancer(host: &dyn Host) -> Result<()> {
     host.routing()
         .redirect_ports(&[PUBLIC_PORT], API_PORT)
         .await
 }
 
+/// While the API server answers, keeps the API's DNS record current, publishes the OIDC documents,
+/// and removes what terminated machines have left in the state.
 pub(super) async fn run(
     plane: ControlPlane<'_>,
     cloud: &dyn CloudMachine,
@@ -85,8 +88,9 @@ async fn publish_issuer(
     Ok(())
 }
 
-/// Removes the records and reports of machines that the cloud has terminated. A record that a
-/// rolling update has marked is left for that update to remove.
+/// Removes the node records and reports of machines that the cloud has terminated. A record with a
+/// mark, which says that a rolling update is at work on the node, is left for that update to
+/// remove.
 async fn remove_terminated_machines(
     plane: ControlPlane<'_>,
     cloud: &dyn CloudMachine,

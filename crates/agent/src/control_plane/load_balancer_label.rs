@@ -1,7 +1,8 @@
 //! Keeps a control plane out of the load balancers of Services, for as long as there are workers to
 //! take the traffic.
 //!
-//! The label is not in the node's config, so that running control planes get it without a roll.
+//! That takes the label [`EXCLUDED`] on the control plane's Node. The label is not in the node's
+//! config, so that running control planes get it without a rolling update.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -47,7 +48,8 @@ fn should_be_excluded(labels: &BTreeMap<String, String>, workers: Workers) -> bo
     }
 }
 
-/// A failure is only logged: the cluster works without the label, so it must not hold up a roll.
+/// Keeps setting or removing the label as workers come and go. A failure is only logged: the
+/// cluster works without the label, so it must not hold up a roll.
 pub(super) async fn keep_current(
     client: &kube::Client,
     node: &services::Node,
@@ -66,7 +68,8 @@ pub(super) async fn keep_current(
     }
 }
 
-/// Sets or removes the label once, and returns what it found of the workers.
+/// Sets or removes the label once, and returns what it found of the workers. Returns `None` after a
+/// failure, or if the manifest sets the label itself.
 async fn update(client: &kube::Client, node: &services::Node) -> Option<Workers> {
     if node.config.node_labels.contains_key(EXCLUDED) {
         return None;

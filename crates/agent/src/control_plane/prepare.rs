@@ -29,6 +29,7 @@ pub(super) struct Preparation<'a> {
 
 pub(super) struct Prepared {
     pub node: Node,
+    /// The config as it was stored, from which its revision (its hash) is computed.
     pub published: PublishedConfig,
     pub keys: Keyring,
     pub join_listener: TcpListener,
@@ -38,7 +39,7 @@ impl Preparation<'_> {
     /// Takes the place of the member's earlier machine in a cloud.
     ///
     /// The config is read only once the first disk is attached. By then the earlier machine is
-    /// terminated, and a rolling update has pinned the member to its new revision.
+    /// terminated, and a rolling update has recorded which config the member's new machine gets.
     pub async fn take_over_disks(&self, cloud: &dyn CloudMachine) -> Result<()> {
         let Self { agent, member, .. } = *self;
         disks::mount(agent, cloud, member, etcd::MAIN.name).await?;
@@ -75,7 +76,8 @@ impl Preparation<'_> {
             Some(version) => Some(storage.keys.secret(version).await?),
             None => None,
         };
-        // An assignment brings its own logins.
+        // An SSH host gets its registry logins with its assignment, the config that a command gave
+        // it.
         if agent.assignment.get().is_none() {
             let logins = storage.keys.registry_logins(&published.summary()?).await?;
             credentials::write_registry_logins(files, logins.as_ref())?;
@@ -112,8 +114,9 @@ impl Preparation<'_> {
         })
     }
 
-    /// Reads the config of the revision that the member is pinned to. So a control plane that has
-    /// crashed comes back as it was, whatever was published since.
+    /// Reads the config that the member is pinned to: the state names one for each member, and only
+    /// a rolling update changes that. So a control plane that has crashed comes back as it was,
+    /// whatever was applied since. An SSH host uses the config that a command gave it instead.
     async fn read_config(&self) -> Result<(Node, PublishedConfig)> {
         let state = &self.storage.state;
         let member = self.member;
@@ -146,6 +149,7 @@ impl Preparation<'_> {
     }
 }
 
+/// Writes the member's address into the list from which nodes learn where the control planes are.
 pub(super) async fn publish_address(
     discovery: &Prefix,
     member: &Member,

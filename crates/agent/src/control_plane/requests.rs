@@ -1,5 +1,6 @@
 //! Carries out a command's [`AgentRequest`]s: reports the health of the etcd members, steps down
-//! before the machine is terminated, and runs single tasks such as a backup.
+//! before the machine is terminated, and runs single tasks such as a backup. The command writes
+//! each request to the state, and the answer goes into this node's report.
 
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
@@ -79,7 +80,8 @@ impl<'a> RequestHandler<'a> {
             .await
     }
 
-    /// The request that is there when the agent starts was meant for an earlier machine.
+    /// Returns the id of the request to ignore. The request that is there when the agent starts was
+    /// meant for an earlier machine.
     async fn id_of_old_request(&self) -> Option<Revision> {
         let mut backoff = Backoff::unlimited();
         loop {
@@ -120,6 +122,7 @@ impl<'a> RequestHandler<'a> {
         }
     }
 
+    /// Reports a lost etcd disk if the file that the agent wrote on it has disappeared.
     fn check_disk(&self) {
         let ControlPlane { agent, member, .. } = self.plane;
         let has_disk = agent.files().exists(etcd::MAIN.stamp_file(member));
@@ -228,6 +231,7 @@ impl<'a> RequestHandler<'a> {
             .with_context(|| {
                 format!("this control plane runs no member of the etcd cluster {cluster_name}")
             })?;
+        // The pins give each control plane's config by etcd member, so their keys list the members.
         let pins = documents::require_active_revisions(&self.plane.storage.state)
             .await?
             .pins;

@@ -15,7 +15,8 @@ use crate::services::Service;
 
 const CONTROLLERS: [Service; 2] = [Service::ControllerManager, Service::Scheduler];
 
-/// A failure of any part is only logged. It happens on a broken control plane, and costs an
+/// Leaves the load balancer, passes on the leaderships, and stops the controllers and the API
+/// server. A failure of any part is only logged. It happens on a broken control plane, and costs an
 /// election and no data.
 pub(super) async fn leave_service(
     plane: ControlPlane<'_>,
@@ -75,6 +76,7 @@ async fn release_lease(host_name: &str, controller: Service, api: &kube::Client)
     Ok(())
 }
 
+/// Undoes [`leave_service`], once the request to step down is withdrawn or has lapsed.
 pub(super) async fn return_to_service(plane: ControlPlane<'_>) {
     let host = plane.host();
     let status = &plane.agent.status;

@@ -1,4 +1,6 @@
-//! Keeps the [`View`] current, from the store and from this control plane's API server.
+//! Keeps the [`View`] current, from the store and from this control plane's API server. The view is
+//! what every node must know of the rest of the cluster. The join service passes it on to the
+//! workers.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -37,7 +39,7 @@ fn change(view: &Sender<View>, change: impl FnOnce(&mut View)) {
 /// Reads the store's part of the view, and maps the etcd members' names to their addresses.
 pub(super) async fn read_store(agent: &Agent, state: &Prefix, view: &Sender<View>) -> Result<()> {
     let store = &agent.discovery;
-    // If the state is gone, etcd's members must still find each other.
+    // If the state is gone, keep the last addresses, so that etcd's members still find each other.
     let Some(control_planes) = store.read(&discovery::control_planes()).await? else {
         return Ok(());
     };
@@ -114,7 +116,8 @@ async fn watch_until_api_is_down(
     while let Some(Ok(event)) = events.next().await {
         match event {
             Event::Init => {
-                // A watch that starts over may have missed that a range was taken.
+                // A watch that starts over may have missed that another Node took a deleted Node's
+                // pod range.
                 deleted.forget_ranges(|_| true);
                 routes.clear();
                 continue;

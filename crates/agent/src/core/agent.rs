@@ -18,17 +18,22 @@ use super::status::Status;
 use crate::host::{Files, Host, UnitAction};
 use crate::services::Service;
 
+/// The agent's binary for each architecture.
 pub(crate) type AgentBuilds = BTreeMap<Architecture, AgentBuild>;
 
 pub(crate) struct Agent {
     pub host: Rc<dyn Host>,
+    /// The boot document, in which the provider says who this machine is and where its stores are.
     pub boot: Boot,
+    /// The part of the cluster's state that every node may read.
     pub discovery: Prefix,
+    /// Where this node writes its report.
     pub reports: Prefix,
     pub access: Access,
     pub cloud: Option<Arc<dyn CloudMachine>>,
     pub status: Status,
-    /// On a host that is updated in place, this is set before the boot begins.
+    /// The config that a command has given an SSH host. It is set before the boot begins, and stays
+    /// empty on every other kind of machine.
     pub assignment: OnceCell<Assignment>,
     /// This is set once the node has its config.
     pub config: OnceCell<NodeConfig>,
@@ -37,6 +42,8 @@ pub(crate) struct Agent {
     pub relayed_requests: watch::Sender<Option<Requests>>,
     /// The checksum of this agent's binary, once it is known.
     pub running_build: watch::Sender<Option<String>>,
+    /// The binaries that this agent should update itself to. It is empty while no update is
+    /// allowed.
     pub wanted_builds: watch::Sender<AgentBuilds>,
 }
 

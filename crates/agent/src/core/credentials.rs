@@ -1,4 +1,5 @@
-//! The credentials that every node has, and the files that hold them.
+//! The credentials that every node has, and the files that hold them. A credential is a private key
+//! with its certificate. The constants here are their names, which also name their files.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -67,7 +68,8 @@ pub(crate) fn certificate_info(files: &Files, name: &str) -> Result<CertificateI
     )?)
 }
 
-/// A certificate is also renewed if the manifest has shortened the `lifetime` since it was issued.
+/// Whether a certificate is due for renewal, or lasts more than twice the manifest's `lifetime` in
+/// seconds, which must have been shortened since it was issued.
 pub(crate) fn needs_renewal(certificate: &CertificateInfo, lifetime: Option<u32>) -> bool {
     let is_too_long = lifetime
         .is_some_and(|seconds| certificate.validity.lifetime().as_secs() > 2 * i64::from(seconds));
@@ -91,7 +93,8 @@ pub(crate) fn write_certificate(files: &Files, name: &str, pem: &str) -> Result<
     files.write(paths::certificate(name), pem.as_bytes(), 0o644)
 }
 
-/// The key may be lost in a crash, so it must be one that the node can generate or read again.
+/// Writes a key, and returns whether the file has changed. The key may be lost in a crash, so it
+/// must be one that the node can generate or read again.
 pub(crate) fn write_key(files: &Files, name: &str, key: &PrivateKey) -> Result<bool> {
     files.write(paths::key(name), key.expose().as_bytes(), 0o600)
 }

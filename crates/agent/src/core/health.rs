@@ -22,6 +22,8 @@ pub(crate) const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 /// A service that is merely starting has nothing to say in its log yet.
 const STARTUP_GRACE: Duration = Duration::from_secs(10);
 
+/// Builds the HTTP client for health checks.
+///
 /// On a control plane the client has the agent's credential, because the manifest may forbid
 /// anonymous requests.
 pub(crate) fn client(host: &dyn Host) -> Result<Box<dyn HttpClient>> {
@@ -57,7 +59,7 @@ pub(crate) async fn probe(client: &dyn HttpClient, service: Service) -> Result<(
 /// What is remembered of a service between two rounds of checks.
 #[derive(Clone, Copy)]
 pub(super) struct History {
-    /// systemd's count when the service was last healthy, or first seen.
+    /// systemd's count of restarts when the service was last healthy, or first seen.
     restarts: u32,
     healthy_at: Instant,
 }

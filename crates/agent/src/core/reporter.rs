@@ -73,8 +73,8 @@ async fn upload(agent: &Agent, report: &Report) -> Result<()> {
         .await?)
 }
 
-/// A round of checks can take seconds, and a roll waits for each answer. So an answer is added to
-/// the last report at once.
+/// Adds each answer to a command's request to the last report at once. A round of checks can take
+/// seconds, and a rolling update waits for each answer.
 async fn pass_on_answers(agent: &Agent, newest: &watch::Sender<Report>) -> ! {
     loop {
         agent.status.answered.notified().await;
@@ -114,8 +114,8 @@ async fn keep_checking(agent: &Agent, newest: &watch::Sender<Report>) -> ! {
             }
         };
         let (mut services, dns) = tokio::join!(services, dns);
-        // Hooks don't count: a node whose hook has failed still runs pods, and must not pass for
-        // one that never did.
+        // Hooks don't count toward `was_healthy`: a node whose hook has failed still runs pods, and
+        // must not pass for a node that never ran any.
         let is_healthy = is_running && services.iter().all(|service| service.problem.is_none());
         services.extend(health::check_hooks(host, &status.hooks()).await);
 

@@ -34,7 +34,8 @@ pub(crate) fn schedule(
     files.write_document(PENDING, &scheduled)
 }
 
-/// Units that are not running are left to the boot, which starts each when it is safe to.
+/// Restarts the scheduled units. Units that are not running are left to the boot, which starts each
+/// when it is safe to.
 pub(crate) async fn carry_out(host: &dyn Host) -> Result<()> {
     let units = pending(host.files());
     if units.is_empty() {
@@ -47,10 +48,12 @@ pub(crate) async fn carry_out(host: &dyn Host) -> Result<()> {
     Ok(host.files().remove(PENDING)?)
 }
 
+/// Returns the id of the last restart request that the agent has accepted.
 pub(crate) fn last_request(files: &Files) -> Option<Revision> {
     files.read_document(paths::data("restarted.json")).ok()
 }
 
+/// Schedules a request's restarts, and records its id. The caller must then end the agent.
 pub(crate) fn accept(files: &Files, request: &Restart) -> Result<()> {
     schedule(files, &request.units)?;
     if request.takes_keys {

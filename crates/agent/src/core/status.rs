@@ -34,6 +34,7 @@ pub(crate) enum BackgroundTask {
     /// Checking the member of the etcd cluster of this name.
     Etcd(&'static str),
     Forwarder,
+    /// Publishing the OIDC documents of the service account issuer.
     Issuer,
     JoinService,
     LoadBalancer,
@@ -81,8 +82,9 @@ pub(crate) struct Status {
     pub changed: Notify,
     /// Tells the reporter to write the report's answer, without a round of checks.
     pub answered: Notify,
-    /// This is held while the member joins etcd, and while it has stepped down. So a member that
-    /// has stepped down never becomes a voter.
+    /// This is held while the etcd member joins its cluster, and while the control plane has
+    /// stepped down (left service) for a rolling update. So a member that has stepped down never
+    /// becomes a voter.
     pub membership: Mutex<()>,
 }
 
@@ -99,7 +101,8 @@ impl Status {
         change(&mut self.report.borrow_mut());
     }
 
-    /// Changes something that the operator's command may be waiting for.
+    /// Does what [`Self::edit`] does, and has the report written without delay, because the
+    /// operator's command may be waiting for the change.
     pub fn announce(&self, change: impl FnOnce(&mut Report)) {
         self.edit(change);
         self.changed.notify_one();

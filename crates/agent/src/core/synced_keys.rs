@@ -37,7 +37,8 @@ impl SyncedKeys {
             .await
     }
 
-    /// The logins are also absent if the secret was deleted since the config was made.
+    /// Returns the registry logins that a config names. Returns `None` if it names none, or if that
+    /// secret was deleted since the config was created.
     pub async fn registry_logins(&self, config: &ConfigSummary) -> Result<Option<Secret>> {
         let Some(version) = config.secrets.get(&SecretName::DockerConfig.to_string()) else {
             return Ok(None);

@@ -58,7 +58,7 @@ impl Files {
             .with_context(|| format!("can't write {}", path.display()))
     }
 
-    /// Returns whether the file has changed.
+    /// Writes a unit or a config file with mode 0644, and returns whether the file has changed.
     pub fn write_generated(&self, file: &File) -> Result<bool> {
         self.write(&file.path, file.text.as_bytes(), 0o644)
     }

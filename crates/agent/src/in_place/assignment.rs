@@ -1,4 +1,5 @@
-//! What must happen before and after a host's files are changed from one config to the next.
+//! What must happen before and after a host's files are changed from one config to the next. The
+//! host is an SSH host, and an assignment is a config that a command has given it.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -17,6 +18,8 @@ const APPLIED: &str = "/var/lib/windlass/applied.json";
 /// kubelet does not start with these files if its policies have changed.
 const KUBELET_STATE: [&str; 2] = ["cpu_manager_state", "memory_manager_state"];
 
+/// Returns the config whose files were written last, unless there is none or it is from this same
+/// assignment.
 fn earlier_config(files: &Files, assignment: &Assignment) -> Option<NodeConfig> {
     let applied: Assignment = files.read_document(APPLIED).ok()?;
     (applied.id != assignment.id).then_some(applied.config)

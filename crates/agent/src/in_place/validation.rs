@@ -1,5 +1,6 @@
 //! Validates a new config on an SSH host. If the node does not become healthy with it, the agent
-//! rolls back to the last config with which the node was healthy.
+//! rolls back to the last config with which the node was healthy. Each config arrives as an
+//! assignment: a file that a command writes over SSH, with the config and a random id.
 
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use crate::core::{Agent, credentials};
 use crate::paths;
 use crate::services::Service;
 
+/// This file records why the newest assignment has failed, so that the next start rolls back.
 const FAILURE_FILE: &str = "/var/lib/windlass/setback.json";
 /// This file names the assignment that must not be rolled back to, because a newer etcd has run on
 /// its data.
@@ -131,6 +133,8 @@ impl<'a> Validation<'a> {
         std::future::pending().await
     }
 
+    /// Whether another release of etcd has run since the last healthy config, which rules out a
+    /// rollback.
     fn has_newer_data(&self) -> bool {
         let newer = self.agent.files().read_document::<Revision>(NEWER_ETCD);
         newer.is_ok_and(|id| {
@@ -161,6 +165,7 @@ impl<'a> Validation<'a> {
         }
     }
 
+    /// Succeeds if the boot is over, the services are healthy, and the Node is Ready.
     async fn check(&self, report: &Report) -> Result<()> {
         let waiting = report
             .waiting
@@ -202,7 +207,8 @@ impl<'a> Validation<'a> {
             "Node {name} is not Ready: {}",
             ready.message.clone().unwrap_or_default()
         );
-        // The Node still says Ready for a kubelet that has restarted and can't reach it.
+        // The Node still says Ready if its kubelet has restarted and can't reach the API. So a
+        // restarted kubelet must also have renewed its Lease.
         if self.last_healthy.as_ref().is_some_and(|last_healthy| {
             self.assignment
                 .update_from(&last_healthy.config)

@@ -22,7 +22,8 @@ pub(super) fn read(store: &Prefix, request: BackupPartRequest) -> Result<String>
     Ok(BASE64_STANDARD.encode(part))
 }
 
-/// An id becomes part of a path, so one from another machine must be checked.
+/// Whether the text has only the characters of a backup's id. An id becomes part of a path, so one
+/// from another machine must be checked.
 pub(crate) fn is_backup_id(text: &str) -> bool {
     text.chars()
         .all(|character| character.is_ascii_alphanumeric() || character == '-')

@@ -18,10 +18,12 @@ use crate::host::Network;
 
 pub(crate) struct Client<'a> {
     network: &'a dyn Network,
+    /// The part of the state that nodes may read, which lists the control planes' addresses.
     discovery: Prefix,
     ca_bundle: String,
     credential: Option<Credential>,
-    /// The control planes that the store has listed last. The one that has answered last is first.
+    /// The control planes from the last read of the store, starting with the one that answered
+    /// last.
     servers: RefCell<Vec<Server>>,
 }
 

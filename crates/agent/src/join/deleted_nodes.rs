@@ -12,10 +12,11 @@ const KEPT_FOR: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
 pub(super) struct DeletedNode {
-    /// With another range, the pods would lose their addresses. It is absent once another Node has
-    /// taken it.
+    /// The Node's pod CIDR. With another range, its pods would lose their addresses. This is absent
+    /// once another Node has taken the range.
     pub pod_range: Option<Ipv4Net>,
-    /// A kubelet that starts kills each running pod whose node selector no longer matches.
+    /// The Node's labels. A kubelet that starts kills each running pod whose node selector no
+    /// longer matches.
     pub labels: BTreeMap<String, String>,
     deleted_at: Instant,
 }

@@ -38,8 +38,11 @@ pub(crate) struct CertificateIssuer {
 pub(crate) struct JoinedNode {
     pub name: String,
     pub is_registered: bool,
+    /// The hash of the config that the node got when it joined.
     granted: Revision,
+    /// The only address that its certificates may contain. Only an SSH host has one.
     address: Option<Ipv4Addr>,
+    /// The node's public keys, by credential name.
     keys: BTreeMap<String, String>,
 }
 
@@ -48,8 +51,8 @@ fn refused(reason: &str) -> Refused {
 }
 
 impl CertificateIssuer {
-    /// `address` is where the request came from. Of the request, only the public keys reach the
-    /// certificates.
+    /// Lets a new worker join, and returns its certificates and its config. `address` is where the
+    /// request came from. Of the request, only the public keys reach the certificates.
     pub async fn join(
         &self,
         request: &JoinRequest,
@@ -85,8 +88,9 @@ impl CertificateIssuer {
                 ensure!(token.has_signed(&claim.message(), signature), invalid());
                 ensure!(now <= *until, refused("the join token has expired"));
             }
-            // The first answer may have been lost. A second is of no use to anyone without the
-            // private keys, and only the first caller can repeat the signature.
+            // The same request may come again, because the first answer was lost. A second answer
+            // is of no use to anyone without the private keys, and only the first caller can repeat
+            // the signature.
             join_state if *join_state == joined => {}
             _ => return Err(invalid().into()),
         }
@@ -105,7 +109,8 @@ impl CertificateIssuer {
         Ok(grant)
     }
 
-    /// A machine joins once. After that, any pod on it could get the same proof from the cloud.
+    /// Lets a machine join with its cloud's proof of identity. It may do so with only one set of
+    /// keys, because any pod on it could later get the same proof from the cloud.
     async fn join_through_cloud(
         &self,
         cloud: &dyn CloudMachine,
@@ -130,6 +135,8 @@ impl CertificateIssuer {
             .map(|found| (found.value, found.version))
             .unzip();
         let mut record = stored.unwrap_or(NodeRecord::new(&group, Role::Node, JoinState::Closed));
+        // `life` tells machines of one name apart. If it differs, the record is of an earlier
+        // machine, and this one may join afresh.
         if matches!(&record.join_state, JoinState::Joined { proof, .. } if proof.expose() != life) {
             record.join_state = JoinState::Closed;
             record.registered = false;
@@ -284,8 +291,9 @@ impl CertificateIssuer {
             .collect()
     }
 
-    /// Identifies a node by a certificate that TLS has verified. That of an instance which was
-    /// removed or replaced is still valid, so the key must also be the one in the node record.
+    /// Identifies a node by a certificate that TLS has verified. The certificate of an instance
+    /// that was removed or replaced is still valid, so its key must also be the one in the node
+    /// record.
     pub async fn authenticate(&self, certificate: Option<&CertificateInfo>) -> Result<JoinedNode> {
         let unknown = || {
             refused(
@@ -327,8 +335,9 @@ impl CertificateIssuer {
             .await
     }
 
-    /// Returns the config from which the node's Node object is created. A host that is updated in
-    /// place says which of its group's configs it `runs`.
+    /// Returns the config from which the node's Node object is created. That is the config that it
+    /// joined with, unless it is an SSH host, which sends the hash of its current config as `runs`.
+    /// That config is used only if it is stored, and is of the same group and role.
     pub async fn config_of(
         &self,
         node: &JoinedNode,

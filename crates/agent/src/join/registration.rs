@@ -11,7 +11,8 @@ use windlass_spec::Taint;
 
 use super::deleted_nodes::DeletedNodes;
 
-/// Says from which document an object was last written.
+/// The annotation that holds the hash of the node config, or of the addon's object, from which an
+/// object was last written.
 pub(crate) const REVISION_ANNOTATION: &str = "windlass/revision";
 /// On the Node of a host that is updated in place, this lists the labels and taints that are from
 /// its config.
@@ -31,7 +32,8 @@ pub(crate) fn is_made_by_kubelet(node: &Node) -> bool {
 
 impl Registrar {
     /// Creates the Node before its kubelet starts. So no pod ever sees the node without its taints,
-    /// and it can have labels that NodeRestriction forbids a kubelet to set.
+    /// and it can have labels that NodeRestriction forbids a kubelet to set. `is_new_machine` is
+    /// false if the machine has registered before, as after a reboot.
     pub async fn register(
         &self,
         name: &str,
@@ -113,7 +115,8 @@ fn patch_keeping_others(found: &Node, mut patch: Value) -> Value {
         .and_then(|text| serde_json::from_str(text).ok());
     let (labels, earlier): (Vec<String>, Vec<Taint>) = marks.unwrap_or_default();
     for label in labels {
-        // Naming a key that is absent makes it null.
+        // Indexing inserts null for a label that the new config lacks, and null deletes it in a
+        // merge patch.
         let _ = &mut patch["metadata"]["labels"][label];
     }
     let mut taints = patch["spec"]["taints"]

@@ -72,7 +72,8 @@ impl JoinService {
         self.issuer.authenticate(caller.certificate.as_ref()).await
     }
 
-    /// Only a caller that is a node learns that there is no such operation.
+    /// Returns the error for an unknown path. Only a caller that is a node learns that there is no
+    /// such operation.
     async fn refusal_of_unknown(&self, caller: &Caller, path: &str) -> anyhow::Error {
         match self.authenticate(caller).await {
             Ok(_) => Refused(format!("the join service has no operation {path}")).into(),
@@ -80,7 +81,8 @@ impl JoinService {
         }
     }
 
-    /// Backups hold every Secret, so for all but the other control planes they do not exist.
+    /// Returns this host's backups if the caller is another control plane. Backups hold every
+    /// Secret, so all other callers are told that the operation does not exist.
     async fn backups_for(&self, caller: &Caller, operation: Operation) -> Result<&Prefix> {
         let is_control_plane = caller
             .certificate
@@ -92,7 +94,8 @@ impl JoinService {
         }
     }
 
-    /// Fails while this control plane's API server is down, so that the node turns to another.
+    /// Returns the view of the cluster to send to a worker. Fails while this control plane's API
+    /// server is down, so that the worker turns to another.
     fn current_view(&self) -> Result<ViewResponse> {
         let mut view = self.view.borrow().clone();
         // Workers move to a new agent only after a control plane has shown that it works.
@@ -160,7 +163,7 @@ async fn register(
             .registrar
             .register(&node.name, &config, !node.is_registered)
             .await?;
-        // A host's copy of the state may be written only by commands.
+        // On SSH hosts, only commands may write to the copy of the state.
         if !config.summary()?.is_in_place {
             service.issuer.mark_registered(&node).await?;
         }
@@ -226,7 +229,8 @@ async fn parse<T: DeserializeOwned>(body: Body) -> Result<T> {
     Ok(serde_json::from_slice(&bytes).map_err(|_| malformed())?)
 }
 
-/// A client gives up after a refusal, and asks another control plane after any other error.
+/// Turns a refusal into HTTP 403, and any other error into 503. A client gives up after a refusal,
+/// and asks another control plane after any other error.
 fn respond<T: Serialize>(caller: &Caller, answer: Result<T>) -> Response {
     match answer {
         Ok(answer) => Json(answer).into_response(),

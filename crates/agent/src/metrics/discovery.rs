@@ -1,4 +1,5 @@
-//! Lets Prometheus find the services, although they are not pods.
+//! Lets Prometheus find etcd, the controller manager, the scheduler and kube-proxy, which run as
+//! systemd units and not as pods.
 //!
 //! Charts such as kube-prometheus-stack make Services in `kube-system` that select kubeadm's pods,
 //! and ServiceMonitors that select those Services by their labels. Here such a Service has no
@@ -32,7 +33,7 @@ const NAMESPACE: &str = "kube-system";
 const COMPANION_LABEL: &str = "windlass/metrics-of";
 const UPDATE_INTERVAL: Duration = Duration::from_secs(30);
 
-/// Each service with the label whose value is its name on kubeadm's pods, and its metrics port.
+/// Each component, the label whose value is its name on kubeadm's pods, and its metrics port.
 const TARGETS: [(Service, &str, u16); 4] = [
     (Service::Etcd, "component", ETCD_METRICS_PORT),
     (
@@ -50,8 +51,8 @@ struct Companion {
     endpoints: Value,
 }
 
-/// Every control plane does this, and all arrive at the same objects. A failure is only logged,
-/// since it must not hold up a roll.
+/// Keeps the companion Services and their endpoints current. Every control plane does this, and all
+/// arrive at the same objects. A failure is only logged, since it must not hold up a roll.
 pub(crate) async fn keep_current(
     client: &kube::Client,
     node: &Node,
@@ -77,8 +78,8 @@ async fn update(client: &kube::Client, node: &Node, view: &View) -> Result<()> {
         let Some(companion) = companion_of(original, node, view) else {
             continue;
         };
-        // The operator runs pods with that label, such as a metrics proxy, and they would be
-        // scraped twice.
+        // If the original Service has endpoints, the operator runs pods with that label, such as a
+        // metrics proxy. With a companion, the metrics would be scraped twice.
         let selected = call_if_found(endpoints.get(&original.name_any())).await?;
         if selected
             .and_then(|selected| selected.subsets)
@@ -109,6 +110,7 @@ fn is_companion(service: &KubeService) -> bool {
     service.labels().contains_key(COMPANION_LABEL) && service.name_any().starts_with("windlass-")
 }
 
+/// Builds the companion of a Service. Returns `None` unless the Service selects one of [`TARGETS`].
 fn companion_of(original: &KubeService, node: &Node, view: &View) -> Option<Companion> {
     let spec = original
         .spec

@@ -26,6 +26,7 @@ pub(super) fn loopback_endpoints(node: &Node) -> Vec<Endpoint> {
         port: KUBE_PROXY_METRICS_PORT,
         protocol: Protocol::Http,
     }];
+    // Only a control plane has an etcd member.
     if node.member.is_some() {
         endpoints.extend([
             Endpoint {

@@ -42,8 +42,8 @@ const OPEN_PATHS: [&str; 6] = [
     "/livez",
     "/readyz",
 ];
-/// This many are served on each port. More wait in the kernel, so that no pod can use up the
-/// agent's memory or file descriptors.
+/// The most connections at a time. This many are served on each port. More wait in the kernel, so
+/// that no pod can use up the agent's memory or file descriptors.
 const MAX_CONNECTIONS: usize = 64;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const BIND_RETRY_INTERVAL: Duration = Duration::from_secs(30);
@@ -90,8 +90,8 @@ fn is_in_cluster(config: &NodeConfig, node_addresses: &HashSet<Ipv4Addr>, peer: 
     network.pods.contains(&peer) || node_addresses.contains(&peer) || is_in_node_range || is_in_vpc
 }
 
-/// The port may belong to a proxy of the operator's. That is not a problem of the node, so it is
-/// only logged.
+/// Listens on the endpoint's port at `address`, and keeps trying while the port is taken. It may
+/// belong to a proxy of the operator's. That is not a problem of the node, so it is only logged.
 async fn bind(network: &dyn Network, address: Ipv4Addr, endpoint: Endpoint) -> TcpListener {
     let mut has_logged = false;
     loop {

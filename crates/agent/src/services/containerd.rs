@@ -67,7 +67,8 @@ fn toml(value: &Value) -> String {
     toml::to_string(value).expect("mappings of text, numbers and booleans are all TOML")
 }
 
-/// Version 2 is the one format that containerd 1.7 and 2.x both read.
+/// Builds containerd's config, in version 2 unless the manifest needs version 3. Version 2 is the
+/// one format that containerd 1.7 and 2.x both read.
 fn config(node: &Node, containerd: &Containerd) -> Value {
     let options =
         json!({ "SystemdCgroup": node.config.settings.cgroup_driver == CgroupDriver::Systemd });
@@ -82,7 +83,8 @@ fn config(node: &Node, containerd: &Containerd) -> Value {
         .sandbox_image
         .clone()
         .unwrap_or_else(|| windlass_addons::image_name("catatonit"));
-    // containerd refuses that path beside the older way to name mirrors, which an addition may use.
+    // containerd refuses `config_path` beside the older way to name mirrors, which the manifest's
+    // `configAdditions` may use.
     let has_old_mirrors = containerd
         .config_additions
         .keys()

@@ -95,6 +95,7 @@ fn api_server(node: &Node, audit_policy: &str) -> File {
     )
 }
 
+/// Builds the unit and the kubeconfig of the controller manager or the scheduler.
 fn component(node: &Node, service: Service, extra_flags: &[(&str, &str)]) -> [File; 2] {
     let kubeconfig = kubeconfig(service.name());
     let serving = format!("{}-server", service.name());
@@ -116,7 +117,8 @@ fn component(node: &Node, service: Service, extra_flags: &[(&str, &str)]) -> [Fi
     ]
 }
 
-/// The first rule that matches counts, so the one for bodies that hold credentials comes first.
+/// The default audit policy. The first rule that matches counts, so the rule that keeps credentials
+/// out of the log comes first.
 fn audit_policy() -> Value {
     json!({
         "apiVersion": "audit.k8s.io/v1",

@@ -10,8 +10,8 @@ use crate::paths;
 pub(crate) const HOSTS_MARK: &str = "# windlass";
 const DOMAIN: &str = ".etcd.windlass.internal";
 
-/// One of a cluster's etcd clusters. A control plane has a member of the same name in each, on the
-/// same disk.
+/// One of the two etcd clusters, `main` and `events`. A control plane has a member of the same name
+/// in each, with its data below the same directory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct EtcdCluster {
     pub name: &'static str,
@@ -44,8 +44,8 @@ pub(crate) fn clusters(node: &Node) -> &'static [EtcdCluster] {
     }
 }
 
-/// Peer URLs hold names, not addresses: changing a URL needs quorum, and all addresses may change
-/// at once.
+/// Returns the member's host name, which the agents put into `/etc/hosts`. Peer URLs hold names,
+/// not addresses: changing a URL needs quorum, and all addresses may change at once.
 pub(crate) fn host_name(member: &str) -> String {
     format!("{member}{DOMAIN}")
 }
@@ -69,6 +69,7 @@ impl EtcdCluster {
             .strip_suffix(&format!("{DOMAIN}:{}", self.client_port + 1))
     }
 
+    /// The file on the member's disk that says which cluster, member and epoch the data belongs to.
     pub fn stamp_file(self, member: &Member) -> PathBuf {
         member.disk.join(self.name).join("stamp.json")
     }
@@ -98,8 +99,8 @@ fn member_unit(node: &Node, member: &Member, cluster: EtcdCluster) -> File {
     let certificate = paths::certificate("etcd");
     let key = paths::key("etcd");
     let ca = paths::certificate("etcd-ca");
-    // The agent asks for the member's health at the first of these, unless one of the operator's
-    // includes it.
+    // The agent checks the member's health at this URL. So it is added to the manifest's URLs,
+    // unless one of those covers it.
     let health_url = format!("http://127.0.0.1:{}", port + 2);
     let listed = component.flags.remove("listen-metrics-urls");
     let mut metrics: Vec<&str> = listed

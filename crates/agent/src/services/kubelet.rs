@@ -102,7 +102,8 @@ fn registry_login(node: &Node) -> Option<File> {
     })
 }
 
-/// kubelet does not start with most labels of Kubernetes' own domains.
+/// Whether kubelet may set this label on its own Node. It does not start with most labels of
+/// Kubernetes' own domains.
 fn may_set_itself(label: &str) -> bool {
     let domain = format!(
         ".{}",

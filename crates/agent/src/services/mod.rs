@@ -68,14 +68,17 @@ pub(crate) struct Node {
 #[derive(Debug, Clone)]
 pub(crate) struct Member {
     pub name: String,
+    /// The directory below which the member has its data.
     pub disk: PathBuf,
 }
 
+/// A systemd unit that the agent runs. This is not a Kubernetes Service.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Service {
     Containerd,
     Kubelet,
     KubeProxy,
+    /// A worker's local proxy to the API servers.
     Forwarder,
     Etcd,
     EtcdEvents,
@@ -200,7 +203,8 @@ impl Node {
     }
 }
 
-/// A service's unit, with the component's flags over `defaults`.
+/// Builds a service's unit. The manifest's flags in `component` override the flags in `defaults`,
+/// and `settings` are extra lines for the unit's `[Service]` section.
 fn unit(
     node: &Node,
     service: Service,

@@ -45,10 +45,11 @@ pub(super) fn files(node: &Node) -> Vec<File> {
     files
 }
 
-/// networkd takes the first file that matches. This one sorts after the primary interface's own
-/// file, and before the catch-all files of some images. It matches by driver, since the names of
-/// ENIs depend on the instance type. A negated `Name=` would not do, because networkd also tests it
-/// against an interface's alternative names.
+/// Builds the file that makes networkd ignore every ENI but the primary one. networkd takes the
+/// first file that matches. This one sorts after the primary interface's own file, and before the
+/// catch-all files of some images. It matches by driver, since the names of ENIs depend on the
+/// instance type. A negated `Name=` would not do, because networkd also tests it against an
+/// interface's alternative names.
 fn secondary_enis_unmanaged(primary: &str) -> File {
     let text = format!(
         "[Match]\nDriver=ena ixgbevf vif\nProperty=!INTERFACE={primary}\n\n[Link]\nUnmanaged=yes\n"

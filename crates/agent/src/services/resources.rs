@@ -28,8 +28,8 @@ pub(super) fn unit_settings(node: &Node, service: Service, component: &Component
     settings.into_iter().flatten().collect()
 }
 
-/// A cgroup is protected only as far as its parent is, so the slice requests the sum of what its
-/// services request.
+/// Builds the drop-in for `system.slice`, unless no service has a request. A cgroup is protected
+/// only as far as its parent is, so the slice requests the sum of what its services request.
 pub(super) fn slice_drop_in(node: &Node) -> Option<File> {
     let memory = requested_memory(node);
     let millicores: u64 = services(node)

@@ -64,7 +64,8 @@ fn configured(kubelet: &Component, setting: &str) -> Option<Duration> {
     parse_duration(kubelet.config.get(setting)?.as_str()?)
 }
 
-/// kubelet does not start with a grace period if the feature gate is off.
+/// Whether the manifest turns the feature gate `GracefulNodeShutdown` off. kubelet does not start
+/// with a grace period if the feature gate is off.
 fn is_feature_off(kubelet: &Component) -> bool {
     let flags = kubelet.flag_values();
     let gates = flags

@@ -6,9 +6,10 @@ use super::File;
 
 pub(crate) const FORWARDING: &str = "net.ipv4.ip_forward";
 
-/// A package upgrade or a restart of the network applies `/etc/sysctl.d` again, where GCE's images
-/// and hardened hosts turn forwarding off. The defaults are not in this file, since they would
-/// override a host's higher limits.
+/// Builds the file in `/etc/sysctl.d` with the manifest's sysctls and IP forwarding. A package
+/// upgrade or a restart of the network applies that directory again, and GCE's images and hardened
+/// hosts turn forwarding off there. The agent's default limits are not in this file, since they
+/// would override a host's higher ones.
 pub(crate) fn drop_in(config: &NodeConfig) -> File {
     let mut text = String::new();
     for (key, value) in &config.settings.sysctl_parameters {

@@ -22,7 +22,8 @@ pub(crate) fn command_line(command: &[String]) -> String {
         .join(" \\\n  ")
 }
 
-/// systemd does not expand a `$` in this setting, so it must not be doubled.
+/// Returns a unit's `Environment=` line. systemd does not expand a `$` in this setting, so it must
+/// not be doubled.
 pub(crate) fn environment(name: &str, value: &str) -> String {
     format!(
         "Environment={}",
@@ -30,7 +31,8 @@ pub(crate) fn environment(name: &str, value: &str) -> String {
     )
 }
 
-/// systemd splits at spaces, and expands `%` and `$` even inside quotes.
+/// Quotes one argument for a unit file. systemd splits at spaces, and expands `%` and `$` even
+/// inside quotes.
 fn quote(argument: &str) -> String {
     let escape = |character: char| match character {
         '"' | '\\' => format!("\\{character}"),

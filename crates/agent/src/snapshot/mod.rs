@@ -18,8 +18,8 @@ use crate::host::Host;
 use crate::host::linux::process::{self, run};
 use crate::paths;
 
-/// Each restore begins a new epoch, whose revisions start this far above the last one's. No cluster
-/// writes often enough to close that gap.
+/// Each restore begins a new epoch, whose etcd revisions start this far above those of the previous
+/// epoch. No cluster writes often enough to close that gap.
 const REVISIONS_PER_EPOCH: u64 = 100_000_000_000;
 const SCRATCH_START_TIMEOUT: Duration = Duration::from_secs(300);
 const SCRATCH: &str = "http://127.0.0.1:2379";
@@ -38,8 +38,9 @@ fn snapshot_tool(etcd: &Path) -> Result<String> {
     .to_string())
 }
 
-/// Raises the revision above all that a watcher can have seen, and marks the older ones compacted,
-/// so that every watcher lists again. `flags` name the member and its folder.
+/// Restores a snapshot into a member's data directory. It raises etcd's revision above any that a
+/// watcher can have seen, and marks the older ones compacted, so that every watcher lists again.
+/// `flags` name the member and its directory.
 pub(crate) async fn restore(
     host: &dyn Host,
     snapshot: &Path,

@@ -16,7 +16,8 @@ use crate::host::Host;
 use crate::host::linux::Linux;
 use crate::worker::local_discovery;
 
-/// Runs a worker's forwarder, which is a service of its own so that it outlives the agent.
+/// The forwarder is the local proxy from a worker to the API servers. Runs a worker's forwarder,
+/// which is a service of its own so that it outlives the agent.
 pub async fn run_forwarder() -> Result<()> {
     let listener = Linux
         .network()
@@ -26,7 +27,8 @@ pub async fn run_forwarder() -> Result<()> {
     forward(listener, &local_discovery(Linux.files())).await
 }
 
-/// Generates a worker's keys unless it has them, and returns the public ones for its node record.
+/// Generates a worker's keys unless it has them, and returns the public ones for its node record. A
+/// command runs this on an SSH host, in place of a join with a token.
 pub async fn public_keys() -> Result<BTreeMap<String, String>> {
     Linux.ledger().begin().await?;
     credentials::public_keys(Linux.files())

@@ -22,16 +22,17 @@ use crate::join::Client;
 use crate::paths;
 use crate::services::MachineFacts;
 
-/// The file that holds [`Grant::life`].
+/// The file that holds [`Grant::life`], the id that tells this machine from an earlier one of the
+/// same name.
 const LIFE: &str = "life";
 
 /// What a worker has once it has joined.
 pub(super) struct Membership<'a> {
     pub config: NodeConfig,
-    /// The revision under which the config was published.
+    /// The config's revision, which is the hash of the document that a command stored.
     pub revision: Revision,
-    /// The revision of the trusted CAs, if the one that signs now has signed the node's
-    /// certificates.
+    /// The hash of the trusted CA certificates, for the report. It is absent unless the CA that
+    /// signs now has signed the node's certificates.
     pub keys: Option<Revision>,
     /// This client shows the node's certificate.
     pub client: Client<'a>,
@@ -54,6 +55,7 @@ pub(super) async fn join<'a>(
             credential,
         )
     };
+    // An SSH host does not join: a command has given it its config, as an assignment.
     let published = match agent.assignment.get() {
         Some(assignment) => PublishedConfig::from(&assignment.config),
         None => join_once(agent, &client(None), token).await?,
@@ -166,7 +168,9 @@ async fn prove(agent: &Agent, claim: &Claim, token: Option<&Path>) -> Result<Pro
     })
 }
 
-/// The node proves itself with its key, because its certificate may be of no use any longer.
+/// Gets new certificates if the node's are missing or expired, are from an earlier CA, or are for
+/// another address. The node proves who it is with its key, because its certificate may no longer
+/// be accepted.
 async fn rejoin_if_needed(
     agent: &Agent,
     client: &Client<'_>,
@@ -196,7 +200,8 @@ async fn rejoin_if_needed(
     save_certificates(files, &until_answered(&agent.status, rejoin).await?)
 }
 
-/// Returns once the node has new certificates, or must join again for them.
+/// Returns once the node has new certificates, or once the old ones have expired. The agent then
+/// restarts, and its boot gets new certificates if it still needs them.
 pub(super) async fn renew_when_due(
     agent: &Agent,
     client: &Client<'_>,

@@ -16,7 +16,8 @@ use crate::core::{Agent, Wait};
 use crate::services::{MachineFacts, Node, Service};
 use crate::{boot, metrics};
 
-/// `token` is the file of the one-time token, unless the worker proves who it is in another way.
+/// Returns when the agent must restart: for new certificates, or after a restore of etcd. `token`
+/// is the file of the one-time token, unless the worker proves who it is in another way.
 pub(crate) async fn run(agent: &Agent, facts: MachineFacts, token: Option<&Path>) -> Result<()> {
     let status = &agent.status;
     let join = async || certificates::join(agent, &facts, token).await;

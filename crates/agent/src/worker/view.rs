@@ -1,4 +1,5 @@
-//! A worker's view of the rest of the cluster.
+//! Keeps a worker's [`View`] current: the control planes' addresses, the routes, the images and the
+//! operator's requests.
 
 use std::time::Duration;
 
@@ -77,8 +78,9 @@ async fn update_forwarder(files: &Files, view: &View) -> Result<()> {
     Ok(())
 }
 
-/// Returns when etcd was restored, with kubelet and kube-proxy stopped. Their Node may be gone or
-/// be another, so the next boot must register it and start them again.
+/// Returns when etcd was restored from a backup, which the view shows as a higher epoch. kubelet
+/// and kube-proxy are stopped by then. The restored data may lack this Node or have an older one,
+/// so the next boot must register the Node and start them again.
 pub(super) async fn until_restored(agent: &Agent, mut view: watch::Receiver<View>) -> Result<()> {
     let file = paths::data("epoch.json");
     loop {

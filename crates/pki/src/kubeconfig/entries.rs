@@ -11,6 +11,8 @@ use crate::{CertificateInfo, Credential};
 /// The common name of the admin certificates that Windlass issues.
 pub const ADMIN_USER: &str = "windlass-admin";
 pub(super) const LISTS: [&str; 3] = ["clusters", "contexts", "users"];
+/// The command of our credential plugin, and the name of the extension that marks a user entry as
+/// ours.
 const PLUGIN: &str = "windlass";
 const CA_DATA: &str = "certificate-authority-data";
 const CERTIFICATE: &str = "client-certificate-data";
@@ -43,7 +45,7 @@ pub enum User {
     /// a user.
     CloudPlugin(Value),
     /// Do the same as `Admin`, unless the operator chose a user or the existing admin certificate
-    /// is still good at this time.
+    /// is still good. The timestamp is the current time.
     AdminIfNeeded(Credential, Timestamp),
 }
 
@@ -149,7 +151,7 @@ pub(super) fn conflicting_entry(
     None
 }
 
-/// Writes the cluster's entries, and says whether its context is new.
+/// Writes the cluster's entries. Returns true if the cluster's context had no user before.
 pub(super) fn export(config: &mut Value, endpoint: &Endpoint, user: &User) -> bool {
     let name = endpoint.name.as_str();
     let chosen = body(config, "contexts", name)["user"]

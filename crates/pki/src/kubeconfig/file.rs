@@ -14,6 +14,7 @@ use super::Error;
 use super::entries::{self, Endpoint, Exported, LISTS, User};
 
 const CURRENT: &str = "current-context";
+/// The contents of a lock file that Windlass has created.
 const LOCK_MARK: &str = "windlass\n";
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -58,6 +59,8 @@ impl Kubeconfigs {
     }
 
     /// Fails if an export would fail, so that the operator hears of it before a cluster is created.
+    /// `user` is an existing user entry that the context will name, and `writes_user` says whether
+    /// the export will write a user entry of its own.
     pub fn check(
         &self,
         name: &ClusterName,

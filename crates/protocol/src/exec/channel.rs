@@ -1,4 +1,6 @@
-//! Numbered, encrypted messages in both directions, each stored as a document of its own.
+//! Numbered, encrypted messages in both directions, each stored as a document of its own. They
+//! carry one session of `windlass exec` between its two ends: the `windlass` command and a node's
+//! agent.
 
 use std::time::Duration;
 
@@ -26,7 +28,7 @@ pub(super) struct Message {
     /// How many bytes of streams the sender has passed on to their destination.
     #[prost(uint64, tag = "2")]
     pub bytes_delivered: u64,
-    /// The command line, which only the command's first message has.
+    /// The command line to run on the node. Only the first message from `windlass exec` has it.
     #[prost(string, repeated, tag = "3")]
     pub command: Vec<String>,
     #[prost(message, repeated, tag = "4")]
@@ -50,6 +52,7 @@ pub(super) struct Chunk {
 /// Where one end writes its messages.
 pub(super) struct Mailbox {
     pub folder: Prefix,
+    /// The name that ends the path of each message: the agent's name in the store, or `command`.
     pub writer: String,
 }
 
@@ -57,7 +60,8 @@ pub(super) struct Channel {
     key: SessionKey,
     outbox: Mailbox,
     inbox: Mailbox,
-    /// Only the command may delete documents.
+    /// Whether this end deletes the messages of both directions once they are read. Only the
+    /// `windlass` command does, because a node may not delete documents.
     deletes_read_messages: bool,
     sent: u64,
     received: u64,
@@ -97,7 +101,8 @@ impl Channel {
         self.sent_at.elapsed() > HEARTBEAT_INTERVAL
     }
 
-    /// The previous message must have been flushed.
+    /// Encrypts a message and tries once to store it. [`Self::flush`] must have returned true for
+    /// the previous message.
     pub async fn send(&mut self, mut message: Message) -> Result<()> {
         message.messages_read = self.received;
         // The label keeps a message from being replayed at another place, or in the other
@@ -108,13 +113,14 @@ impl Channel {
         Ok(())
     }
 
-    /// Returns whether the last message is in the store.
+    /// Stores the unsent message, if there is one. Returns whether the last message is in the
+    /// store.
     pub async fn flush(&mut self) -> bool {
         let Some(encrypted) = &self.unsent else {
             return true;
         };
-        // A write whose answer was lost has arrived all the same, and a GCE worker may not repeat
-        // it.
+        // Skip the write if the other end has already read this message. An earlier write then
+        // arrived although its answer was lost, and a GCE worker may not overwrite an object.
         if self.acknowledged <= self.sent
             && let Err(error) = self
                 .outbox

@@ -1,4 +1,5 @@
-//! The command's end of a session.
+//! The operator's end of a session of `windlass exec`. It stores a request, waits for the greeting
+//! in which the node's agent sends its public key, and then relays the streams.
 
 use std::cell::OnceCell;
 use std::collections::HashSet;
@@ -28,7 +29,9 @@ pub struct ExecStreams {
 }
 
 pub struct ExecClient<'a> {
+    /// The part of the state that nodes may read. The request and this end's messages go here.
     pub discovery: &'a Prefix,
+    /// The part of the state that nodes may write. The agent's messages arrive here.
     pub dumps: &'a Prefix,
     pub node: &'a str,
     pub is_interrupted: &'a dyn Fn() -> bool,
@@ -37,8 +40,8 @@ pub struct ExecClient<'a> {
 impl ExecClient<'_> {
     /// Runs a command on the node, and returns its exit code.
     ///
-    /// `verify` gets the session's id and a greeting. Its inner error says why another machine must
-    /// have written that.
+    /// `verify` checks that the node has written a greeting, given the session's id and the
+    /// greeting. Its inner error rejects that greeting, and its outer error ends the session.
     pub async fn run(
         &self,
         command: &[String],
@@ -61,6 +64,7 @@ impl ExecClient<'_> {
                 folder: documents::session_folder(self.discovery, &id),
                 writer: COMMAND_WRITER.into(),
             };
+            // `true`: this end deletes the messages that have been read.
             let mut channel =
                 Channel::new(exchange.finish(&agent_public_key)?, outbox, inbox, true);
             channel

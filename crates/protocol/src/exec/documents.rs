@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use windlass_spec::Revision;
 use windlass_state::{Error, Key, Prefix};
 
-/// Every node can read this, so the command line is not in it, but in the first encrypted message.
+/// Asks one node's agent to start a session. Every node can read this, so the command line is not
+/// in it, but in the first encrypted message.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ExecRequest {
@@ -34,7 +35,8 @@ pub async fn greeters(folder: &Prefix) -> Result<Vec<String>, Error> {
     folder.below("greetings").names_ending(".json").await
 }
 
-/// The name ends with the writer's, because that is all that an AWS worker may write.
+/// The key of one message. It ends with the writer's name, because an AWS worker may write only to
+/// such paths.
 pub fn message(number: u64, writer: &str) -> Key<String> {
     Key::new(format!("{number}/{writer}.json"))
 }

@@ -60,9 +60,9 @@ pub(super) async fn read_stream(
 pub(super) type Sink = Box<dyn AsyncWrite + Unpin>;
 
 pub(super) enum Side<'a> {
-    /// The session is over once it has sent an exit code.
+    /// The agent's session is over once it has sent an exit code.
     Agent,
-    /// The session is over once it has received one.
+    /// The command's session is over once it has received an exit code.
     Command {
         is_interrupted: &'a dyn Fn() -> bool,
     },
@@ -74,6 +74,7 @@ pub(super) struct Relay<'a> {
     pub outgoing: mpsc::Receiver<Outgoing>,
 }
 
+/// How many received bytes have been passed on to the sinks, and the first error in writing them.
 #[derive(Default)]
 struct Delivery {
     bytes: Cell<u64>,
@@ -107,6 +108,7 @@ impl Relay<'_> {
         }
     }
 
+    /// Sends and receives messages until the session is over, and returns the exit code.
     async fn exchange(
         mut self,
         incoming: mpsc::UnboundedSender<Chunk>,

@@ -1,4 +1,5 @@
-//! The agent's end of a session.
+//! The agent's end of a session of `windlass exec`. It answers a request with a greeting, which
+//! holds its public key, and then runs the command that arrives encrypted.
 
 use anyhow::{Context, Result};
 use futures::future::LocalBoxFuture;
@@ -56,6 +57,7 @@ pub async fn serve_exec(
         .overwrite(&documents::greeting(&outbox.writer), &greeting)
         .await?;
 
+    // `false`: a node may not delete documents, so the other end deletes the read messages.
     let mut channel = Channel::new(exchange.finish(&request.public_key)?, outbox, inbox, false);
     let command = loop {
         match channel.receive().await? {

@@ -39,6 +39,7 @@ pub(super) fn retries() -> RetryConfig {
 }
 
 impl Bucket {
+    /// `rest` is the URL after `://`. Returns `None` if its bucket name or path is not valid.
     pub fn new(scheme: &str, rest: &str, access: &Access) -> Option<Self> {
         let mut parts = rest.split('/');
         let name = parts.next().filter(|name| {
@@ -254,7 +255,8 @@ impl Backend for Bucket {
         }
     }
 
-    /// Many stores speak S3's protocol, and some of them ignore its conditions without an error.
+    /// Tries two writes whose conditions are not met, and fails if the store accepts either. Many
+    /// stores speak S3's protocol, and some of them ignore its conditions without an error.
     async fn check_conditions(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
         if !self.is_s3() {
             return Ok(());

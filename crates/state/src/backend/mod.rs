@@ -80,8 +80,8 @@ pub enum IfExists {
 
 const HOLDS_NO_FILES: &str = "this kind of store holds only text, and no files";
 
-/// One kind of store. Each path is relative to the store's root, and that of a directory is empty
-/// or ends in `/`.
+/// One kind of store. Each path is relative to the store's root. A directory's path is empty or
+/// ends in `/`.
 #[async_trait]
 pub trait Backend: Send + Sync {
     /// Returns the full path or URL, for messages.

@@ -106,9 +106,10 @@ impl Backend for RemoteBackend {
     }
 }
 
+/// A backend that passes each call to `inner`, and tells a [`Follower`] of each change.
 pub(crate) struct Followed {
     pub inner: Arc<dyn Backend>,
-    /// The follower is given paths relative to this one.
+    /// The follower is given paths relative to this path.
     pub root: String,
     pub follower: Arc<dyn Follower>,
 }

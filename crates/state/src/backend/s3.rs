@@ -94,7 +94,8 @@ fn static_keys(access: &Access) -> Option<(String, String)> {
         .zip(access.variable("S3_SECRET_ACCESS_KEY"))
 }
 
-/// With kOps' own variables for the keys, the store is not AWS's, and AWS's settings are not read.
+/// Loads AWS's settings. Returns `None` if kOps' `S3_*` variables give the keys, because the store
+/// is then not AWS's.
 async fn sdk_config(access: &Access) -> Option<SdkConfig> {
     if static_keys(access).is_some() {
         return None;

@@ -15,9 +15,9 @@ pub(super) fn endpoint(region: &str) -> String {
     format!("https://s3.{region}.{}", partition_of(region).1)
 }
 
-/// An endpoint knows every bucket of its partition, and no other. The regional one comes first,
-/// because a VPC endpoint leads only there. The global one serves if the configured region is
-/// misspelt.
+/// Returns the endpoints to ask, in order. An endpoint knows every bucket of its partition, and no
+/// other. The regional one comes first, because a VPC endpoint leads only there. The global one
+/// serves if the configured region is misspelt.
 pub(super) fn endpoints_near(region: &str) -> Vec<String> {
     let mut endpoints = vec![endpoint(region)];
     if partition_of(region).0 == "aws" {
@@ -26,9 +26,9 @@ pub(super) fn endpoints_near(region: &str) -> Vec<String> {
     endpoints
 }
 
-/// Returns `None` if S3 names no region, as for a bucket that does not exist. It fails if no
-/// endpoint answers, because a client that guessed would keep the wrong region for as long as its
-/// process runs.
+/// Asks the `endpoints` in turn for the bucket's region. Returns `None` if S3 names no region, as
+/// for a bucket that does not exist. It fails if no endpoint answers, because a client that guessed
+/// would keep the wrong region for as long as its process runs.
 pub(super) async fn look_up(bucket: &str, endpoints: &[String]) -> Result<Option<String>, Cause> {
     // For a bucket in another region, the answer is a redirect that has the header.
     let client = reqwest::Client::builder()

@@ -63,7 +63,8 @@ pub(crate) fn upload_target(path: &str) -> Option<String> {
         .map(|_| format!("{folder}{target}"))
 }
 
-/// A token can expire during a long transfer, and the next attempt gets a new one.
+/// Whether another attempt may succeed. That includes a failed authentication, because a token can
+/// expire during a long transfer, and the next attempt gets a new one.
 fn is_transient(error: &object_store::Error) -> bool {
     matches!(
         error,
@@ -71,6 +72,7 @@ fn is_transient(error: &object_store::Error) -> bool {
     ) && !error.to_string().contains("NoSuchUpload")
 }
 
+/// Repeats a request after transient errors, on top of the `object_store` library's own retries.
 /// The library stops retrying some time after a request began, and on a slow connection one part
 /// takes longer than that.
 async fn with_retries<T, F>(request: impl Fn() -> F) -> object_store::Result<T>

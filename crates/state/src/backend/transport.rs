@@ -61,7 +61,8 @@ impl HttpConnector for Connector {
     }
 }
 
-/// Compression is off, because an object's size is taken from `Content-Length`.
+/// Configures the HTTP client. Compression is off, because an object's size is taken from
+/// `Content-Length`.
 fn client_builder() -> reqwest::ClientBuilder {
     reqwest::Client::builder()
         .user_agent(concat!("windlass/", env!("CARGO_PKG_VERSION")))
@@ -195,9 +196,9 @@ fn chunks_of_file(file: tokio::fs::File) -> BoxStream<'static, io::Result<Bytes>
     .boxed()
 }
 
-/// The library sends a request again after an error of the kind `Request`, even a conditional
-/// write. That is safe, because [`Prefix::write`](crate::Prefix::write) recognises its own first
-/// attempt.
+/// Converts an error of the HTTP client for the `object_store` library. The library sends a request
+/// again after an error of the kind `Request`, even a conditional write. That is safe, because
+/// [`Prefix::write`](crate::Prefix::write) recognises its own first attempt.
 fn failed(error: reqwest::Error) -> HttpError {
     let kind = if error.is_builder() {
         HttpErrorKind::Unknown

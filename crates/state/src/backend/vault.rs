@@ -22,6 +22,7 @@ pub(super) struct Vault {
     /// The path inside the mount. It is empty, or ends in `/`.
     root: String,
     access: Access,
+    /// The HTTP client and the Vault token, which are set up on first use.
     client: OnceCell<(Client, String)>,
 }
 
@@ -71,7 +72,8 @@ impl Vault {
     }
 
     /// Makes one call and returns the reply's `data`, which is null if there is nothing at the
-    /// path. It returns `None` if a check-and-set failed.
+    /// path. It returns `None` if a check-and-set failed. `area` is the part of the engine's API:
+    /// `data` or `metadata`.
     async fn call(
         &self,
         method: Method,

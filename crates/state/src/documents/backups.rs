@@ -1,5 +1,5 @@
 //! The backups and recovery bundles under [`Store::backups_of`](crate::Store::backups_of), which
-//! outlive their cluster.
+//! outlive their cluster. A recovery bundle is a copy of a cluster's manifest, lockfile and keys.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -23,13 +23,14 @@ pub struct Backup {
     pub id: String,
     /// The time by the clock of the control plane that took the backup, which may have been wrong.
     pub when: Timestamp,
-    /// The backup's order and age come from this, because clocks can be wrong. Windlass 0.1.0
-    /// recorded none.
+    /// etcd's revision and the cluster's running time at the backup. The backup's order and age
+    /// come from these, because clocks can be wrong. Windlass 0.1.0 recorded no position.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub position: Option<Position>,
     pub reason: Reason,
     pub sha256: String,
     pub bytes: u64,
+    /// The ID of the cluster. Clusters that had the same name share one backup directory.
     pub cluster_id: ClusterId,
     /// The epoch of etcd, which each restore raises.
     pub epoch: u32,
@@ -87,12 +88,14 @@ impl std::fmt::Display for Reason {
 pub struct RecoveryBundle {
     pub manifest: Vec<Value>,
     pub lock: Lockfile,
+    /// The list of the cluster's keyring and secrets, which says where each is stored.
     pub inventory: Inventory,
-    /// The private documents that were in the state store, by [`Item::copy`](super::Item::copy),
-    /// and encrypted as they were there. Those in a separate key store stay in it.
+    /// The keyring and the secrets that were in the state store, by
+    /// [`Item::copy`](super::Item::copy), and encrypted as they were there. Those in a separate key
+    /// store stay in it.
     pub private: BTreeMap<Revision, PrivateDocument>,
-    /// The state's `hosts.json`. The checkpoint has it too, but the checkpoint is on the hosts,
-    /// which can't be found without this document.
+    /// The state's `hosts.json`, which lists the cluster's SSH hosts. The hosts have a copy in
+    /// their checkpoint, but they can't be found without this document.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hosts: Option<Value>,
     /// The earlier values of `backupStore`.
@@ -202,6 +205,7 @@ pub fn running_seconds(backups: &[Backup], cluster: &ClusterId) -> u64 {
     retention::running_seconds(&of_cluster(backups, cluster).1)
 }
 
+/// Returns the [`Position`] of a backup that begins now. `revision` is etcd's.
 pub fn next_position(
     backups: &[Backup],
     cluster: &ClusterId,

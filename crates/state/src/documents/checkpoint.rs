@@ -10,13 +10,14 @@ use windlass_spec::{ClusterId, Revision};
 use super::Inventory;
 use crate::Key;
 
-/// The hosts of a cluster on `metal`.
+/// The path of the document that lists the SSH hosts of a cluster on `metal`.
 pub const HOSTS: &str = "hosts.json";
-/// OpenTofu's state.
+/// The path of OpenTofu's state, for the platforms on which Windlass runs OpenTofu itself.
 pub const OPENTOFU: &str = "private/tofu.json";
 
 /// The documents that commands change and that can't be rebuilt by looking at the cluster. A
-/// checkpoint also has the inventory and the keys.
+/// checkpoint also has the inventory and the keys. The inventory is the document that lists the
+/// keyring and the secrets.
 pub const DOCUMENTS: [&str; 8] = [
     super::MANIFEST,
     super::LOCK,
@@ -77,13 +78,13 @@ impl Checkpoint {
     }
 }
 
-/// The checkpoint is stored beside the control planes' copy of the keys.
+/// The key of the checkpoint, which is stored beside the control planes' copy of the keys.
 pub fn key() -> Key<Checkpoint> {
     Key::new("checkpoint.json")
 }
 
-/// The stamp is stored beside the checkpoint and written after it, so that a plan need not read the
-/// whole checkpoint.
+/// The key of the checkpoint's stamp. The stamp is stored beside the checkpoint and written after
+/// it, so that a plan need not read the whole checkpoint.
 pub fn stamp() -> Key<Stamp> {
     Key::new("stamp.json")
 }

@@ -8,10 +8,13 @@ use windlass_spec::Lockfile;
 use super::{APPLIED, LOCK, MANIFEST};
 use crate::{Error, Key, Prefix, StoredManifest};
 
+/// The manifest as it was last stored, which may not have been applied yet. See [`applied`].
 pub fn manifest() -> Key<StoredManifest> {
     Key::new(MANIFEST)
 }
 
+/// The lockfile, which records the cluster's ID, versions and address ranges. It keeps no command
+/// out: the lease does that. Read it with [`stored_lock`] to notice that it was lost.
 pub fn lock() -> Key<Lockfile> {
     Key::new(LOCK)
 }
@@ -72,7 +75,8 @@ pub fn etcd(cluster: &str) -> Key<etcd::Record> {
 
 pub const ETCD_CLUSTERS: [&str; 2] = ["main", "events"];
 
-/// The resource addresses in the Terraform files that were written so far.
+/// The resource addresses in the Terraform files that Windlass has written for the operator so far.
+/// This is not the state of the OpenTofu that Windlass runs itself.
 pub fn terraform<T>() -> Key<T> {
     Key::new("terraform.json")
 }

@@ -1,4 +1,5 @@
-//! The inventory of the cluster's *private documents*, which are its keyring and its secrets.
+//! The inventory of the cluster's *private documents*, which are its keyring (its CAs and other
+//! keys) and its secrets from `windlass create secret`. It lists no cloud resources.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -35,13 +36,15 @@ pub struct Inventory {
     /// The copies that are no longer used, and that may not have been deleted yet.
     pub retired: Vec<Item>,
     /// The copies that are being written. They are listed before the write, so that an interrupted
-    /// command leaves no copy that nothing names.
+    /// command leaves no copy that nothing names. An [`Item`] describes one copy.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pending: Vec<Item>,
-    /// The stamp of the last checkpoint.
+    /// The serial number and the hash of the last checkpoint, which is the control planes' copy of
+    /// the state.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stamp: Option<checkpoint::Stamp>,
-    /// A deletion has begun to remove the state, so its documents are missing on purpose.
+    /// Whether a deletion has begun to remove the state, so that its documents are missing on
+    /// purpose.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_being_erased: bool,
 }
@@ -50,6 +53,7 @@ pub struct Inventory {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Rotation {
+    /// The kind of key that is being replaced.
     pub of: Rotated,
     /// The stage that the keyring is in. The nodes may not have reached it yet.
     pub stage: RotationStage,

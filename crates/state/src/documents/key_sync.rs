@@ -7,7 +7,8 @@ use windlass_spec::Revision;
 
 use crate::{Error, Key, Prefix};
 
-/// The label that is bound to the ciphertext of every copy. Running agents expect this value.
+/// The associated data with which every copy is encrypted, so that no other encrypted document can
+/// pass for one. Running agents expect this value, which is the key sync's former name.
 pub const LABEL: &str = "handover";
 
 pub fn keyring() -> Key<PrivateDocument> {
@@ -18,7 +19,8 @@ pub fn secret(version: &Revision) -> Key<PrivateDocument> {
     Key::new(format!("secrets/{version}.json"))
 }
 
-/// The hash of everything that was synced. It is written last, so it proves that the sync finished.
+/// The key of the receipt, which is the hash of everything that was synced. The receipt is written
+/// last, so it proves that the sync finished.
 pub fn receipt() -> Key<Revision> {
     Key::new("receipt.json")
 }

@@ -33,11 +33,11 @@ pub struct NodeRecord {
     /// Set before a drain cordons the node, so that the cordon can be undone even if the command is
     /// killed.
     pub cordoned: bool,
-    /// The revision of the config that the join service gave the machine. Its Node gets its labels
-    /// and taints from there.
+    /// The revision (the hash) of the config that the join service gave the machine. Its Node gets
+    /// its labels and taints from that config.
     pub granted: Option<Revision>,
-    /// Whether the Node has been given them. That happens only once, so that a node can't undo a
-    /// taint that the operator adds later.
+    /// Whether the Node has been given those labels and taints. That happens only once, so that a
+    /// node can't undo a taint that the operator adds later.
     pub registered: bool,
     /// A control plane's etcd member. The name is needed until the member has been removed.
     #[serde(default)]
@@ -45,10 +45,12 @@ pub struct NodeRecord {
     /// The generation rises with each machine that gets this name.
     #[serde(default)]
     pub generation: u32,
-    /// How far a rolling update has come with this node.
+    /// How far a rolling update has come with this node. The mark is stored before the step that it
+    /// names, so that the next command can go on after a kill.
     #[serde(default)]
     pub mark: Option<Mark>,
-    /// A surge node exists only during its group's rolling update.
+    /// Whether this is a surge node: an extra worker that exists only during its group's rolling
+    /// update.
     #[serde(default, rename = "isSpare")]
     pub is_surge: bool,
     /// The only address that an SSH host's certificates may contain.
@@ -86,10 +88,12 @@ pub enum JoinState {
     Closed,
     /// The machine that has the token may join until the deadline.
     Invited { token: JoinToken, until: Timestamp },
-    /// The token is used up. Only the holder of these public keys, which are listed by credential
-    /// name, gets certificates.
+    /// The machine has joined, and any token is used up. Only the holder of these public keys,
+    /// which are listed by credential name, gets certificates.
     Joined {
         keys: BTreeMap<String, String>,
+        /// What the join service recognises the same machine by: its token's signature or, in a
+        /// cloud, the id that tells it from an earlier machine of the same name.
         proof: Secret,
     },
 }

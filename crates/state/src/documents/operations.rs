@@ -13,7 +13,8 @@ use crate::Key;
 #[serde(rename_all = "camelCase")]
 pub struct ForcedRoll {
     pub since: Timestamp,
-    /// The generation of each machine to replace, by instance name.
+    /// The generation of each machine to replace, by instance name. A node record's generation
+    /// rises with each machine that gets the name, so a replacement has a higher one.
     pub generations: BTreeMap<String, u32>,
 }
 
@@ -25,6 +26,7 @@ pub fn forced_roll() -> Key<ForcedRoll> {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Restore {
+    /// The backup's ID.
     pub backup: String,
     /// The epoch of etcd that starts from the backup.
     pub epoch: u32,

@@ -1,5 +1,6 @@
 //! The node configs and addon lists, which are stored under their hashes, and the *active
-//! revisions*, which say which of them the machines should use.
+//! revisions*, which say which of them the machines should use. A revision here is such a hash.
+//! Each control plane is *pinned* to one revision, which only a rolling update changes.
 
 use serde_json::Value;
 use windlass_plan::revisions::ActiveRevisions;
@@ -27,8 +28,9 @@ pub fn active_revisions() -> Key<ActiveRevisions> {
     Key::new("publication.json")
 }
 
-/// The active revisions that Terraform writes. Its files may be older than a rolling update, so
-/// they never change the revision that a control plane is pinned to.
+/// The proposal: the active revisions that Terraform writes when the operator applies Windlass's
+/// Terraform files. Those files may be older than a rolling update, so a proposal never changes the
+/// revision that a control plane is pinned to.
 pub fn proposal() -> Key<ActiveRevisions> {
     Key::new("proposal.json")
 }
@@ -43,6 +45,7 @@ pub async fn read_active_revisions(state: &Prefix) -> Result<Option<ActiveRevisi
     let Some(mut proposed) = proposed else {
         return Ok(stored);
     };
+    // The stored document has this hash once a command has taken the proposal into it.
     proposed.proposal = Some(Revision::of(&proposed));
     Ok(Some(match stored {
         Some(stored) if stored.proposal == proposed.proposal => stored,

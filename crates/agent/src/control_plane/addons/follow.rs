@@ -1,7 +1,8 @@
-//! Follows the published list of addons.
+//! Follows the addon list, which a command stores in the state and names in the active revisions.
 //!
-//! Every control plane applies the list's core objects, which is safe to do concurrently, and
-//! reports on its Helm releases, which only the leader installs.
+//! Every control plane applies the list's core objects, such as RBAC and CoreDNS, which is safe to
+//! do concurrently. It also reports on the list's Helm releases. Those are installed only by the
+//! leader, the control plane that holds the addons' Lease.
 
 use std::time::Duration;
 
@@ -37,8 +38,9 @@ pub(crate) async fn keep_applied(
     }
 }
 
-/// An object is written only if it is missing or the list has another form of it, so an operator's
-/// edits stay till then.
+/// Applies the list's core objects, passes its Helm releases to `wanted`, and reports their
+/// progress. An object is written only if it is missing or has changed in the list, so an
+/// operator's edits stay until then.
 async fn follow(
     agent: &Agent,
     state: &Prefix,
@@ -47,10 +49,12 @@ async fn follow(
     wanted: &Sender<Option<Vec<Release>>>,
 ) -> ! {
     let status = &agent.status;
+    // The list has a placeholder for the cloud account, which is filled in below.
     let account = agent.cloud.as_ref().map_or("", |cloud| cloud.account());
     let mut reader = RecordReader::new(client);
     let mut applied_at = Instant::now();
     loop {
+        // The view has routes only while this control plane's API server answers.
         let _ = view.wait_for(|view| view.routes.is_some()).await;
         let round = async {
             // A leader that can't read the list must make way for one that can, and must not use an
@@ -97,6 +101,7 @@ async fn follow(
     }
 }
 
+/// Applies an object, unless its annotation shows that this very content was applied before.
 async fn apply(client: &kube::Client, object: Value) -> Result<()> {
     let revision = windlass_spec::Revision::of(&object).to_string();
     let mut object: DynamicObject = serde_json::from_value(object)?;

@@ -1,4 +1,6 @@
-//! What Helm has recorded of each release, read from the labels of its Secrets.
+//! What Helm has recorded of each release, read from the labels of its Secrets. Here a *version* is
+//! what Helm calls a revision, and a *revision* is Windlass's hash of the release's chart, values
+//! and options.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +10,8 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use windlass_k8s::call;
 
-/// This label holds the release's revision on each version that we install.
+/// The label on Helm's Secret that holds the revision. Only versions that Windlass installs have
+/// it.
 pub(super) const LABEL: &str = "windlass/revision";
 
 /// What Helm says of one version of a release.
@@ -35,7 +38,9 @@ impl VersionStatus {
 pub(super) struct Version {
     pub number: u32,
     pub status: VersionStatus,
+    /// The value of [`LABEL`], which is absent if Windlass did not install this version.
     pub revision: Option<String>,
+    /// The name of the Secret in which Helm stores this version.
     pub secret: String,
 }
 
@@ -44,6 +49,7 @@ pub(super) struct Version {
 pub(super) struct History(pub Vec<Version>);
 
 impl History {
+    /// Whether Windlass has installed any version of the release.
     pub fn is_ours(&self) -> bool {
         self.0.iter().any(|version| version.revision.is_some())
     }
@@ -54,6 +60,7 @@ impl History {
             .rfind(|version| version.status == VersionStatus::Deployed)
     }
 
+    /// Whether the newest version is deployed, and has this revision.
     pub fn is_at(&self, revision: &str) -> bool {
         self.0.last().is_some_and(|last| {
             last.status == VersionStatus::Deployed && last.revision.as_deref() == Some(revision)

@@ -17,14 +17,16 @@ use crate::core::credentials::AGENT;
 use crate::host::Files;
 use crate::{paths, services};
 
-/// This suffix marks the revision of a release that was installed without waiting for it to be
-/// ready. The next round upgrades it again, and waits.
+/// This suffix follows the release's hash in its label if it was installed without waiting for it
+/// to be ready. The label then differs from the wanted hash, so the next round upgrades the release
+/// again, and waits.
 const UNCHECKED: &str = "-unchecked";
 
 pub(super) struct Installer {
     pub records: Records,
     client: kube::Client,
     helm: Helm,
+    /// The whole `--kubeconfig=PATH` argument.
     kubeconfig: String,
 }
 
@@ -57,7 +59,8 @@ impl Installer {
     }
 
     /// Installs or upgrades a release. If Helm fails, that goes into the release's record, and is
-    /// not returned as an error.
+    /// not returned as an error. `previous` is the release's last record, and `waits` says whether
+    /// Helm waits until the release is ready.
     pub async fn install(
         &self,
         release: &Release,
@@ -100,7 +103,8 @@ impl Installer {
         self.records.set(&release.name, Some(&failed)).await
     }
 
-    /// Helm refuses to touch a release that a killed Helm has left pending, so this cleans it up.
+    /// Cleans up after a Helm that was killed during an install, an upgrade or an uninstall. Helm
+    /// refuses to touch a release in that state.
     async fn clear_pending(&self, release: &Release, history: &History) -> Result<()> {
         let Some(last) = history.0.last() else {
             return Ok(());
@@ -167,8 +171,8 @@ impl Installer {
         self.run(&release.namespace, &arguments, "").await
     }
 
-    /// Rolls back to the last version that worked. A first install stays, since it may be the pod
-    /// network.
+    /// Rolls a failed upgrade back to the last version that worked, and returns the state and the
+    /// error to record. A failed first install stays, since it may be the pod network.
     async fn undo(
         &self,
         release: &Release,
@@ -200,6 +204,8 @@ impl Installer {
         })
     }
 
+    /// Uninstalls a release. If Helm fails, that goes into the release's record, and is not
+    /// returned as an error.
     pub async fn remove(
         &self,
         name: &str,

@@ -19,7 +19,9 @@ const LEASE_DURATION: Duration = Duration::from_secs(15);
 
 pub(super) struct Leadership {
     api: Api<Lease>,
+    /// This control plane's identity in the Lease.
     holder: String,
+    /// The Lease's `resourceVersion` at the last read.
     seen_version: Option<String>,
     /// When this control plane first saw the Lease at `seen_version`.
     seen_at: Instant,

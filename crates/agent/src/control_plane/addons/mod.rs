@@ -1,5 +1,6 @@
 //! The addons: the core objects, which every control plane applies, and the Helm releases, which
-//! only the leader installs.
+//! only the leader installs. The leader is the control plane that holds the Lease
+//! `windlass-addons`.
 
 mod follow;
 mod history;

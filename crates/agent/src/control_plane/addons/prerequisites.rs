@@ -15,6 +15,7 @@ use windlass_helm::{Helm, documents};
 use windlass_k8s::{call, call_if_found, wait_for_object};
 use windlass_spec::yaml;
 
+/// Our field manager in server-side applies. It also shows which CRDs Windlass has created.
 const MANAGER: &str = "windlass";
 const ESTABLISH_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -70,8 +71,9 @@ fn split(rendered: &str) -> (String, String) {
     (join(crds), join(templates))
 }
 
-/// Helm's `--create-namespace` would overwrite an existing namespace, and with it the annotation
-/// that protects it from deletion.
+/// Creates the release's namespace if it is missing. If the chart has that Namespace among its
+/// templates, it gets the labels with which Helm adopts it. Helm's `--create-namespace` would
+/// overwrite an existing namespace, and with it the annotation that protects it from deletion.
 async fn create_namespace(client: &kube::Client, release: &Release, templates: &str) -> Result<()> {
     let namespaces = Api::<Namespace>::all(client.clone());
     if call_if_found(namespaces.get_metadata(&release.namespace))
@@ -97,8 +99,8 @@ async fn create_namespace(client: &kube::Client, release: &Release, templates: &
     Ok(())
 }
 
-/// Helm would install a CRD once, and never upgrade it. A CRD that somebody else has created is
-/// left alone.
+/// Creates or upgrades a CRD, and waits until it is established. Helm would install it once, and
+/// never upgrade it. A CRD that somebody else has created is left alone.
 async fn apply_crd(client: &kube::Client, name: &str, crd: &Value) -> Result<()> {
     let api = Api::<CustomResourceDefinition>::all(client.clone());
     let found = call_if_found(api.get_metadata(name)).await?;

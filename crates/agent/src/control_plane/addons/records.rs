@@ -1,5 +1,6 @@
 //! The leader's record of each Helm release, in a ConfigMap. Every control plane copies the records
-//! into its report, and the next leader continues from them.
+//! into its report, and the next leader continues from them. The leader is the control plane that
+//! runs Helm. The records hold what Helm does not store, such as errors.
 
 use std::collections::BTreeMap;
 
@@ -26,6 +27,7 @@ impl Records {
         Ok(parse(call_if_found(self.0.get(NAME)).await?))
     }
 
+    /// Writes the record of the release `name`, or deletes it if `record` is `None`.
     pub async fn set(&self, name: &str, record: Option<&ReleaseReport>) -> Result<()> {
         let empty =
             json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": { "name": NAME } });
@@ -59,7 +61,8 @@ impl RecordReader {
         }
     }
 
-    /// A cluster that has no releases is read too seldom to be worth a watch.
+    /// Returns the records by release name. It uses the watch only if the cluster has releases,
+    /// because otherwise the records are read too seldom to be worth one.
     pub async fn read(&mut self, has_releases: bool) -> Result<BTreeMap<String, ReleaseReport>> {
         // A watch takes a moment to notice that the API server is back, and that must not show as a
         // problem of the node.
@@ -79,8 +82,9 @@ fn parse(config_map: Option<ConfigMap>) -> BTreeMap<String, ReleaseReport> {
         .collect()
 }
 
-/// Builds the report of each release. A record of another revision is ignored, because it says
-/// nothing about the wanted one.
+/// Builds the report of each release. A record with another hash than the wanted release's is about
+/// an earlier chart or earlier values, and is ignored. A record of a release that is no longer
+/// wanted is reported as being removed.
 pub(super) fn report(
     wanted: &[Release],
     mut records: BTreeMap<String, ReleaseReport>,

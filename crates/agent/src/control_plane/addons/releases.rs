@@ -1,5 +1,6 @@
-//! Reconciles the cluster's Helm releases with the published list. The leader may be killed at any
-//! point, so each round starts from what Helm has recorded.
+//! Reconciles the cluster's Helm releases with the addon list in the state. Only the leader does
+//! so, which is the control plane that holds the addons' Lease. It may be killed at any point, so
+//! each round starts from what Helm has recorded.
 //!
 //! An early release, such as the pod network, is one without which others can't become ready. It is
 //! first installed without waiting for it, and is waited for in a later round.
@@ -25,6 +26,8 @@ const CONCURRENCY: usize = 3;
 const BUSY_INTERVAL: Duration = Duration::from_secs(1);
 const IDLE_INTERVAL: Duration = Duration::from_secs(30);
 
+/// Competes for the Lease, and runs rounds while this control plane holds it. `wanted` is `None`
+/// while the addon list can't be read.
 pub(super) async fn manage(
     agent: &Agent,
     client: &kube::Client,
@@ -54,7 +57,8 @@ pub(super) async fn manage(
                     })
                     .await;
                 };
-                // A new list ends the wait for one that may never become ready.
+                // A new list cancels the round, which may be waiting for a release that never
+                // becomes ready.
                 tokio::select! { () = work => {}, _ = wanted.changed() => {} }
             }
         };
@@ -62,8 +66,9 @@ pub(super) async fn manage(
     }
 }
 
-/// Whether the pause after its last failure is over. Each try of a failed upgrade disturbs the
-/// workload again.
+/// Whether a release may be tried now: it has not failed, or the pause after its last failure is
+/// over. The pause is much longer after a rollback, because each try of a failed upgrade disturbs
+/// the workload again.
 fn is_due(record: &ReleaseReport) -> bool {
     let seconds: std::ops::RangeInclusive<i64> = if record.state == ReleaseState::RolledBack {
         1800..=86_400
@@ -81,7 +86,7 @@ fn is_due(record: &ReleaseReport) -> bool {
             >= pause
 }
 
-/// Returns whether every release is as wanted.
+/// Uninstalls and installs releases once. Returns whether every release is as wanted.
 async fn round(files: &Files, client: &kube::Client, wanted: &[Release]) -> Result<bool> {
     let installer = Installer::new(files, client)?;
     let round = Round {
@@ -103,6 +108,7 @@ struct Round<'a> {
     /// The keys are the releases' names and namespaces.
     histories: BTreeMap<(String, String), History>,
     records: BTreeMap<String, ReleaseReport>,
+    /// An empty history, to lend out for a release that Helm does not know.
     no_history: History,
 }
 
@@ -180,8 +186,8 @@ impl Round<'_> {
                 None => {}
             }
         }
-        // While an early release is missing, Helm would wait for any other in vain, and that would
-        // keep the next round from installing the early one.
+        // While an early release is missing, Helm would wait in vain for any other release. That
+        // would delay the next round, which may install the early one.
         if lacks_early {
             due.retain(|release| {
                 let precedes_early = self
@@ -225,7 +231,7 @@ impl Round<'_> {
         Some(report(ReleaseState::Pending, Some(message)))
     }
 
-    /// Finds a release of the same name that somebody else has installed.
+    /// Returns the namespace of a release of the same name that somebody else has installed.
     fn foreign_namespace(&self, release: &Release) -> Option<&str> {
         if self.history_of(release).is_ours() {
             return None;
@@ -237,8 +243,9 @@ impl Round<'_> {
         Some(namespace.as_str())
     }
 
-    /// The first install of an early release needs its dependencies only to be installed, because
-    /// they can't become ready without it.
+    /// Returns a dependency that the release must still wait for. The first install of an early
+    /// release needs its dependencies only to be installed, because they can't become ready without
+    /// it.
     fn missing_dependency(&self, release: &Release) -> Option<&Release> {
         let is_satisfied = |dependency: &Release| {
             if self.needs_early_install(release) {

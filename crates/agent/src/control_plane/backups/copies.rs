@@ -30,7 +30,9 @@ struct Copier<'a> {
     client: Client<'a>,
 }
 
-/// Only hosts that are updated in place need this, because the others write to a shared store.
+/// Every few seconds, fetches the backups that the other control planes have, and uploads the
+/// newest to the bucket if there is one. Only hosts that are updated in place need this, because
+/// the others write to a shared store.
 ///
 /// A failed copy is only logged. A peer that is down has its own report, and `status` warns of a
 /// bucket that is behind.
@@ -83,6 +85,8 @@ pub(crate) async fn keep_copying(
 }
 
 impl Copier<'_> {
+    /// Downloads the backups that `peer` has and this host lacks, and deletes the expired ones
+    /// here.
     async fn fetch_from(&self, peer: Ipv4Addr) -> Result<()> {
         let ControlPlane { agent, storage, .. } = self.plane;
         let mut all = backups::all(&storage.backups).await?.0;
@@ -132,6 +136,8 @@ impl Copier<'_> {
         Ok(())
     }
 
+    /// Copies the newest backup to the bucket if it is missing there, and then deletes the bucket's
+    /// expired backups.
     async fn upload(&self) -> Result<()> {
         let storage = self.plane.storage;
         let cluster_id = &self.plane.agent.boot.cluster_id;

@@ -46,7 +46,8 @@ impl<'a> BackupTaker<'a> {
         }
     }
 
-    /// Only the control plane that leads etcd takes scheduled backups.
+    /// Takes a backup whenever the backup interval has passed. Only the control plane that leads
+    /// etcd takes scheduled backups.
     pub async fn keep_to_schedule(&self) -> ! {
         let status = &self.plane.agent.status;
         let mut listed_at: Option<Instant> = None;
@@ -108,7 +109,7 @@ impl<'a> BackupTaker<'a> {
             + self.plane.storage.backups.uploaded_bytes()
     }
 
-    /// Returns the backup's id.
+    /// Takes a backup, deletes the expired ones, and returns the new backup's id.
     pub async fn take(&self, reason: Reason) -> Result<String> {
         let ControlPlane { agent, storage, .. } = self.plane;
         let _guard = self.snapshot_lock.lock().await;
@@ -143,8 +144,8 @@ impl<'a> BackupTaker<'a> {
                 "etcd has raised the alarm CORRUPT, so a backup could hold wrong data"
             )
         );
-        // The records are read before the timer looks, so that it never counts from an older backup
-        // than the last of them.
+        // The earlier backups are read before the timer is updated, so that the timer never counts
+        // from an older backup than the last one in `earlier`.
         let earlier = backups::all(&storage.backups).await?.0;
         self.timer
             .look_for_new_backups(&storage.backups, cluster_id)
@@ -163,6 +164,8 @@ impl<'a> BackupTaker<'a> {
 
         let mut kubernetes_version = node.config.kubernetes_version.clone();
         let mut encryption_configs = Vec::new();
+        // The pins name each control plane's config. During a rolling update they differ, and any
+        // of those API servers may have written to etcd.
         for pin in documents::require_active_revisions(&storage.state)
             .await?
             .pins
@@ -208,8 +211,8 @@ impl<'a> BackupTaker<'a> {
         Ok(id)
     }
 
-    /// The fingerprints of the keys that are in use here, and of the newest, which other API
-    /// servers may have.
+    /// Returns the fingerprints of the encryption keys that this control plane runs with, and of
+    /// the newest ones that a command has synced, which other API servers may already use.
     async fn encryption_keys(&self) -> Result<Vec<Revision>> {
         let in_use: Keyring = self
             .plane

@@ -23,6 +23,7 @@ use crate::host::Files;
 #[serde(rename_all = "camelCase")]
 struct Saved {
     elapsed: Duration,
+    /// The ids of the backups that were in the store at the last look.
     seen_ids: BTreeSet<String>,
 }
 
@@ -86,8 +87,8 @@ impl BackupTimer {
 
     /// A full disk must not stop the backups, so a failure is only logged.
     fn save(&self) {
-        // Without its folder the disk is lost or not set up yet, and must not be made to look
-        // otherwise.
+        // If the file's directory is missing, the etcd disk is lost or not set up yet. Writing the
+        // file would create the directory, and hide that.
         if !self
             .file
             .parent()

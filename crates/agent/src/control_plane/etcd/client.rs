@@ -51,6 +51,7 @@ impl ListedMember {
 /// The cluster as this machine's member sees it.
 pub(crate) struct LocalView {
     pub members: Vec<ListedMember>,
+    /// Whether the member's status lists any error, such as an alarm.
     pub has_alarm: bool,
 }
 
@@ -129,6 +130,7 @@ impl EtcdClient {
         })
     }
 
+    /// Lists the members, according to the first of the other members that has a quorum.
     pub async fn members(&self) -> Result<Vec<ListedMember>> {
         // A member that is cut off from the quorum would answer from a list that may be old.
         Ok(self
@@ -177,6 +179,7 @@ impl EtcdClient {
         self.call(host, "maintenance/status", &json!({})).await
     }
 
+    /// Returns etcd's revision, the counter that rises with each write.
     pub async fn revision(&self) -> Result<u64> {
         Ok(self.status().await?["header"]["revision"]
             .as_str()
@@ -211,8 +214,8 @@ impl EtcdClient {
             .any(|alarm| alarm.name == name))
     }
 
-    /// Each member raises an alarm of its own, and the cluster is limited until all of them are
-    /// gone.
+    /// Clears every alarm of this name. Each member raises an alarm of its own, and the cluster is
+    /// limited until all of them are gone.
     pub async fn disarm(&self, name: &str) -> Result<()> {
         // Unlike the status, this list goes through the leader, so it has the alarms that were
         // raised a moment ago.
@@ -238,8 +241,9 @@ impl EtcdClient {
         self.compact_to(self.revision().await?).await
     }
 
-    /// Each member frees its pages at its own pace. A request for a revision that is compacted
-    /// already is refused only once this machine's member has finished the earlier compactions.
+    /// Returns once this machine's member has finished all earlier compactions. Each member frees
+    /// its pages at its own pace. A request for a revision that is compacted already is refused
+    /// only once this machine's member has finished the earlier compactions.
     pub async fn wait_for_compactions(&self) -> Result<()> {
         self.compact_to(1).await
     }
@@ -257,7 +261,7 @@ impl EtcdClient {
         }
     }
 
-    /// The member answers no read and no write until this is done.
+    /// Defragments this machine's member, which answers no read and no write until that is done.
     pub async fn defragment(&self) -> Result<()> {
         self.call_within::<Value>(
             MAINTENANCE_TIMEOUT,
@@ -284,7 +288,8 @@ impl EtcdClient {
         ))
     }
 
-    /// Creates `key` unless it exists, and returns the id of the lease with which it expires.
+    /// Creates `key`, and returns the id of the etcd lease with which it expires. Returns `None` if
+    /// the key exists, which means that another member holds the lock.
     pub async fn try_lock(&self, key: &str) -> Result<Option<String>> {
         let granted: Value = self
             .call(
@@ -315,7 +320,8 @@ impl EtcdClient {
         Ok(())
     }
 
-    /// Succeeds only on a voter that has a quorum, and has applied all that was committed before.
+    /// Makes a linearizable read through the member at `host`. That succeeds only on a voter that
+    /// has a quorum, and has applied all that was committed before.
     pub async fn read_through(&self, host: &str) -> Result<()> {
         let read = json!({ "key": "aGVhbHRo", "count_only": true });
         tokio::time::timeout(
@@ -326,7 +332,8 @@ impl EtcdClient {
         Ok(())
     }
 
-    /// Fails unless this machine's member has caught up with the cluster.
+    /// Returns the member list and the alarm state. Fails unless this machine's member has caught
+    /// up with the cluster.
     pub async fn local_view(&self) -> Result<LocalView> {
         self.read_through(LOCAL).await?;
         let members = self
@@ -394,6 +401,7 @@ impl EtcdClient {
         Ok(())
     }
 
+    /// Sends a request to the other members in turn, and returns the first successful answer.
     async fn call_peers<T: DeserializeOwned>(&self, operation: &str, request: Value) -> Result<T> {
         let mut failures = Vec::new();
         for peer in &self.peers {

@@ -38,11 +38,13 @@ const SIGNS_OF_OTHER_CAUSES: [&str; 4] = [
 ];
 /// systemd logs this each time that etcd has exited.
 const EXIT_MARK: &str = "Main process exited";
-/// On a busy machine the journal can have the mark before etcd's last lines, which then seem to be
-/// the next run's.
+/// How many of etcd's last runs are searched in the journal. One is not enough: on a busy machine
+/// systemd's [`EXIT_MARK`] can come before etcd's last lines, which then seem to be the next run's.
 const EXITS_TO_READ: u32 = 3;
 
 impl LocalMember<'_> {
+    /// Finds out whether this machine's member is sound, has the corruption alarm, or can't open
+    /// its files.
     pub async fn integrity(&self) -> Integrity {
         match self.integrity_at(LOCAL).await {
             Ok(integrity) => integrity,
@@ -53,7 +55,7 @@ impl LocalMember<'_> {
         }
     }
 
-    /// Fails if the member does not answer at all.
+    /// Returns the integrity of the member at `host`. Fails if that member does not answer at all.
     async fn integrity_at(&self, host: &str) -> Result<Integrity> {
         let status = self.client.status_of(host).await?;
         let ids = alarms_in(&status)
@@ -95,7 +97,8 @@ impl LocalMember<'_> {
         Ok(last_exits_show_damage(&journal, exits.min(EXITS_TO_READ)))
     }
 
-    /// Asks each voter now, since the reports that the command relied on may be old.
+    /// Asks each voter for its integrity now, since the reports that the command relied on may be
+    /// old.
     async fn integrity_of_voters(&self) -> Result<BTreeMap<String, Integrity>> {
         let mut voters = BTreeMap::new();
         for name in self.client.voters(self.cluster).await? {
@@ -111,9 +114,10 @@ impl LocalMember<'_> {
         Ok(voters)
     }
 
-    /// Sets the member's files aside, and restarts the agent. Its boot then finds a blank disk,
-    /// removes the old member from etcd, and joins as a learner. That also happens if the machine
-    /// crashes in between.
+    /// Replaces this machine's member, if a comparison with the other voters shows that it is
+    /// corrupt. Sets the member's files aside, and restarts the agent. Its boot then finds a blank
+    /// disk, removes the old member from etcd, and joins as a learner. That also happens if the
+    /// machine crashes in between.
     pub async fn replace_if_corrupt(&self) -> Result<()> {
         let integrity = self.integrity().await;
         // The restarted agent hears the same request again.
@@ -140,6 +144,7 @@ impl LocalMember<'_> {
             .await
     }
 
+    /// Clears the alarm `CORRUPT`, but only if all voters have the same hash of their data.
     pub async fn disarm_corruption_alarm(&self) -> Result<()> {
         if !self.client.has_alarm(CORRUPT).await? {
             return Ok(());
@@ -163,7 +168,8 @@ impl LocalMember<'_> {
     }
 }
 
-/// The newest of the last `exits` runs that shows any cause decides.
+/// Whether etcd has been exiting because of damaged files. Among its last `exits` runs, the newest
+/// one that shows any known cause decides.
 fn last_exits_show_damage(journal: &str, exits: u32) -> bool {
     // Lines that are not JSON are the Go runtime's, or systemd's.
     let is_fatal = |line: &&str| match serde_json::from_str::<Value>(line) {

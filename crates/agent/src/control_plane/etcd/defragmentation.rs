@@ -27,7 +27,8 @@ impl LocalMember<'_> {
     pub async fn defragment_on_request(&self) -> Result<DatabaseSize> {
         self.client.wait_for_compactions().await?;
         let mut backoff = Backoff::with_timeout(QUORUM_TIMEOUT);
-        // Under the alarm the cluster refuses writes already, and this is the only way out.
+        // Wait until the others can keep the quorum, unless NOSPACE is raised. The cluster then
+        // refuses writes already, and defragmenting is the only way out.
         while !self.client.has_alarm(NO_SPACE).await?
             && let Err(error) = self.require_quorum_without_this_member().await
         {
@@ -38,8 +39,9 @@ impl LocalMember<'_> {
         self.defragment().await
     }
 
-    /// A snapshot has the file's free space and the cluster's alarms in it. With NOSPACE, the
-    /// restored member would never become healthy.
+    /// Compacts and defragments a restored member that is over its quota or has the alarm NOSPACE,
+    /// and clears that alarm. A snapshot has the file's free space and the cluster's alarms in it.
+    /// With NOSPACE, the restored member would never become healthy.
     pub async fn defragment_after_restore(&self) -> Result<()> {
         if !self.client.has_alarm(NO_SPACE).await? && !self.size().await?.is_over_quota() {
             return Ok(());
@@ -54,8 +56,9 @@ impl LocalMember<'_> {
         self.client.disarm(NO_SPACE).await
     }
 
-    /// `is_cluster_busy` says whether a command, such as a roll, is counting on this member. The
-    /// API server compacts every five minutes, so nothing is compacted here.
+    /// Defragments the member whenever that is worthwhile and safe. `is_cluster_busy` says whether
+    /// a command, such as a roll, is counting on this member. The API server compacts every five
+    /// minutes, so nothing is compacted here.
     pub async fn keep_defragmenting(&self, is_cluster_busy: impl Fn() -> bool) -> ! {
         loop {
             sleep(CHECK_INTERVAL).await;
@@ -125,8 +128,8 @@ impl LocalMember<'_> {
             "defragmenting needs {needed} bytes free in {}, but only {available} are available",
             folder.display()
         );
-        // A leader that is blocked holds up the whole cluster, but that is no reason to leave it
-        // full.
+        // A leader that is being defragmented holds up the whole cluster. Even so, a failed
+        // transfer is no reason to leave the database full.
         if let Err(error) = self.client.transfer_leadership().await {
             tracing::warn!("can't transfer etcd's leadership: {error:#}");
         }
@@ -149,7 +152,8 @@ impl LocalMember<'_> {
         })
     }
 
-    /// This reads etcd's metrics, which have the quota that is in force wherever it was set.
+    /// Returns the database's size limit, or `None` if it has none. This reads etcd's metrics,
+    /// which have the quota that is in force wherever it was set.
     async fn quota(&self) -> Result<Option<u64>> {
         let url = self.cluster.metrics_url();
         let metrics = health::client(self.host)?

@@ -12,8 +12,9 @@ use crate::services::Member;
 /// Each check counts against the cloud's rate limit, so it needs a longer pause than other waits.
 const ATTACH_PAUSE: Duration = Duration::from_secs(1);
 
-/// Attaches and mounts the disk, and formats a new one. The machine that has a member's disk is
-/// that member, so this waits for as long as an earlier machine has it.
+/// Attaches and mounts the member's disk for the etcd cluster named `etcd`, and formats a new one.
+/// The machine that has a member's disk is that member, so this waits for as long as an earlier
+/// machine has the disk.
 pub(crate) async fn mount(
     agent: &Agent,
     cloud: &dyn CloudMachine,

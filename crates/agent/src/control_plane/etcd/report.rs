@@ -10,10 +10,12 @@ use super::member::LocalMember;
 use crate::core::{BackgroundTask, KnownFailure, Status};
 
 impl LocalMember<'_> {
+    /// Checks the member now, for the answer to a command's request.
     pub async fn examine(&self) -> MemberReport {
         let view = self.client.local_view().await.ok();
         let state = match &view {
             None if !self.client.is_listening().await => MemberState::Down,
+            // The stamp is a file that the agent writes on the disk before the member first starts.
             _ if !self
                 .host
                 .files()
@@ -69,7 +71,8 @@ impl LocalMember<'_> {
         });
     }
 
-    /// Returns the task's result, which only a defragmentation has: the database's size, as JSON.
+    /// Carries out a maintenance task, and returns its result. That is empty, except after a
+    /// defragmentation, which returns the database's size as JSON.
     pub async fn maintain(&self, action: Maintenance) -> Result<String> {
         match action {
             Maintenance::Compact => self.client.compact().await?,

@@ -22,8 +22,9 @@ use crate::services::File;
 use crate::services::etcd::EtcdCluster;
 use crate::{paths, snapshot};
 
-/// A backup has the leases of API servers and controllers that are gone. Services would send
-/// requests to the first, and the others would hold up their successors.
+/// The keys that are deleted after a restore: the leases of API servers and controllers that are
+/// gone. The Service `kubernetes` would send requests to those API servers, and the controllers'
+/// leases would hold up their successors.
 const OBSOLETE_LEASES: [&str; 4] = [
     "/registry/masterleases/",
     "/registry/leases/kube-system/apiserver-",
@@ -31,8 +32,8 @@ const OBSOLETE_LEASES: [&str; 4] = [
     "/registry/leases/kube-system/kube-scheduler",
 ];
 
-/// A single member has nobody to wait for, but would still sit out an election timeout of up to a
-/// second.
+/// Shorter timeouts, in milliseconds, for a cluster of one. Its member has nobody to wait for, but
+/// would still sit out an election timeout of up to a second.
 const SINGLE_MEMBER_TIMING: [(&str, u32); 2] = [
     ("ETCD_HEARTBEAT_INTERVAL", 50),
     ("ETCD_ELECTION_TIMEOUT", 250),
@@ -55,6 +56,7 @@ struct Starter<'a> {
 
 /// Returns once the member is a healthy voter, and the state says that the cluster is initialised.
 pub(crate) async fn start(plane: ControlPlane<'_>, cluster: EtcdCluster) -> Result<()> {
+    // The pins give each control plane's config by etcd member, so their keys list the members.
     let pins = documents::require_active_revisions(&plane.storage.state)
         .await?
         .pins;
@@ -191,7 +193,8 @@ impl Starter<'_> {
         std::slice::from_ref(&self.plane.member.name)
     }
 
-    /// The change waits for as long as this control plane has stepped down.
+    /// Runs a change to etcd's member list, but first waits for as long as this control plane is
+    /// out of service at the request of a rolling update.
     async fn change_membership<T>(&self, change: impl Future<Output = T>) -> T {
         let _guard = self.plane.agent.status.membership.lock().await;
         change.await
@@ -234,7 +237,8 @@ impl Starter<'_> {
         self.local.defragment_after_restore().await
     }
 
-    /// Members of different epochs must never take each other for peers.
+    /// Returns etcd's `--initial-cluster-token`, which includes the epoch. Members of different
+    /// epochs must never take each other for peers.
     fn token(&self, stamp: &Stamp) -> String {
         format!(
             "{}-{}-{}",
@@ -242,7 +246,9 @@ impl Starter<'_> {
         )
     }
 
-    /// Fails while the member must wait, as it must while the store can't be read.
+    /// Decides how the member starts. If nobody has initialised etcd, this member first claims that
+    /// job in the state. Fails while the member must wait, as it must while the store can't be
+    /// read.
     async fn decide(&self, disk: &Disk) -> Result<(Start, Record)> {
         let state = &self.plane.storage.state;
         let cluster_id = self.plane.agent.boot.cluster_id.as_str();
@@ -305,8 +311,9 @@ impl Starter<'_> {
             .write_document(cluster.stamp_file(member), stamp)
     }
 
-    /// Takes the place of any earlier member of this name, whose votes a blank disk has forgotten.
-    /// Returns the names of all members.
+    /// Adds this member to etcd as a learner, and returns the names of all members. Any earlier
+    /// member of this name is removed first, because a blank disk has forgotten that member's
+    /// votes.
     async fn become_learner(&self) -> Result<Vec<String>> {
         let client = &self.local.client;
         let cluster = self.local.cluster;
@@ -339,7 +346,7 @@ impl Starter<'_> {
         .collect()
     }
 
-    /// Returns whether the file has changed.
+    /// Writes the environment file of the member's unit, and returns whether the file has changed.
     fn write_environment(
         &self,
         stamp: &Stamp,

@@ -103,7 +103,7 @@ pub(super) async fn listed(ctr: &[String], kind: &str) -> Result<Vec<String>> {
     )
 }
 
-/// No registry has these images, so kubelet must never collect them.
+/// Labels an image as pinned. No registry has these images, so kubelet must never collect them.
 async fn pin(node: &Node, name: &str) -> Result<()> {
     ctr(node, &["label", name, "io.cri-containerd.pinned=pinned"]).await?;
     Ok(())

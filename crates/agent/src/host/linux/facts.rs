@@ -88,8 +88,8 @@ fn total_memory(meminfo: &str) -> Option<u64> {
     Some(kibibytes * 1024)
 }
 
-/// On Btrfs and ZFS, kubelet needs the device to measure its disk, and a container has none. It
-/// would not start.
+/// Whether kubelet can measure its disk. On Btrfs and ZFS it needs the device for that, which a
+/// container lacks, and kubelet would then not start.
 fn can_measure_disk(mounts: &str, exists: impl Fn(&str) -> bool) -> bool {
     !mounts
         .lines()

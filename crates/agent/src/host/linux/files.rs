@@ -10,7 +10,8 @@ use crate::host::Files;
 
 pub(super) static FILES: Files = Files { root: None };
 
-/// Edits the file where it is, so that it keeps its owner, its mode and its SELinux label.
+/// Removes the lines for which `is_ours` is true. Edits the file where it is, so that it keeps its
+/// owner, its mode and its SELinux label.
 pub(super) fn remove_lines(path: &str, is_ours: impl Fn(&str) -> bool) -> Result<()> {
     let Ok(text) = fs::read_to_string(path) else {
         return Ok(());

@@ -34,6 +34,7 @@ const CONTAINERD_FOLDERS: &str = "/etc/containerd /opt/containerd /run/nri";
 const SYSCTLS: &str = "net.ipv4.ip_forward net.netfilter.nf_conntrack_max net.netfilter.nf_conntrack_tcp_timeout_established \
     net.netfilter.nf_conntrack_tcp_timeout_close_wait net.ipv4.conf.all.route_localnet";
 
+/// The contents of the ledger.
 #[derive(Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub(super) struct OriginalState {
@@ -47,8 +48,11 @@ pub(super) struct OriginalState {
     /// The files that the agent writes. One that has no copy among the originals did not exist.
     pub files: BTreeSet<String>,
     pub sysctls: BTreeMap<String, String>,
+    /// The mount points that the host had.
     pub mounts: Vec<PathBuf>,
+    /// The network interfaces that the host had.
     pub links: BTreeSet<String>,
+    /// The nftables tables that the host had.
     pub tables: BTreeSet<String>,
     /// The lines that were added to root's authorized keys.
     pub ssh_keys: BTreeSet<String>,
@@ -56,8 +60,9 @@ pub(super) struct OriginalState {
     pub disabled: BTreeMap<String, [bool; 2]>,
     /// The `ctr` command line that reaches the node's containerd.
     pub ctr: Vec<String>,
-    /// The images are recorded only if containerd is the operator's own.
+    /// The images that containerd had. They are recorded only if containerd is the operator's own.
     pub images: Option<BTreeSet<String>>,
+    /// The cluster's pod CIDR, whose routes a reset removes.
     pub pods: Option<ipnet::Ipv4Net>,
 }
 
@@ -181,6 +186,7 @@ impl Ledger for LinuxLedger {
 }
 
 impl OriginalState {
+    /// Reads the ledger. If there is none, records the host as it is now, and stores that.
     pub async fn open() -> Result<Self> {
         if Path::new(LEDGER).exists() {
             return FILES.read_document(LEDGER);

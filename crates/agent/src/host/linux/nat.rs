@@ -5,7 +5,8 @@ use ipnet::Ipv4Net;
 
 use super::process::{run, run_with_input};
 
-/// Replaces one chain's rules at once. `hook` is as nftables names it.
+/// Replaces one chain's rules at once. `nftables` and `iptables` are the same rules in each tool's
+/// syntax, and `hook` is as nftables names it.
 async fn replace_chain(
     name: &str,
     hook: &str,
@@ -61,7 +62,7 @@ pub(super) async fn masquerade(pods: Ipv4Net, exempt: Ipv4Net) -> Result<()> {
     .await
 }
 
-/// This applies to every address that the machine has.
+/// Redirects TCP `ports` to the port `to`, on every address that the machine has.
 pub(super) async fn redirect(ports: &[u16], to: u16) -> Result<()> {
     let listed = ports
         .iter()

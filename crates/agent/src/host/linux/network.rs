@@ -51,6 +51,7 @@ impl Network for LinuxNetwork {
             query.extend(label.as_bytes());
         }
         query.extend([0, 0, 1, 0, 1]);
+        // Each attempt has a longer timeout, in milliseconds.
         for limit in [300, 700, 2000] {
             // Each attempt has a new socket, so that kube-proxy chooses an endpoint again.
             let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?;

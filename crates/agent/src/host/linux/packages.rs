@@ -43,6 +43,7 @@ pub(super) async fn install(settings: &NodeSettings) -> Result<()> {
     }
 }
 
+/// Installs the packages, and turns unattended upgrades on or off unless `is_automatic` is `None`.
 /// apt runs only if a package is missing, so a machine that has them all boots without a network.
 async fn with_apt(packages: &[&str], is_automatic: Option<bool>) -> Result<()> {
     if !has_debs(packages).await {

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::process::{run, run_with_input};
 
+/// kube-proxy's unit runs this before each start, as `windlass node before-proxy`.
 pub async fn delete_emptied_chains() -> Result<()> {
     // There is no table before the first start, or in another mode.
     let Ok(table) = run("nft", &["--json", "list", "table", "ip", "kube-proxy"]).await else {
@@ -25,7 +26,8 @@ pub async fn delete_emptied_chains() -> Result<()> {
     Ok(())
 }
 
-/// The chains of Services that are gone are emptied too, so nothing leads to these.
+/// Returns the `nft` commands that delete the empty endpoint chains. No rule jumps to those chains,
+/// because kube-proxy also empties the chains of Services that are gone.
 fn commands(table: &Value) -> String {
     let items = || table["nftables"].as_array().into_iter().flatten();
     let filled: HashSet<&str> = items()

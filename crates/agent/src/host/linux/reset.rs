@@ -1,5 +1,6 @@
 //! `windlass node reset` removes a node from its SSH host, and restores the host from the ledger.
-//! It needs no Kubernetes API, and is safe to repeat.
+//! It needs no Kubernetes API, and is safe to repeat. The ledger is the agent's record of what the
+//! host had before each change.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -34,7 +35,8 @@ const LINKS: [&str; 8] = [
 const TABLES: [&str; 5] = ["windlass", "kube-proxy", "cni_", "calico", "flannel"];
 const CHAINS: [&str; 5] = ["KUBE-", "CNI-", "cali-", "CILIUM", "FLANNEL"];
 
-/// Leaves only what a command has put there, and etcd's data. The agent must have been stopped.
+/// Restores the host. This leaves only the files that a command has put there, and etcd's data. The
+/// agent must have been stopped.
 pub async fn reset() -> Result<()> {
     if Path::new(LEDGER).exists() {
         let ledger = OriginalState::open().await?;
@@ -88,6 +90,7 @@ fn entries_with_prefix(folder: impl AsRef<Path>, start: &str) -> impl Iterator<I
     })
 }
 
+/// Removes a file or a directory, and refuses if anything is mounted at or below it.
 fn remove(path: &Path) -> Result<()> {
     let Ok(found) = fs::symlink_metadata(path) else {
         return Ok(());
@@ -127,8 +130,8 @@ async fn remove_containers(ledger: &OriginalState) -> Result<()> {
             let _ = containerd::run_ctr(&ledger.ctr, &[words, &[&name]].concat()).await;
         }
     };
-    // `tasks delete` would wait for ever on the pipes that containerd reads. It deletes a task that
-    // has ended by itself.
+    // The tasks are only killed, because `tasks delete` would wait for ever on the pipes that
+    // containerd reads. containerd itself deletes a task that has ended.
     let kill = async || ctr(&["tasks", "kill", "--signal=KILL"], listed("tasks").await).await;
     kill().await;
     let _ = systemctl("stop", &["kubepods.slice"]).await;
@@ -174,6 +177,8 @@ async fn remove_containers(ledger: &OriginalState) -> Result<()> {
     Ok(())
 }
 
+/// Unmounts what was mounted in the node's directories since the ledger began, and removes the
+/// pods' network namespaces.
 fn unmount(ledger: &OriginalState) -> Result<()> {
     let namespaces: Vec<PathBuf> = entries_with_prefix(NAMESPACES, "cni-").collect();
     let folders: Vec<PathBuf> = ledger
@@ -201,7 +206,8 @@ fn unmount(ledger: &OriginalState) -> Result<()> {
     namespaces.iter().try_for_each(|path| remove(path))
 }
 
-/// `ip` fails if a route disappears meanwhile, as those of pods do with their links.
+/// Deletes the routes that match a selector of `ip route`, with retries. `ip` fails if a route
+/// disappears meanwhile, as those of pods do with their links.
 async fn flush_routes(key: &str, value: &str) -> Result<()> {
     let flush = async || run("ip", &["route", "flush", key, value]).await.map(drop);
     retry_until(CLEANUP_TIMEOUT, |_| {}, flush).await

@@ -12,7 +12,8 @@ use super::process::{run, run_with_input};
 use super::{nat, sysctls};
 use crate::host::Routing;
 
-/// Marks our routes, so that no other route is ever removed. The number is unassigned.
+/// The routing protocol number that marks our routes, so that no other route is ever removed. No
+/// routing protocol has this number.
 pub(super) const PROTOCOL: &str = "119";
 
 pub(super) struct LinuxRouting;
@@ -51,7 +52,8 @@ impl Routing for LinuxRouting {
     }
 }
 
-/// The commands that take the `present` gateways, by range, to the `wanted` ones.
+/// Returns the `ip` commands that turn the `present` routes into the `wanted` ones. Both map a pod
+/// range to its gateway.
 fn commands(wanted: &BTreeMap<Ipv4Net, Ipv4Addr>, mut present: BTreeMap<String, String>) -> String {
     let mut commands = String::new();
     for (range, gateway) in wanted {

@@ -124,7 +124,8 @@ pub(super) fn path_of(key: &str) -> PathBuf {
     Path::new(ROOT).join(relative_path(key))
 }
 
-/// As for sysctl(8), the first separator says which kind the key uses.
+/// Turns a sysctl's key into its path. As for sysctl(8), the key's first separator says whether it
+/// is written with dots or with slashes.
 fn relative_path(key: &str) -> String {
     let is_path = key
         .find('/')
