@@ -1,5 +1,5 @@
-//! The cache that all rigs share. Filling it is the only thing in the tests that downloads from
-//! outside.
+//! The download cache that all tests of real clusters share. Filling it is the only thing in the
+//! tests that downloads from outside.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -84,6 +84,7 @@ pub fn link_cache(folder: &Path, parts: &[&str], owner: u32) {
     .ok();
 }
 
+/// Returns the archive of the local provider's node image that was built last.
 pub(crate) fn newest_image() -> PathBuf {
     let archives = fs::read_dir(cache().root().join("images"))
         .expect("the node image")

@@ -14,9 +14,11 @@ use crate::{Rig, block_on, eventually, run, samples, variants};
 
 #[derive(Default)]
 pub struct Findings {
-    /// How many forms of each chart the API server has seen.
+    /// For each chart, how many of its renderings the API server was given.
     pub checked: BTreeMap<String, usize>,
+    /// The charts and CRDs that could not be checked, because the folder lacks them.
     pub absent: BTreeSet<String>,
+    /// The problems that were found.
     pub faults: BTreeSet<String>,
 }
 
@@ -149,8 +151,8 @@ fn find(folder: &Path) -> BTreeMap<(String, String), PathBuf> {
         .collect()
 }
 
-/// `folder` has a directory for each published chart. The cluster must be running, and gets the
-/// charts' CRDs.
+/// Checks the values of every addon, in each of its modes. `folder` has a directory for each
+/// published chart. The rig's cluster must be running, and gets the charts' CRDs.
 pub fn check(rig: &Rig, folder: &Path) -> Findings {
     let helm = Helm {
         program: crate::cache::program("helm"),
@@ -159,6 +161,8 @@ pub fn check(rig: &Rig, folder: &Path) -> Findings {
     };
     let published = find(folder);
     let resolve = |documents: Vec<Value>| variants::resolve(&documents).expect("a valid cluster");
+    // The clusters of the field samples only have their values checked. Those of the variants are
+    // also rendered, which is what the boolean beside each cluster says.
     let of_fields = samples::samples().into_iter().filter(|sample| {
         sample.beside.is_some() && sample.cloud.is_none() && !sample.path.starts_with("addons")
     });
@@ -230,6 +234,7 @@ pub fn check(rig: &Rig, folder: &Path) -> Findings {
     findings
 }
 
+/// Renders a release, and has the API server validate its objects.
 fn submit(
     rig: &Rig,
     helm: &Helm,

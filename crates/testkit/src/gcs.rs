@@ -1,5 +1,5 @@
-//! A stand-in for the XML API of Google Cloud Storage, with the bucket `state`. No emulator honours
-//! generations.
+//! A stand-in for the XML API of Google Cloud Storage, with the bucket `state`. It exists because
+//! no emulator honours generations, the object versions that conditional writes depend on.
 
 mod bucket;
 
@@ -68,7 +68,8 @@ fn exchange(mut stream: TcpStream, bucket: &Mutex<Bucket>, allows: &AccessCheck)
         Some(Fault::CutAfter(bytes)) => bytes.min(body.len()),
         _ => body.len(),
     };
-    // The tag never changes, so a client that went by it would lose updates.
+    // The ETag never changes, so a client that went by it instead of the generation would lose
+    // updates.
     let mut head = format!(
         "HTTP/1.1 {status} -\r\nConnection: close\r\nETag: \"same\"\r\nContent-Length: {}\r\n",
         body.len()

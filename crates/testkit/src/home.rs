@@ -15,6 +15,7 @@ pub struct Home {
 }
 
 impl Home {
+    /// Creates an empty home directory. `program` is the `windlass` binary.
     pub fn new(program: &str) -> Self {
         Self {
             folder: tempfile::tempdir().expect("a folder"),
@@ -34,6 +35,7 @@ impl Home {
             .expect("a file");
     }
 
+    /// Returns a `windlass` command with the arguments `words`, which are split at spaces.
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(&self.program);
         let home = self.folder.path();

@@ -86,7 +86,7 @@ fn processes() -> impl Iterator<Item = (Pid, PathBuf)> {
     })
 }
 
-/// Returns every namespace that a process is in.
+/// Returns the network, mount, IPC and UTS namespaces of all processes.
 pub fn namespaces() -> BTreeSet<PathBuf> {
     let of = |(_, process): (Pid, PathBuf)| {
         ["net", "mnt", "ipc", "uts"].map(|kind| fs::read_link(process.join("ns").join(kind)))

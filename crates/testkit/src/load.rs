@@ -26,10 +26,14 @@ pub struct Tally {
     pub seconds: f64,
     pub requests: usize,
     pub failed_requests: Vec<String>,
+    /// The names of the ConfigMaps whose creation the API has confirmed.
     pub acknowledged: BTreeSet<String>,
+    /// The error of each write that failed at first, and was tried once more.
     pub retried_writes: Vec<String>,
+    /// The error of each write that failed the second time too.
     pub failed_writes: Vec<String>,
-    /// Each pair of minors that ran together: the newest kubelet's, and the oldest API server's.
+    /// Each pair of minor versions that ran together: the newest kubelet's, and the oldest API
+    /// server's.
     pub skews: BTreeSet<(u32, u32)>,
 }
 
@@ -62,7 +66,7 @@ impl Load {
         Self::start_on(rig, service, rig.id())
     }
 
-    /// `id` is that of the local cluster which has the machines.
+    /// As [`Load::start`], for machines that the local provider runs under the cluster id `id`.
     pub(crate) fn start_on(rig: &Rig, service: &str, id: String) -> Self {
         let address = rig
             .kubectl(&format!(
@@ -124,7 +128,8 @@ fn document(path: PathBuf) -> Option<Value> {
     Some(serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok()?["data"].take())
 }
 
-/// Returns the pid of the first process of a node's machine, which identifies one boot.
+/// Returns the pid of the first process of a node's machine, which identifies one boot. `bundle` is
+/// the container's runtime folder.
 fn boot_of(bundle: &Path) -> Option<Value> {
     document(bundle.join("run.json")).map(|run| run["process"]["pid"].clone())
 }
@@ -269,8 +274,8 @@ fn write(config: &Value, shared: &Arc<Shared>) {
         });
 }
 
-/// Reads the versions from the binaries that the cluster's processes run, whose directories are
-/// named after their versions.
+/// Records which minor versions of kubelet and the API server run together. It reads them from the
+/// paths of the running binaries, whose directories are named after their versions.
 fn watch_skew(id: &str, shared: &Shared) {
     while shared.is_running() {
         let processes = fs::read_dir("/proc")

@@ -196,6 +196,7 @@ impl Mirror {
         list_checksum(&catatonit, "catatonit.sha256sum", SIGNED);
     }
 
+    /// As [`Mirror::file`], and creates the file's folder.
     fn place(&self, path: &str) -> PathBuf {
         let file = self.file(path);
         fs::create_dir_all(file.parent().expect("a folder")).expect("the folder");
@@ -234,6 +235,8 @@ impl Mirror {
     }
 }
 
+/// Writes a checksum list named `list` beside `file`. It holds the text `before`, and then the
+/// file's checksum.
 fn list_checksum(file: &Path, list: &str, before: &str) {
     let sum = sha256_of_file(file).expect("the checksum");
     let name = file.file_name().expect("a name").display();

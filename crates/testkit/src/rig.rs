@@ -29,8 +29,9 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// Creates a rig that works offline. The first call fills the cache with the node image and the
-    /// default Kubernetes version.
+    /// Creates a rig that works offline. `program` is the `windlass` binary, and `name` is the
+    /// cluster's name. The first call fills the cache with the node image and the default
+    /// Kubernetes version.
     pub fn new(program: impl AsRef<Path>, name: &str) -> Self {
         static WARM: Once = Once::new();
         let rig = |name: &str| {
@@ -162,7 +163,8 @@ impl Rig {
         command
     }
 
-    /// Returns a `windlass` command with these arguments, and without `--name`.
+    /// Returns a `windlass` command without `--name`. As everywhere here, `words` are the
+    /// arguments, separated by spaces.
     pub fn bare(&self, words: &str) -> Command {
         let mut command = self.command(&self.program);
         command.args(words.split_whitespace());
@@ -262,6 +264,7 @@ impl Rig {
         fs::write(self.path("cluster.yaml"), texts.join("---\n")).expect("the manifest");
     }
 
+    /// Returns the folder of the cluster's state, in the default store.
     pub fn state(&self) -> PathBuf {
         self.path(".local/share/windlass/state/windlass")
             .join(&self.name)

@@ -16,6 +16,7 @@ pub struct Outcome {
     pub stderr: String,
 }
 
+/// Runs a command to its end, with `input` on its standard input.
 pub fn run(command: &mut Command, input: &str) -> Outcome {
     let shown = format!("{:?} {:?}", command.get_program(), command.get_args());
     let child = command
@@ -50,6 +51,7 @@ impl Outcome {
         }
     }
 
+    /// Returns the command's stdout, and panics if the command failed.
     #[track_caller]
     pub fn ok(self) -> String {
         match self.result() {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 /// The samples for fields that don't accept just any value of their type, by the end of their path.
 /// `is` is the new value, `was` is the value before the change, and `also` has the sibling fields
-/// that must be set with it.
+/// that must be set with it. With `alone`, nothing at all is set before the change.
 const SAMPLE_VALUES: &str = r#"
 project: {is: b, was: a}
 gceServiceAccount: {is: a@b.test}
@@ -246,7 +246,8 @@ podIdentityWebhook: {cloudProvider: aws, podIdentityWebhook: {enabled: true}}
 authentication: {cloudProvider: aws, authentication: {aws: {backendMode: CRD}}}
 "#;
 
-/// A group's own containerd can't have these, because a cluster's nodes share one set of binaries.
+/// The fields that can't be set on an instance group, because a cluster's nodes share one set of
+/// binaries.
 const CLUSTER_ONLY: [&str; 4] = [
     "containerd.nvidiaGPU.",
     "containerd.version",
@@ -256,9 +257,11 @@ const CLUSTER_ONLY: [&str; 4] = [
 
 #[derive(Clone)]
 pub struct Sample {
+    /// The kind of document that has the field, such as `Cluster` or `InstanceGroup`.
     pub kind: String,
     /// The field's path below `spec`, with `[]` for a list's item.
     pub path: String,
+    /// The field's values, in the form of an entry of `SAMPLE_VALUES`.
     given: Value,
     /// The cloud that the field needs, if it needs one.
     pub cloud: Option<String>,
@@ -390,8 +393,8 @@ impl Sample {
         }
     }
 
-    /// Returns the documents before or after the change. A group's field is set in the workers'
-    /// group.
+    /// Returns the documents with the field's new value if `changed` is set, and otherwise with its
+    /// earlier value. A group's field is set in the workers' group.
     pub fn applied_to(&self, mut documents: Vec<Value>, changed: bool) -> Vec<Value> {
         if self.given["alone"] == true && !changed {
             return documents;

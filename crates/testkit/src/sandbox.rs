@@ -10,15 +10,19 @@ use rustix::thread::UnshareFlags;
 
 use crate::run;
 
+/// The id of a user who may use sudo without a password.
 pub const SUDOER: u32 = 61001;
+/// The id of a user who may not use sudo.
 pub const NO_SUDO: u32 = 61002;
-/// A web server in the sandbox, which is outside any cluster there. The address is one for
-/// documentation.
+/// The address of a web server in the sandbox, which is outside any cluster there. It is from a
+/// range that is reserved for documentation.
 pub const OUTSIDE: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 7);
-/// The sandbox's resolver, which is on loopback as a desktop's is, gives `OUTSIDE` for this name.
+/// The sandbox's resolver answers this name with [`OUTSIDE`]. The resolver is on loopback, as a
+/// desktop's is.
 pub const OUTSIDE_NAME: &str = "outside.test";
 
-/// Runs `test` on a thread whose commands see the sandbox. Forwarding is off in it.
+/// Runs `test` on a thread whose commands see the sandbox. IP forwarding is off there, and must
+/// still be off afterwards.
 pub fn in_sandbox(test: impl FnOnce() + Send) {
     let scratch = crate::scratch();
     let sandboxed = || {
@@ -84,6 +88,7 @@ fn serve_outside() {
     });
 }
 
+/// Answers a DNS query. Only [`OUTSIDE_NAME`] exists.
 fn answer(query: &[u8; 512]) -> Vec<u8> {
     let name_end = 12
         + query[12..500]

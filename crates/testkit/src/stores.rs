@@ -1,4 +1,5 @@
-//! Each kind of store, on loopback: real MinIO, real Vault, a stand-in for Google's, and a folder.
+//! Each kind of state store, for tests: real MinIO, real Vault and a stand-in for Google Cloud
+//! Storage, all on loopback, and a folder.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -50,8 +51,8 @@ impl TestStore {
         Self::new(folder, location, &[], None)
     }
 
-    /// The stand-in throttles writes to an object as Google does, but a hundred times less, so that
-    /// tests with many commands stay short.
+    /// Starts the stand-in for Google Cloud Storage. It throttles writes to an object as Google
+    /// does, but a hundred times less, so that tests with many commands stay short.
     pub fn gcs() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").expect("a port");
         let address = listener.local_addr().expect("the port").to_string();
@@ -82,7 +83,7 @@ impl TestStore {
             .expect("the bucket")
     }
 
-    /// Only the stand-in for Google's store can refuse writes.
+    /// Makes the store refuse writes, or accept them again. This works only for [`TestStore::gcs`].
     pub fn set_read_only(&self, is_read_only: bool) {
         self.is_read_only.store(is_read_only, Ordering::SeqCst);
     }

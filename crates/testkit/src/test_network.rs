@@ -16,16 +16,20 @@ use windlass_spec::Revision;
 use crate::cache::cache;
 use crate::{Outcome, run};
 
-/// This is the range of a default cluster's VPC. The test itself has its first address.
+/// The network's range, which is that of a default cluster's VPC.
 const NETWORK: &str = "172.20.0.0/16";
+/// The test's own address on the network, where its mocks listen.
 pub const ADDRESS: &str = "172.20.0.1";
-/// Machines see the shared directory at this path.
+/// Where the machines see [`TestNetwork::shared`].
 pub(crate) const SHARED: &str = "/mnt/windlass/discovery";
 
 pub(crate) struct TestNetwork {
+    /// The `windlass` binary.
     program: PathBuf,
+    /// The cluster id under which the local provider runs the network and the machines.
     pub id: String,
     pub folder: TempDir,
+    /// The checksum of the script that the machines run as their agent.
     agent: String,
 }
 
@@ -45,7 +49,8 @@ impl Drop for NamespaceGuard {
 }
 
 impl TestNetwork {
-    /// The machines boot from the archive `image`, and run `script` in the agent's place.
+    /// Creates the network. Its machines will boot from the archive `image`, and run `script` in
+    /// the agent's place.
     pub fn start(program: &Path, image: &Path, script: &str) -> Self {
         let folder = crate::scratch();
         let agents = folder.path().join("discovery/agents");
@@ -80,10 +85,12 @@ impl TestNetwork {
         json!({ "nodes": NETWORK, "pods": "100.96.0.0/11", "services": "100.64.0.0/13", "nonMasquerade": "100.64.0.0/10", "dnsDomain": "", "nodePrefix": 24 })
     }
 
+    /// Returns the local provider's folder for this network, which has the machines' disks.
     pub fn home(&self) -> PathBuf {
         Path::new("/var/lib/windlass/clusters").join(&self.id)
     }
 
+    /// Returns a folder that the test writes, and that every machine can read.
     pub fn shared(&self) -> PathBuf {
         self.folder.path().join("discovery")
     }
@@ -121,7 +128,8 @@ impl TestNetwork {
     /// Boots a machine. It keeps the disk of its last boot, unless `anew` is set.
     pub fn boot(&self, name: &str, address: Ipv4Addr, anew: bool) {
         assert_ne!(address.to_string(), ADDRESS);
-        // A machine gets the address after the last one's.
+        // The local provider gives a machine the address after the last one that it gave out, so
+        // this records the address before the wanted one.
         let last = json!({ "format": 1, "windlass": "", "data": Ipv4Addr::from_bits(address.to_bits() - 1) });
         fs::write(self.home().join("last-address.json"), last.to_string()).expect("the address");
         let instance = json!({ "name": name, "group": "", "role": "Node" });

@@ -19,8 +19,8 @@ pub fn fetch(providers: &[&str]) {
     .expect("OpenTofu");
 }
 
-/// Runs OpenTofu in `folder`. `env` is a command for the binary `env`, with the environment to run
-/// in.
+/// Runs OpenTofu in `folder` with the arguments `words`. `env` must be a command for the binary
+/// `env`, with the environment that OpenTofu is to have.
 pub fn run(mut env: Command, provider: &str, folder: &Path, words: &str) -> Outcome {
     let mirror = folder.join(".mirror");
     let _ = std::fs::remove_dir_all(&mirror);

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 use windlass_spec::{Cluster, Diagnostics, Manifest, Shape};
 
-/// Returns each variant's `spec`, with the words that its addons must have. A word after `!` must
-/// be absent.
+/// Returns each variant's `spec`, with the words that must appear in its addons. A word after `!`
+/// must not appear.
 pub fn all() -> Vec<(Value, String)> {
     let all: Vec<Value> =
         windlass_spec::yaml::from_str(include_str!("../variants.yaml")).expect("the variants");

@@ -1,5 +1,6 @@
 //! A mocked AWS account, which moto serves in an isolated network. The calling thread stays in that
-//! network until the account is dropped.
+//! network until the account is dropped. Calls go through the proxy in `proxy.rs`, where a test can
+//! count, delay and fail them.
 
 mod permissions;
 mod proxy;
@@ -20,11 +21,13 @@ use crate::{Outcome, Rig, block_on, eventually};
 
 pub const ACCOUNT: &str = "123456789012";
 pub const REGION: &str = "us-east-1";
+/// The address of the proxy, which commands and machines use for every service.
 pub const ENDPOINT: &str = "172.20.0.1:4566";
 const MOTO: &str = "127.0.0.1:5000";
 
 pub struct Aws {
-    /// The rig's commands reach this account, and store their state in its bucket `state`.
+    /// The harness that runs `windlass`. Its commands reach this account, and store their state in
+    /// the bucket `state`.
     pub rig: Rig,
     proxy: proxy::Shared,
     moto: Child,
@@ -44,6 +47,7 @@ fn account() -> Value {
 }
 
 impl Aws {
+    /// Starts the account. `program` is the `windlass` binary, and `name` is the cluster's name.
     pub fn start(program: impl AsRef<Path>, name: &str) -> Self {
         let variables = [
             ("AWS_ENDPOINT_URL", &*format!("http://{ENDPOINT}")),
@@ -103,7 +107,8 @@ impl Aws {
         aws
     }
 
-    /// Starts to boot a real machine for every instance.
+    /// From now on, boots a container for every instance, which runs the instance's user data.
+    /// Until this is called, instances exist only in the mock.
     pub fn run_machines(&mut self) {
         self.environment.run_machines(account);
     }
@@ -159,7 +164,8 @@ impl Aws {
         })
     }
 
-    /// `words` are `service Action Key=value...`. Returns the first `field` of the answer.
+    /// Makes a call straight to moto. `words` are `service Action Key=value...`. It returns the
+    /// text of the first XML element `field` of the answer, which is empty if there is none.
     #[track_caller]
     pub fn call(&self, words: &str, field: &str) -> String {
         let answer = self.answer(words);
@@ -198,9 +204,9 @@ impl Aws {
             .expect("the call")
     }
 
-    /// Starts a command on the cluster, and returns once it is held up in its first call of
-    /// `action`. So it has come exactly that far, however slow the machine is. Its calls of
-    /// `action` hang until `stalls_at` is reset.
+    /// Starts `windlass WORDS` on the cluster, and returns once the command is held up in its first
+    /// call of `action`, such as `ec2:CreateVpc`. So the command has come exactly that far, however
+    /// slow the machine is. Its calls of `action` hang until [`Proxy::stalls_at`] is reset.
     #[track_caller]
     pub fn run_until(&self, words: &str, action: &'static str) -> Child {
         self.proxy().calls.clear();
@@ -211,8 +217,8 @@ impl Aws {
             .stderr(Stdio::piped())
             .spawn()
             .expect("the command");
-        // It either makes the call or exits. How long that takes depends on the machine's load, so
-        // it has no limit here.
+        // The command either makes the call or exits. How long that takes depends on the machine's
+        // load, so there is no time limit here.
         while !self.proxy().calls.iter().any(|call| call == action) {
             if child.try_wait().expect("its status").is_some() {
                 panic!(

@@ -12,7 +12,7 @@ use super::{ACCOUNT, Aws, REGION};
 
 const MACHINE_KEY_PREFIX: &str = "ASIA";
 
-/// A machine's access key and its secret.
+/// Returns the access key and the secret of the machine with this instance id.
 pub(super) fn keys(machine: &str) -> (String, String) {
     (
         format!("{MACHINE_KEY_PREFIX}{machine}"),
@@ -20,9 +20,12 @@ pub(super) fn keys(machine: &str) -> (String, String) {
     )
 }
 
+/// What IAM needs to know of one request to AWS.
 pub(super) struct Call {
+    /// The id of the access key that signed the request.
     key: String,
     pub service: String,
+    /// The action as a policy names it, such as `s3:GetObject`.
     pub action: String,
     /// The ARN of each resource that the call touches, with its id if it can have tags.
     resources: Vec<(String, Option<String>)>,
@@ -137,6 +140,7 @@ impl Call {
         }
     }
 
+    /// Returns the caller's instance id, or `None` if the caller is not a machine.
     pub fn machine(&self) -> Option<&str> {
         self.key.strip_prefix(MACHINE_KEY_PREFIX)
     }
@@ -213,8 +217,9 @@ pub fn is_allowed(
         })
 }
 
-/// The rig treats every bucket and volume as encrypted with a customer managed key. These are the
-/// calls that S3 and EC2 then make to KMS, with the rights of their own caller.
+/// Whether the policies allow the calls to KMS that S3 or EC2 would make for this call, with the
+/// caller's rights. The mock treats every bucket and volume as encrypted with a customer managed
+/// key.
 fn may_use_key(policies: &Value, call: &Call) -> bool {
     let actions: &[&str] = match call.action.as_str() {
         "s3:GetObject" => &["kms:Decrypt"],
@@ -234,6 +239,8 @@ fn may_use_key(policies: &Value, call: &Call) -> bool {
     })
 }
 
+/// Whether the policies allow the call on every resource that it touches. `user` is the caller's
+/// `aws:userid`, and `account` is the mock's list of resources, which has their tags.
 pub(super) fn allows(policies: &Value, call: &Call, user: &str, account: &Value) -> bool {
     let allows_on = |(arn, id): &(String, Option<String>)| {
         let tags = ["instances", "volumes"]

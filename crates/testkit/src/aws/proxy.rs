@@ -19,7 +19,8 @@ use tokio::time::sleep;
 use super::permissions::{self, Call};
 use super::{ACCOUNT, MOTO};
 
-/// In lockstep, a round ends once no call has come or been answered for this long.
+/// While [`Proxy::rounds`] is counting, a round ends once no call has come or been answered for
+/// this long.
 const ROUND_QUIET_TIME: Duration = Duration::from_millis(400);
 
 /// What the proxy has recorded, and the failures that a test has asked it for.
@@ -29,16 +30,20 @@ pub struct Proxy {
     pub calls: Vec<String>,
     /// The machines' calls that their policies have allowed.
     pub allowed: Vec<String>,
+    /// The machines' calls that their policies have denied, each after the name of its role.
     pub denied: Vec<String>,
+    /// How long each call of a command is held back.
     pub delay: Duration,
     /// One in this many calls is throttled or loses its answer.
     pub fails_one_in: Option<usize>,
     /// No call of this `service:Action` is carried out or answered.
     pub stalls_at: Option<&'static str>,
-    /// If this is set, concurrent calls are answered together, and it counts those rounds.
+    /// Set this to `Some(0)` to count a command's sequential round trips. Answers are then held
+    /// back until no more calls come, and are released together as one round.
     pub rounds: Option<u32>,
     open_calls: usize,
     last_activity: Option<Instant>,
+    /// How many times in a row each request has been failed.
     failures: HashMap<String, u32>,
 }
 
@@ -72,6 +77,7 @@ fn refusal(call: &Call, status: u16, code: &str) -> Response {
     }
 }
 
+/// Returns the account's resources, from a route that `moto/serve.py` adds.
 pub(super) async fn account(http: &reqwest::Client) -> reqwest::Result<Value> {
     http.get(format!("http://{MOTO}/rig"))
         .send()
@@ -180,7 +186,8 @@ async fn answer(
         proxy.last_activity = Some(Instant::now());
         let count = proxy.calls.len();
         let every = proxy.fails_one_in;
-        // No call fails so often that a sound client would give up.
+        // No request fails more than twice in a row, so a sound client never gives up. A fault is 0
+        // for throttling, and 1 for an error after the call was carried out.
         let failures = proxy
             .failures
             .entry(format!(
@@ -212,6 +219,7 @@ async fn answer(
     response
 }
 
+/// If rounds are being counted, holds an answer back until its round ends.
 async fn end_of_round(proxy: &Shared) {
     let round = {
         let mut proxy = lock(proxy);

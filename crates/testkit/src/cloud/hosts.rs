@@ -12,6 +12,8 @@ use crate::test_network::{SHARED, TestNetwork};
 /// A cloud's image has these tools, and the image of local nodes does not.
 const TOOLS: [&str; 2] = ["curl", "mkfs.ext4"];
 
+/// The script that a machine runs in the agent's place. It removes what the local provider has set
+/// up, and then runs the machine's user data. `SHARED` and `VARIABLES` are placeholders.
 const CLOUD_INIT: &str = r#"#!/bin/bash
 set -eu
 cp -r SHARED/tools/* /usr/local/bin/
@@ -25,6 +27,8 @@ exec systemd-run --unit=cloud-final --collect bash -c '
     exec bash SHARED/user-data/"$$(cat /etc/hostname)"'
 "#;
 
+/// Creates the network, with no machine yet. `program` is the `windlass` binary. Every service on
+/// the machines gets the environment `variables`.
 pub(super) fn start(program: &Path, variables: &[(&str, String)]) -> TestNetwork {
     let variables: Vec<String> = variables
         .iter()

@@ -7,8 +7,8 @@ use axum::extract::DefaultBodyLimit;
 use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 
-/// The handlers can ask for the caller's `ConnectInfo<SocketAddr>`, by which a mock knows a
-/// machine.
+/// Serves `routes` until the future is dropped. The handlers can ask for the caller's
+/// `ConnectInfo<SocketAddr>`, by which a mock knows a machine.
 pub(crate) async fn serve(listener: TcpListener, routes: Router) {
     let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
     // An agent's binary is uploaded through the mocks.

@@ -1,5 +1,5 @@
-//! Gives each instance a real machine, each attached volume a loop device, and the load balancer a
-//! port.
+//! Makes a mocked cloud's resources real: each instance gets a container, each attached etcd volume
+//! a loop device, and the load balancer a port.
 
 use std::collections::HashMap;
 use std::fs::File;

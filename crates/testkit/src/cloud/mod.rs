@@ -1,5 +1,5 @@
-//! What the mocks of all clouds share: an isolated network, servers on it, and a real machine for
-//! each instance.
+//! What the mocks of all clouds share: an isolated network, servers on it, and a container that
+//! boots like a real machine for each instance.
 
 mod hosts;
 pub(crate) mod http;
@@ -29,6 +29,7 @@ pub(crate) struct CloudEnvironment {
 }
 
 impl CloudEnvironment {
+    /// Creates the network, and moves this thread into it. `program` is the `windlass` binary.
     /// Every service on the machines gets these environment `variables`.
     pub fn start(program: &Path, variables: &[(&str, String)]) -> Self {
         let hosts = Arc::new(hosts::start(program, variables));
@@ -40,6 +41,7 @@ impl CloudEnvironment {
         }
     }
 
+    /// Listens on `address`, and runs the server `work` on a thread until the environment stops.
     pub fn serve<F: Future>(
         &mut self,
         address: &str,
@@ -58,8 +60,8 @@ impl CloudEnvironment {
         }));
     }
 
-    /// Starts to boot a real machine for every instance. `account` returns the mock's current
-    /// `instances`, `volumes` and `targetGroups`.
+    /// From now on, boots a machine for every instance, and serves the API's load balancer.
+    /// `account` returns the mock's current `instances`, `volumes` and `targetGroups`.
     pub fn run_machines(&mut self, account: impl Fn() -> Value + Send + 'static) {
         let mut machines = Machines {
             hosts: self.hosts.clone(),

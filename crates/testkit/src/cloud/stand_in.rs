@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use crate::{Mirror, run};
 
-/// The script runs in the machine's own root. On a control plane, it uses the agent's credential.
+/// The script of the stand-in's pods, which runs in the machine's root file system. Every node adds
+/// the routes. The rest is done on control planes, with the agent's credential.
 const SCRIPT: &str = r#"
 set -o pipefail
 export PATH=/opt/windlass/bin:/usr/local/bin:/usr/sbin:/usr/bin
@@ -34,8 +35,8 @@ while sleep 1; do
 done
 "#;
 
-/// Serves its chart from the mirror, and returns the fields of a `Cluster` that put it in the
-/// addons' place.
+/// Puts the stand-in's chart on the mirror. It returns the fields of a `Cluster` that install that
+/// chart as the cloud controller manager, and turn off the cloud's other addons.
 pub fn spec(mirror: &Mirror) -> Value {
     let name = json!({ "name": "stand-in" });
     let folder = mirror.file("charts/charts.test");

@@ -26,7 +26,9 @@ impl Default for Account {
 }
 
 impl Account {
-    /// Returns `None` for a call that another part of the mock answers.
+    /// Answers a call about the project, a region, a machine type or the bucket. `method` is an id
+    /// such as `compute.regions.get`. It returns `None` for a call that another part of the mock
+    /// answers.
     pub(super) fn answer(&self, method: &str, path: &str, body: &Value) -> Option<Reply> {
         let name = path.rsplit('/').next().unwrap_or_default();
         let self_link = format!("https://www.googleapis.com/compute/v1/{path}");

@@ -1,4 +1,5 @@
-//! A project's Compute Engine resources. A managed instance group creates its instances at once.
+//! The mock of a project's Compute Engine resources. A managed instance group creates its instances
+//! at once.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -10,16 +11,18 @@ const ROOT: &str = "https://www.googleapis.com/compute/v1/";
 /// Pages are this small, so that every client must follow page tokens.
 const PAGE: usize = 2;
 
+/// The JSON of a reply, or the HTTP status and the message of a refusal.
 pub(super) type Reply = Result<Value, (u16, String)>;
 
 #[derive(Default)]
 pub struct Compute {
     /// The resources by their paths, which start with `projects/`.
     pub resources: BTreeMap<String, Value>,
-    /// The path of each instance's group.
+    /// The path of each instance's managed instance group, by the instance's path.
     pub members: BTreeMap<String, String>,
     /// The paths of the instances in each unmanaged instance group, or network endpoint group.
     pub endpoints: BTreeMap<String, Vec<String>>,
+    /// How many resources have been created, which gives each its id and each instance its address.
     count: u64,
 }
 
@@ -34,6 +37,7 @@ fn parent(path: &str) -> &str {
     path.rsplit_once('/').unwrap_or_default().0
 }
 
+/// Returns the collection that a resource's path is in, such as `disks`.
 fn kind(path: &str) -> &str {
     path.rsplit('/').nth(1).unwrap_or_default()
 }
@@ -165,6 +169,7 @@ impl Compute {
         (members.len() as u64..size).try_for_each(|_| self.launch(group, None))
     }
 
+    /// Returns the page that the query asks for, and the token of the next page.
     fn page(&self, all: Vec<Value>, query: &HashMap<String, String>) -> (Vec<Value>, Value) {
         let start = query
             .get("pageToken")
@@ -176,7 +181,7 @@ impl Compute {
         )
     }
 
-    /// `verb` is the end of the method's id.
+    /// Answers a call. `verb` is the end of the method's id, such as `get` in `compute.disks.get`.
     pub(super) fn answer(
         &mut self,
         verb: &str,

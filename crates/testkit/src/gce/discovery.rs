@@ -1,4 +1,5 @@
-//! Google's discovery documents, which say what each call takes and gives.
+//! Checks the GCE mock's requests and replies against Google's discovery documents, which are the
+//! published schemas of its APIs.
 
 use std::collections::HashMap;
 
@@ -17,6 +18,7 @@ const SERVICES: [&str; 6] = [
 
 pub(super) struct Discovery(Vec<Value>);
 
+/// The documented method that a request is for.
 pub(super) struct Call<'a> {
     service: &'a Value,
     method: &'a Value,
@@ -36,6 +38,7 @@ fn methods(owner: &Value) -> Vec<&Value> {
         .collect()
 }
 
+/// Whether `path` matches a method's path template, such as `projects/{project}/zones/{zone}`.
 fn fits(template: &str, path: &str) -> bool {
     let part = |(wanted, given): (&str, &str)| match wanted.split_once('}') {
         Some((_, verb)) => given
@@ -69,7 +72,8 @@ impl Discovery {
         Self(SERVICES.map(read).map(with_methods).into())
     }
 
-    /// Finds the method of a request. The mock serves each service under a path with its name.
+    /// Finds the documented method of a request. `verb` is the HTTP method. The mock serves each
+    /// service under a path with its name.
     pub fn find(&self, verb: &str, path: &str) -> Option<Call<'_>> {
         self.0.iter().find_map(|service| {
             let start = Some(word(&service["servicePath"]).to_owned())
@@ -144,7 +148,7 @@ impl Call<'_> {
             | ("any", _)
             | ("boolean", Value::Bool(_))
             | ("integer" | "number", Value::Number(_)) => {}
-            // Google's provider sends these for what is not set.
+            // Google's OpenTofu provider sends these for what is not set.
             _ if *value == "" || value.as_array().is_some_and(Vec::is_empty) => {}
             // A number of 64 bits is written as text, and is read either way.
             ("string", Value::Number(_))

@@ -25,8 +25,10 @@ use super::{KEYS_PATH, OPERATOR, PROJECT, word};
 /// A reply's text, or the status and the message of a refusal.
 type Answer = Result<String, (u16, String)>;
 
+/// All that the mocked project holds, and what the mock has recorded. Tests read and change it.
 #[derive(Default)]
 pub struct Project {
+    /// The project's quotas, and its bucket's settings.
     pub account: Account,
     pub compute: Compute,
     pub dns: Dns,
@@ -55,6 +57,9 @@ impl Project {
             .cloned()
     }
 
+    /// Whether the machine's service account has a permission. The use is recorded, and so is a
+    /// denial. `resource` is one whose policy applies besides the project's, and `name` is what IAM
+    /// conditions test.
     fn permits(&mut self, machine: &Value, permission: &str, resource: &str, name: &str) -> bool {
         let is_allowed = self.iam.allows(
             word(&machine["serviceAccounts"][0]["email"]),
@@ -86,7 +91,8 @@ impl Project {
         )
     }
 
-    /// The bucket knows a machine by its address.
+    /// Whether a caller may use `method` on an object of the bucket. A machine is known by its
+    /// address, and any other caller is the operator, who may do anything.
     pub(super) fn permits_object(&mut self, caller: IpAddr, method: &str, object: &str) -> bool {
         let Some(machine) = self.machine_at(caller) else {
             return true;
@@ -197,7 +203,8 @@ impl MockApi {
         answer.ok_or((404, path.into()))
     }
 
-    /// The discovery documents, and no routes of ours, say which calls exist.
+    /// Answers a call to any of the APIs. The discovery documents say which calls exist, so the
+    /// mock has no routes for them.
     fn answer_call(&self, head: &Parts, body: &[u8], caller: IpAddr) -> Answer {
         let query = query_of(head);
         let path = head.uri.path().replace("%40", "@");
@@ -296,7 +303,7 @@ fn query_of(head: &Parts) -> HashMap<String, String> {
         .collect()
 }
 
-/// Google leaves out what is not set.
+/// Removes null and empty values from a reply, as Google leaves out what is not set.
 fn without_blanks(value: Value) -> Value {
     let is_set = |value: &Value| ![json!(null), json!(""), json!([]), json!({})].contains(value);
     match value {

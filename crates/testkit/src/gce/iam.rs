@@ -1,4 +1,4 @@
-//! Service accounts, roles and policies, and what they allow.
+//! The GCE mock's service accounts, roles and policies, and what they allow.
 
 use std::collections::BTreeMap;
 
@@ -127,8 +127,8 @@ impl Iam {
         }
     }
 
-    /// Whether the project's policy or that of `resource` allows the call. `name` is the resource
-    /// name that conditions test.
+    /// Whether the project's policy, or that of `resource`, gives the permission to the service
+    /// account whose email is `account`. `name` is the resource name that conditions test.
     pub(super) fn allows(
         &self,
         account: &str,

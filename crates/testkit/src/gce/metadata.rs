@@ -1,4 +1,4 @@
-//! The metadata server, and the keys that its identity tokens are signed with.
+//! The GCE mock's metadata server, and the keys that its identity tokens are signed with.
 
 use aws_lc_rs::rsa::{KeyPair, KeySize};
 use aws_lc_rs::signature::{KeyPair as _, RSA_PKCS1_SHA256};
@@ -34,6 +34,7 @@ impl Signer {
         }
     }
 
+    /// Returns the public key that Google would publish, as a JWKS.
     pub fn keys(&self) -> Value {
         let key = self.google_key.public_key();
         let [n, e] = [
@@ -78,8 +79,9 @@ impl Signer {
         format!("{text}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
     }
 
-    /// An access token is the instance's name. Without `format=full`, Google's identity token names
-    /// no instance.
+    /// Answers an instance's request for metadata, or returns `None` for an unknown path. The
+    /// mock's access token is simply the instance's name. An identity token is given only for
+    /// `format=full`, because without that Google's token names no instance.
     pub fn answer(
         &self,
         instance: &Value,

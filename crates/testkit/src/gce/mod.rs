@@ -30,18 +30,21 @@ pub const METADATA: &str = "172.20.0.2";
 pub const API: &str = "http://172.20.0.1:8080";
 const STORE: &str = "172.20.0.1:8081";
 const KEYS_PATH: &str = "/oauth2/v3/certs";
+/// The access token of the operator's commands.
 const OPERATOR: &str = "operator";
 
 fn items(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }
 
+/// Returns a JSON string's text, which is empty for any other value.
 fn word(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
 pub struct Gce {
-    /// The rig's commands reach this project, and store their state in its bucket `state`.
+    /// The harness that runs `windlass`. Its commands reach this project, and store their state in
+    /// the bucket `state`.
     pub rig: Rig,
     api: Arc<MockApi>,
     bucket: Arc<Mutex<Bucket>>,
@@ -49,6 +52,7 @@ pub struct Gce {
 }
 
 impl Gce {
+    /// Starts the project. `program` is the `windlass` binary, and `name` is the cluster's name.
     pub fn start(program: impl AsRef<Path>, name: &str) -> Self {
         crate::tofu::fetch(&["google"]);
         let shared = [
@@ -114,7 +118,8 @@ impl Gce {
         }
     }
 
-    /// Starts to boot a real machine for every instance.
+    /// From now on, boots a container for every instance, which runs the instance's start-up
+    /// script. Until this is called, instances exist only in the mock.
     pub fn run_machines(&mut self) {
         let api = self.api.clone();
         let is_container_optimized =

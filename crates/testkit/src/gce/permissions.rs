@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 
 use crate::variants;
 
-/// `cargo xtask check-google-permissions` compares these with Google's published list.
+/// Returns the names in `permissions.txt`. `cargo xtask check-google-permissions` compares these
+/// with Google's published list.
 pub fn known() -> BTreeSet<&'static str> {
     include_str!("permissions.txt")
         .lines()

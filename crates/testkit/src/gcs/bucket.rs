@@ -1,4 +1,5 @@
-//! The stand-in's objects, and the limits that Cloud Storage documents for them.
+//! The objects of the stand-in for Google Cloud Storage, and the limits that Google documents for
+//! them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
@@ -60,7 +61,7 @@ struct Object {
 
 pub struct Bucket {
     /// An object that was created, replaced or deleted less than this long ago can't be changed.
-    /// Google's is one second.
+    /// Google's interval is one second.
     pub write_interval: Duration,
     /// Each failure is used up by the first request whose method, path and query contain its text.
     pub faults: Vec<(String, Fault)>,
@@ -301,7 +302,7 @@ impl Bucket {
     }
 }
 
-/// A range always runs to the object's end here.
+/// Answers a download. With a `Range` header, it sends from the range's start to the object's end.
 fn read(object: &Object, range: Option<&String>) -> Response {
     let start = range.and_then(|range| {
         range

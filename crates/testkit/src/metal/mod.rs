@@ -1,5 +1,6 @@
-//! Bare hosts with a real sshd, and an operator on their network. Only the operator reaches the
-//! mirror.
+//! The test environment for the `metal` platform: bare hosts, which are containers with a real
+//! sshd, and an operator on their network. Only the operator reaches the mirror that serves the
+//! binaries.
 
 mod virtual_machine;
 
@@ -65,7 +66,8 @@ fn image() -> PathBuf {
 }
 
 impl Metal {
-    /// The hosts are known to the operator's `ssh` by their names.
+    /// Boots the hosts, which the operator's `ssh` then knows by their names. `program` is the
+    /// `windlass` binary, and `name` is the cluster's name.
     pub fn start(program: impl AsRef<Path>, name: &str, hosts: &[&str]) -> Self {
         let rig = Rig::new(&program, name)
             .with_version("1.33.4")
@@ -253,6 +255,7 @@ impl Metal {
         host::kill_cgroup(&format!("{}-node-{name}", self.network.id));
     }
 
+    /// Boots a host again with its disk, as after [`Metal::cut_power`].
     pub fn power_on(&self, name: &str) {
         let keep = "mkdir kept; for path in etc/hosts etc/windlass/boot.json etc/systemd/system/windlass-agent.service \
             etc/systemd/system/multi-user.target.wants/windlass-agent.service; do [ ! -e $path -a ! -L $path ] || cp -a --parents $path kept; done";

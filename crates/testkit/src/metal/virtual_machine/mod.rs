@@ -20,12 +20,12 @@ const RECIPE: &str = include_str!("image.sh");
 pub struct VirtualMachine {
     process: Child,
     scratch: TempDir,
-    /// The fields of a `Cluster` that installs containerd 2 and its runc from the rig's mirror.
+    /// The fields of a `Cluster` that installs containerd 2 and its runc from the test's mirror.
     pub spec: Value,
 }
 
-/// Returns the directory of a bare host's files, which is built once. Its `unpacked` has the
-/// kernel, the binaries and the machine's disk.
+/// Returns the directory of a bare host's files, which is built once. Its subdirectory `unpacked`
+/// has the kernel, the binaries and the machine's disk.
 fn root() -> PathBuf {
     let archive = super::image();
     let root = cache().root().join(format!(
@@ -64,8 +64,8 @@ impl Metal {
         root();
     }
 
-    /// Boots one more host. It has no packet filter, so it reaches Services through the kube-proxy
-    /// of `services_via`.
+    /// Boots one more host. Its kernel has no packet filter, so it reaches Services through the
+    /// kube-proxy of the host named `services_via`.
     pub fn boot_virtual_machine(&mut self, name: &str, services_via: &str) -> VirtualMachine {
         self.names.push(name.into());
         self.configure_ssh("");
