@@ -25,18 +25,21 @@ use crate::identity::token;
 use crate::identity::token::{Expiry, GoogleKeys};
 use crate::names;
 
+/// The instance on which this agent runs.
 pub struct Machine {
     client: ClusterClient,
     settings: Settings,
     metadata: Metadata,
     name: String,
     zone: String,
-    /// The name of its reports: the instance's id, a colon, and its name.
+    /// The name under which the agent stores its health report: the instance's id, a colon, and the
+    /// instance's name.
     report_name: String,
     google_keys: GoogleKeys,
     signer: Signer,
 }
 
+/// A client of the instance's metadata server.
 struct Metadata {
     http: reqwest::Client,
     host: String,
@@ -74,6 +77,8 @@ impl Metadata {
 }
 
 impl Machine {
+    /// Asks the metadata server which instance this is. `settings` is the field `cloud` of the boot
+    /// document, the file that the start-up script writes for the agent.
     pub async fn connect(cluster: &ClusterId, settings: &Value, access: &Access) -> Result<Self> {
         let settings: Settings =
             serde_json::from_value(settings.clone()).context("the boot document is damaged")?;
@@ -115,6 +120,7 @@ impl Machine {
             .await
     }
 
+    /// Returns the disk of an etcd member. `etcd` names the etcd cluster: `main` or `events`.
     async fn disk(&self, member: &str, etcd: &str) -> Result<Value> {
         let found = self
             .client
@@ -150,8 +156,9 @@ impl CloudMachine for Machine {
         &self.report_name
     }
 
-    /// Workers may create a dump but not replace one. The name is random, so that no other worker
-    /// can take it first.
+    /// Returns the name under which this machine uploads its logs for `windlass toolbox dump`.
+    /// Workers may create such an object but not replace one. The name is random, so that no other
+    /// worker can take it first.
     fn dump_name(&self) -> String {
         format!(
             "{}:{}",
@@ -200,7 +207,8 @@ impl CloudMachine for Machine {
         if instance["id"] != claims.instance_id {
             return Ok(Err("the identity token belongs to another machine".into()));
         }
-        // Anybody's instance could have our labels, but only a group knows its members.
+        // Anybody's instance could have our labels, but only a managed instance group knows its
+        // members.
         let group = text_or_empty(&instance["labels"][names::GROUP]);
         let manager = json!({ "zone": instance["zone"], "name": gce::manager_name(&self.settings.cluster, group, last_segment(&instance["zone"])) });
         let is_ours = self
@@ -217,6 +225,7 @@ impl CloudMachine for Machine {
         Ok(Ok(VerifiedMachine {
             group: group.into(),
             is_in_group: true,
+            // GCE reuses names, so the id tells this machine from an earlier one of its name.
             life: text_or_empty(&instance["id"]).into(),
         }))
     }

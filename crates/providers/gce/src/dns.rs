@@ -1,8 +1,9 @@
-//! Which Cloud DNS zone holds the API's record, and whose the record of that name is.
+//! Chooses the Cloud DNS zone for the API's record, and decides whether an existing record of that
+//! name belongs to this cluster.
 //!
 //! OpenTofu writes the records, but Google's provider overwrites any record that has the name, and
 //! deletes whatever has the name by then. So ownership is decided here first. A record has no
-//! labels, so a TXT record with the cluster's id claims it.
+//! labels, so a TXT record with the cluster's id claims it. That TXT record is called the *claim*.
 
 use anyhow::{Result, bail, ensure};
 use reqwest::Method;
@@ -26,7 +27,7 @@ const CLAIM_RECORD: &str = "google_dns_record_set.api-owner";
 /// The kind of step that deletes records which OpenTofu's state lacks.
 pub(crate) const UNTRACKED: &str = "dns-record";
 
-/// `wanted` names a zone, or the domain of one.
+/// Returns the zones that match `wanted`, which has either a zone's name or its domain.
 fn matching_zones<'a>(zones: &'a [Value], wanted: &DnsZone) -> Vec<&'a Value> {
     let visibility = if wanted.is_private {
         "private"
@@ -44,6 +45,7 @@ fn matching_zones<'a>(zones: &'a [Value], wanted: &DnsZone) -> Vec<&'a Value> {
     zones.iter().filter(matches).collect()
 }
 
+/// Returns the name of the one zone that matches `wanted`, and fails unless it can hold `api_name`.
 /// `current` is the zone that already has the cluster's record. It is preferred, so that a second
 /// zone for the same domain does not make the choice ambiguous.
 fn choose_zone(
@@ -120,7 +122,10 @@ fn choose_zone(
 pub(crate) struct Dns<'a> {
     api: Api,
     project: &'a str,
+    /// The client for Compute Engine, which lists the load balancer's addresses. `api` is the one
+    /// for Cloud DNS.
     client: &'a ClusterClient,
+    /// OpenTofu's state and the last module, as the state store has them.
     recorded: &'a Recorded,
 }
 
@@ -174,8 +179,10 @@ impl<'a> Dns<'a> {
             .filter(|stored| stored["managed_zone"] == zone)
     }
 
-    /// A record that somebody has pointed elsewhere, as when a name moves to a new cluster, is
-    /// theirs from then on.
+    /// Returns whether this cluster has written the record: either OpenTofu's state has it
+    /// unchanged, or it is claimed and points to the cluster's load balancer. A record that
+    /// somebody has pointed elsewhere, as when a name moves to a new cluster, is theirs from then
+    /// on.
     async fn is_ours(&self, zone: &str, record: &Value) -> Result<bool> {
         let is_as_we_wrote_it = |stored: &Value| {
             stored["name"] == record["name"] && stored["rrdatas"] == record["rrdatas"]
@@ -183,8 +190,9 @@ impl<'a> Dns<'a> {
         if self.stored(API_RECORD, zone).is_some_and(is_as_we_wrote_it) {
             return Ok(true);
         }
-        // A command was killed before the state had the record, or the operator has applied the
-        // files.
+        // The record can be ours although OpenTofu's state lacks it: a command may have been killed
+        // before the state was stored, or the operator may have applied the Terraform files. A
+        // module from before claims existed needs no claim.
         let has_block = |address: &str| {
             self.recorded
                 .module
@@ -229,7 +237,8 @@ impl<'a> Dns<'a> {
         }
     }
 
-    /// Returns the zone for the API's record. It fails if the name is taken there.
+    /// Returns the zone for the API's record. It fails if somebody else's record has the name
+    /// there.
     pub async fn free_zone(
         &self,
         wanted: &DnsZone,
@@ -263,8 +272,8 @@ impl<'a> Dns<'a> {
         Ok(zone)
     }
 
-    /// Adds the cluster's records that OpenTofu's state lacks to a deletion, and lists a record of
-    /// the name that is not ours.
+    /// Adds the cluster's records that OpenTofu's state lacks to a deletion, and reports as
+    /// unproven a record that has the API's name and is not ours.
     pub async fn observe(
         &self,
         wanted: &DnsZone,
@@ -293,7 +302,8 @@ impl<'a> Dns<'a> {
                 deletions.extend(self.claim(zone, api_name).await?);
             }
             if !deletions.is_empty() {
-                // The claim and the address are the proof, so they stay until the record has gone.
+                // The claim and the load balancer's address prove that the record is ours, so they
+                // stay until the record has gone.
                 let proof = observation.resources.iter().filter(|resource| {
                     matches!(
                         resource.id.kind,
@@ -311,7 +321,8 @@ impl<'a> Dns<'a> {
     }
 }
 
-/// Cloud DNS refuses the change unless each record is exactly as the plan has seen it.
+/// Carries out a step of the kind [`UNTRACKED`], which deletes records. Cloud DNS refuses the
+/// change unless each record is exactly as the plan has seen it.
 pub(crate) async fn delete(access: &Access, project: &str, step: &Step) -> Result<()> {
     let path = format!(
         "managedZones/{}/changes",

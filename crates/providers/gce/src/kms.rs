@@ -1,4 +1,5 @@
-//! Cloud KMS, which encrypts the data key of a cluster's keyring for `spec.keyEncryption.kms`.
+//! Cloud KMS, which encrypts the data key of a cluster's keyring (its private keys in the state
+//! store) for `spec.keyEncryption.kms`.
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -14,6 +15,8 @@ use crate::api::client::Api;
 pub struct Kms(pub Access);
 
 impl Kms {
+    /// Encrypts or decrypts `bytes` with `key`. The array names the API's method, and the fields of
+    /// its request and its reply that hold the bytes.
     async fn call(
         &self,
         key: &str,

@@ -1,4 +1,7 @@
 //! The instances of the managed instance groups, as a rolling update sees and replaces them.
+//!
+//! A *manager* is a managed instance group, as the API describes it. A *group* is an instance group
+//! of the manifest, which has one manager in each of its zones.
 
 use std::time::Duration;
 
@@ -16,10 +19,12 @@ use crate::names;
 
 const LISTING_TIMEOUT: Duration = Duration::from_secs(600);
 
+/// Returns the name of the instance group that a manager belongs to.
 pub(crate) fn group_of(manager: &Value) -> &str {
     names::group_of_base(text_or_empty(&manager["baseInstanceName"]))
 }
 
+/// Returns whether the instance belongs to the manager, judging by its name and its zone.
 pub(crate) fn manages(manager: &Value, instance: &Value) -> bool {
     let base = text_or_empty(&instance["name"])
         .rsplit_once('-')
@@ -33,7 +38,9 @@ pub(crate) fn launched_with(machine_type: &Value, labels: &Value) -> Value {
     json!({ "spec.machineType": last_segment(machine_type), "the image, or another setting of the template": labels[names::MACHINE] })
 }
 
-/// The machine comes without its report. `template` is that of its group.
+/// Turns a listed instance into a machine, without its agent's health report. `template` has the
+/// settings that its group launches new instances with. Returns `None` for an instance that has no
+/// address yet, or no group label.
 pub(crate) fn machine(instance: &Value, template: Value) -> Option<Machine> {
     let name = text_or_empty(&instance["name"]);
     let labels = &instance["labels"];
@@ -76,6 +83,8 @@ impl ClusterClient {
         Ok(cause.map(str::to_owned))
     }
 
+    /// Returns why the group has fewer instances than it should in one of its zones, or `None` if
+    /// it is full.
     pub async fn shortfall(&self, group: &str) -> Result<Option<Shortfall>> {
         let (instances, managers) = tokio::try_join!(self.instances(None), self.managers())?;
         for manager in managers.iter().filter(|manager| group_of(manager) == group) {
@@ -121,7 +130,8 @@ impl ClusterClient {
         Ok(())
     }
 
-    /// Waits until Compute Engine lists the instance with an address, or no longer does.
+    /// Waits until Compute Engine lists the instance with an address. If `is_listed` is false, it
+    /// waits until the instance is no longer listed.
     async fn await_listing(&self, name: &str, is_listed: bool) -> Result<()> {
         let mut poller = Poller::new(LISTING_TIMEOUT, Pace::Cloud);
         let event = if is_listed { "start" } else { "terminate" };
@@ -142,6 +152,8 @@ impl ClusterClient {
         Ok(())
     }
 
+    /// Launches a surge node, an extra worker for the length of a rolling update, in the group's
+    /// largest manager. Returns the node's name.
     pub async fn launch_surge_node(&self, group: &str) -> Result<String> {
         let managers = self.managers().await?;
         let manager = managers
@@ -155,7 +167,8 @@ impl ClusterClient {
             &windlass_tofu::uuid(&windlass_pki::random::<8>()),
         );
         self.add_member(manager, &name).await?;
-        // Until it is listed, a rolling update would take it for one that has been terminated.
+        // Until the instance is listed, a rolling update would take it for one that has been
+        // terminated.
         if let Err(error) = self.await_listing(&name, true).await {
             match self.launch_failure(manager).await {
                 Ok(Some(cause)) => bail!("{error:#}: {cause}"),
@@ -165,9 +178,13 @@ impl ClusterClient {
         Ok(name)
     }
 
-    /// A group would recreate a deleted instance under its name, which the cluster knows with other
-    /// keys. So the group first gets a successor. The successor's name follows from this instance's
-    /// id, so a command that is killed in between and run again leaves the size as it was.
+    /// Deletes an instance, and waits until it has begun to stop. It gets a successor, unless
+    /// `shrinks_group` is set or it is a surge node.
+    ///
+    /// A manager would recreate a deleted instance under the same name, which the cluster already
+    /// knows with other keys. So a successor with a new name is added first. That name follows from
+    /// this instance's id, so a command that is killed in between and run again adds no second
+    /// successor.
     pub async fn terminate(&self, name: &str, shrinks_group: bool) -> Result<()> {
         let (instances, managers) = tokio::try_join!(self.instances(Some(name)), self.managers())?;
         let Some(instance) = instances.first() else {

@@ -2,18 +2,24 @@
 
 use windlass_spec::{ClusterId, ClusterName, Revision, gce};
 
+/// The label with the cluster's unique id, which proves that a resource is the cluster's.
 pub(crate) const ID: &str = "windlass-cluster-id";
+/// The label with the cluster's name. Another cluster may have that name, so it proves nothing.
 pub(crate) const CLUSTER_NAME: &str = "k8s-io-cluster-name";
 pub(crate) const GROUP: &str = "k8s-io-instance-group";
+/// The label with the etcd member that a control plane runs, or that a disk stores.
 pub(crate) const MEMBER: &str = "windlass-etcd-member";
 /// This label holds a hash of all the template's settings whose change needs a new machine.
 pub(crate) const MACHINE: &str = "windlass-machine";
+/// The label with the revision (a hash) of the node configuration that an instance booted with.
 pub(crate) const REVISION: &str = "windlass-revision";
+/// An agent sets this label on an etcd disk once it has created a file system there.
 pub(crate) const FORMATTED: &str = "windlass-formatted";
-/// The instance's agent signs its reports and dumps, so unsigned ones under its name are not its
-/// own.
+/// This label says that the instance's agent signs its health reports and log dumps, so that
+/// unsigned ones under its name are rejected.
 pub(crate) const SIGNS: &str = "windlass-signs-reports";
-/// The last part of a surge node's name starts with this.
+/// The last part of a surge node's name starts with this. A surge node is an extra worker during a
+/// rolling update.
 const SURGE: &str = "spare";
 
 /// A resource that can't have labels proves its owner with this description.
@@ -21,6 +27,7 @@ pub(crate) fn description(id: &ClusterId) -> String {
     format!("{ID}={id}")
 }
 
+/// Returns the name of an etcd member's disk. `etcd` names the etcd cluster: `main` or `events`.
 pub(crate) fn disk(cluster: &ClusterName, member: &str, etcd: &str) -> String {
     gce::name(&format!("{member}-etcd-{etcd}"), cluster)
 }
@@ -31,6 +38,7 @@ pub(crate) fn base(id: &ClusterId, group: &str) -> String {
     format!("{group}-{:.4}", id.as_str())
 }
 
+/// Returns the group's name from a prefix that [`base`] has returned.
 pub(crate) fn group_of_base(base: &str) -> &str {
     base.rsplit_once('-').map_or(base, |(group, _)| group)
 }

@@ -26,7 +26,8 @@ impl GoogleApi {
         }
     }
 
-    /// Makes a cheap call. The variables are those that Google's provider for Terraform reads.
+    /// Makes a cheap call to this API, and returns its error if it fails. The environment variables
+    /// that override the endpoints are those that Google's provider for Terraform reads.
     async fn probe(
         self,
         access: &Access,
@@ -61,7 +62,8 @@ impl GoogleApi {
     }
 }
 
-/// `error` is what a call to the service has failed with.
+/// Judges whether a service is enabled. `error` is what a call to the service has failed with, or
+/// `None` if the call has succeeded.
 fn check_enabled(service: &str, project: &str, error: Option<&anyhow::Error>) -> AccountCheck {
     let Some(error) = error else {
         return AccountCheck::passed(Subject::Apis, format!("{service} is enabled"));
@@ -83,8 +85,8 @@ fn check_enabled(service: &str, project: &str, error: Option<&anyhow::Error>) ->
     }
 }
 
-/// A missing permission is only a warning, because a conditional role binding may still allow the
-/// call.
+/// Checks that the operator has each of `needs.permissions` on the project. A missing permission is
+/// only a warning, because a conditional role binding may still allow the call.
 async fn check_permissions(
     access: &Access,
     compute: &Api,
@@ -145,7 +147,8 @@ async fn check_permissions(
     )
 }
 
-/// `compute_error` is what reading the project from Compute Engine has failed with.
+/// Checks the operator's permissions, and each API that the cluster needs. `compute_error` is what
+/// reading the project from Compute Engine has failed with.
 pub(super) async fn check(
     access: &Access,
     compute: &Api,

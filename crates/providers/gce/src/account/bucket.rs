@@ -1,4 +1,4 @@
-//! The settings of the Cloud Storage buckets that hold the state and the backups.
+//! Checks the settings of the Cloud Storage buckets that hold the state and the backups.
 
 use std::collections::BTreeSet;
 
@@ -26,8 +26,8 @@ pub(super) struct BucketUse<'a> {
     pub name: &'a str,
     /// The folder of the cluster's state, if that is in this bucket.
     pub state_folder: Option<&'a str>,
-    /// Whether the machines' service accounts get roles on it, which are limited to folders by
-    /// conditions.
+    /// Whether the machines' service accounts get roles on the bucket. IAM conditions limit those
+    /// roles to some prefixes.
     pub has_grants: bool,
 }
 
@@ -59,6 +59,7 @@ fn lack_of_uniform_access(name: &str, bucket: &Value) -> Option<(String, String)
     })
 }
 
+/// Returns whether a lifecycle rule may delete the current version of an object below `folder`.
 fn deletes_live_objects(rule: &Value, folder: &str) -> bool {
     let condition = &rule["condition"];
     let overlaps = |prefix: &Value| {
@@ -117,8 +118,9 @@ pub(super) async fn check(access: &Access, usage: &BucketUse<'_>) -> Vec<Account
     checks
 }
 
-/// Fails if the plan adds a grant that Google would refuse halfway through the apply. An existing
-/// cluster has such a plan when it gets a new backup store, or when its first apply has failed.
+/// Fails if the plan grants a role on a bucket without uniform bucket-level access. Google would
+/// refuse a conditional grant there, halfway through the apply. An existing cluster has such a plan
+/// when it gets a new backup store, or when its first apply has failed.
 pub(crate) async fn require_uniform_access(access: &Access, plan: &Plan) -> Result<()> {
     let grants = plan.steps.iter().filter(|step| {
         step.resource.kind == ResourceKind::Terraform(BUCKET_GRANT) && step.action != Action::Delete

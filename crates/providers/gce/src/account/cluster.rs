@@ -1,4 +1,5 @@
-//! What a cluster on GCE needs of its project, its buckets and its images.
+//! Runs the account checks of a self-hosted cluster on GCE: of its project, its buckets and its
+//! images.
 
 use windlass_provider::{AccountCheck, Subject};
 use windlass_spec::gce::{Gce, MachineGroup};
@@ -12,7 +13,8 @@ use crate::account::project::inspect_project;
 use crate::model::etcd_disks;
 use crate::names::bucket_and_path;
 
-/// A sample of each area in which the operator needs a role.
+/// These three lists are not all that the operator needs. They sample each area in which the
+/// operator needs a role.
 pub(super) const COMPUTE_PERMISSIONS: [&str; 7] = [
     "compute.disks.create",
     "compute.forwardingRules.create",
@@ -76,7 +78,8 @@ fn project_needs<'a>(cluster: &'a Cluster, gce: &'a Gce, lock: &'a Lockfile) -> 
     }
 }
 
-/// `state` is the URL of the cluster's folder in the state store.
+/// Runs all checks, and returns their results. `state` is the URL of the cluster's folder in the
+/// state store.
 pub(crate) async fn check_cluster(
     access: &Access,
     cluster: &Cluster,

@@ -19,7 +19,8 @@ pub(super) fn summary(error: &anyhow::Error) -> String {
     Explanation::of(error).summary()
 }
 
-/// The warning for something that could not be read. `permission` is the one that reading it takes.
+/// The warning for something that could not be read. `what` names that thing, and `permission` is
+/// the IAM permission that is needed to read it.
 pub(super) fn unreadable(
     subject: Subject,
     what: &str,

@@ -17,14 +17,15 @@ use crate::api::client::{Api, last_segment};
 
 const CONCURRENT_CALLS: usize = 8;
 
-/// Compute Engine's descriptions, by name.
+/// Compute Engine's description of each machine type, by the type's name.
 pub(super) type MachineTypes<'a> = BTreeMap<&'a str, Value>;
 
 fn has_zone(region: &Value, zone: &str) -> bool {
     items(&region["zones"]).any(|url| last_segment(url) == zone)
 }
 
-/// Compute Engine answers 400 rather than 404 to some names that it does not know.
+/// Returns whether the reply says that the resource does not exist. Compute Engine answers 400
+/// rather than 404 to some names that it does not know.
 fn is_missing(reply: &Result<Option<Value>>) -> bool {
     match reply {
         Ok(found) => found.is_none(),
@@ -32,6 +33,8 @@ fn is_missing(reply: &Result<Option<Value>>) -> bool {
     }
 }
 
+/// Checks that the region and each group's zones exist. `region` is the result of reading the
+/// region from Compute Engine.
 pub(super) fn check_zones(
     needs: &ProjectNeeds,
     region: &Result<Option<Value>>,
@@ -90,6 +93,8 @@ pub(super) fn check_zones(
     checks
 }
 
+/// Checks that each group's zones offer its machine type. Also returns the types that were found,
+/// which the check of the quotas needs.
 pub(super) async fn check_types<'a>(
     compute: &Api,
     needs: &ProjectNeeds<'a>,

@@ -2,6 +2,7 @@
 
 use windlass_spec::{CloudLocation, ClusterId, ClusterName, ZoneSize};
 
+/// An API that only some clusters need. `Container` is that of GKE.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum GoogleApi {
     Iam,
@@ -12,7 +13,8 @@ pub enum GoogleApi {
 /// What a cluster needs of its project.
 pub struct ProjectNeeds<'a> {
     pub name: &'a ClusterName,
-    /// The instances and disks that are labelled with it are already part of the quotas' usage.
+    /// The cluster's unique id. The instances and disks that are labelled with it are already part
+    /// of the quotas' usage.
     pub id: &'a ClusterId,
     pub location: &'a CloudLocation,
     /// The APIs that must be enabled, besides Compute Engine and Resource Manager.

@@ -15,7 +15,8 @@ pub async fn check_project(access: &Access, needs: &ProjectNeeds<'_>) -> Vec<Acc
     inspect_project(access, needs).await.0
 }
 
-/// Also returns the client for Compute Engine, unless that API can't be used.
+/// Runs the checks of [`check_project`], and also returns the client for Compute Engine, unless
+/// that API can't be used.
 pub(super) async fn inspect_project(
     access: &Access,
     needs: &ProjectNeeds<'_>,

@@ -17,9 +17,9 @@ use crate::account::needs::{MachineNeeds, ProjectNeeds};
 use crate::api::client::{Api, last_segment};
 use crate::names;
 
-/// These share the quota `CPUS`.
+/// These machine series share the quota `CPUS`.
 const SERIES_WITH_SHARED_QUOTA: [&str; 5] = ["e2", "n1", "f1", "g1", "custom"];
-/// Each of these has a quota such as `N2_CPUS`.
+/// Each of these machine series has its own quota, such as `N2_CPUS`.
 const SERIES_WITH_OWN_QUOTA: [&str; 10] = [
     "n2", "n2d", "c2", "c2d", "c3", "t2a", "t2d", "m1", "m2", "m3",
 ];
@@ -49,16 +49,20 @@ fn add_disk(amounts: &mut Amounts, disk_type: &str, size: u64) {
     }
 }
 
-/// Returns the limit and the usage. A negative limit means that there is none.
+/// Returns the limit and the usage of a quota. `owner` is a region or a project, as Compute Engine
+/// describes it. The result is `None` if the quota is not listed or is unlimited, which Google
+/// writes as a negative limit.
 fn quota(owner: &Value, metric: &str) -> Option<(u64, u64)> {
     let quota = items(&owner["quotas"]).find(|quota| quota["metric"] == metric)?;
     let limit = quota["limit"].as_f64().filter(|limit| *limit >= 0.0)?;
     Some((limit as u64, quota["usage"].as_f64().unwrap_or(0.0) as u64))
 }
 
+/// Returns the regional quota that these machines' CPUs count against, if it is one that we check.
 fn cpu_metric(machines: &MachineNeeds, region: &Value) -> Option<String> {
     let series = machines.machine_type.split('-').next()?;
-    // Spot machines count against the ordinary quota until the project has been granted this one.
+    // Spot machines count against the ordinary quota until the project has been granted
+    // `PREEMPTIBLE_CPUS`.
     if machines.is_spot && quota(region, "PREEMPTIBLE_CPUS").is_some_and(|(limit, _)| limit > 0) {
         Some("PREEMPTIBLE_CPUS".into())
     } else if SERIES_WITH_SHARED_QUOTA.contains(&series) {
@@ -111,7 +115,8 @@ async fn existing(compute: &Api, needs: &ProjectNeeds<'_>) -> Result<Existing> {
     })
 }
 
-/// What the cluster needs beyond what it has, if each group has the `size` in each of its zones.
+/// What the cluster needs beyond what it has, by quota. `size` picks a group's number of machines
+/// in a zone: its minimum or its maximum.
 fn demand(
     needs: &ProjectNeeds,
     existing: &Existing,
@@ -151,8 +156,8 @@ fn demand(
             cpu_metric(machines, region).zip(machine_types.get(machines.machine_type))
         {
             let cpus = machine_type["guestCpus"].as_u64().unwrap_or(0);
-            // A shared-core type may be charged less than the two vCPUs that it shows, and a
-            // refusal must be certain.
+            // A shared-core type may be charged less than the two vCPUs that it shows, and a check
+            // must fail only if the quota is certainly too small.
             let cpus = if machine_type["isSharedCpu"] == true {
                 cpus / 2
             } else {
@@ -211,8 +216,8 @@ pub(super) async fn check(
         let room = format!("the quota {metric} of {owner} has {free} of {limit} free");
         if needed_at_min > free {
             let finding = format!("{room}, and the cluster needs {needed_at_min}");
-            // The usage includes the CPUs of reservations, which the machines may take, and
-            // machines that a roll replaces.
+            // A shortage is only a warning if the usage may include room that the cluster can take:
+            // the CPUs of reservations, or machines that a rolling update will replace.
             let may_be_reserved = metric.contains("CPUS") && needed_at_min <= limit;
             checks.push(if may_be_reserved || !existing.instances.is_empty() {
                 AccountCheck::unknown(Subject::Quotas, finding, fix.clone())

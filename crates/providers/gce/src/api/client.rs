@@ -18,7 +18,8 @@ const COMPUTE: &str = "https://compute.googleapis.com/compute/v1/";
 
 /// The pauses between these attempts add up to at least 16 seconds.
 const SERVER_ERROR_ATTEMPTS: u32 = 8;
-/// Google counts requests by the minute, so the pauses between these add up to more than one.
+/// Google counts requests by the minute, so the pauses between these attempts add up to more than a
+/// minute.
 pub(super) const THROTTLED_ATTEMPTS: u32 = 18;
 
 /// The name at the end of a URL.
@@ -26,6 +27,7 @@ pub(crate) fn last_segment(value: &Value) -> &str {
     text_or_empty(value).rsplit('/').next().unwrap_or_default()
 }
 
+/// A client for one of Google's APIs. The paths that its methods take are relative to `base`.
 pub(crate) struct Api {
     http: reqwest::Client,
     login: Arc<GoogleLogin>,
@@ -75,7 +77,8 @@ impl Api {
         self.with_base(format!("{service}projects/{project}/"))
     }
 
-    /// A paused clock jumps to the next timer, so a time-out would end every call at once.
+    /// Returns the client without its time-out, for tests. A paused clock jumps to the next timer,
+    /// so a time-out would end every call at once.
     #[cfg(test)]
     pub fn without_timeout(self) -> Self {
         Self {
@@ -91,15 +94,15 @@ impl Api {
         })
     }
 
-    /// An empty path stands for the project itself.
+    /// Returns the full URL of a path. An empty path stands for the project itself.
     pub(super) fn url_of(&self, path: &str) -> String {
         format!("{}{path}", self.base)
             .trim_end_matches('/')
             .to_owned()
     }
 
-    /// Returns `None` if the resource does not exist. A call is retried where Google documents
-    /// that.
+    /// Sends a request and returns the JSON reply, or `None` if the resource does not exist. It
+    /// retries after throttling, server errors and network errors.
     pub async fn call(
         &self,
         method: Method,

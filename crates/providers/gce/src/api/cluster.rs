@@ -47,7 +47,8 @@ impl ClusterClient {
         })
     }
 
-    /// Lists the cluster's instances that have not begun to stop.
+    /// Lists the cluster's instances that have not begun to stop. With a `name`, it lists only that
+    /// instance.
     pub async fn instances(&self, name: Option<&str>) -> Result<Vec<Value>> {
         let only = name.map_or(String::new(), |name| format!(" (name = {name:?})"));
         let mut all = self
@@ -79,8 +80,8 @@ impl ClusterClient {
             .await
     }
 
-    /// The addresses of the API's load balancer. There are two while it changes between public and
-    /// internal.
+    /// The addresses of the API's load balancer. There are two while the load balancer changes
+    /// between public and internal.
     pub async fn addresses(&self) -> Result<Vec<Value>> {
         let filter = format!("(description = {:?})", names::description(&self.cluster_id));
         self.api
@@ -93,7 +94,8 @@ impl ClusterClient {
             .await
     }
 
-    /// Lists the instances that a group has or is creating, and is not deleting.
+    /// Lists the instances that a managed instance group (`manager`) has or is creating, and is not
+    /// deleting.
     pub async fn members(&self, manager: &Value) -> Result<Vec<Value>> {
         let take = |page: &Value| {
             items(&page["managedInstances"])
@@ -124,8 +126,9 @@ impl ClusterClient {
             .any(|member| member["name"] == name || last_segment(&member["instance"]) == name))
     }
 
-    /// Sets one label and keeps the others. A listing lags behind changes, and controllers set
-    /// labels too, so this retries if the fingerprint in `resource` is out of date.
+    /// Sets one label and keeps the others. `kind` is the resource's collection, such as `disks`. A
+    /// listing lags behind changes, and controllers set labels too, so this retries if the
+    /// fingerprint in `resource` is out of date.
     pub async fn set_label(
         &self,
         kind: &str,

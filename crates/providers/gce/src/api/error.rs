@@ -49,7 +49,8 @@ impl ErrorKind {
         {
             Self::StaleFingerprint
         } else if message.contains("quota project") {
-            // Its code says that an API is disabled, but in a project of Google's own.
+            // This error's code says that an API is disabled, but in a project of Google's own, so
+            // it must be recognised before `ApiDisabled`.
             Self::NoQuotaProject
         } else if has(&["BILLING_DISABLED"]) {
             Self::BillingDisabled
@@ -104,7 +105,7 @@ impl ApiError {
         }
     }
 
-    /// Returns `None` if the finished operation has succeeded.
+    /// Returns the error of a finished operation, or `None` if the operation has succeeded.
     pub fn from_operation(call: &str, operation: &Value) -> Option<Self> {
         let errors: Vec<&Value> = items(&operation["error"]["errors"]).collect();
         if errors.is_empty() {
@@ -151,7 +152,8 @@ impl ApiError {
                 Some("enable billing at https://console.cloud.google.com/billing".into())
             }
             ErrorKind::ApiDisabled => {
-                // It may be the project of the credentials, rather than that of the cluster.
+                // The API may be disabled in the project of the credentials, rather than in that of
+                // the cluster.
                 let project = self.metadata["consumer"]
                     .as_str()?
                     .trim_start_matches("projects/");

@@ -80,8 +80,9 @@ impl Api {
         self.aggregated(Some(region), kind, filter, fields).await
     }
 
-    /// Fails rather than return a partial list, because callers would take the missing machines for
-    /// terminated ones.
+    /// Lists a kind of resource across zones. It fails if Google can't reach a location that
+    /// matters: one in `region`, or any if that is `None`. With a partial list, callers would take
+    /// the missing machines for terminated ones.
     async fn aggregated(
         &self,
         region: Option<&str>,

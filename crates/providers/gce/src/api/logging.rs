@@ -12,8 +12,8 @@ pub(crate) async fn send(request: RequestBuilder) -> reqwest::Result<Response> {
     let start = Instant::now();
     let result = http.execute(request).await;
 
-    // Google's replies have no id. A change has the one that we gave it, which its operation shows
-    // as `clientOperationId`.
+    // Google's replies have no request id. A request that changes something has the id that we gave
+    // it, which its operation shows as `clientOperationId`.
     let request_id = url
         .query_pairs()
         .find(|(key, _)| key == "requestId")

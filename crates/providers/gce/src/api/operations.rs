@@ -32,7 +32,7 @@ impl Api {
             let Some(error) = ApiError::from_operation(&call, &operation) else {
                 return Ok(true);
             };
-            // A controller, or an earlier command, has deleted it meanwhile.
+            // A controller, or an earlier command, has deleted the resource meanwhile.
             if method == Method::DELETE && error.status == StatusCode::NOT_FOUND {
                 return Ok(false);
             }
@@ -42,7 +42,8 @@ impl Api {
         }
     }
 
-    /// `path` is that of the resource, whose zone or region has the operation.
+    /// Polls the operation until it is done, and returns it. `path` is that of the changed
+    /// resource, whose zone or region has the operation. `call` names the request in errors.
     async fn await_operation(&self, call: &str, path: &str, mut operation: Value) -> Result<Value> {
         let location: Vec<&str> = path
             .split('/')

@@ -1,4 +1,9 @@
 //! Plans and changes a cluster's resources through OpenTofu, or writes them as Terraform files.
+//!
+//! `inventory` returns the desired and the existing resources for an apply, and `observe` returns
+//! everything that a deletion of the cluster must remove. A *manager* is a managed instance group,
+//! of which an instance group has one in each zone. `Recorded` is what the state store holds of
+//! OpenTofu's state and of the last module.
 
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
@@ -84,8 +89,9 @@ impl GceProvider {
         )
     }
 
-    /// This must come before each plan of OpenTofu's, which would take whatever has the API's name
-    /// now for its own record.
+    /// Leaves the API's DNS record out of OpenTofu's state if somebody else has taken the name
+    /// over. This must come before each of OpenTofu's plans, which would otherwise treat the other
+    /// party's record as the cluster's.
     async fn forget_lost_dns_record(&self, lock: &Lockfile, recorded: &Recorded) -> Result<()> {
         if self.dns(lock, recorded)?.has_lost_record().await? {
             self.tofu.forget(dns::API_RECORD);
@@ -94,11 +100,15 @@ impl GceProvider {
         Ok(())
     }
 
+    /// Collects the model's inputs, apart from those that need a call to Google. `previous` is the
+    /// module that was last applied or written to files. Fails unless the stores are in Cloud
+    /// Storage.
     fn inputs<'a>(
         &self,
         request: InventoryRequest<'a>,
         previous: &'a Module,
     ) -> Result<Inputs<'a>> {
+        // `agent` is the checksum of the agent binary that new machines download.
         let InventoryRequest {
             cluster,
             lock,
@@ -220,7 +230,8 @@ impl Infrastructure for GceProvider {
         Ok(observation)
     }
 
-    /// OpenTofu carries out all steps but the deletion of what its state does not have.
+    /// Deletes a resource that OpenTofu's state does not have: a DNS record, or something that the
+    /// cluster's controllers have created. All other steps go to OpenTofu, through `run`.
     async fn execute(&self, lock: &Lockfile, step: &Step, _: Option<&str>) -> Result<()> {
         match (step.resource.kind, step.action) {
             (ResourceKind::Provider(dns::UNTRACKED), Action::Delete) => {
@@ -237,6 +248,8 @@ impl Infrastructure for GceProvider {
 #[async_trait(?Send)]
 impl TerraformExport for GceProvider {
     async fn module(&self, request: TerraformRequest<'_>) -> Result<Module> {
+        // `proposal` is the document that Terraform writes into the state store to activate the new
+        // node configurations.
         let TerraformRequest {
             cluster,
             lock,
@@ -259,7 +272,8 @@ impl TerraformExport for GceProvider {
 #[async_trait(?Send)]
 impl OpenTofuRunner for GceProvider {
     async fn run(&self, steps: &[&Step], lease: &Lease) -> Result<()> {
-        // Another backend has previewed this deletion, so OpenTofu is about to plan it again.
+        // If another `Backend` value has previewed this deletion, this one has not checked the
+        // record yet, and OpenTofu is about to plan again.
         if !self.has_checked_dns_record.get() {
             let lock = self.context.state().require(&documents::lock()).await?;
             self.forget_lost_dns_record(&lock, &self.tofu.recorded().await?)
@@ -268,8 +282,10 @@ impl OpenTofuRunner for GceProvider {
         self.tofu.run(steps, lease).await
     }
 
-    /// A deletion finds the DNS records by itself. Their data sources fail if the zone is missing
-    /// or the name is taken, and that must not keep the deletion from finding the rest.
+    /// Stores the module that the operator will apply, so that a later deletion can look for its
+    /// resources. The DNS blocks are left out, because a deletion finds those records by itself.
+    /// Their data sources fail if the zone is missing or the name is taken, and that must not keep
+    /// the deletion from finding the rest.
     async fn record_export(&self, mut module: Module, lease: &Lease) -> Result<()> {
         module
             .blocks

@@ -1,4 +1,5 @@
-//! What a rolling update asks of managed instance groups, and what their instances upload.
+//! Implements the traits through which a rolling update lists, launches and terminates instances,
+//! and the one that checks the signatures on what instances upload.
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -28,6 +29,8 @@ impl GceProvider {
         })
     }
 
+    /// Returns the settings with which a managed instance group (`manager`) launches new instances,
+    /// or null if its template does not exist.
     async fn template_of(&self, client: &ClusterClient, manager: &Value) -> Result<Value> {
         let name = last_segment(&manager["instanceTemplate"]);
         if let Some(known) = self.templates.borrow().get(name) {
@@ -104,8 +107,9 @@ impl MachineSet for GceProvider {
 
 #[async_trait(?Send)]
 impl ScalingGroups for GceProvider {
-    /// A group has one managed instance group in each zone, so no single resource stands for it.
-    /// The inventory lists the machines that must be drained first.
+    /// Returns `None`, because an instance group has one managed instance group in each zone, so no
+    /// single resource stands for it. Instead, `Infrastructure::inventory` lists each machine that
+    /// must be drained before its group shrinks or is deleted.
     fn resource(&self, _: &str) -> Option<ResourceId> {
         None
     }

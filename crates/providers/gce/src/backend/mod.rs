@@ -12,7 +12,8 @@ use windlass_provider::{
 };
 use windlass_spec::MachineTraits;
 
-/// `snapshots` examines etcd backups on this host, which needs no cloud.
+/// Builds the backend of a self-hosted cluster on GCE. `snapshots` examines etcd backups on this
+/// host, which needs no cloud.
 pub fn backend(context: &ProviderContext, snapshots: Option<Rc<dyn SnapshotExaminer>>) -> Backend {
     let gce = Rc::new(GceProvider::new(context));
     Backend::SelfHosted(SelfHosted {

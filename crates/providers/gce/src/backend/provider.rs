@@ -29,11 +29,14 @@ pub(super) struct GceProvider {
     pub context: ProviderContext,
     pub tofu: Tofu,
     client: OnceCell<ClusterClient>,
-    /// The instance templates by name. A template never changes under its name.
+    /// The launch settings of each instance template that has been read, by the template's name. A
+    /// template never changes under its name.
     pub templates: RefCell<HashMap<String, Value>>,
     pub google_keys: GoogleKeys,
-    /// The instances, listed once for all the uploads of a dump.
+    /// The instances, listed once to check the signatures of all the logs that they upload for one
+    /// `windlass toolbox dump`.
     pub uploading_instances: tokio::sync::OnceCell<Vec<Value>>,
+    /// Whether this command has checked that the API's DNS record is still the cluster's.
     pub has_checked_dns_record: Cell<bool>,
 }
 
@@ -45,6 +48,7 @@ pub(super) fn project(lock: &Lockfile) -> Result<&str> {
     Ok(&location.project)
 }
 
+/// Returns the GCE part of the resolved manifest.
 pub(super) fn settings(cluster: &Cluster) -> Result<&Gce> {
     cluster.gce().context("the cluster is not on GCE")
 }
@@ -71,7 +75,8 @@ impl GceProvider {
     /// The client is created at the first call, because it needs a lockfile that may not exist yet.
     pub fn client(&self, lock: &Lockfile) -> Result<&ClusterClient> {
         if let Some(client) = self.client.get() {
-            // It would take one cluster's resources for the other's.
+            // A client serves one cluster id. With another lockfile, it would mistake one cluster's
+            // resources for the other's.
             ensure!(
                 client.cluster_id == lock.id,
                 "the client of cluster id {} can't be used for {}",
@@ -94,6 +99,8 @@ impl ApiAccess for GceProvider {
         })
     }
 
+    /// Returns the address of the API's load balancer. If there are two, because it is changing
+    /// between public and internal, this is the newer one.
     async fn find_host(&self, lock: &Lockfile) -> Result<String> {
         let client = self.client(lock)?;
         let addresses = client.addresses().await?;

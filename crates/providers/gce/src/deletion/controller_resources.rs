@@ -24,7 +24,8 @@ use crate::terraform_types::{MANAGER, NETWORK, SUBNET};
 
 const CONCURRENT_CALLS: usize = 16;
 
-/// `network_api` is that of the network's project, which has the firewall rules and the routes.
+/// Lists all resources of one kind, whoever owns them. `network_api` is the client for the
+/// network's project, which has the firewall rules and the routes.
 async fn list(api: &Api, network_api: &Api, kind: &'static Kind) -> Result<Vec<Resource>> {
     let fields = format!("name,description,selfLink{}", kind.fields);
     let global = async |api: &Api| {
@@ -58,8 +59,8 @@ async fn list(api: &Api, network_api: &Api, kind: &'static Kind) -> Result<Vec<R
         .collect())
 }
 
-/// A listing of instance groups or of network endpoint groups does not say which instances are in
-/// them.
+/// Adds the instances of an instance group or a network endpoint group to its `references`. The
+/// listing of such groups does not say which instances are in them.
 async fn with_members(api: &Api, mut resource: Resource) -> Result<Resource> {
     let Some((method, pointer)) = resource
         .kind
@@ -94,6 +95,7 @@ async fn with_members(api: &Api, mut resource: Resource) -> Result<Resource> {
     Ok(resource)
 }
 
+/// Lists every instance in the project, by its path.
 async fn instances(client: &ClusterClient) -> Result<HashMap<String, Instance>> {
     let listed = client
         .api
@@ -166,6 +168,9 @@ pub(crate) async fn observe(
     Ok(())
 }
 
+/// Adds `to_delete` to the observed resources, and sets the order of deletion. A resource's `needs`
+/// are the resources that may be deleted only after it.
+///
 /// The controllers' resources are deleted after the control planes, whose controllers would create
 /// them again. They are deleted before the workers, which prove who owns them, so that a deletion
 /// that is killed in between finds them again.
@@ -187,7 +192,7 @@ fn add_in_deletion_order(to_delete: &[&Resource], lock: &Lockfile, observed: &mu
             _ => {}
         }
     }
-    // A cluster has a route for each node, and nothing waits for one.
+    // A cluster has a route for each node, and no deletion has to wait for a route.
     let awaitable: Vec<&Resource> = to_delete
         .iter()
         .copied()

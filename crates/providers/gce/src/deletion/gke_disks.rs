@@ -1,5 +1,5 @@
-//! The disks of a cluster on GKE. Google runs its storage driver, so they get the cluster's id only
-//! when it is deleted.
+//! The disks of a cluster on GKE. Google runs its storage driver, so the disks get a label with the
+//! cluster's id only when the cluster is deleted.
 
 use anyhow::Result;
 use reqwest::Method;
@@ -12,7 +12,8 @@ use windlass_state::Access;
 use crate::api::cluster::ClusterClient;
 use crate::deletion::persistent_volumes;
 
-/// A disk's path is below its project, as in `zones/ZONE/disks/NAME`.
+/// Lists, labels and deletes the disks of a GKE cluster's PersistentVolumes. A disk's path is below
+/// its project, as in `zones/ZONE/disks/NAME`.
 pub struct GkeDisks {
     client: ClusterClient,
 }
@@ -29,12 +30,13 @@ impl GkeDisks {
         persistent_volumes::list(&self.client, cluster).await
     }
 
-    /// Fails unless the disk still has the cluster's id.
+    /// Deletes the disk. Fails unless it is still labelled with the cluster's id.
     pub async fn delete(&self, volume: &Volume) -> Result<()> {
         persistent_volumes::delete(&self.client, volume).await
     }
 
-    /// Whether GKE has labelled the disk as that of this cluster, and no cluster of Windlass has. A
+    /// Returns whether the disk has GKE's labels for this cluster, and no label with a Windlass
+    /// cluster id. `cluster` holds the GKE cluster's attributes from OpenTofu's state. A
     /// PersistentVolume is no proof, because it may have been copied from another cluster.
     pub async fn is_made_by(&self, path: &str, cluster: &Value) -> Result<bool> {
         Ok(self
@@ -46,7 +48,7 @@ impl GkeDisks {
     }
 
     /// Gives a disk the cluster's id. From then on, the disk is found and deleted as those of a
-    /// cluster on GCE are. A cluster's id is never overwritten.
+    /// cluster on GCE are. A disk that already has any cluster's id keeps it.
     pub async fn label(&self, path: &str) -> Result<()> {
         let Some(mut disk) = self.client.api.get(path).await? else {
             return Ok(());

@@ -7,6 +7,8 @@
 //! - It sends traffic to instances that have the cluster's id, and to no others.
 //! - It is in a network that has the cluster's id, and that nobody else appears to use.
 //! - It shares a random id in its name, or a load balancer, with a proven resource.
+//!
+//! A *mark* is such an id in a name. A *path* is a resource's URL from `projects/` on.
 
 use std::collections::{HashMap, HashSet};
 
@@ -19,10 +21,12 @@ pub(super) struct Cluster<'a> {
     pub project: &'a str,
     /// The path of its network.
     pub network: String,
+    /// Whether the network was created for this cluster, as opposed to being shared.
     pub owns_network: bool,
 }
 
 pub(super) struct Instance {
+    /// Whether the instance is labelled with the cluster's id.
     pub is_ours: bool,
     pub networks: Vec<String>,
 }
@@ -38,18 +42,19 @@ pub(super) enum Verdict {
 #[derive(PartialEq, Eq, Hash)]
 enum Link<'a> {
     Mark(&'a Mark),
-    /// The path of one of them, or of a resource that both use.
+    /// The path of one of the two resources, or of a resource that both use.
     Path(&'a String),
 }
 
-/// Returns the paths of the seeds, and of all `candidates` that the same cluster must have made.
+/// Returns the paths of the `candidates` that `is_seed` accepts, and of all those that are
+/// connected to them by a chain of links, which the same cluster must have created.
 fn with_relatives<'a>(
     candidates: &[&'a Resource],
     is_seed: impl Fn(&Resource) -> bool,
 ) -> HashSet<&'a str> {
     let links = |resource: &'a Resource| {
-        // Any Ingress may name any certificate. Networks and instances are shared too, and are
-        // judged by the seeds.
+        // Using the same certificate is no link, because any Ingress may name any certificate.
+        // Networks and instances are shared too, so only `is_seed` looks at them.
         let used = resource.references.iter().filter(|path| {
             !["/sslCertificates/", "/networks/", "/instances/"]
                 .iter()
@@ -80,7 +85,8 @@ fn with_relatives<'a>(
     found
 }
 
-/// `resources` and `instances` are all of the project's. Those that have nothing to do with the
+/// Decides for each of the controllers' resources whether it is deleted with the cluster.
+/// `resources` and `instances` are all of the project's. Resources that have nothing to do with the
 /// cluster get no verdict.
 pub(super) fn judge<'a>(
     cluster: &Cluster,
@@ -118,8 +124,8 @@ pub(super) fn judge<'a>(
     let proven = with_relatives(&candidates, |resource| {
         resource.marks.contains(&our_mark) || serves_ours(resource)
     });
-    // A cluster can use the network and show no instance, as one on GKE Autopilot or in another
-    // project does.
+    // Another cluster can use the network and show no instance, as one on GKE Autopilot or in
+    // another project does.
     let names_unknown_cluster = |resource: &Resource| {
         !proven.contains(resource.path.as_str())
             && resource

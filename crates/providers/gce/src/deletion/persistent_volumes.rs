@@ -1,5 +1,5 @@
 //! The disks that the PD CSI driver has created for PersistentVolumes. They hold users' data, so
-//! they outlive the cluster.
+//! they outlive the cluster unless it is deleted with `--delete-volumes`.
 
 use anyhow::{Result, ensure};
 use reqwest::Method;
@@ -18,8 +18,9 @@ const CREATED_BY: &str = "storage.gke.io/created-by";
 const CLAIM_NAMESPACE: &str = "kubernetes.io/created-for/pvc/namespace";
 const CLAIM_NAME: &str = "kubernetes.io/created-for/pvc/name";
 
-/// A disk without the cluster's id may as well be that of another cluster of this name, so it is
-/// only listed.
+/// Describes a disk as a volume, or returns `None` if it has another cluster's id, or has no id and
+/// is not the driver's. A disk of the driver's without an id may belong to another cluster of this
+/// name, so it is unproven: it is listed, and never deleted.
 fn volume(disk: &Value, cluster: &ClusterId) -> Option<Volume> {
     let description: Value =
         serde_json::from_str(text_or_empty(&disk["description"])).unwrap_or_default();
@@ -42,6 +43,7 @@ fn volume(disk: &Value, cluster: &ClusterId) -> Option<Volume> {
     })
 }
 
+/// Lists the volumes that are labelled with the cluster's id, or only with its name.
 pub(crate) async fn list(client: &ClusterClient, cluster: &ClusterName) -> Result<Vec<Volume>> {
     let with_label = async |key: &str, value: &str| {
         let filter = format!("(labels.{key} = {value:?})");
@@ -65,8 +67,8 @@ pub(crate) async fn list(client: &ClusterClient, cluster: &ClusterName) -> Resul
     Ok(volumes)
 }
 
-/// Checks the disk's label again, since it may have been given to another cluster after it was
-/// listed. This is safe to repeat.
+/// Deletes the disk. It first checks the label again, since the disk may have been given to another
+/// cluster after it was listed. This is safe to repeat.
 pub(crate) async fn delete(client: &ClusterClient, volume: &Volume) -> Result<()> {
     let Some(disk) = client.api.get(&volume.id).await? else {
         return Ok(());

@@ -9,16 +9,20 @@ use windlass_terraform::json::text_or_empty;
 
 use crate::names;
 
+/// Which calls list all resources of a kind.
 #[derive(Clone, Copy)]
 pub(super) enum Listing {
     /// One aggregated list has all of them.
     Aggregated,
+    /// They are all global.
     Global,
     /// The regional and the global ones are two collections of the API.
     Both,
+    /// They are global, and are in the network's project, which may differ from the cluster's.
     OfNetworkProject,
 }
 
+/// A kind of resource in Compute Engine's API.
 pub(super) struct Kind {
     /// The name that a plan shows.
     pub name: &'static str,
@@ -46,8 +50,8 @@ const fn kind(
     }
 }
 
-/// The kinds are in the order of deletion: each refers only to later kinds. Those that hold
-/// instances, and so prove the others, come late.
+/// The kinds are in the order of deletion: each refers only to later kinds. The kinds that hold
+/// instances come late, because they prove who owns the others.
 pub(super) static KINDS: [Kind; 14] = [
     kind(
         "route",
@@ -172,7 +176,7 @@ pub(super) fn marks_of_cluster_id(id: &str) -> [Mark; 2] {
 /// Finds the marks in a name.
 ///
 /// Names also hold hashes of settings and of certificates, which look the same and are alike in all
-/// clusters. So only the places count where the controllers put an id.
+/// clusters. So an id counts only in the positions where the controllers put one.
 fn marks_in_name(name: &str) -> BTreeSet<Mark> {
     let parts: Vec<&str> = name.split('-').collect();
     let mut marks = BTreeSet::new();
@@ -202,6 +206,7 @@ fn marks_in_name(name: &str) -> BTreeSet<Mark> {
     marks
 }
 
+/// A resource of one of the [`KINDS`], whoever has created it.
 pub(super) struct Resource {
     pub kind: &'static Kind,
     /// Its URL from `projects/` on. All paths here have that form.
@@ -211,6 +216,7 @@ pub(super) struct Resource {
     pub references: BTreeSet<String>,
     /// The paths of the resources that use it. Only an address lists them.
     pub users: BTreeSet<String>,
+    /// The controllers' ids that its name holds.
     pub marks: BTreeSet<Mark>,
 }
 
@@ -232,7 +238,8 @@ impl Resource {
         }
     }
 
-    /// The name has its zone or region, because the same name is used in several.
+    /// Returns the resource's id in a plan. The name in it starts with the zone or region, because
+    /// the same name is used in several.
     pub fn id(&self) -> ResourceId {
         match self.path.split('/').collect::<Vec<_>>()[..] {
             [.., "zones" | "regions", location, _, name] => {
@@ -245,13 +252,13 @@ impl Resource {
         }
     }
 
-    /// The id of the cluster that Windlass itself has made it for.
+    /// Returns the cluster id in the description, if Windlass itself has created the resource.
     pub fn windlass_cluster_id(&self) -> Option<&str> {
         self.description.strip_prefix(names::ID)?.strip_prefix('=')
     }
 
-    /// Whether any cluster's controller has made it. What an operator has made by hand stays, even
-    /// if it leads to our nodes.
+    /// Whether any cluster's controller has created the resource. What an operator has made by hand
+    /// stays, even if it leads to our nodes.
     pub fn is_made_by_controller(&self) -> bool {
         let description: Value = serde_json::from_str(&self.description).unwrap_or_default();
         let is_described = self.description == ROUTE_DESCRIPTION
@@ -265,10 +272,11 @@ impl Resource {
         self.references.contains(&other.path) || other.users.contains(&self.path)
     }
 
-    /// Whether it must be deleted while `other` exists: because it uses that, or because that may
-    /// be the proof of its mark.
+    /// Returns whether this resource must be deleted before `other`: because it uses `other`, or
+    /// because they share a mark and `other` may be the proof of whose mark that is.
     pub fn goes_before(&self, other: &Self) -> bool {
-        // Within a kind, one that refers to nothing has only the other's mark to prove it.
+        // Within a kind, the resource with fewer references goes first. One that refers to nothing
+        // is proven only by the mark that it shares with the other.
         let rank = |resource: &Self| {
             (
                 KINDS

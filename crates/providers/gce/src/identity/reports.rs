@@ -1,5 +1,5 @@
-//! Reads the reports that nodes have written to the bucket, and accepts only those that each node
-//! has signed itself.
+//! Reads the health reports that nodes have written to the bucket, and accepts only those that each
+//! node has signed itself.
 
 use std::collections::{HashMap, HashSet};
 
@@ -19,6 +19,7 @@ use crate::identity::token::GoogleKeys;
 
 const CONCURRENT_READS: usize = 32;
 
+/// Checks the signatures on what the instances of one cluster have written.
 pub(crate) struct Verifier<'a> {
     pub cluster: &'a ClusterId,
     pub project: &'a str,
@@ -26,7 +27,8 @@ pub(crate) struct Verifier<'a> {
 }
 
 impl Verifier<'_> {
-    /// The inner error says why the statement does not count as the instance's.
+    /// Checks that `instance` has signed the statement, which is a report or a dump. The inner
+    /// error says why the statement is rejected, and the outer error why it could not be checked.
     pub async fn verify(&self, statement: &Statement, instance: &Value) -> Result<Result<()>> {
         let keys = match statement.identity_token() {
             Some(token) => self.google_keys.for_token(token).await?,
@@ -35,8 +37,9 @@ impl Verifier<'_> {
         Ok(statement.check(instance, self.cluster, self.project, &keys))
     }
 
-    /// The inner error says why the report does not count. A node writes it, so it must not keep
-    /// the others from being seen.
+    /// Reads and verifies the report that is stored under the name `writer`, if there is one. The
+    /// inner error says why the report is rejected. It is separate from the outer error, so that
+    /// one node's bad report does not hide the other nodes' reports.
     async fn read(
         &self,
         reports: &Prefix,
@@ -55,6 +58,7 @@ impl Verifier<'_> {
         Ok(verdict.and_then(|()| Ok(Some(serde_json::from_value(document)?))))
     }
 
+    /// Returns the machines, each with its verified report or with a note on where to look instead.
     /// `instances` are the same machines as Compute Engine lists them, and `writers` the names in
     /// the folder of reports.
     pub async fn with_reports(

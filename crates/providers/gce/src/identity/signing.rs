@@ -5,6 +5,10 @@
 //! audience covers that key. The token names the instance, and only Google can sign it. A reader
 //! needs nothing but Google's public keys, so this works before the node has joined, and while the
 //! Kubernetes API is down.
+//!
+//! A *report* is an agent's account of its node's health. A *dump* is one run of `windlass toolbox
+//! dump`, and a *bundle* is the archive that one node uploads for it. The parameter `dump` is that
+//! run's id. Its type is `Revision`, but it is no revision of anything.
 
 use std::time::Duration;
 
@@ -21,8 +25,8 @@ use crate::identity::token;
 use crate::identity::token::Expiry;
 use crate::names;
 
-/// Google retires its signing keys after some days, and a token of a retired key can no longer be
-/// checked.
+/// How often the identity token is renewed. Google retires its signing keys after some days, and a
+/// token of a retired key can no longer be checked.
 const RENEW_TOKEN_AFTER: Duration = Duration::from_secs(30 * 60);
 /// The field of a report that holds its signature.
 const SIGNATURE_FIELD: &str = "signature";
@@ -33,6 +37,7 @@ struct Signature {
     public_key: String,
     /// Google's statement of the instance that holds the key.
     identity_token: String,
+    /// The signature itself.
     value: String,
 }
 
@@ -105,6 +110,7 @@ impl Signer {
     }
 }
 
+/// The agent's key, together with the identity token that binds it to the instance.
 pub(crate) struct CertifiedKey<'a> {
     signer: &'a Signer,
     identity_token: String,
@@ -126,7 +132,8 @@ impl CertifiedKey<'_> {
         Ok(report)
     }
 
-    /// The signature is a last line after the gzip stream, where decompression never looks.
+    /// Appends the signature to the bundle, as a last line after the gzip stream, where
+    /// decompression never looks.
     pub fn sign_bundle(self, dump: &Revision, mut bundle: Vec<u8>) -> Result<Vec<u8>> {
         let signature = self.sign(&bundle_message(dump, &bundle))?;
         bundle.extend(format!("\n{signature}").bytes());
@@ -161,7 +168,8 @@ impl Statement {
         }
     }
 
-    /// The token whose issuer's key [`Statement::check`] needs.
+    /// Returns the signature's identity token, which names the key of Google's that
+    /// [`Statement::check`] needs.
     pub fn identity_token(&self) -> Option<&str> {
         self.signature
             .as_ref()
@@ -177,17 +185,18 @@ impl Statement {
         google_keys: &JwkSet,
     ) -> Result<()> {
         let Some(signature) = &self.signature else {
+            // An unsigned statement is accepted only from an instance without the label `SIGNS`.
             // The label comes from the instance template, and no worker may change labels. An
-            // instance without it has an agent from before signatures, and must be heard until it
-            // is rolled.
+            // instance without it has an agent from before signatures, and must be heard until a
+            // rolling update replaces it.
             ensure!(
                 instance["labels"][names::SIGNS].is_null(),
                 "it is not signed"
             );
             return Ok(());
         };
-        // The expiry does not count: the last report of a node that died hours ago is the one that
-        // says why.
+        // The token's expiry is ignored: the last report of a node that died hours ago is the one
+        // that says why.
         let audience = audience(cluster, &signature.public_key);
         let claims = token::verify(
             &signature.identity_token,

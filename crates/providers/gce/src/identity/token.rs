@@ -1,4 +1,5 @@
-//! An instance's identity token, which Google signs.
+//! Verifies an instance's identity token: a JWT from the metadata server, which Google signs and
+//! which names the instance.
 
 use std::time::Duration;
 
@@ -40,6 +41,8 @@ impl GoogleKeys {
         }
     }
 
+    /// Returns Google's keys from the cache, or fetches them again. The cache expires sooner if it
+    /// lacks the key that `token` names.
     pub async fn for_token(&self, token: &str) -> Result<JwkSet> {
         let mut cached = self.cached.lock().await;
         if let Some((fetched_at, keys)) = &*cached {
@@ -67,7 +70,8 @@ impl GoogleKeys {
     }
 }
 
-/// A token for this audience is of no use for another cluster, or for other keys.
+/// Returns the audience that binds a token to `message`. The message names a cluster and public
+/// keys, so the token is of no use for another cluster, or for other keys.
 pub(crate) fn audience(message: &str) -> String {
     format!("windlass-{}", windlass_assets::sha256(message))
 }
@@ -106,6 +110,8 @@ fn signing_key(token: &str, keys: &JwkSet) -> Option<DecodingKey> {
     DecodingKey::from_rsa_components(key.n.trim_end_matches('='), key.e.trim_end_matches('=')).ok()
 }
 
+/// Checks that Google has signed the token for this audience and for an instance in `project`, and
+/// returns what it says about that instance.
 pub(crate) fn verify(
     token: &str,
     keys: &JwkSet,

@@ -13,7 +13,8 @@ const CLAIM: &str = "api-owner";
 const TTL: u32 = 60;
 
 impl Model<'_> {
-    /// `address_label` is that of the load balancer's address.
+    /// Adds both records, if the API has a DNS name. `address_label` is the Terraform label of the
+    /// load balancer's address.
     pub(super) fn dns(&mut self, address_label: &str) {
         let Inputs {
             gce,
@@ -32,8 +33,9 @@ impl Model<'_> {
             "rrdatas": [format!("\"{}\"", names::description(&lock.id))],
         });
         if dns_zone.is_none() {
-            // The check is on the claim, which comes first. Otherwise a refused apply would leave a
-            // claim for the next one.
+            // In files that the operator applies, a precondition checks that the name is free or
+            // already claimed. It is on the claim, which is created first. Otherwise a refused
+            // apply would leave a claim behind, and the next apply would pass.
             let is_claimed = format!("length({RECORD_SETS}.{CLAIM}.rrsets) > 0");
             let points_at_us =
                 format!("join(\",\", record.rrdatas) == {ADDRESS}.{address_label}.address");
@@ -63,8 +65,8 @@ impl Model<'_> {
             .push(claim);
     }
 
-    /// The Terraform target calls no cloud, so its file finds the zone and the records in it.
-    /// Returns a reference to the zone.
+    /// Adds the data sources that find the zone and the records in it, and returns a reference to
+    /// the zone. `--target terraform` needs them, because Windlass then calls no cloud.
     fn look_up_zone(&mut self, wanted: &DnsZone, api_name: &str) -> String {
         let mut records = json!({ "managed_zone": wanted.name, "name": format!("{api_name}.") });
         if wanted.name.contains('.') {

@@ -20,11 +20,12 @@ const HEALTH_CHECKERS: [&str; 4] = [
 const ALL_ROLES: &[Role] = &[ControlPlane, Node];
 const JOIN_PORT: u16 = 3988;
 const KUBELET_PORT: u16 = 10250;
-/// kube-proxy answers there for Services with the traffic policy `Cluster`. Those with `Local` have
-/// a node port.
+/// The port on which kube-proxy answers the health checks of Services with the traffic policy
+/// `Cluster`. Services with `Local` are checked on a node port.
 const PROXY_PORT: u16 = 10256;
 
-/// Each word is a protocol, with a slash and ports if it has any.
+/// Turns words such as `all`, `tcp/22` or `ip/4` into the `allow` blocks of a rule. `ip/4` stands
+/// for IP protocol number 4.
 fn allowed<'a>(words: impl Iterator<Item = &'a str>) -> Vec<Value> {
     let mut all = std::collections::BTreeMap::<&str, Vec<&str>>::new();
     for (protocol, port) in words.map(|word| word.split_once('/').unwrap_or((word, ""))) {
@@ -43,6 +44,7 @@ fn allowed<'a>(words: impl Iterator<Item = &'a str>) -> Vec<Value> {
 }
 
 impl Model<'_> {
+    /// Returns the network tags of the machines of these roles.
     fn tags(&self, roles: &[Role]) -> Vec<String> {
         roles
             .iter()
@@ -50,6 +52,8 @@ impl Model<'_> {
             .collect()
     }
 
+    /// Adds a rule that admits `traffic` to the machines of the roles `to`. `body` names the
+    /// sources, and `purpose` is the reason that a plan shows.
     fn rule(&mut self, label: &str, mut body: Value, to: &[Role], traffic: &str, purpose: &str) {
         windlass_addons::merge(
             &mut body,
@@ -125,7 +129,8 @@ impl Model<'_> {
             &traffic,
             "the API, joining, metrics, and the pod network",
         );
-        // A tag stands for a machine's own address only.
+        // A network tag stands for a machine's own address only, so packets that keep their pod's
+        // address need rules by range.
         if ports.contains(&Traffic::FromPods) {
             self.rule(
                 "pod-cidrs-to-node",

@@ -1,4 +1,7 @@
 //! The instance templates, one managed instance group for each zone of a group, and etcd's disks.
+//!
+//! A *manager* is a managed instance group. A block's *identity* is its Terraform type and label,
+//! by which other blocks depend on it.
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -11,7 +14,8 @@ use super::{Inputs, Model, labels};
 use crate::names;
 use crate::terraform_types::{FIREWALL, MANAGER, NAT, TEMPLATE, is_iam};
 
-/// These have accelerators built in, so their machines can't be moved for maintenance.
+/// These machine families have accelerators built in, so their machines can't be moved for
+/// maintenance.
 const ACCELERATED: [&str; 6] = ["a2-", "a3-", "a4-", "a4x-", "g2-", "g4-"];
 
 pub(super) fn manager_label(group: &MachineGroup, zone_size: &ZoneSize) -> String {
@@ -20,6 +24,7 @@ pub(super) fn manager_label(group: &MachineGroup, zone_size: &ZoneSize) -> Strin
 
 /// A control plane's disk for its member of one etcd cluster.
 pub(crate) struct EtcdDisk<'a> {
+    /// The etcd cluster: `main` or `events`.
     etcd: &'static str,
     pub disk_type: &'a str,
     /// The size is in GiB.
@@ -28,7 +33,8 @@ pub(crate) struct EtcdDisk<'a> {
     settings: &'a Value,
 }
 
-/// `spec` is the cluster's, and `group` is that of a control plane.
+/// Returns a control plane's disks, one for each etcd cluster. `spec` is the cluster's, and `group`
+/// is that of a control plane.
 pub(crate) fn etcd_disks<'a>(
     spec: &'a Value,
     gce: &gce::Gce,
@@ -60,6 +66,7 @@ pub(crate) fn etcd_disks<'a>(
 }
 
 impl Model<'_> {
+    /// Returns the name of a control plane group's etcd member, or `None` for a group of workers.
     pub(super) fn member(&self, group: &MachineGroup) -> Option<&String> {
         self.inputs
             .cluster
@@ -69,7 +76,8 @@ impl Model<'_> {
     }
 
     pub(super) fn groups(&mut self) -> Result<()> {
-        // A machine that starts before these only waits. But one that outlives them loses its
+        // The groups depend on IAM, NAT and the firewall mainly for the order of deletion. A
+        // machine that starts before those exist only waits. But one that outlives them loses its
         // network or its rights, and can't shut down cleanly.
         let is_prerequisite = |kind: &str| is_iam(kind) || [NAT, FIREWALL].contains(&kind);
         let prerequisites: Vec<String> = self
@@ -104,8 +112,9 @@ impl Model<'_> {
             ..
         } = self.inputs;
         let name = gce::manager_name(&cluster.name, &group.name, &zone_size.zone);
-        // A group that shrinks picks its machines itself, undrained. So no apply lowers a size, or
-        // undoes an autoscaler's.
+        // A manager that shrinks chooses which machines to delete, and does not drain them. So no
+        // apply may lower a size, or undo an autoscaler's change: Terraform then ignores
+        // `target_size`.
         let is_left_alone = match sizes {
             Some(sizes) => sizes
                 .get(&name)
@@ -119,7 +128,7 @@ impl Model<'_> {
         });
         let collection = format!("zones/{}/instanceGroupManagers", zone_size.zone);
         let purpose = format!("group {} in {}", group.name, zone_size.zone);
-        // The ingress controller names ports.
+        // `named_port` is always ignored, because the ingress controller sets it.
         let ignored = ["named_port", "target_size"];
         self.add(
             MANAGER,
@@ -168,9 +177,9 @@ impl Model<'_> {
         disks.into_iter().map(add_disk).collect()
     }
 
-    /// Whether the agent of the group's new machines signs its reports. One that
-    /// `spec.assets.agents` names may be from before signatures. It is taken to be so for as long
-    /// as it is the very one that a template without the label has run.
+    /// Returns whether the agent on the group's new machines signs its health reports. An agent
+    /// binary that `spec.assets.agents` names may be too old to sign. It is assumed to be so if a
+    /// template of the previous module runs that same binary, and lacks the label `SIGNS`.
     fn agent_signs(&self, group: &MachineGroup) -> bool {
         let Some(pinned) = self.inputs.gce.agents.get(&group.architecture) else {
             return true;
@@ -188,7 +197,8 @@ impl Model<'_> {
             })
     }
 
-    /// A template can't change, so its name holds a hash of it. Returns how a group names it.
+    /// Adds the group's instance template, and returns a reference to its URL. A template can't
+    /// change, so its name holds a hash of its settings.
     fn template(&mut self, group: &MachineGroup) -> Result<String> {
         let Inputs {
             cluster, lock, gce, ..
@@ -245,7 +255,9 @@ impl Model<'_> {
             },
             "service_account": { "email": self.account(group.role), "scopes": ["https://www.googleapis.com/auth/cloud-platform"] },
         });
-        // Neither a new agent nor what only the autoscaler reads makes a machine outdated.
+        // A machine whose label differs from this hash is outdated. The hash is taken before the
+        // start-up script and the autoscaler's metadata are added, so that neither a new agent
+        // binary nor that metadata replaces a machine.
         body["labels="][names::MACHINE] = json!(Revision::of(&(&body, self.boot(group))));
         // Ubuntu has a group `admin`, so Google's guest agent can't create that user. The keys are
         // in the hash already.

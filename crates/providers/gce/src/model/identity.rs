@@ -1,4 +1,5 @@
-//! A service account for each role, with the permissions that its agent and its addons need.
+//! A Google service account for the control planes and one for the workers, with the permissions
+//! that their agents and addons need. A *grant* gives an IAM role to one of these accounts.
 
 use std::collections::BTreeSet;
 
@@ -19,7 +20,8 @@ const ACT_AS: &str = "iam.serviceAccounts.actAs";
 const CONTROL_PLANE_PERMISSIONS: &str = "instances.get instances.list instances.attachDisk instances.setLabels disks.get disks.use disks.setLabels \
     instanceGroupManagers.get instanceGroupManagers.list zoneOperations.get";
 
-/// The name has the cluster's id, because what a deleted account was granted stays under its name.
+/// Returns a service account's name. The name has the cluster's id, because what a deleted account
+/// was granted stays under its name.
 fn account_name(label: &str, id: &ClusterId) -> String {
     format!("{label}-{id}")
 }
@@ -31,8 +33,8 @@ fn email(label: &str, id: &ClusterId, project: &str) -> String {
     )
 }
 
-/// What a grant is imported by, so that a deletion finds it even if the command that made it was
-/// killed.
+/// Returns the id by which OpenTofu imports a grant. With it, a deletion finds the grant even if
+/// the command that created it was killed.
 fn grant_id(resource: &str, role: &str, email: &str) -> String {
     format!("{resource} {role} serviceAccount:{email}")
 }
@@ -67,11 +69,14 @@ pub fn add_account(
     attribute(ACCOUNT, label, "email")
 }
 
+/// Returns the service account with this Terraform label, in the form that a grant names it.
 fn member(label: &str) -> String {
     format!("serviceAccount:{}", attribute(ACCOUNT, label, "email"))
 }
 
 impl Model<'_> {
+    /// Returns the email of the service account that machines of this role run as, or a reference
+    /// to it.
     pub(super) fn account(&self, role: Role) -> String {
         self.inputs.gce.service_account.clone().unwrap_or(attribute(
             ACCOUNT,
@@ -80,6 +85,7 @@ impl Model<'_> {
         ))
     }
 
+    /// Adds the service accounts and their grants, unless the manifest names an existing account.
     pub(super) fn identity(&mut self) {
         let Inputs {
             gce, lock, cluster, ..
@@ -160,13 +166,15 @@ impl Model<'_> {
             .push(("service_accounts".into(), accounts));
     }
 
+    /// Grants a role's service account its access to the buckets of the state and the backups.
     fn storage(&mut self, role: Role) {
         let Inputs {
             urls, lock, gce, ..
         } = self.inputs;
         let label = gce::role_word(role);
         let folder = |location: &String| format!("{location}/");
-        // Each grant has a verb, a predefined role, and the starts of the objects' URLs.
+        // Each grant has a verb for its label, a predefined role, and the prefixes of the objects'
+        // URLs. `private/admissions/` holds the record of each node that has joined.
         let grants = match role {
             Role::ControlPlane => {
                 let mut written = vec![folder(&urls.reports), folder(&urls.dumps)];
@@ -184,8 +192,8 @@ impl Model<'_> {
                     ("write", "objectUser", written),
                 ]
             }
-            // A worker that could read another's signed report could put it back later. Of the
-            // predefined roles, only the legacy writer may replace an object and not read it. A
+            // A worker that could read another's signed report could replay that report later. Of
+            // the predefined roles, only the legacy writer may replace an object and not read it. A
             // dump is written once, so it can't be replaced at all.
             Role::Node => vec![
                 ("read", "objectViewer", vec![folder(&urls.discovery)]),
@@ -240,7 +248,8 @@ impl Model<'_> {
                     grant(bucket, verb, granted, Some(tests.join(" || ")));
                 }
             }
-            // Names can be listed only for a whole bucket.
+            // The right to list objects can't be limited to a prefix, so this grant has no
+            // condition.
             grant(bucket, "list", "legacyBucketReader", None);
         }
     }

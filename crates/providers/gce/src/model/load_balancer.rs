@@ -1,4 +1,5 @@
-//! The API's load balancer, which passes packets through.
+//! The API's passthrough Network Load Balancer: its address, health check, backend service and
+//! forwarding rule.
 
 use serde_json::json;
 use windlass_protocol::{HEALTH_PORT, PUBLIC_PORT};

@@ -25,11 +25,18 @@ pub use identity::add_account;
 
 /// Where the machines find the state, as `gs://` URLs.
 pub(crate) struct StoreUrls {
+    /// The cluster's prefix in the state store.
     pub state: String,
+    /// The part of the state that every node may read, with the CA certificates and the control
+    /// planes' addresses.
     pub discovery: String,
+    /// Where the control planes read their copy of the cluster's keys.
     pub keys: String,
+    /// Where the agents write their health reports.
     pub reports: String,
+    /// Where the agents upload logs for `windlass toolbox dump`.
     pub dumps: String,
+    /// Where the control planes store etcd's backups.
     pub backups: String,
 }
 
@@ -37,13 +44,14 @@ pub(crate) struct Inputs<'a> {
     pub cluster: &'a Cluster,
     pub gce: &'a gce::Gce,
     pub lock: &'a Lockfile,
+    /// The checksum of the agent binary that new machines download.
     pub agent: &'a str,
     pub urls: StoreUrls,
-    /// The sizes that the managed instance groups have now, by name. This is absent for the
-    /// Terraform target.
+    /// The sizes that the managed instance groups have now, by name. This is absent with `--target
+    /// terraform`, which only writes files and calls no cloud.
     pub sizes: Option<HashMap<String, u64>>,
-    /// The Cloud DNS zone of the API's record. Absent for the Terraform target, whose file looks it
-    /// up.
+    /// The Cloud DNS zone of the API's record. This is absent with `--target terraform`, whose
+    /// files look the zone up.
     pub dns_zone: Option<String>,
     /// The module that was last applied or written to files.
     pub previous: &'a Module,
@@ -51,9 +59,10 @@ pub(crate) struct Inputs<'a> {
 
 struct Model<'a> {
     inputs: &'a Inputs<'a>,
-    /// The cluster's `spec`, with each value in its one proper form.
+    /// The cluster's `spec`, with each value in its canonical form.
     spec: &'a Value,
     links: network::Links,
+    /// What the cluster's addons need from the cloud.
     needs: Needs,
     module: Module,
 }
@@ -134,8 +143,9 @@ pub(crate) fn model(inputs: &Inputs) -> Result<Module> {
     Ok(model.module)
 }
 
-/// Adds the object that puts the new configs into effect, once the groups and their rights are as
-/// those need them.
+/// Adds a last resource, which writes `proposal` into the state store. That document names the new
+/// node configurations and puts them into effect, so it waits for the managed instance groups and
+/// for their permissions.
 pub(crate) fn with_activation(mut module: Module, urls: &StoreUrls, proposal: &str) -> Module {
     let needs = module
         .blocks

@@ -13,6 +13,7 @@ use crate::terraform_types::{NAT, NETWORK, SUBNET};
 
 const ROUTER: &str = "google_compute_router";
 
+/// The cluster that resources are added for, and its project, region and network.
 pub struct ClusterNetwork<'a> {
     pub name: &'a ClusterName,
     pub id: &'a ClusterId,
@@ -27,8 +28,9 @@ pub struct Links {
 }
 
 impl ClusterNetwork<'_> {
-    /// Adds a resource whose description has the cluster's id. It gets kOps' name unless `body` has
-    /// one.
+    /// Adds a resource whose description has the cluster's id. It gets the name that kOps would
+    /// give it, unless `body` has one. `kind` and `label` are its Terraform type and label.
+    /// `collection` is the part of its URL between the project and the name.
     pub(crate) fn add<'m>(
         &self,
         module: &'m mut Module,
@@ -48,6 +50,7 @@ impl ClusterNetwork<'_> {
     }
 }
 
+/// Adds the network and the subnets that are not shared, and NAT for the subnets that need it.
 /// `aliases` is the range of the pods, if they get their addresses from the subnet.
 pub fn add_network(
     module: &mut Module,

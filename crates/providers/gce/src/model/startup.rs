@@ -15,6 +15,8 @@ use crate::boot_settings::Settings;
 const DISKS: &str = "/mnt/disks/windlass";
 
 impl Model<'_> {
+    /// Returns the boot document, which tells a machine's agent which cluster it belongs to, where
+    /// to read about that cluster, and where to report.
     pub(super) fn boot(&self, group: &MachineGroup) -> Boot {
         let Inputs {
             urls,
@@ -51,6 +53,8 @@ impl Model<'_> {
         }
     }
 
+    /// Returns the start-up script: `startup.sh`, followed by calls of the functions that it
+    /// defines.
     pub(super) fn script(&self, group: &MachineGroup) -> Result<String> {
         let Inputs {
             gce,
@@ -59,6 +63,8 @@ impl Model<'_> {
             cluster,
             ..
         } = self.inputs;
+        // The agent binary comes from a URL if one is set for this architecture. Otherwise it comes
+        // from the state bucket, where it is stored under its checksum, `agent`.
         let (download, checksum) = match gce.agents.get(&group.architecture) {
             Some(pinned) => (
                 format!("curl -fsSL {}", shell_quote(&pinned.url)),
