@@ -110,7 +110,7 @@ pub async fn rotate(
         .await
         .context_with_hint(|| {
             hinted(
-                "the rotation has stopped, and both the old and the new key still work",
+                "the rotation has stopped partway",
                 "run the same command again to continue from here",
             )
         })?;
