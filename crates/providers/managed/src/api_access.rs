@@ -9,7 +9,8 @@ use windlass_plan::{Observed, ResourceKind};
 use crate::inputs::{Inputs, MAIN};
 
 impl Inputs<'_> {
-    /// The list is empty if the API is open to everybody, or is not known to exist.
+    /// Returns the ranges that may reach the existing cluster's API. The list is empty if the API
+    /// has no such restriction, or if the cluster is not known to exist.
     fn present_api_ranges(&self) -> Vec<Ipv4Net> {
         let ranges = (self.schema.api_ranges)(self.attribute(self.schema.kind, MAIN));
         ranges
@@ -18,9 +19,9 @@ impl Inputs<'_> {
             .collect()
     }
 
-    /// Returns `None` if the cluster needs no list. The providers of GKE and AKS don't lift a
-    /// restriction that is merely left out, so a cluster that has had one gets the range of all
-    /// addresses.
+    /// Returns the ranges that the module should allow, or `None` if it needs no list. The
+    /// Terraform providers of GKE and AKS don't lift a restriction that is merely left out, so a
+    /// cluster that has had one gets the range of all addresses.
     pub fn api_ranges(&self) -> Option<Vec<Ipv4Net>> {
         if !self.managed.api_access.is_empty() {
             return Some(self.managed.api_access.clone());
@@ -28,7 +29,8 @@ impl Inputs<'_> {
         (!self.present_api_ranges().is_empty()).then(|| vec![Ipv4Net::default()])
     }
 
-    /// Whether an address that may reach the API now would no longer.
+    /// Whether an address that may reach the API now would lose that access with the manifest's
+    /// ranges.
     pub fn narrows_api_access(&self) -> bool {
         let wanted = &self.managed.api_access;
         let present = self.present_api_ranges();
@@ -36,8 +38,8 @@ impl Inputs<'_> {
         !wanted.is_empty() && (present.is_empty() || !present.iter().all(stays))
     }
 
-    /// Windlass can't know from which address the cloud sees this command, so any narrower list may
-    /// lock it out.
+    /// Fails if one apply would both narrow the API's ranges and drain a pool. Windlass can't know
+    /// from which address the cloud sees this command, so any narrower list may lock it out.
     pub fn refuse_lockout_before_drain(&self, observed: &[Observed]) -> Result<()> {
         let drains = observed
             .iter()

@@ -9,7 +9,8 @@ const REPLACING: [&str; 3] = [
     "orchestrator_version",
     "node_config[0].resource_labels",
 ];
-/// The attributes that limit a pool's size, on EKS, GKE and AKS. The cloud chooses which nodes go.
+/// The attributes that limit a pool's size, on EKS, GKE and AKS. If one is lowered, the cloud
+/// chooses which nodes to terminate.
 const SIZES: [&str; 5] = [
     "scaling_config[0].desired_size",
     "scaling_config[0].max_size",
@@ -30,6 +31,7 @@ fn terminates_nodes(change: &Change) -> bool {
     REPLACING.iter().any(is_below) || (SIZES.contains(&change.path.as_str()) && is_lowered)
 }
 
+/// Returns the instance group whose nodes the cloud may terminate because of this step, if any.
 pub(crate) fn group_disrupted_by(step: &Step) -> Option<String> {
     let disrupts = match step.action {
         Action::Create => false,

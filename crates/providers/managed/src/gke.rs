@@ -1,4 +1,5 @@
-//! Google Kubernetes Engine, with a regional control plane.
+//! The Terraform module and the account checks of a cluster on Google Kubernetes Engine, with a
+//! regional control plane.
 
 use anyhow::{Result, ensure};
 use ipnet::Ipv4Net;
@@ -70,8 +71,8 @@ pub(crate) fn check_change(inputs: &Inputs) -> Result<()> {
     Ok(())
 }
 
-/// After an update, the provider waits for the cluster's other operations under the time-out of a
-/// creation.
+/// Returns the `timeouts` block, with as long for a creation as for an update. After an update, the
+/// Terraform provider waits for the cluster's other operations under the time-out of a creation.
 fn timeouts(inputs: &Inputs) -> Value {
     merged(
         inputs.timeouts(),
@@ -110,19 +111,21 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
             "artifactregistry.reader",
         ],
     );
-    // GKE adds the pods' range there itself, and a subnet whose config names none keeps those that
-    // it has.
+    // The subnet above has no secondary range for pods, because GKE adds one itself, and Terraform
+    // keeps the ranges of a subnet whose block names none. The cluster waits for every block so
+    // far.
     let prerequisites: Vec<String> = module
         .blocks
         .iter()
         .map(|block| block.identity.clone())
         .collect();
-    // Files for Terraform can't know whether the API has been restricted before.
+    // With `--target terraform`, Windlass can't know whether the API has been restricted before, so
+    // the files always have a list of ranges.
     let ranges = inputs.api_ranges().or(inputs.known.is_none().then(|| vec![Ipv4Net::default()])).map(
         |all| json!({ "cidr_blocks": all.iter().map(|range| json!({ "cidr_block": range })).collect::<Vec<_>>() }),
     );
-    // Google takes no cluster outside a channel. This keeps the channel from changing the minor
-    // while that is supported.
+    // GKE requires a release channel. This maintenance exclusion keeps the channel from upgrading
+    // the minor version for as long as that version is supported.
     let hold = json!({
         "exclusion_name": "windlass-holds-the-minor", "start_time": "2026-01-01T00:00:00Z",
         "exclusion_options": { "scope": "NO_MINOR_UPGRADES", "end_time_behavior": "UNTIL_END_OF_SUPPORT" },
@@ -163,9 +166,10 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
     module
 }
 
-/// A group gets one pool for each zone, because GKE's sizes count for each zone and a group's for
-/// all.
+/// Adds the node pool of one instance group in one zone. A group gets one pool for each zone,
+/// because a GKE pool's size counts for each of its zones, while a group's size is a total.
 fn pool(module: &mut Module, inputs: &Inputs, pool: &Pool, zone_size: &ZoneSize, account: &str) {
+    // A pool can't change these settings, so a hash of them is part of its name.
     let fixed = json!({ "machine_type": pool.machine_type, "disk_size_gb": root_size(pool), "spot": is_spot(pool) });
     let location = &inputs.managed.location;
     let label = format!(
@@ -178,8 +182,9 @@ fn pool(module: &mut Module, inputs: &Inputs, pool: &Pool, zone_size: &ZoneSize,
         "service_account": account, "oauth_scopes": ["https://www.googleapis.com/auth/cloud-platform"], "labels=": pool.labels, "taint": taints(pool),
         "resource_labels=": labels(inputs.cluster, &inputs.lock.id, &Value::Null), "workload_metadata_config": { "mode": "GKE_METADATA" },
     });
-    // A pool's version reads back with its patch, which Google moves. So it is set only for an
-    // upgrade: `-` is the control plane's.
+    // A pool's version reads back with its patch number, which Google upgrades by itself. So the
+    // version is set only for an upgrade of the minor version, and `-` stands for the control
+    // plane's version.
     let is_behind = POOLS.named(inputs, &name)["version"]
         .as_str()
         .is_some_and(|version| !version.starts_with(&format!("{}.", inputs.minor())));

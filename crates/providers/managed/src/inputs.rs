@@ -1,4 +1,4 @@
-//! What the three models are made from, and the helpers that they share.
+//! What the Terraform modules for EKS, GKE and AKS are made from, and the helpers that they share.
 
 use serde_json::{Value, json};
 use windlass_spec::managed::{Managed, Pool};
@@ -9,7 +9,8 @@ use crate::schema::Schema;
 
 /// The label of a block that a module has only one of, such as the cluster's.
 pub(crate) const MAIN: &str = "own";
-/// The tag that makes a resource ours, where a key may have no slash.
+/// The tag with the cluster's unique id, which proves that a resource is the cluster's. Its key has
+/// no slash, because not every cloud allows one.
 pub(crate) const CLUSTER_ID_TAG: &str = "windlass-cluster-id";
 
 pub(crate) struct Inputs<'a> {
@@ -17,13 +18,13 @@ pub(crate) struct Inputs<'a> {
     pub managed: &'a Managed,
     pub lock: &'a Lockfile,
     pub schema: &'static Schema,
-    /// The attributes of the resources that exist, by address. This is absent for the Terraform
-    /// target.
+    /// The attributes of the resources that exist, by Terraform address. This is absent with
+    /// `--target terraform` and in account checks, which don't read OpenTofu's state.
     pub known: Option<&'a Attributes>,
 }
 
 impl Inputs<'_> {
-    /// The cluster's `spec`, with each value in its one proper form.
+    /// The cluster's `spec`, with each value in its canonical form.
     pub fn spec(&self) -> &Value {
         &self.cluster.addons.spec
     }
@@ -32,6 +33,8 @@ impl Inputs<'_> {
         format!("1.{}", self.cluster.kubernetes_version.minor())
     }
 
+    /// Returns the cluster's name in the cloud: with dashes for dots, and at most `limit`
+    /// characters.
     pub fn name(&self, limit: usize) -> String {
         shortened(&self.cluster.name.dashed(), limit)
     }
@@ -41,6 +44,7 @@ impl Inputs<'_> {
         &self.spec()["target"]["terraform"]["providerExtraConfig"]
     }
 
+    /// Returns a resource's tags: `spec.cloudLabels`, then `more`, and the cluster's id.
     pub fn tags(&self, more: Value) -> Value {
         let all = [&self.spec()["cloudLabels"], &more]
             .into_iter()
@@ -51,10 +55,11 @@ impl Inputs<'_> {
             .collect()
     }
 
-    /// The providers give up after about an hour, while the cloud goes on. GKE upgrades one node at
-    /// a time and gives each an hour to drain, and one operation may have to wait for those on the
-    /// other pools. So this allows an hour for each of the cluster's nodes, in whole days so that
-    /// it seldom changes.
+    /// Returns the time-out for updating or deleting a control plane or a pool. By default, the
+    /// Terraform providers give up after about an hour, while the cloud goes on. GKE upgrades one
+    /// node at a time and gives each an hour to drain, and one operation may have to wait for those
+    /// on the other pools. So this allows an hour for each of the cluster's nodes, in whole days so
+    /// that it seldom changes.
     pub fn rollout_timeout(&self) -> String {
         let nodes: u64 = self
             .managed
@@ -85,6 +90,7 @@ impl Inputs<'_> {
             .collect()
     }
 
+    /// Returns all attributes of the existing resource with this Terraform type and label, or null.
     pub fn attribute(&self, kind: &str, label: &str) -> &Value {
         self.known
             .and_then(|known| known.get(&format!("{kind}.{label}")))
@@ -93,12 +99,13 @@ impl Inputs<'_> {
 }
 
 /// Hashes the settings that a pool can't change. The hash is part of the pool's name, so that a
-/// replacement can exist beside the pool. Any change to what is hashed would replace the pools of
-/// every cluster.
+/// replacement can exist beside the old pool. Any change to what is hashed would replace the pools
+/// of every cluster.
 pub(crate) fn hash(pool: &Pool, fixed: &Value) -> String {
     format!("{:.6}", Revision::of(&(&pool.name, fixed)))
 }
 
+/// Returns the size of a node's root volume, in GiB.
 pub(crate) fn root_size(pool: &Pool) -> u64 {
     pool.spec["rootVolumeSize"].as_u64().unwrap_or(128)
 }

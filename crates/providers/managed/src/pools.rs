@@ -28,9 +28,10 @@ impl PoolSchema {
         pool.pointer(self.labels)?[GROUP_LABEL].as_str()
     }
 
-    /// The size of the pool that a new one of `group` replaces, or else 0. An autoscaler may have
-    /// grown that pool, and its pods need as much room in the new one. On GKE, each `zone` has a
-    /// pool of its own.
+    /// Returns the size of the pool that `group`'s new pool, called `name`, replaces. It is 0 if
+    /// there is no such pool, or if the new pool already exists. An autoscaler may have grown the
+    /// old pool, and its pods need as much room in the new one. On GKE, each `zone` has a pool of
+    /// its own.
     pub fn size_of_predecessor(
         &self,
         inputs: &Inputs,
@@ -54,8 +55,9 @@ impl PoolSchema {
             .unwrap_or(0)
     }
 
-    /// Adds the nodes of each pool that is no longer wanted. The plan then drains them after it has
-    /// created the new pools, and before it deletes theirs.
+    /// Adds to `observed` an entry for the nodes of each pool that is no longer wanted. The plan
+    /// then drains those nodes after it has created the new pools, and before it deletes the old
+    /// pool.
     pub fn add_drains(&self, desired: &[Desired], observed: &mut Vec<Observed>) {
         let is_unwanted = |pool: &Observed| {
             pool.id.kind == ResourceKind::Terraform(self.kind)
@@ -73,8 +75,8 @@ impl PoolSchema {
         observed.extend(drains);
     }
 
-    /// The cloud would refuse the successor, because it would have the name of the pool that is
-    /// still there.
+    /// Fails if OpenTofu would replace a pool without giving it a new name. The cloud would refuse
+    /// the successor, because it would have the name of the pool that is still there.
     pub fn refuse_replacement_under_one_name(&self, observed: &[Observed]) -> Result<()> {
         for pool in observed.iter().filter(|pool| {
             pool.id.kind == ResourceKind::Terraform(self.kind) && !has_failed(&pool.properties)
@@ -95,8 +97,8 @@ impl PoolSchema {
     }
 }
 
-/// EKS never tries again with a node group whose nodes did not start, for instance for lack of
-/// quota.
+/// Returns whether the creation of a pool has failed for good. EKS never tries again with a node
+/// group whose nodes did not start, for instance for lack of quota.
 pub(crate) fn has_failed(pool: &Value) -> bool {
     pool["status"] == "CREATE_FAILED"
 }

@@ -10,21 +10,25 @@ pub(crate) struct Schema {
     pub pools: PoolSchema,
     /// Reads the ranges that may reach the API from the cluster's attributes.
     pub api_ranges: fn(&Value) -> Vec<&Value>,
-    /// JSON pointers into those attributes: to the API server, to its CA in Base64, and to its
-    /// version.
+    /// A JSON pointer into the cluster's attributes, to the API server's address.
     pub server: &'static str,
+    /// A JSON pointer to the cluster's CA certificate, in Base64.
     pub ca: &'static str,
+    /// A JSON pointer to the control plane's Kubernetes version.
     pub version: &'static str,
+    /// Builds the login command from the cluster's attributes and its lockfile.
     pub credential_plugin: fn(&Value, &Lockfile) -> CredentialPlugin,
 }
 
 /// How a cloud's Terraform provider describes a pool.
 pub(crate) struct PoolSchema {
+    /// The Terraform type of a pool.
     pub kind: &'static str,
-    /// The attribute with its name in the cloud.
+    /// The attribute that holds the pool's name in the cloud.
     pub name: &'static str,
-    /// JSON pointers into its attributes: to the number of its nodes, and to their labels.
+    /// A JSON pointer into the pool's attributes, to its number of nodes.
     pub size: &'static str,
+    /// A JSON pointer to the Kubernetes labels of the pool's nodes.
     pub labels: &'static str,
     /// The key of the label in which the cloud gives each node its pool's name.
     pub node_label: &'static str,

@@ -16,7 +16,8 @@ use crate::{aks, eks, gke};
 #[derive(Clone)]
 pub enum Service {
     Eks {
-        /// This is absent in a build without AWS's SDK.
+        /// The client for the AWS account, which finds what the cluster's controllers have created.
+        /// It is absent in a build without AWS's SDK.
         account: Option<Rc<dyn CloudAccount>>,
     },
     Gke,
@@ -68,9 +69,12 @@ impl Service {
         }
     }
 
-    /// A pool that is deleted by itself waits for PodDisruptionBudgets, which can't hold while its
-    /// whole cluster goes. So pools are left to go with the cluster, except on EKS, which refuses
-    /// that.
+    /// Returns the Terraform types that need special handling: the `parts` that the cloud deletes
+    /// together with the cluster, and the `grants` of IAM roles.
+    ///
+    /// Deleting a pool by itself waits for PodDisruptionBudgets, which can't be met while the whole
+    /// cluster is being deleted. So pools are parts, except on EKS, which refuses to delete a
+    /// cluster that has node groups.
     pub(crate) fn special_types(&self) -> SpecialTypes {
         match self {
             Self::Eks { .. } => SpecialTypes {

@@ -1,5 +1,8 @@
 //! What becomes of each PersistentVolume's data when its managed cluster is deleted. Everything
 //! here is pure.
+//!
+//! Each `on_*` function picks one cloud's volumes from those that the PersistentVolumes name, and
+//! sets `is_proven` on the ones that count as the cluster's. Only those may be deleted with it.
 
 use anyhow::{Result, bail};
 use windlass_hint::{ContextWithHint, hinted};
@@ -41,8 +44,8 @@ pub(crate) fn on_gke(all: &[DriverVolume], project: &str) -> Vec<Volume> {
         .collect()
 }
 
-/// A disk's handle is its Azure id. That of a file share or a blob container starts with its
-/// resource group and `#`.
+/// Returns the Azure resource group that a volume names, if any. A disk's handle is its Azure id.
+/// The handle of a file share or a blob container starts with its resource group and `#`.
 fn resource_group(volume: &DriverVolume) -> Option<String> {
     let handle = volume.handle.to_lowercase();
     let in_id = handle
@@ -75,7 +78,8 @@ pub(crate) fn on_aks(all: &[DriverVolume], node_resource_group: &str) -> Vec<Vol
         .collect()
 }
 
-/// Always fails, naming what is known to be lost. A retained disk whose PersistentVolume is gone
+/// Refuses to delete an AKS cluster without `--delete-volumes`, and names the volumes that would be
+/// lost. It fails even if it knows of none, because a retained disk whose PersistentVolume is gone
 /// does not show in the API.
 pub(crate) fn refuse_loss_on_aks(name: &ClusterName, volumes: Result<Vec<Volume>>) -> Result<()> {
     let command = format!("`windlass delete cluster {name} --delete-volumes --yes`");

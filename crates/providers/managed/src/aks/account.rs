@@ -16,7 +16,8 @@ const RESOURCE_PROVIDERS: [&str; 3] = [
     "Microsoft.Compute",
     "Microsoft.Network",
 ];
-/// With one of these, Terraform's provider does not use the login of `az`.
+/// If one of these environment variables is set, Terraform's provider does not use the login of
+/// `az`.
 const OTHER_LOGINS: [&str; 4] = [
     "ARM_CLIENT_ID",
     "ARM_CLIENT_ID_FILE_PATH",
@@ -26,6 +27,7 @@ const OTHER_LOGINS: [&str; 4] = [
 
 /// The nodes that one pool starts with.
 struct Machines<'a> {
+    /// The machine type, which Azure calls a size.
     size: &'a str,
     count: u32,
     zones: &'a [String],
@@ -40,7 +42,9 @@ fn unreadable(subject: Subject, error: &anyhow::Error) -> AccountCheck {
     )
 }
 
-/// The nodes of a cluster that `exists` are part of the subscription's usage already.
+/// Checks the login, the resource providers, the Kubernetes version, the machine types and the
+/// quotas. `exists` says that the cluster already exists, so that its nodes are part of the
+/// subscription's usage.
 pub(crate) async fn check(access: &Access, inputs: &Inputs<'_>, exists: bool) -> Vec<AccountCheck> {
     let subscription = inputs.managed.location.project.as_str();
     let region = inputs.managed.location.region.as_str();
@@ -156,7 +160,8 @@ fn check_registration(provider: &Value, namespace: &str, subscription: &str) -> 
     )
 }
 
-/// A minor that has only long-term support needs the tier Premium.
+/// Checks that AKS offers the minor version in the tier Standard. A version that has only long-term
+/// support needs the tier Premium. For a cluster that `exists`, that is only a warning.
 fn check_version(versions: &Value, minor: &str, region: &str, exists: bool) -> AccountCheck {
     let is_standard = |version: &&Value| {
         let plans: Vec<&Value> = items(&version["capabilities"]["supportPlan"]).collect();
@@ -229,8 +234,8 @@ fn check_size(sizes: &Value, wanted: &Machines, region: &str) -> AccountCheck {
     }
 }
 
-/// A spot machine counts against one quota of its own. Any other counts against the region's and
-/// its family's.
+/// Returns the vCPUs that the machines need, by the name of the quota. Spot machines count against
+/// a separate quota. Any other machine counts against both the region's quota and its family's.
 fn vcpus_by_quota(sizes: &Value, machines: &[Machines]) -> BTreeMap<String, u64> {
     let mut needed = BTreeMap::<String, u64>::new();
     for wanted in machines.iter().filter(|wanted| wanted.count > 0) {

@@ -10,8 +10,8 @@ use tokio::time::Instant;
 /// `az vm list-skus` downloads the sizes of all regions, which often takes a minute.
 const CALL_TIMEOUT: Duration = Duration::from_secs(180);
 
-/// `words` are separated by spaces. The manifest's values in them have been checked, and contain
-/// none.
+/// Runs `az` with the arguments in `words`, and returns the JSON that it prints. The arguments are
+/// split at spaces. The manifest's values among them have been checked, and contain no spaces.
 pub(super) async fn az(subscription: &str, words: &str) -> Result<Value> {
     let mut command = tokio::process::Command::new("az");
     command.args(words.split(' ')).args([

@@ -1,4 +1,4 @@
-//! The module of a cluster on AKS.
+//! The Terraform module of a cluster on AKS.
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
@@ -16,9 +16,10 @@ const GROUP: &str = "azurerm_resource_group";
 const NETWORK: &str = "azurerm_virtual_network";
 const SUBNET: &str = "azurerm_subnet";
 const CALLER: &str = "data.azurerm_client_config";
-/// Microsoft's application for every cluster's API.
+/// The id of the Microsoft Entra application for which `kubelogin` gets tokens. It is the same for
+/// every AKS cluster.
 const SERVER_ID: &str = "6dae42f8-4368-4678-94ff-3960e28e3630";
-/// The size of AKS's own pool.
+/// The number of nodes in the system pool, which runs AKS's own addons.
 pub(crate) const SYSTEM_NODES: u32 = 2;
 /// Operators set these with `az` to get an upgrade through. The provider would replace the pool to
 /// unset them.
@@ -53,8 +54,10 @@ pub(crate) const SCHEMA: Schema = Schema {
     },
 };
 
-/// Besides the listed ranges, AKS admits only the cluster's shared outbound address. A node with a
-/// public address of its own does not use that. The list changes before any pool does, so the old
+/// Fails if narrowing `spec.kubernetesApiAccess` would lock the nodes out of the API.
+///
+/// Besides the listed ranges, AKS admits only the cluster's shared outbound address, which a node
+/// with a public address does not use. The ranges change before any pool does, so the existing
 /// nodes count too.
 pub(crate) fn check_change(inputs: &Inputs) -> Result<()> {
     let mut pools = inputs.existing(POOL);
@@ -107,8 +110,8 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
         inputs.extra(),
     );
     module.require_provider(4, 74);
-    // The name of the group that AKS makes for the nodes holds this one twice, and the region, in
-    // 80 characters.
+    // AKS creates a resource group for the nodes, whose name holds this name twice and the region,
+    // and may have at most 80 characters.
     let name = inputs.name(26);
     let range = managed.subnets.first().and_then(|subnet| subnet.range);
     let group = format!("/subscriptions/{}/resourceGroups/{name}", location.project);
@@ -218,6 +221,7 @@ fn pool(module: &mut Module, inputs: &Inputs, pool: &Pool, cluster: &str) {
     let is_spot = is_spot(pool);
     let scales = pool.max_size > pool.size;
     let common = common(inputs);
+    // A pool can't change these settings, so a hash of them is part of its name.
     let fixed = json!({
         "vm_size": pool.machine_type, "os_disk_size_gb": root_size(pool), "zones": pool.zones_or_subnets, "node_public_ip_enabled": common["node_public_ip_enabled"],
         "priority": is_spot.then_some("Spot"), "eviction_policy": is_spot.then_some("Delete"),
@@ -231,7 +235,8 @@ fn pool(module: &mut Module, inputs: &Inputs, pool: &Pool, cluster: &str) {
         .map(|taint| format!("{}={}:{}", taint.key, taint.value, taint.effect))
         .collect::<Vec<_>>();
     if is_spot {
-        // AKS adds these, and they would read back as a change.
+        // AKS adds this label and this taint to a Spot pool. Without them here, every plan would
+        // show a change.
         labels["kubernetes.azure.com/scalesetpriority"] = json!("spot");
         taints.push("kubernetes.azure.com/scalesetpriority=spot:NoSchedule".into());
     }

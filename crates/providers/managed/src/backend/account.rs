@@ -39,7 +39,8 @@ impl AccountChecker for ManagedProvider {
     }
 }
 
-/// The cluster comes up without the plugin, but nothing can then reach its API.
+/// Returns a warning if the binary with which kubeconfigs log in is not on the `PATH`. The cluster
+/// comes up without that plugin, but nothing can then reach its API.
 fn check_credential_plugin(access: &Access, inputs: &Inputs) -> Option<AccountCheck> {
     let CredentialPlugin {
         binary,

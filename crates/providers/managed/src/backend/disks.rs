@@ -1,7 +1,11 @@
 //! Finds and deletes the disks of a managed cluster's PersistentVolumes.
 //!
-//! With the API out of reach, fewer disks are proven to be the cluster's. The others stay, and on
-//! AKS the deletion is refused.
+//! A disk is deleted only if it is *proven* to be the cluster's, and the PersistentVolumes are part
+//! of that proof. If the Kubernetes API is out of reach, the disks that can't be proven without it
+//! stay. AKS can't leave them, so there the deletion is refused unless it has `--delete-volumes`.
+//!
+//! `record_ownership` tags disks with the cluster's id before a deletion, so that the proof
+//! outlives the API.
 
 use std::rc::Rc;
 
@@ -141,7 +145,8 @@ impl PersistentDisks for AksVolumes {
         Ok(self.list(lock).await.unwrap_or_default())
     }
 
-    /// The disk has already been deleted with the cluster's node resource group.
+    /// Does nothing, because the disk has already been deleted with the cluster's node resource
+    /// group.
     async fn delete_disk(&self, _: &Lockfile, _: &Volume) -> Result<()> {
         Ok(())
     }

@@ -1,5 +1,9 @@
 //! Plans a managed cluster through OpenTofu, and adds to its deletion the load balancers that its
 //! controllers have created.
+//!
+//! `inventory` returns the desired and the existing resources for an apply, and `observe` returns
+//! everything that a deletion must remove. An observed resource's `needs` are the resources that
+//! may be deleted only after it.
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -26,11 +30,14 @@ fn ids<'a>(resources: impl IntoIterator<Item = &'a Observed>) -> Vec<ResourceId>
 }
 
 impl ManagedProvider {
-    /// A cluster whose API is broken must still be deletable, so that is only a warning.
+    /// Lists the Kubernetes objects, such as Services, that have a cloud load balancer. If the API
+    /// does not answer, this only warns, because a cluster whose API is broken must still be
+    /// deletable.
     async fn load_balancer_objects(&self, lock: &Lockfile) -> Result<Vec<Observed>> {
         let control_plane = match self.service {
             Service::Eks { .. } | Service::Gke => self.control_plane(lock).await?,
-            // AKS keeps its load balancers in the node resource group, which goes with it.
+            // AKS keeps its load balancers in the node resource group, which is deleted with the
+            // cluster.
             Service::Aks => None,
         };
         let Some(control_plane) = control_plane else {
@@ -48,8 +55,9 @@ impl ManagedProvider {
         }
     }
 
-    /// The load balancers are deleted after the control plane and the nodes, whose controllers
-    /// would create them again, and before the network, whose deletion they would block.
+    /// Adds the load balancers that an EKS cluster's controllers have created to its deletion. The
+    /// load balancers are deleted after the control plane and the nodes, whose controllers would
+    /// create them again, and before the network, whose deletion they would block.
     async fn add_aws_load_balancers(
         &self,
         account: &dyn CloudAccount,
@@ -133,7 +141,8 @@ impl Infrastructure for ManagedProvider {
         Ok(observation)
     }
 
-    /// OpenTofu carries out all steps but the deletion of load balancers.
+    /// Deletes a load balancer, or a Kubernetes object that has one. All other steps go to
+    /// OpenTofu.
     async fn execute(&self, lock: &Lockfile, step: &Step, _: Option<&str>) -> Result<()> {
         if LoadBalancerObject::of(step.resource.kind).is_some() {
             let ProviderContext { name, ui, .. } = &self.context;

@@ -15,6 +15,9 @@ use windlass_provider::{
 
 use crate::service::Service;
 
+/// Builds the backend of a cluster on EKS, GKE or AKS. On EKS and GKE, disks outlive the cluster,
+/// so a deletion first tags them with its id (`ownership`). AKS deletes disks with the cluster, so
+/// a deletion first checks for that loss (`disk_loss_check`).
 pub fn backend(context: &ProviderContext, service: Service) -> Backend {
     let provider = Rc::new(ManagedProvider::new(context, service.clone()));
     let persistent_disks: Rc<dyn PersistentDisks>;

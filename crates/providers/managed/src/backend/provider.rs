@@ -35,18 +35,22 @@ impl ManagedProvider {
         shortened(&self.context.name.dashed(), eks::LONGEST_NAME)
     }
 
-    /// `lock` may be that of a deleted cluster, and the state that of a newer one of the same name.
+    /// Returns whether the state store still holds the cluster of this lockfile. `lock` may belong
+    /// to a deleted cluster, while the store holds a newer cluster of the same name.
     async fn is_in_state(&self, lock: &Lockfile) -> Result<bool> {
         let stored = self.context.state().read(&documents::lock()).await?;
         Ok(stored.is_some_and(|stored| stored.id == lock.id))
     }
 
+    /// Returns the attributes that OpenTofu has for the EKS, GKE or AKS cluster resource, if it has
+    /// any.
     async fn cluster_attributes(&self, lock: &Lockfile) -> Result<Option<Value>> {
         let address = format!("{}.{MAIN}", self.service.schema().kind);
         self.tofu.attributes(&lock.id, &address).await
     }
 
-    /// The attributes that OpenTofu has of the cloud's cluster, unless that is gone.
+    /// Returns the same as `cluster_attributes`, but `None` if the state store no longer holds the
+    /// cluster of this lockfile.
     pub async fn cluster_in_state(&self, lock: &Lockfile) -> Result<Option<Value>> {
         if !self.is_in_state(lock).await? {
             return Ok(None);
@@ -54,6 +58,8 @@ impl ManagedProvider {
         self.cluster_attributes(lock).await
     }
 
+    /// Lists the CSI volumes that the cluster's PersistentVolumes name. The list is empty if the
+    /// cluster has been deleted.
     pub async fn volumes_in_api(&self, lock: &Lockfile) -> Result<Vec<DriverVolume>> {
         if !self.is_in_state(lock).await? {
             return Ok(Vec::new());
@@ -65,7 +71,8 @@ impl ManagedProvider {
     }
 }
 
-/// Returns `None` for a cluster that is still being created, which lacks some of the attributes.
+/// Reads the API's address, CA and version from OpenTofu's attributes of the `cluster`. Returns
+/// `None` for a cluster that is still being created, which lacks some of the attributes.
 fn read_control_plane(schema: &Schema, cluster: &Value, lock: &Lockfile) -> Option<ControlPlane> {
     let text = |pointer: &str| {
         cluster

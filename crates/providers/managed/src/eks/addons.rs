@@ -1,4 +1,5 @@
-//! EKS's add-ons, each at the version that EKS recommends for the cluster's minor.
+//! EKS's add-ons, each at the version that EKS recommends for the cluster's minor version of
+//! Kubernetes.
 
 use serde_json::{Value, json};
 use windlass_addons::{MADE_BY, VOLUME_KEY_ACTIONS};
@@ -31,8 +32,9 @@ pub(crate) fn add(module: &mut Module, inputs: &Inputs) {
     }
 }
 
-/// The creation of an add-on fails unless its pods become ready. So one with a Deployment waits for
-/// a group whose nodes take those pods, and stays once it is there.
+/// Returns whether an add-on that runs a Deployment may be in the module: if some pool's nodes can
+/// take its pods, or if it already exists. The creation of an add-on fails unless its pods become
+/// ready.
 fn can_have_deployment(inputs: &Inputs, name: &str) -> bool {
     let takes_addons = |pool: &Pool| {
         pool.size > 0
@@ -60,8 +62,8 @@ fn add_one<'m>(
         "cluster_name": attribute(CLUSTER, MAIN, "name"),
         "addon_name": name,
         "addon_version": attribute(VERSION, name, "version"),
-        // EKS installs three of them with each cluster, unmanaged, and takes those over only by
-        // overwriting them.
+        // EKS installs the VPC CNI, kube-proxy and CoreDNS with each cluster, unmanaged, and an
+        // add-on takes them over only by overwriting them.
         "resolve_conflicts_on_create": "OVERWRITE",
         "resolve_conflicts_on_update": "PRESERVE",
         // An add-on that is turned off in the manifest goes on running, for the operator to manage.
@@ -77,13 +79,17 @@ fn add_one<'m>(
     let block = module
         .add(ADDON, name, body, purpose)
         .imported_by(format!("{}:{name}", inputs.name(LONGEST_NAME)));
-    // Its pods need nodes, and EKS asks for add-ons to be upgraded after the nodes.
+    // The add-on depends on the pools, because its pods need nodes, and EKS asks for add-ons to be
+    // upgraded after the nodes.
     block.needs = pools;
+    // On an existing cluster, the operator may have installed the add-on by hand. It is then
+    // imported.
     block.may_exist = !inputs.attribute(CLUSTER, MAIN).is_null();
     block
 }
 
-/// The driver's controller gets a role of its own, so that no node has the right to delete volumes.
+/// Adds the EBS CSI driver, its IAM role, and the Pod Identity agent that hands it that role. The
+/// driver's controller gets a role of its own, so that no node has the right to delete volumes.
 fn add_ebs_driver(module: &mut Module, inputs: &Inputs) {
     let first = module.blocks.len();
     let mut of_pods = trust("pods.eks");
@@ -95,8 +101,8 @@ fn add_ebs_driver(module: &mut Module, inputs: &Inputs) {
         of_pods,
         &["service-role/AmazonEBSCSIDriverPolicy"],
     );
-    // AWS's policy lacks these, which an account needs that encrypts new volumes under a key of its
-    // own.
+    // AWS's managed policy lacks these KMS permissions. The driver needs them in an account that
+    // encrypts new volumes with a customer managed key.
     let keys = json!({
         "Effect": "Allow",
         "Action": VOLUME_KEY_ACTIONS.split_whitespace().collect::<Vec<_>>(),
@@ -129,8 +135,8 @@ fn add_ebs_driver(module: &mut Module, inputs: &Inputs) {
     if !can_have_deployment(inputs, EBS_DRIVER) {
         return;
     }
-    // The tag proves whose a volume is, also once its PersistentVolume or the whole cluster has
-    // gone.
+    // The tag proves which cluster a volume belongs to, even after its PersistentVolume or the
+    // whole cluster has been deleted.
     let settings = json!({
         "controller": { "extraVolumeTags": { MADE_BY: inputs.lock.id } },
         "defaultStorageClass": { "enabled": true },

@@ -12,7 +12,8 @@ pub(crate) fn trust(service: &str) -> Value {
     json!({ "Effect": "Allow", "Action": "sts:AssumeRole", "Principal": { "Service": format!("{service}.amazonaws.com") } })
 }
 
-/// `policies` are AWS's managed ones, each with its path. Returns the role's name.
+/// Adds an IAM role, and returns its name. `trust` is the statement that says who may assume it.
+/// `policies` are the names of AWS managed policies, each with its path.
 pub(crate) fn role(
     module: &mut Module,
     inputs: &Inputs,

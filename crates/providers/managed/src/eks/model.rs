@@ -1,4 +1,4 @@
-//! The module of a cluster on EKS.
+//! The Terraform module of a cluster on EKS.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -58,7 +58,7 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
         },
         "timeouts": inputs.timeouts(),
     });
-    // AWS never says how these two were set.
+    // AWS's API does not return these two settings, so a plan must ignore them.
     let unreadable = [
         "bootstrap_self_managed_addons",
         "access_config[0].bootstrap_cluster_creator_admin_permissions",
@@ -86,8 +86,8 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
     module
 }
 
-/// EKS keeps a control plane in the zones that it was created in, so a subnet in a further zone is
-/// only for nodes.
+/// Returns those of the subnets' `ids` that the control plane uses. EKS keeps a control plane in
+/// the zones that it was created in, so a subnet in a further zone is only for nodes.
 fn subnets_of_control_plane<'a>(
     inputs: &Inputs,
     ids: &'a BTreeMap<String, String>,
@@ -130,13 +130,14 @@ fn subnets_of_control_plane<'a>(
 }
 
 fn pool(module: &mut Module, inputs: &Inputs, pool: &Pool, subnets: &BTreeMap<String, String>) {
+    // A node group can't change these settings, so a hash of them is part of its name.
     let fixed = json!({
         "instance_types": [pool.machine_type], "disk_size": root_size(pool), "capacity_type": if is_spot(pool) { "SPOT" } else { "ON_DEMAND" },
         "ami_type": if pool.architecture == Architecture::Arm64 { "AL2023_ARM_64_STANDARD" } else { "AL2023_x86_64_STANDARD" },
         "subnet_ids": pool.zones_or_subnets.iter().filter_map(|name| subnets.get(name)).collect::<BTreeSet<_>>(),
     });
     let name = format!("{}-{}", pool.name, hash(pool, &fixed));
-    // An autoscaler's size stays while the manifest allows it.
+    // The size that an autoscaler has set stays, as long as it is within the manifest's limits.
     let present = POOLS.size_of(POOLS.named(inputs, &name));
     let is_left_alone = pool.max_size > pool.size
         && present.is_none_or(|size| (pool.size..=pool.max_size).contains(&size));
@@ -161,7 +162,7 @@ fn pool(module: &mut Module, inputs: &Inputs, pool: &Pool, subnets: &BTreeMap<St
         &[]
     });
     if has_failed(POOLS.named(inputs, &name)) {
-        // Its successor has the same name, so it must go first.
+        // The replacement has the same name, so the failed node group must be deleted first.
         block.is_broken = true;
         block.body["lifecycle"]["create_before_destroy"] = json!(false);
     }

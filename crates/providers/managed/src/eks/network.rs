@@ -12,7 +12,7 @@ use crate::inputs::{CLUSTER_ID_TAG, Inputs, MAIN, merged};
 const TABLE: &str = "aws_route_table";
 
 /// Adds a resource whose id AWS chooses, so that it is imported by its tags. Returns a reference to
-/// it.
+/// its id. `kind` and `label` are its Terraform type and label.
 fn add_tagged(
     module: &mut Module,
     inputs: &Inputs,
@@ -24,7 +24,7 @@ fn add_tagged(
     let tags = inputs.tags(merged(json!({ "Name": name }), body["tags="].clone()));
     let mut search = json!({ "tags=": { CLUSTER_ID_TAG: inputs.lock.id, "Name": name } });
     if kind == "aws_nat_gateway" {
-        // One that was deleted is listed for an hour.
+        // AWS lists a deleted NAT gateway for an hour, and the search must not find it.
         search["filter"] = json!({ "name": "state", "values": ["pending", "available"] });
     }
     module
@@ -45,7 +45,8 @@ fn associate(module: &mut Module, subnet: &Subnet, id: &str, table: &str) {
         .imported_by(format!("{id}/{table}"));
 }
 
-/// Returns each subnet's id, by its name.
+/// Adds the network, unless the VPC is shared. Returns each subnet's id or a reference to it, by
+/// the subnet's name.
 pub(super) fn add(module: &mut Module, inputs: &Inputs) -> BTreeMap<String, String> {
     let subnets = &inputs.managed.zonal_subnets;
     if inputs.managed.location.network_id.is_some() {
