@@ -1,6 +1,10 @@
 //! Finds and imports ("adopts") the cluster's resources that exist although OpenTofu's state lacks
 //! them. That happens when a command is killed, or when the operator has applied the Terraform
 //! files.
+//!
+//! A block's *identity* is Windlass's name for it, and its *address* is OpenTofu's. The *record* is
+//! the document in Windlass's state store that holds OpenTofu's state and the last module. It also
+//! lists the *pending* blocks, whose resources may exist although that state lacks them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,6 +20,7 @@ use crate::record::Record;
 use crate::state::resources;
 use crate::workspace::Workspace;
 
+/// Returns the identity of the data source that searches for a block's resource.
 fn search_of(identity: &str) -> String {
     format!("search for {identity}")
 }
@@ -124,8 +129,9 @@ pub(crate) fn search_for_handmade(wanted: &Module, state: &Value) -> Record {
     record
 }
 
-/// Plans the import of `wanted`, and removes from it what does not exist, until a plan succeeds.
-/// Returns the addresses of that plan, or `None` if nothing is left to import.
+/// Plans the import of the identities in `wanted`, and removes from that set those that do not
+/// exist, until a plan succeeds. Returns the addresses of that plan, or `None` if nothing is left
+/// to import.
 async fn plan_imports<'a>(
     workspace: &Workspace,
     module: &'a Module,
@@ -169,7 +175,9 @@ async fn plan_imports<'a>(
     Ok(None)
 }
 
-/// Returns the resources to add to the state, by address. This changes nothing.
+/// Looks for the record's pending resources in the cloud, and returns those to add to OpenTofu's
+/// state, by address. This changes nothing. `grant_types` are the Terraform types that grant a
+/// role.
 pub(crate) async fn find(
     workspace: &Workspace,
     record: &Record,
@@ -189,8 +197,8 @@ pub(crate) async fn find(
             .iter()
             .filter_map(|block| Some((block, *found.get(addresses.of(&block.identity))?)))
     };
-    // A resource that has our name and lacks our id was somebody else's all along, and so is
-    // everything that depends on it.
+    // A resource that has our name and lacks the cluster's id was somebody else's all along, and so
+    // is everything that depends on it.
     let is_foreign = |(block, resource): &(&Block, &Value)| {
         wanted.contains(block.identity.as_str())
             && !block.may_exist

@@ -53,7 +53,7 @@ impl Diagnostic {
         }
     }
 
-    /// Returns `None` unless this line of OpenTofu's JSON output is an error.
+    /// Parses one line of OpenTofu's JSON output. Returns `None` unless the line is an error.
     pub fn from_message(message: &Value) -> Option<Self> {
         let diagnostic = &message["diagnostic"];
         if diagnostic["severity"] != "error" {
@@ -67,7 +67,8 @@ impl Diagnostic {
         Some(Self::new(words.join(" "), address))
     }
 
-    /// Returns the first address in the text. OpenTofu names a protected resource nowhere else.
+    /// Returns the first word of the error's text that `is_address` accepts. An error about
+    /// `prevent_destroy` names its resource only in the text.
     pub fn mentioned_address(&self, is_address: impl Fn(&str) -> bool) -> Option<&str> {
         self.text.split(' ').find(|word| is_address(word))
     }

@@ -12,6 +12,7 @@ const TOFU: (&str, &str) = (
     "1.11.5",
     "e960bb0f76a530a78c50a36f9e4cbfc69c64dcf2162382a1d250afa7f8dca27b",
 );
+/// Each Terraform provider's name, with its version and the checksum of its conda-forge package.
 const PROVIDERS: [(&str, (&str, &str)); 3] = [
     (
         "aws",
@@ -41,6 +42,7 @@ const IS_PACKAGED: bool = cfg!(all(target_os = "linux", target_arch = "x86_64"))
 /// The name of OpenTofu's settings file, in the folder that is given to [`install`].
 pub(crate) const SETTINGS: &str = "settings.tfrc";
 
+/// Returns the version and the checksum that [`PROVIDERS`] has for a provider.
 fn pin(provider: &str) -> Result<(&'static str, &'static str)> {
     PROVIDERS
         .iter()
@@ -55,6 +57,7 @@ pub(crate) fn version_of(provider: &str) -> Result<&'static str> {
     Ok(pin(provider)?.0)
 }
 
+/// Describes a conda-forge package for the cache to download. `build` is conda's build string.
 fn packaged(name: &str, build: &str, (version, sha256): (&str, &str), binary: &str) -> Asset {
     Asset {
         name: name.into(),
@@ -71,8 +74,8 @@ fn packaged(name: &str, build: &str, (version, sha256): (&str, &str), binary: &s
 /// Removes the checksums from the lock file that `init` has written into `folder`.
 ///
 /// With them, every plan, show and apply hashes the provider again, which is up to 1 GB. A packaged
-/// provider was checked against its pin when it entered the cache, and `init` has only hashed that
-/// same file.
+/// provider was checked against its pinned checksum when it entered the cache, and `init` has only
+/// hashed that same file.
 pub(crate) fn skip_repeated_checksums(providers: &[&str], folder: &Path) -> Result<()> {
     if !IS_PACKAGED {
         return Ok(());

@@ -31,8 +31,10 @@ pub(crate) fn command() -> Command {
     command
 }
 
-/// Passes each line of JSON to `on_message`. Once `stop` is ready, OpenTofu is interrupted and the
-/// run fails with that cause. `action` is the subcommand, for the log.
+/// Runs the command, and passes each line of JSON that it prints to `on_message`. The inner error
+/// holds OpenTofu's own errors, and the outer error says why it could not run or was stopped. Once
+/// `stop` is ready, OpenTofu is interrupted and the run fails with that cause. `action` is the
+/// subcommand, for the log.
 pub(crate) async fn run(
     action: &str,
     command: Command,
@@ -100,7 +102,8 @@ async fn supervise(
         tokio::select! {
             status = &mut exit => status.context("can't wait for OpenTofu")?,
             cause = stop => {
-                // If either fails, OpenTofu is killed when its input is dropped.
+                // If the signal fails or the wait times out, OpenTofu is killed when its input is
+                // dropped.
                 let _ = kill_process(process, Signal::INT);
                 let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, exit).await;
                 return Err(cause);

@@ -1,5 +1,8 @@
 //! The record: the document in the state store that holds OpenTofu's state, and what Windlass needs
 //! in order to resume an interrupted run.
+//!
+//! A resource has two names here. Its *identity* is Windlass's name for its block in the module,
+//! and its *address* is OpenTofu's, such as `aws_vpc.main`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -28,6 +31,7 @@ pub(crate) struct Record {
     pub tags_to_remove: TagKeys,
 }
 
+/// Returns the record's path within the cluster's part of the state store.
 pub(crate) fn key() -> Key<Record> {
     Key::new("private/tofu.json")
 }

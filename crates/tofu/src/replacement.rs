@@ -14,8 +14,9 @@ use windlass_terraform::{Addresses, Module};
 use crate::record::Record;
 use crate::state::{address_of, resources, resources_mut};
 
-/// Returns the new addresses, by the current ones. A resource is recognised by its name in the
-/// cloud, wherever the state has it.
+/// Returns the address that each resource must have in OpenTofu's state, keyed by its current
+/// address. Only blocks that are replaced by getting a new name, such as node pools, take part. A
+/// resource is recognised by its name in the cloud, wherever the state has it.
 fn moves(state: &Value, wanted: &Module) -> BTreeMap<String, String> {
     let mut addresses = Addresses::default();
     wanted.render(&mut addresses);
@@ -34,7 +35,8 @@ fn moves(state: &Value, wanted: &Module) -> BTreeMap<String, String> {
             if block.body[attribute] == name {
                 moves.insert(present.clone(), address.to_owned());
             } else if present == address {
-                // No label of a group has an underscore, so this address is free.
+                // This resource is being replaced. No pool's label has an underscore, so the
+                // address `old_NAME` is free.
                 moves
                     .entry(present.clone())
                     .or_insert(format!("{}.old_{name}", block.kind));
@@ -44,8 +46,9 @@ fn moves(state: &Value, wanted: &Module) -> BTreeMap<String, String> {
     moves
 }
 
-/// Puts each resource that `wanted` still names at its block's address, and moves those that it
-/// replaces aside.
+/// Puts each resource that `wanted` still names at its block's address, and moves each resource
+/// that `wanted` replaces to the address `old_NAME`. This edits the record, the document that holds
+/// OpenTofu's state, in memory only.
 pub(crate) fn assign_addresses(record: &mut Record, wanted: &Module) {
     let moves = moves(&record.state, wanted);
     let moved = |address: String| moves.get(&address).cloned().unwrap_or(address);
@@ -61,8 +64,9 @@ pub(crate) fn assign_addresses(record: &mut Record, wanted: &Module) {
         .into_iter()
         .map(|(key, group)| (moved(key), group))
         .collect();
-    // The identity of such a block is its address, so it moves too. `tags_to_remove` and the stored
-    // module tell the tags that Windlass has set from other people's.
+    // The identity of such a block (Windlass's name for it) equals its address, so the identity
+    // must change too. Otherwise `tags_to_remove` and the stored module could no longer tell the
+    // tags that Windlass has set from other people's.
     record.tags_to_remove = std::mem::take(&mut record.tags_to_remove)
         .into_iter()
         .map(|(key, tags)| (moved(key), tags))

@@ -78,7 +78,8 @@ pub(crate) fn untaint(state: &mut Value, blocks: &HashMap<&str, &Block>) {
     }
 }
 
-/// Removes each part from a state that also has the resource that the part is deleted with.
+/// Removes from the state the resources that the cloud deletes together with a parent, so that a
+/// deletion has no steps for them. They stay if the state lacks the parent.
 pub(crate) fn leave_out(parts: &[Part], state: &mut Value) {
     let Some(stored) = resources_mut(state) else {
         return;

@@ -23,10 +23,10 @@ pub(crate) struct StateServer {
 
 type Reply = (StatusCode, String);
 
-/// A request from OpenTofu. axum runs handlers as separate tasks, which can't borrow the store, so
-/// they pass each request on to [`StateServer::serve`].
+/// A request from OpenTofu. axum runs handlers as separate tasks, which can't borrow Windlass's
+/// state store, so they pass each request on to [`StateServer::serve`].
 struct Request {
-    /// This is absent for a read.
+    /// The state that OpenTofu wants to store, or `None` if it wants to read.
     new_state: Option<Value>,
     reply: oneshot::Sender<Reply>,
 }
@@ -72,8 +72,8 @@ impl StateServer {
         ))
     }
 
-    /// Serves one run, which starts from `state`. `write` says whether it has stored a new state.
-    /// This returns only if the server fails.
+    /// Serves one run, which starts from `state`. `write` is called with each new state, and
+    /// returns whether it has stored that state. This function returns only if the server fails.
     pub async fn serve(&self, state: &Value, write: impl AsyncFn(Value) -> bool) -> anyhow::Error {
         let (sender, mut requests) = mpsc::channel::<Request>(1);
         let router = Router::new()

@@ -11,7 +11,8 @@ use windlass_terraform::json::{items, text_or_empty};
 
 use crate::state::resources;
 
-/// A resource's kind must be `'static`, so each Terraform type is leaked once.
+/// Turns an OpenTofu address, such as `aws_vpc.main`, into an id for Windlass's plan. An id's kind
+/// must be `'static`, so each Terraform type is leaked once.
 fn id_of(address: &str) -> ResourceId {
     static KINDS: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
     let (kind, name) = address.split_once('.').unwrap_or((address, ""));
@@ -107,7 +108,9 @@ fn condition(plan: &Value, address: &str, change: &Value, actions: &[&str]) -> C
     }
 }
 
-/// Returns the desired and the observed resources of a plan. `blocks` and `groups` are by address.
+/// Returns the desired and the observed resources of a plan. `plan` is the output of `tofu show
+/// -json`, and `state` is OpenTofu's. `blocks` has the module's block for each address. `groups`
+/// has each stored resource's instance group, which is needed once its block has left the module.
 pub(crate) fn translate(
     plan: &Value,
     state: &Value,

@@ -1,8 +1,8 @@
 //! Preserves the tags that other people have added.
 //!
 //! Terraform's providers for AWS and Azure remove every tag that a module lacks. So OpenTofu gets a
-//! module that also has other people's tags, with their current values. The record stores the
-//! module without them.
+//! module that also has other people's tags, with their current values. The *record*, the document
+//! in the state store that holds OpenTofu's state, stores the module without them.
 
 use std::collections::BTreeSet;
 
@@ -12,6 +12,7 @@ use windlass_terraform::{Addresses, Block, Module};
 use crate::record::{Record, TagKeys};
 use crate::state::Attributes;
 
+/// The key of the tags in a block's body. The `=` makes them an attribute, and not a nested block.
 const TAGS: &str = "tags=";
 
 fn keys(tags: &Value) -> impl Iterator<Item = &String> {
@@ -56,7 +57,8 @@ fn set_before<'a>(record: &'a Record, identity: &str) -> BTreeSet<&'a String> {
         .collect()
 }
 
-/// Returns `wanted` with the tags that exist in `known` and that Windlass has not set.
+/// Returns the module `wanted` with other people's tags added: those that the existing resources in
+/// `known` have, and that Windlass has not set.
 pub(crate) fn with_foreign_tags(wanted: &Module, record: &Record, known: &Attributes) -> Module {
     let addresses = addresses_of(wanted);
     let mut module = wanted.clone();
@@ -106,7 +108,8 @@ pub(crate) fn to_remove(wanted: &Module, record: &Record) -> TagKeys {
         .collect()
 }
 
-/// Forgets the keys that have been removed, so that somebody else may use them.
+/// Drops from `tags_to_remove` the keys that the resources in `known` no longer have, so that
+/// somebody else may use them.
 pub(crate) fn forget_removed(record: &mut Record, known: &Attributes) {
     let addresses = addresses_of(&record.module);
     record.tags_to_remove.retain(|identity, dropped| {

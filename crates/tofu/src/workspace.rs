@@ -42,6 +42,7 @@ fn remove_abandoned(runs: &Path) {
 }
 
 impl Workspace {
+    /// Creates the directory, installs OpenTofu and the module's providers, and runs `tofu init`.
     pub async fn open(cache: &Cache, module: &Module, progress: &dyn Progress) -> Result<Self> {
         let runs = cache.root().join("tofu/runs");
         remove_abandoned(&runs);
@@ -93,8 +94,8 @@ impl Workspace {
         Ok(addresses)
     }
 
-    /// The operator's environment reaches the providers, but no variable that would change what
-    /// OpenTofu itself does.
+    /// Builds the command for the subcommand `action`. The operator's environment reaches the
+    /// providers, but no variable that would change what OpenTofu itself does.
     fn command(&self, action: &str, arguments: &[&str]) -> Result<tokio::process::Command> {
         let mut command = process::command();
         let configures_opentofu = |name: &String| {
@@ -134,6 +135,8 @@ impl Workspace {
         }
     }
 
+    /// Plans the module that was last written against OpenTofu's `state`, and saves the plan in the
+    /// directory. The inner error holds OpenTofu's own errors.
     pub async fn plan(
         &self,
         state: &Value,
@@ -171,6 +174,7 @@ impl Workspace {
     }
 
     /// Applies the last plan. `write` stores each new state, and returns whether that has worked.
+    /// OpenTofu is interrupted once `stop` is ready.
     pub async fn apply(
         &self,
         state: &Value,

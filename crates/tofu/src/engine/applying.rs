@@ -1,4 +1,8 @@
 //! Has OpenTofu apply steps of the plan that was shown, and stores each new state that it writes.
+//!
+//! *State* here is OpenTofu's state. The *record* is the document in Windlass's state store that
+//! holds it. The *lease* lets only one command change a cluster at a time, so a run stops if the
+//! lease is lost.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -28,8 +32,11 @@ const LEASE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 #[async_trait(?Send)]
 impl OpenTofuRunner for Tofu {
+    /// Applies these steps of the plan that was shown. One plan may be applied in several calls,
+    /// with other work such as a drain between them.
     async fn run(&self, steps: &[&Step], lease: &Lease) -> Result<()> {
-        // A deletion may have been previewed through another backend, so it is planned again here.
+        // A deletion may have been previewed by another `Tofu` value, so that this one has no plan
+        // yet. The deletion is then planned again here.
         if self.planned.borrow().is_none() {
             self.observe(&self.state.require(&documents::lock()).await?.id)
                 .await?;
@@ -47,6 +54,8 @@ impl OpenTofuRunner for Tofu {
         outcome
     }
 
+    /// Stores a module that the operator will apply with their own Terraform. All its blocks become
+    /// pending, so that a later deletion looks for their resources in the cloud.
     async fn record_export(&self, module: Module, lease: &Lease) -> Result<()> {
         let (before, version) = self.stored().await?;
         let record = Record {
@@ -159,6 +168,7 @@ impl Tofu {
         Ok(!changes.is_empty())
     }
 
+    /// Stores the intent, runs OpenTofu for these steps, and stores each state that it writes.
     async fn apply(
         &self,
         planned: &mut ReviewedPlan,
@@ -180,6 +190,8 @@ impl Tofu {
         } = planned;
 
         let state = record.state.clone();
+        // `store` changes the record and writes it, provided that the stored copy still has
+        // `version`. The mutex keeps those writes in order.
         let held = Mutex::new((record, version));
         let store = async |change: &dyn Fn(&mut Record)| {
             let (record, version) = &mut *held.lock().await;

@@ -1,4 +1,7 @@
 //! Plans a module, and applies what was planned and nothing more.
+//!
+//! The *record* is the document in Windlass's state store that holds OpenTofu's state and the last
+//! module. To *adopt* a resource is to import one that exists although OpenTofu's state lacks it.
 
 mod applying;
 mod planning;
@@ -24,7 +27,8 @@ use crate::steps::PlannedChange;
 use crate::workspace::Workspace;
 use crate::{adoption, record, state};
 
-/// What the state store holds. It may be out of date, because the cloud was not asked.
+/// The resources' attributes and the module, as the record has them. It may be out of date, because
+/// the cloud was not asked.
 pub struct Recorded {
     pub attributes: Attributes,
     /// The module that was last applied or written to files.
@@ -33,13 +37,14 @@ pub struct Recorded {
 
 /// Runs OpenTofu for one command, and remembers the plan that was shown.
 pub struct Tofu {
+    /// The cluster's part of Windlass's state store. This is not OpenTofu's state.
     state: Prefix,
     cache: Cache,
     ui: Rc<dyn ProviderUi>,
     workspace: OnceCell<Workspace>,
     /// The plan that the operator was shown.
     planned: RefCell<Option<ReviewedPlan>>,
-    /// The addresses that are left out of the state when it is loaded.
+    /// The addresses that are left out of OpenTofu's state when it is loaded.
     forgotten: RefCell<BTreeSet<String>>,
     types: SpecialTypes,
 }
@@ -58,6 +63,8 @@ pub struct SpecialTypes {
 /// The record, with the adopted resources added to its state.
 struct LoadedRecord {
     record: Record,
+    /// The record's version in the store, for a conditional write. It is `None` if no record is
+    /// stored.
     version: Option<Version>,
     /// The addresses of the adopted resources.
     adopted: Vec<String>,
@@ -71,6 +78,7 @@ struct ReviewedPlan {
     /// The module that OpenTofu gets: `wanted`, plus the tags that other people have added.
     module: Module,
     addresses: Addresses,
+    /// Whether this is the plan of a cluster's deletion, made with `-destroy`.
     destroys: bool,
     /// The resources' attributes, as the plan has refreshed them.
     known: Attributes,
@@ -110,6 +118,7 @@ impl Tofu {
             .unwrap_or_default()
     }
 
+    /// Returns what the record says, without running OpenTofu.
     pub async fn recorded(&self) -> Result<Recorded> {
         let (record, _) = self.stored().await?;
         Ok(Recorded {
@@ -130,6 +139,7 @@ impl Tofu {
             .await
     }
 
+    /// Reads the record as it is, with its version. It is empty if none is stored yet.
     async fn stored(&self) -> Result<(Record, Option<Version>)> {
         Ok(self
             .state
@@ -139,6 +149,8 @@ impl Tofu {
             .unwrap_or_default())
     }
 
+    /// Reads the record and prepares it for a plan: adopts the resources that an earlier command
+    /// may have created, and drops those passed to [`Tofu::forget`]. Nothing is written back.
     async fn load(&self, id: &ClusterId) -> Result<LoadedRecord> {
         let (mut record, version) = self.stored().await?;
         let mut found = BTreeMap::new();

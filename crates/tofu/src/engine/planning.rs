@@ -1,4 +1,7 @@
 //! Runs OpenTofu's plan, and turns it into desired and observed resources. This changes nothing.
+//!
+//! *State* here is OpenTofu's state, and the *record* is the stored document that holds it. To
+//! *adopt* a resource is to import one that exists although the state lacks it.
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
@@ -14,8 +17,8 @@ use crate::state::{Attributes, attributes, leave_out, resources, untaint};
 use crate::{adoption, replacement, state, steps, tags};
 
 impl Tofu {
-    /// Plans the module that `model` returns, and changes nothing. `model` is given what exists,
-    /// such as a size that an autoscaler has set.
+    /// Plans the module that `model` returns, and returns the desired and the observed resources.
+    /// `model` is given what exists, such as a size that an autoscaler has set.
     pub async fn inventory(
         &self,
         id: &ClusterId,
@@ -37,6 +40,7 @@ impl Tofu {
             module = fresh;
             addresses = self.plan(&module, &mut loaded.record.state, &[]).await?;
         }
+        // The last argument says that this plan is not a deletion.
         self.review(loaded, wanted, module, addresses, false).await
     }
 
@@ -63,6 +67,8 @@ impl Tofu {
             .1)
     }
 
+    /// Adopts the resources of `wanted` that the operator may have created by hand, such as an EKS
+    /// add-on, if they exist.
     async fn adopt_handmade(
         &self,
         loaded: &mut LoadedRecord,
@@ -89,6 +95,9 @@ impl Tofu {
         Ok(())
     }
 
+    /// Writes the module into the workspace, and has OpenTofu save a plan there. Returns the
+    /// blocks' addresses. It first clears the taints in `state` that would force an impossible
+    /// replacement.
     pub(super) async fn plan(
         &self,
         module: &Module,
@@ -126,6 +135,8 @@ impl Tofu {
     }
 
     /// Translates the workspace's plan, and remembers it as the one that the operator was shown.
+    /// `wanted` is the module that the manifest asks for, and `module` the one that was planned,
+    /// which also has other people's tags. `destroys` says that the plan is a deletion.
     async fn review(
         &self,
         loaded: LoadedRecord,
@@ -139,6 +150,7 @@ impl Tofu {
         let shown = workspace.show(state).await?;
         let (mut desired, mut observed) =
             steps::translate(&shown, state, &by_address(&module, &addresses), groups);
+        // Adopting resources changes the stored state, so the plan shows a step for it.
         if !loaded.adopted.is_empty() && !destroys {
             let id = ResourceId::new(ResourceKind::OpenTofuState, "own");
             let cause = match loaded.adopted.len() {
