@@ -9,9 +9,12 @@ use windlass_spec::PodNetwork;
 use crate::draft::{Draft, RESOURCES, at, text};
 use crate::needs::Traffic;
 
+/// The name of the Helm release.
 pub(crate) const NAME: &str = "cloud-controller-manager";
+/// The addon's section of the manifest, below `spec`.
 pub(crate) const SECTION: &str = "cloudControllerManager";
 
+/// The fields of that section and the flags that they set, as words of the form `field=flag`.
 const FLAGS: &str = "allocateNodeCIDRs=allocate-node-cidrs allowUntaggedCloud=allow-untagged-cloud cidrAllocatorType=cidr-allocator-type \
     cloudProvider=cloud-provider clusterCIDR=cluster-cidr clusterName=cluster-name concurrentNodeSyncs=concurrent-node-syncs \
     configureCloudRoutes=configure-cloud-routes controllers=controllers enableLeaderMigration=enable-leader-migration logLevel=v \
@@ -23,8 +26,8 @@ const FLAGS: &str = "allocateNodeCIDRs=allocate-node-cidrs allowUntaggedCloud=al
 /// The controller's flags without their dashes, and their values.
 pub(crate) type Flags = BTreeMap<&'static str, String>;
 
-/// Returns the controller's flags. The cloud's `defaults` override the common ones, and the
-/// manifest overrides both.
+/// Returns the controller's flags. `name` is the value of `--cluster-name`. The cloud's `defaults`
+/// override the common ones, and the manifest overrides both.
 pub(crate) fn flags(draft: &Draft, name: String, defaults: &[(&'static str, &str)]) -> Flags {
     let network = &draft.cluster.network;
     let routes = (network.provider == PodNetwork::Kubenet).to_string();
@@ -53,10 +56,13 @@ pub(crate) fn flags(draft: &Draft, name: String, defaults: &[(&'static str, &str
     flags
 }
 
+/// Whether the controller creates a cloud route to each node's pod range.
 pub(crate) fn makes_routes(flags: &Flags) -> bool {
     flags["configure-cloud-routes"] == "true"
 }
 
+/// Sets the chart values that every cloud shares, and tells kubelet to wait for an external cloud
+/// provider.
 pub(crate) fn fill(draft: &mut Draft, flags: &Flags) {
     draft.add(json!({
         "args": flags.iter().map(|(flag, value)| format!("--{flag}={value}")).collect::<Vec<_>>(),

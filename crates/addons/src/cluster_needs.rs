@@ -6,7 +6,8 @@ use windlass_spec::{Cluster, FileAsset, Role};
 use crate::catalog::addons;
 use crate::needs::Needs;
 
-/// What a provider must grant and open for this cluster.
+/// Returns the combined needs of the cluster's addons. A provider reads from them which cloud
+/// permissions to grant and which ports to open.
 pub fn needs(cluster: &Cluster) -> Needs {
     let mut all = Needs::default();
     for addon in addons(cluster, cluster.kubernetes_version.minor()) {

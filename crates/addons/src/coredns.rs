@@ -7,8 +7,8 @@ use crate::draft::{items, max_nodes, merge, text};
 
 const NODES_PER_REPLICA: u32 = 16;
 
-/// CoreDNS listens above port 1023, which needs no privilege. A Corefile that the operator provides
-/// is expected to listen on 53.
+/// The port that the CoreDNS pods listen on. The default is above 1023, which needs no privilege. A
+/// Corefile that the operator provides is expected to listen on 53.
 fn port(cluster: &Cluster) -> u16 {
     if cluster.addons.spec["kubeDNS"]["externalCoreFile"].is_string() {
         53
@@ -17,6 +17,8 @@ fn port(cluster: &Cluster) -> u16 {
     }
 }
 
+/// Returns all of CoreDNS's objects. `image` is the image that each node builds for itself, which
+/// is used unless the manifest sets `coreDNSImage`.
 pub(crate) fn objects(cluster: &Cluster, image: &str) -> Vec<Value> {
     let object = |api_version: &str, kind: &str, name: &str, body: Value| {
         let metadata = json!({ "name": name, "namespace": "kube-system", "labels": labels() });

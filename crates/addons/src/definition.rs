@@ -23,12 +23,13 @@ pub(crate) enum Source {
 
 /// A built-in addon.
 pub(crate) struct Definition {
+    /// The name of the Helm release.
     pub name: &'static str,
     /// The path of the addon's section below `spec`.
     pub section: &'static str,
     pub source: Source,
     pub namespace: &'static str,
-    /// The releases that are deployed before it, if the cluster has them.
+    /// The releases that are deployed before this addon, if the cluster has them.
     pub after: &'static [&'static str],
     /// Whether ordinary pods can't run without this addon, as with a pod network.
     pub is_early: bool,
@@ -37,7 +38,7 @@ pub(crate) struct Definition {
     pub is_version_of_chart: bool,
     /// For an image that must match the Kubernetes minor, the tag for each minor from 1.32 on.
     pub tags: &'static [&'static str],
-    /// Overrides the addon's main image.
+    /// Sets the chart values that replace the addon's main image with the given one.
     pub image: fn(&mut Draft, &str),
     /// Computes the addon's chart values and its needs.
     pub fill: fn(&mut Draft),
@@ -66,6 +67,7 @@ impl Definition {
     }
 }
 
+/// Sets the chart values `repository` and `tag`, below the dotted `path`, from an image's name.
 pub(crate) fn set_image(draft: &mut Draft, path: &str, image: &str) {
     let (repository, tag) = split_image(image);
     draft.set(path, json!({ "repository": repository, "tag": tag }));

@@ -1,13 +1,17 @@
-//! A draft collects one addon's chart values and needs while its definition computes them.
+//! A draft collects one addon's chart values and needs while the addon's definition computes them.
+//! Needs are what the addon requires of the rest of the cluster, such as cloud permissions and open
+//! ports.
 
 use serde_json::{Value, json};
 use windlass_spec::{Cluster, Role};
 
 use crate::needs::{ComponentFlag, Needs, Permission, Scope};
 
+/// The key of the label, and of the taint, that control planes have.
 pub(crate) const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 pub(crate) const ALL_ROLES: &[Role] = &[Role::ControlPlane, Role::Node];
 pub(crate) const CONTROL_PLANES: &[Role] = &[Role::ControlPlane];
+/// The usual fields for requests and limits, in the notation of [`Draft::copy_fields`].
 pub(crate) const RESOURCES: &str = "cpuRequest=resources.requests.cpu memoryRequest=resources.requests.memory cpuLimit=resources.limits.cpu memoryLimit=resources.limits.memory";
 
 /// Merges `patch` into `target`. Mappings are merged by key, and anything else is replaced. A null
@@ -23,6 +27,7 @@ pub fn merge(target: &mut Value, patch: Value) {
     }
 }
 
+/// The value at a dotted path, or null if there is none.
 pub(crate) fn at<'a>(value: &'a Value, path: &str) -> &'a Value {
     path.split('.')
         .filter(|key| !key.is_empty())
@@ -71,23 +76,28 @@ pub(crate) struct Draft<'a> {
     pub needs: Needs,
     /// The Deployments that must be patched to use the host network.
     pub on_host_network: Vec<String>,
-    /// The images that the addon's operator starts, which do not appear in the rendered chart.
+    /// The images that the addon's own Kubernetes operator starts, which do not appear in the
+    /// rendered chart.
     pub started_images: Vec<String>,
 }
 
 impl<'a> Draft<'a> {
+    /// The value at a dotted path below the cluster's `spec`, or null.
     pub fn spec(&self, path: &str) -> &'a Value {
         at(&self.cluster.addons.spec, path)
     }
 
+    /// Whether this field of the addon's section is true.
     pub fn is_on(&self, field: &str) -> bool {
         at(self.section, field) == true
     }
 
+    /// This field of the addon's section, if it is a string.
     pub fn string(&self, field: &str) -> Option<&'a str> {
         at(self.section, field).as_str()
     }
 
+    /// Merges `values` into the chart's values.
     pub fn add(&mut self, values: Value) {
         merge(&mut self.values, values);
     }
@@ -114,8 +124,8 @@ impl<'a> Draft<'a> {
     }
 
     /// Returns resource requests that grow with the cluster. Each pair has a base and an increment
-    /// for every further hundred nodes. The steps are coarse, so that adding a node seldom restarts
-    /// anything.
+    /// for every further hundred nodes, in millicores for `cpu` and in MiB for `memory`. The steps
+    /// are coarse, so that adding a node seldom restarts anything.
     pub fn requests(&self, cpu: (u32, u32), memory: (u32, u32)) -> Value {
         let hundreds = max_nodes(self.cluster).saturating_sub(1) / 100;
         json!({ "requests": { "cpu": format!("{}m", cpu.0 + cpu.1 * hundreds), "memory": format!("{}Mi", memory.0 + memory.1 * hundreds) } })
@@ -149,7 +159,8 @@ impl<'a> Draft<'a> {
     }
 
     /// Schedules the addon on control planes, because only they have the cloud permissions that
-    /// controllers need.
+    /// controllers need. `prefix` is put before the chart's `nodeSelector` and `tolerations`
+    /// values, as in `controller.`.
     pub fn pin_to_control_planes(&mut self, prefix: &str) {
         self.set(
             &format!("{prefix}nodeSelector"),

@@ -22,8 +22,8 @@ pub use crate::needs::{ComponentFlag, Needs, Permission, Scope, Traffic};
 pub use crate::platform::aws::{MADE_BY, VOLUME_KEY_ACTIONS, queue_name, role_name, role_path};
 pub use crate::release::{Chart, Release, ServiceRole};
 
-/// If the API server uses this webhook config, the agent issues the certificate `token-webhook` for
-/// the webhook's server.
+/// The path of a token webhook's config on control planes. If the API server uses this file, the
+/// agent issues the certificate `token-webhook` for the webhook's server.
 pub const TOKEN_WEBHOOK_CONFIG: &str = "/etc/kubernetes/token-webhook.kubeconfig";
 
 /// The user as which the API server calls kubelets.
@@ -47,6 +47,7 @@ pub fn core_objects(cluster: &Cluster) -> Vec<Value> {
     objects
 }
 
+/// A ClusterRoleBinding that gives `subject` the ClusterRole `role`.
 fn binding(name: &str, role: &str, subject: Value) -> Value {
     json!({
         "apiVersion": "rbac.authorization.k8s.io/v1",

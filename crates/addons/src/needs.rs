@@ -42,7 +42,9 @@ pub struct Needs {
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Permission {
+    /// The role of the machines that get the permission.
     pub role: Role,
+    /// The cloud's name for the action, such as `ec2:DescribeInstances`.
     pub action: String,
     pub scope: Scope,
 }
@@ -54,7 +56,7 @@ pub enum Scope {
     Any,
     /// The action is allowed on resources that have the cluster's tag.
     Owned,
-    /// The action may create a resource with that tag.
+    /// The action may create a resource with the cluster's tag.
     Creating,
     /// The action is allowed on this resource, such as `hostedzone/Z1`.
     Resource(String),
@@ -63,10 +65,12 @@ pub enum Scope {
     ThroughEc2,
 }
 
+/// A command-line flag that an addon needs on a Kubernetes component.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ComponentFlag {
+    /// The component's systemd unit, such as `kubelet`.
     pub unit: &'static str,
-    /// The one group that gets the flag. Without it, all do.
+    /// The one group that gets the flag. If this is `None`, every group gets it.
     pub group: Option<String>,
     pub name: &'static str,
     pub value: String,
@@ -79,6 +83,7 @@ impl Serialize for ComponentFlag {
     }
 }
 
+/// A kind of traffic that firewalls must let through.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Traffic {
     Tcp(u16),
@@ -109,8 +114,8 @@ impl Serialize for Traffic {
     }
 }
 
-/// The order is that of the text. Existing firewall rules list their ports in it, so another would
-/// show as a change.
+/// Traffic is sorted by its text. Existing firewall rules list their ports in that order, so
+/// another order would show as a change in a plan.
 impl Ord for Traffic {
     fn cmp(&self, other: &Self) -> Ordering {
         self.to_string().cmp(&other.to_string())

@@ -32,7 +32,10 @@ pub struct Release {
 /// The IAM role that one of a release's service accounts assumes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ServiceRole {
+    /// The name of the Kubernetes service account.
     pub account: String,
+    /// The role's ARN. It has a placeholder for the AWS account's id, which the control plane that
+    /// installs the release fills in.
     pub arn: String,
 }
 
@@ -121,8 +124,8 @@ impl std::fmt::Display for Chart {
 }
 
 impl Release {
-    /// The hash of everything that Helm is given. It leaves out the mirror, so that changing that
-    /// upgrades nothing.
+    /// The hash of everything that Helm is given, which is not Helm's own revision number. It
+    /// leaves out the mirror, so that changing the mirror upgrades nothing.
     pub fn revision(&self) -> Revision {
         Revision::of(&(
             &self.namespace,
@@ -133,12 +136,14 @@ impl Release {
         ))
     }
 
-    /// Whether a node's config may depend on this release.
+    /// Whether a node's configuration may depend on this release. That is so for the releases that
+    /// pods can't run without, and for the node-local DNS cache.
     pub fn serves_nodes(&self) -> bool {
         self.is_early || self.name == NODE_LOCAL_DNS
     }
 
-    /// Wraps the release like a Kubernetes object, so that both can be stored in one list.
+    /// Wraps the release like a Kubernetes object, so that releases and plain objects can be stored
+    /// in one list.
     pub fn to_item(&self) -> Value {
         json!({ "apiVersion": API_VERSION, "kind": "Release", "metadata": { "name": self.name }, "spec": self })
     }

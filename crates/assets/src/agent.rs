@@ -1,4 +1,5 @@
-//! The binary that nodes run as their agent, and its checksum, by which every plan names it.
+//! Finds, hashes and downloads the `windlass` binary that nodes run as their agent. Plans name that
+//! binary by its checksum.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -25,6 +26,8 @@ impl Cache {
         }
     }
 
+    /// Returns the SHA-256 checksum of [`Cache::agent_file`]. It is computed at most once in a
+    /// process.
     pub fn agent_checksum(&self) -> Result<String, Error> {
         static KNOWN: Mutex<BTreeMap<Option<PathBuf>, String>> = Mutex::new(BTreeMap::new());
         let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -38,7 +41,8 @@ impl Cache {
         Ok(sum)
     }
 
-    /// Downloads an agent that the manifest names, unless the cache has it.
+    /// Downloads an agent binary that the manifest names, unless the cache has it. Returns its path
+    /// in the cache.
     pub async fn fetch_agent(
         &self,
         agent: &Download,

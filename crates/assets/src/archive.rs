@@ -17,15 +17,17 @@ use crate::image::{NAME_ANNOTATION, append};
 /// The size limit of `index.json` and `manifest.json`, which are read into memory.
 const MAX_INDEX_BYTES: u64 = 4 << 20;
 
-/// An uncompressed archive in which every image has its full name.
+/// An uncompressed archive that containerd can import, in which every image has its full name.
 pub struct Loadable {
     pub file: NamedTempFile,
+    /// The checksum of `file`.
     pub sha256: String,
+    /// The full names of the archive's images.
     pub names: Vec<String>,
 }
 
-/// Copies a Docker or OCI archive, gzipped or not, into `scratch`. An image without a name is named
-/// after the file.
+/// Copies a Docker or OCI archive, gzipped or not, into a temporary file in the directory
+/// `scratch`, and gives each image its full name. An image without a name is named after the file.
 pub fn prepare_archive(path: &Path, scratch: &Path) -> Result<Loadable, Error> {
     let mut input = BufReader::new(File::open(path).map_err(Error::io(path))?);
     let is_gzip = input
@@ -146,6 +148,7 @@ fn rewrite(input: impl Read, out: impl Write, default_name: &str) -> io::Result<
 
 /// Checks the entries of an archive's list of images, and writes the full names into them.
 struct Namer<'a> {
+    /// The name for an image that has none.
     default_name: &'a str,
     /// The paths of the files in the archive.
     files: &'a HashSet<String>,
@@ -198,8 +201,9 @@ impl Namer<'_> {
         Ok(())
     }
 
-    /// An entry that is not a JSON object gives an empty path. It must fail here, because writing a
-    /// name into it would panic.
+    /// Fails unless the archive has a file at `path`. An entry in the list of images that is not a
+    /// JSON object gives an empty path. That must fail here, because writing a name into such an
+    /// entry would panic.
     fn require_file(&self, path: &str) -> io::Result<()> {
         if !self.files.contains(path) || ["", "blobs/"].contains(&path) {
             return Err(invalid(format!("it lacks {path:?}")));
@@ -207,6 +211,7 @@ impl Namer<'_> {
         Ok(())
     }
 
+    /// Returns the full form of the name `written`, or of the default name, and adds it to `names`.
     fn full_name(&mut self, written: Option<&str>) -> io::Result<Value> {
         let written = written.unwrap_or(self.default_name);
         let name = full_image_name(written)

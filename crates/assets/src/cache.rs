@@ -1,4 +1,8 @@
 //! The local cache of downloaded binaries, whose checksums have been verified.
+//!
+//! An asset is one file that nodes need, such as kubelet or an etcd archive. Each asset is unpacked
+//! into its own directory, together with a receipt: a file that records the checksum of each
+//! binary, by which damage is detected later.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -20,11 +24,13 @@ pub trait Progress {
     fn downloaded(&self, _what: &str) {}
 }
 
+/// A [`Progress`] that shows nothing.
 pub struct Silent;
 
 impl Progress for Silent {}
 
-/// The checksum, size and time of a binary when it was unpacked from a verified download.
+/// The checksum, size and modification time of a binary when it was unpacked from a verified
+/// download.
 #[derive(Serialize, Deserialize)]
 struct Receipt {
     sha256: String,
@@ -36,6 +42,7 @@ struct Receipt {
 pub struct Cache {
     root: PathBuf,
     offline: bool,
+    /// The binary that the operator chose as the nodes' agent, in place of the running `windlass`.
     chosen_agent: Option<PathBuf>,
 }
 
@@ -91,7 +98,7 @@ impl Cache {
     }
 
     /// Returns the asset with its publisher's checksum filled in, if it had none. Offline, only a
-    /// checksum that was read before is used.
+    /// checksum that an earlier download recorded is used, so the result may still have none.
     pub async fn pin(&self, asset: &Asset) -> Result<Asset, Error> {
         let (Origin::Release { url, checksum_url }, None) = (&asset.origin, &asset.sha256) else {
             return Ok(asset.clone());
@@ -126,6 +133,7 @@ impl Cache {
         Ok(())
     }
 
+    /// The file that remembers the checksum of the download at `url`, for offline use.
     fn checksum_path(&self, url: &str) -> PathBuf {
         self.root.join("checksums").join(sha256(url))
     }
@@ -208,6 +216,7 @@ impl Cache {
     }
 }
 
+/// Unpacks the download in `staging`, writes the receipt, and then moves `staging` to `folder`.
 fn install(staging: &Path, url: &str, binaries: &[String], folder: &Path) -> io::Result<()> {
     let download = staging.join(".download");
     unpack::unpack(&download, url, binaries, staging)?;
@@ -230,8 +239,9 @@ fn install(staging: &Path, url: &str, binaries: &[String], folder: &Path) -> io:
     fs::rename(staging, folder)
 }
 
-/// A binary is hashed again only if its size or time has changed, because hashing all of them would
-/// take longer than booting a node.
+/// Whether `folder` has all of `binaries`, as its receipt records them. A binary is hashed again
+/// only if its size or time has changed, because hashing all of them would take longer than booting
+/// a node.
 fn is_intact(folder: &Path, binaries: &[String]) -> bool {
     let receipts: BTreeMap<String, Receipt> = fs::read(folder.join(RECEIPT))
         .ok()

@@ -15,6 +15,7 @@ use crate::digest::Hashing;
 
 const ATTEMPTS: u32 = 3;
 
+/// The URL of a package file in conda-forge's linux-64 directory.
 pub(crate) fn conda_url(file: &str) -> String {
     let channel = Channel::from_name(
         "conda-forge",
@@ -40,8 +41,8 @@ pub(crate) async fn checksum(url: &str, checksum_url: &str) -> Result<String, Er
     })
 }
 
-/// Publishers write a bare checksum, or lines of checksum and name, some of them inside a PGP
-/// signature.
+/// Finds the checksum of `file` in a publisher's checksum file. Publishers write a bare checksum,
+/// or lines of checksum and name, some of them inside a PGP signature.
 fn find_checksum(text: &str, file: &str) -> Option<String> {
     text.lines().find_map(|line| {
         let mut words = line.split_whitespace();
@@ -55,8 +56,8 @@ fn find_checksum(text: &str, file: &str) -> Option<String> {
     })
 }
 
-/// Downloads `url` to `path` and checks it. `progress` gets the bytes so far, and the total if it
-/// is known.
+/// Downloads `url` to `path` and checks it against the SHA-256 checksum `expected`. `progress` gets
+/// the bytes so far, and the total if it is known.
 pub(crate) async fn file(
     url: &str,
     expected: &str,
@@ -114,8 +115,8 @@ async fn get(url: &str) -> Result<Response, Error> {
     response.error_for_status().map_err(failed(url))
 }
 
-/// Only a broken transfer is tried again: a missing or corrupt file would be the same the next
-/// time.
+/// Runs `attempt` up to `ATTEMPTS` times. Only a failed request or transfer is tried again: a
+/// missing or corrupt file would be the same the next time.
 async fn retry<T>(attempt: impl AsyncFn() -> Result<T, Error>) -> Result<T, Error> {
     let mut backoff = Backoff::with_attempts(ATTEMPTS);
     loop {

@@ -9,7 +9,9 @@ use windlass_spec::Architecture;
 
 use crate::digest::{Hashing, sha256};
 
+/// The annotation from which containerd takes an imported image's name.
 pub(crate) const NAME_ANNOTATION: &str = "io.containerd.image.name";
+/// The size of a tar block, in bytes.
 const BLOCK: u64 = 512;
 
 /// Writes an OCI archive of the image `name`, which holds `binary` at `entrypoint[0]`. The same
@@ -89,6 +91,7 @@ fn layer(binary: &Path, path_in_image: &str) -> io::Result<impl Read> {
     Ok(BufReader::with_capacity(1 << 17, stream))
 }
 
+/// Adds a file with this text to a tar archive.
 pub(crate) fn append(
     archive: &mut tar::Builder<impl Write>,
     path: &str,

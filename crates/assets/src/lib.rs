@@ -57,7 +57,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// What the operator can do about it.
+    /// What the operator can do about this error.
     pub fn hint(&self) -> Option<&'static str> {
         Some(match self {
             Self::NotFound { .. } => "check the version and, if you use one, the mirror",

@@ -5,9 +5,9 @@
 //! toolchain in every build of Windlass. `llvm-mc -triple=aarch64 -show-encoding` turns the
 //! assembly in the comments into these numbers.
 
-/// The first process of a pod must reap orphans, and exit when it is told to. The kernel reaps the
-/// children of a process that ignores SIGCHLD, and it delivers a signal to the first process of a
-/// namespace if that signal is blocked.
+/// The program. The first process of a pod must reap orphans, and exit when it is told to. The
+/// kernel reaps the children of a process that ignores SIGCHLD, and it delivers a signal to the
+/// first process of a namespace if that signal is blocked.
 #[rustfmt::skip]
 const INSTRUCTIONS: [u32; 24] = [
     // rt_sigprocmask(SIG_BLOCK, {SIGINT, SIGTERM}, NULL, 8)

@@ -11,6 +11,8 @@ use crate::Error;
 
 type Failure = Box<dyn std::error::Error>;
 
+/// The media types of image manifests that are accepted. The first two are the defaults for an
+/// index and for a single image.
 const MANIFESTS: [&str; 4] = [
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.oci.image.manifest.v1+json",
@@ -47,6 +49,7 @@ impl Registry {
         }
     }
 
+    /// The reference that the image `source` has in this registry.
     fn target(&self, source: &Reference) -> Reference {
         let host = self.host.clone();
         let repository = format!("{}{}", self.prefix, source.repository());
@@ -61,6 +64,7 @@ impl Registry {
         Some(self.target(&image.parse().ok()?).whole())
     }
 
+    /// The credentials that the Docker config has for the registry of `image`, or anonymous access.
     fn login(&self, image: &Reference) -> RegistryAuth {
         let is_for_registry = |(key, _): &(&String, &Value)| {
             let host = key
@@ -120,7 +124,8 @@ impl Registry {
     }
 
     /// Copies a manifest after everything that it refers to, so that a manifest in the registry is
-    /// always complete.
+    /// always complete. Returns false if the registry already had it. `depth` counts the image
+    /// indexes above this manifest.
     async fn copy_manifest(
         &self,
         client: &Client,

@@ -20,9 +20,11 @@ pub struct Addons {
     pub items: BTreeMap<String, AddonItem>,
     /// The URL of the registry that mirrors every image.
     pub registry: Option<String>,
-    /// The cluster's id, once it has one.
+    /// The cluster's unique id, from the lockfile. Resolving a manifest leaves it empty, and the
+    /// caller fills it in.
     pub id: String,
-    /// The owner id of the records of external-dns, as the lockfile has it.
+    /// The owner id with which external-dns marks its DNS records. The caller fills it in from the
+    /// lockfile.
     pub dns_owner: Option<String>,
 }
 
@@ -30,7 +32,8 @@ impl Addons {
     /// The release with the network policy that keeps pods from the cloud's metadata server.
     pub const METADATA_POLICY: &'static str = "windlass-metadata-policy";
 
-    /// The values that an item of `spec.addons` gives a release.
+    /// The Helm values that the item of `spec.addons` named `release` gives, or null if it gives
+    /// none.
     pub fn values_of(&self, release: &str) -> &Value {
         self.items
             .get(release)
@@ -54,15 +57,21 @@ pub const ACCOUNT: &str = "WINDLASS-ACCOUNT";
 /// An item of `spec.addons`: either the operator's own release, or changes to a built-in one.
 #[derive(Debug, Clone, PartialEq, Eq, Default)]
 pub struct AddonItem {
+    /// The URL of the Helm repository that has the chart.
     pub repository: Option<String>,
+    /// The chart's name in that repository, if it differs from the default.
     pub chart: Option<String>,
     pub version: Option<String>,
+    /// An image that replaces the main image of a built-in addon.
     pub image: Option<String>,
     pub namespace: Option<String>,
     pub values: Value,
+    /// The Kubernetes objects of the item's `content`, which are installed in place of a chart.
     pub objects: Vec<Value>,
+    /// The names of the releases that must be deployed before this one.
     pub after: Vec<String>,
     pub is_pod_network: bool,
+    /// How long the release's workloads may take to become ready, if the manifest says.
     pub timeout_seconds: Option<u32>,
 }
 
@@ -84,14 +93,16 @@ pub(crate) enum Switch {
 /// A section of the manifest that installs built-in releases.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct AddonSection {
+    /// The section's dotted path below `spec`.
     pub path: &'static str,
     pub switch: Switch,
+    /// The names of the Helm releases that the section installs.
     pub releases: &'static [&'static str],
 }
 
 #[rustfmt::skip]
 impl AddonSection {
-    /// These run on every platform whose control plane Windlass runs.
+    /// These addons run on every platform whose control plane Windlass runs.
     pub const PORTABLE: [Self; 9] = [
         Self::new("networking.calico", Switch::Network(PodNetwork::Calico), &["calico-crds", "calico"]),
         Self::new("networking.cilium", Switch::Network(PodNetwork::Cilium), &["cilium"]),
@@ -104,7 +115,7 @@ impl AddonSection {
         Self::new("logShipper", Switch::Enabled, &["fluent-bit", "fluent-bit-events"]),
     ];
 
-    // These need a cloud, so each platform lists those that it supports.
+    // The next addons need a cloud, so each platform lists the ones that it supports.
     pub const CLOUD_CONTROLLER: Self = Self::new("cloudControllerManager", Switch::Default, &["cloud-controller-manager"]);
     pub const CLUSTER_AUTOSCALER: Self = Self::new("clusterAutoscaler", Switch::Enabled, &["cluster-autoscaler"]);
     pub const EXTERNAL_DNS: Self = Self::new("externalDns", Switch::Provider, &["external-dns"]);

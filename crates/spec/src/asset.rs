@@ -59,15 +59,17 @@ impl fmt::Display for Architecture {
     }
 }
 
-/// One file that nodes install. It is hashed as part of a NodeConfig, so renaming a serialized
-/// field would mark every running node as needing an update.
+/// One file that nodes install. It is hashed as part of a NodeConfig, the document that configures
+/// a group's nodes, so renaming a serialized field would mark every running node as needing an
+/// update.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Asset {
     pub name: String,
     pub version: String,
     pub origin: Origin,
-    /// The checksum of the download. It is `None` until it has been read from the publisher.
+    /// The checksum of the download. It is `None` until it has been read from the publisher, and
+    /// for binaries that are not downloaded.
     pub sha256: Option<String>,
     /// The file names of the binaries that the asset provides.
     pub programs: Vec<String>,
@@ -92,6 +94,7 @@ pub enum Origin {
 }
 
 impl Asset {
+    /// Whether this asset is part of the container runtime.
     pub(crate) fn is_runtime(&self) -> bool {
         ["containerd", "runc"].contains(&self.name.as_str())
     }
@@ -106,8 +109,10 @@ impl Asset {
 #[serde(rename_all = "camelCase")]
 pub struct AssetSettings {
     pub source: Option<AssetSource>,
+    /// The URL of a mirror that files are downloaded from, in place of their publishers' hosts.
     pub file_repository: Option<String>,
-    /// Versions that differ from the catalog's, by asset name.
+    /// The versions that the manifest sets, by asset name. They override the catalog, Windlass's
+    /// built-in list of versions.
     pub versions: BTreeMap<String, String>,
     /// Files that take the place of the catalog's, by `<asset name>/<architecture>`.
     pub downloads: BTreeMap<String, Download>,

@@ -19,20 +19,30 @@ pub struct Cluster {
     pub platform: Platform,
     pub platform_settings: PlatformSettings,
     pub kubernetes_version: KubernetesVersion,
-    /// Whether the manifest says `portable` in place of a version.
+    /// Whether the manifest says `kubernetesVersion: portable`, which selects a minor version that
+    /// EKS, GKE and AKS all offer.
     pub is_portable: bool,
+    /// The channel, which recommends Kubernetes versions and machine images.
     pub channel: ChannelName,
     /// How many workers, across all groups, a rolling update may replace at the same time.
     pub max_concurrent_nodes: u32,
     pub network: Network,
+    /// Further names and addresses that the API server's certificate must cover.
     pub additional_sans: Vec<String>,
+    /// Where nodes get their binaries.
     pub assets: AssetSettings,
     pub keys: KeySettings,
+    /// The URL at which etcd backups are stored. It is `None` if they are in the state store.
     pub backup_store: Option<String>,
     pub maintenance: MaintenanceSettings,
     pub addons: Addons,
+    /// Whether the API server uses the operator's own EncryptionConfiguration
+    /// (`spec.encryptionConfig`).
     pub has_encryption_config: bool,
+    /// The public keys that the agent installs on nodes. The list is empty where the platform
+    /// installs the keys itself, as on GCE.
     pub ssh_keys: Vec<String>,
+    /// The instance groups, control planes first.
     pub groups: Vec<Group>,
     /// The name of each etcd member, by the instance that runs it.
     pub etcd_members: BTreeMap<String, String>,
@@ -46,6 +56,7 @@ pub struct MaintenanceSettings {
     /// The time between scheduled backups. Zero turns them off.
     pub backup_interval_seconds: u32,
     pub backup_retention_days: u32,
+    /// The value of `spec.certificateLifetime`. Without it, the default lifetime applies.
     pub certificate_lifetime_seconds: Option<u32>,
 }
 
@@ -71,13 +82,15 @@ impl MaintenanceSettings {
 pub struct KeySettings {
     pub key_store: Option<String>,
     pub secret_store: Option<String>,
+    /// Whether the keys are encrypted with a passphrase.
     pub has_passphrase: bool,
-    /// The cloud's name for the key that encrypts them.
+    /// The cloud's name for the KMS key that encrypts the keys and secrets.
     pub kms_key: Option<String>,
 }
 
-/// Each provider reaches its own settings through one of these. Code that serves every platform
-/// must not use them, because a new platform would silently take the other branch.
+/// Each provider reaches its own settings through one of these methods, which return `None` on
+/// other platforms. Code that serves every platform must not use them, because a new platform would
+/// silently take the other branch.
 impl Cluster {
     pub fn local(&self) -> Option<&local::Local> {
         match &self.platform_settings {
@@ -114,8 +127,8 @@ impl Cluster {
         }
     }
 
-    /// The issuer of service account tokens in an S3 bucket, if the lockfile does not have the
-    /// bucket's region yet.
+    /// Returns the cluster's OIDC issuer on AWS, if the region of the issuer's S3 bucket has yet to
+    /// be looked up. The caller then passes that region to [`Cluster::locate_issuer`].
     pub fn unlocated_issuer(&self) -> Option<&aws::Issuer> {
         self.aws()?.unlocated_issuer()
     }
@@ -134,7 +147,8 @@ impl Cluster {
         self.platform_settings.queries().location()
     }
 
-    /// The images that its groups run, where their names can be compared with the catalog's.
+    /// The machine images that the groups run, for end-of-life warnings. The list is empty on
+    /// platforms whose image names can't be compared with those in Windlass's catalog.
     pub fn images(&self) -> Vec<&str> {
         self.platform_settings.queries().catalog_images()
     }
@@ -144,7 +158,8 @@ impl Cluster {
         self.platform_settings.queries().image_of(group)
     }
 
-    /// The agent binary that `spec.assets.agents` names for an architecture.
+    /// The agent binary that `spec.assets.agents` names for an architecture. Machines download it
+    /// instead of a copy of the running `windlass` binary.
     pub fn pinned_agent(&self, architecture: Architecture) -> Option<&Download> {
         self.platform_settings.queries().pinned_agent(architecture)
     }
@@ -154,12 +169,14 @@ impl Cluster {
         self.platform.traits().machines.are_named_by_cloud()
     }
 
-    /// The names of the groups of bastions. They are not nodes, so `groups` does not have them.
+    /// The names of the groups of bastions. Bastions are not nodes, so the field `groups` does not
+    /// have them.
     pub fn bastion_groups(&self) -> Vec<&str> {
         self.platform_settings.queries().bastion_groups()
     }
 
-    /// Whether the manifest still asks for this instance.
+    /// Whether the manifest still asks for this instance. Where the cloud names the machines, only
+    /// the instance's group has to exist.
     pub fn wants(&self, instance: &Instance) -> bool {
         let includes_instance = |group: &Group| {
             self.has_cloud_groups() || group.instance_names().any(|name| name == instance.name)

@@ -27,12 +27,16 @@ pub enum Severity {
 pub enum Code {
     Syntax,
     UnknownField,
+    /// The field or value is kOps', and has no use in Windlass.
     Obsolete,
+    /// Windlass does not have the feature, at least not on this platform.
     Unsupported,
     Missing,
     NoControlPlane,
     Invalid,
+    /// The setting changes nothing. This is a warning.
     NoEffect,
+    /// The setting is accepted, but is insecure or likely to cause trouble. This is a warning.
     Risky,
 }
 
@@ -87,12 +91,14 @@ pub struct Diagnostic {
     pub path: String,
     pub message: String,
     pub hint: String,
+    /// The file and the byte range that the diagnostic points at.
     pub(crate) position: Option<(Arc<Source>, Range<usize>)>,
-    /// The document's name.
+    /// The `metadata.name` of the document that has the problem.
     pub(crate) name: String,
 }
 
 impl Diagnostic {
+    /// Creates a diagnostic with the default severity and hint for `code`.
     pub(crate) fn new(code: Code, message: impl Into<String>) -> Self {
         let severity = if matches!(code, Code::NoEffect | Code::Risky) {
             Severity::Warning
@@ -117,6 +123,7 @@ impl Diagnostic {
         }
     }
 
+    /// Points the diagnostic at the bytes `span` of `source`. The span is cut to one line.
     pub(crate) fn at(mut self, source: &Arc<Source>, span: Range<usize>) -> Self {
         // The renderer panics on a span that splits a character or passes the end.
         let text = &source.text;
@@ -135,6 +142,7 @@ impl Diagnostic {
         self
     }
 
+    /// Replaces the hint.
     pub(crate) fn hint(&mut self, hint: impl Into<String>) -> &mut Self {
         self.hint = hint.into();
         self

@@ -17,6 +17,7 @@ use crate::taint::Taint;
 pub struct Group {
     pub name: String,
     pub role: Role,
+    /// The group's `minSize`, or the number of its hosts.
     pub size: u32,
     pub max_size: u32,
     /// The architecture of the group's machines. It is `None` if the group uses the cluster's.
@@ -34,6 +35,8 @@ pub struct Group {
 pub struct RollingUpdate {
     pub max_surge: u32,
     pub max_unavailable: u32,
+    /// The value of `rollingUpdate.drainAndTerminate`. If it is false, a rolling update does not
+    /// replace the group's nodes.
     pub drain_and_terminate: bool,
 }
 
@@ -79,17 +82,20 @@ impl fmt::Display for Role {
     }
 }
 
-/// One machine that a group asks for. Its Node has the same name.
+/// One machine that a group asks for. Its Kubernetes Node has the same name.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Instance {
     pub name: String,
     pub group: String,
     pub role: Role,
+    /// The name of the etcd member that the machine runs. Only a control plane has one.
     pub etcd_member: Option<String>,
 }
 
 impl Group {
+    /// The names of the group's hosts if it lists any, and otherwise `GROUP-1`, `GROUP-2` and so
+    /// on.
     pub(crate) fn instance_names(&self) -> impl Iterator<Item = String> {
         let numbered = (1..=self.size)
             .filter(|_| self.hosts.is_none())

@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::settings::is_default;
 
-/// What a command needs in order to find a cluster's resources. It is stored in the lockfile, so
-/// that resources can still be found after their fields are removed from the manifest.
+/// What a command needs in order to find a cluster's resources. It is stored in the lockfile, the
+/// record of the values that were chosen for the cluster, so that resources can still be found
+/// after their fields are removed from the manifest.
 #[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct CloudLocation {
@@ -22,7 +23,7 @@ pub struct CloudLocation {
     /// The id of a shared network, which Windlass uses and does not own.
     pub network_id: Option<String>,
     pub dns: Option<DnsZone>,
-    /// The default image at the time when the cluster was created, with `{arch}` for the
+    /// The default machine image at the time when the cluster was created, with `{arch}` for the
     /// architecture.
     pub image: String,
     /// Whether the cluster has ever had an IAM OIDC provider, which may then still need deleting.
@@ -31,14 +32,14 @@ pub struct CloudLocation {
     /// every token and IAM's trust depend, never changes by itself.
     #[serde(skip_serializing_if = "is_default")]
     pub issuer: Option<IssuerLocation>,
-    /// Whether an EKS cluster has had its add-ons from the start. The operator of an older one may
-    /// run their own.
+    /// Whether the cluster has had EKS add-ons since it was created, which turns them on by
+    /// default. The operator of an older cluster may run their own copies of those components.
     #[serde(skip_serializing_if = "is_default")]
     pub has_eks_addons: bool,
-    /// The ranges that subnets were assigned, by name.
+    /// The ranges that Windlass chose for subnets without a `cidr`, by the name of the subnet.
     pub assigned: BTreeMap<String, Ipv4Net>,
     /// The highest number of nodes that the groups have ever allowed. Disks and control planes are
-    /// sized by it, so they never shrink.
+    /// sized by this number, so they never shrink.
     #[serde(skip_serializing_if = "is_default", rename = "mostNodes")]
     pub max_nodes: u32,
 }
@@ -51,7 +52,8 @@ pub struct DnsZone {
     pub is_private: bool,
 }
 
-/// The region that the URL of an OIDC issuer names, for as long as the manifest names this store.
+/// The region of the S3 bucket that an OIDC issuer is in. `store` is the issuer's `discoveryStore`,
+/// and the region applies only while the manifest names that same store.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IssuerLocation {
     pub store: String,
@@ -62,11 +64,13 @@ pub struct IssuerLocation {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RegionalSubnet {
     pub name: String,
-    /// A shared subnet has no range here.
+    /// The subnet's address range. It is `None` for a shared subnet, which Windlass uses and does
+    /// not own.
     pub range: Option<Ipv4Net>,
     /// The cloud's name for the subnet, if it is shared.
     pub id: Option<String>,
     pub is_private: bool,
+    /// Whether Windlass gives the subnet a NAT gateway.
     pub has_nat: bool,
 }
 

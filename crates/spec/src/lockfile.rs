@@ -15,32 +15,38 @@ use crate::names::{ClusterId, KubernetesVersion};
 use crate::network::Network;
 use crate::platform::Platform;
 
-/// From 2.1 on, containerd is built on Ubuntu 22.04. Its release notes name that system's glibc
-/// 2.35, but the newest symbols that it uses are of 2.34, which is what RHEL 9 and Amazon Linux
-/// 2023 have.
+/// containerd 2.1 and later need glibc 2.34, of which this is the minor number. They are built on
+/// Ubuntu 22.04, and their release notes name that system's glibc 2.35. But the newest symbols that
+/// they use are of 2.34, which is what RHEL 9 and Amazon Linux 2023 have.
 const CONTAINERD_GLIBC: u32 = 34;
 const FIRST_CONTAINERD_THAT_NEEDS_IT: (u32, u32) = (2, 1);
 
-/// The first apply stores this next to the manifest. A newer catalog or a new default never changes
-/// its contents.
+/// The first apply stores the lockfile next to the manifest. A newer Windlass with other default
+/// versions or settings never changes its contents. Despite its name, it does not keep other
+/// commands out: the lease does that.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Lockfile {
+    /// The cluster's unique id, which proves that a resource belongs to it.
     pub id: ClusterId,
     #[serde(rename = "cloud")]
     pub platform: Platform,
     pub kubernetes_version: KubernetesVersion,
-    /// The version that `kubernetesVersion: portable` currently stands for.
-    /// `windlass upgrade cluster` advances it, and the next apply follows.
+    /// The version that `kubernetesVersion: portable` (a minor that EKS, GKE and AKS all offer)
+    /// currently stands for. `windlass upgrade cluster` advances it, and the next apply follows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub portable: Option<KubernetesVersion>,
+    /// The cluster's architecture, which a group has unless it sets another.
     pub architecture: Architecture,
     /// The settings from which `assets` was resolved.
     pub asset_settings: AssetSettings,
+    /// The files with the nodes' binaries, for `architecture`, with their exact versions and
+    /// checksums.
     pub assets: Vec<Asset>,
     /// The assets for groups whose architecture differs from `architecture`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub other_assets: Vec<Asset>,
+    /// Where the cluster is in its cloud. It is `None` if the cluster is not in a cloud.
     #[serde(default, skip_serializing_if = "Option::is_none", rename = "place")]
     pub location: Option<CloudLocation>,
     pub network: Network,
@@ -52,15 +58,16 @@ pub struct Lockfile {
     /// Where backups are stored. It is `None` if they are in the state store.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backup_store: Option<String>,
-    /// The owner id under which external-dns manages, and deletes, DNS records. It contains the id
-    /// with which the cluster was first created, and survives recreating the cluster from a backup.
-    /// It is `None` if the records are owned by the cluster's name alone.
+    /// The owner id under which external-dns manages, and deletes, DNS records. It contains the
+    /// cluster id with which the cluster was first created, and survives recreating the cluster
+    /// from a backup. It is `None` if the records are owned by the cluster's name alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dns_owner: Option<String>,
-    /// The host that has the machines of a local cluster whose state is elsewhere.
+    /// For a local cluster whose state store is remote, the computer that runs the cluster's
+    /// containers.
     pub host: Option<String>,
-    /// The host at which the operator reaches the API. It is empty if the cloud chooses the
-    /// address.
+    /// The host name or address at which the operator reaches the API. It is empty if the cloud
+    /// chooses the address.
     pub api_host: String,
     pub api_port: u16,
 }
@@ -101,6 +108,7 @@ impl Lockfile {
         group.architecture.unwrap_or(self.architecture)
     }
 
+    /// The files with the binaries for machines of this architecture.
     pub fn assets_for(&self, architecture: Architecture) -> &[Asset] {
         if architecture == self.architecture {
             &self.assets
@@ -109,8 +117,8 @@ impl Lockfile {
         }
     }
 
-    /// Returns an error if the group's containerd needs a newer glibc than 2.`glibc`, which its
-    /// machines have.
+    /// Returns an error if the group's containerd needs a newer glibc than its machines have.
+    /// `glibc` is the minor number of the machines' version, so 31 means glibc 2.31.
     pub fn containerd_glibc_error(&self, group: &Group, glibc: u32) -> Option<Hinted> {
         if glibc >= CONTAINERD_GLIBC
             || group.settings.containerd.skip_install

@@ -60,7 +60,8 @@ checked_string!(
     |text| check_hex(text, 16)
 );
 checked_string!(
-    /// The hash that names an immutable document.
+    /// The hash that names an immutable document, such as a node configuration. It is not the
+    /// number of a revision of Helm, of etcd or of the manifest's history.
     Revision,
     |text| check_hex(text, 16)
 );
@@ -77,6 +78,7 @@ impl Revision {
         Self(hex::encode(bytes))
     }
 
+    /// Hashes the document's JSON form.
     pub fn of(document: &impl Serialize) -> Self {
         let mut value = serde_json::to_value(document).unwrap_or_default();
         // Reordering a struct's fields must not change the hash, or every node would need updating.
@@ -85,6 +87,7 @@ impl Revision {
     }
 }
 
+/// Checks that `text` is a lower-case DNS name of at most `limit` characters.
 pub(crate) fn check_dns_name(text: &str, limit: usize) -> Result<(), InvalidValue> {
     let is_label = |label: &str| {
         (1..=63).contains(&label.len())
@@ -121,7 +124,8 @@ fn check_hex(text: &str, length: usize) -> Result<(), InvalidValue> {
     }
 }
 
-/// A full Kubernetes version, written with or without the leading `v`.
+/// A full Kubernetes version, written with or without the leading `v`. The type also holds the
+/// versions of etcd, containerd and other projects that number their releases in the same way.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct KubernetesVersion {
@@ -142,7 +146,7 @@ impl KubernetesVersion {
         }
     }
 
-    /// The major and the minor number.
+    /// The major and the minor number, which together name a release line such as 1.34.
     pub fn line(&self) -> (u32, u32) {
         (self.major, self.minor)
     }

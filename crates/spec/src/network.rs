@@ -20,6 +20,7 @@ pub struct Network {
     pub nodes: Ipv4Net,
     pub pods: Ipv4Net,
     pub services: Ipv4Net,
+    /// The manifest's `nonMasqueradeCIDR`. By default, its upper half is `pods`.
     pub non_masquerade: Ipv4Net,
     pub dns_domain: String,
     /// The prefix length of each node's part of `pods`.
@@ -34,6 +35,7 @@ impl Network {
         self.service_address(1)
     }
 
+    /// The address of the cluster's DNS Service.
     pub fn dns_service(&self) -> Ipv4Addr {
         self.service_address(10)
     }
@@ -76,6 +78,8 @@ impl Network {
 pub enum PodNetwork {
     #[default]
     Kubenet,
+    /// Windlass has no pod network of its own here. The operator or the managed service installs
+    /// one.
     Cni,
     Calico,
     Cilium,

@@ -1,7 +1,8 @@
 //! A NodeConfig has everything that the manifest decides about the nodes of one group.
 //!
-//! Its hash is its revision. A node needs updating if it runs another revision than its group's
-//! current one.
+//! The command builds one for each group and stores it, and the agent on each node sets the node up
+//! from it. The hash of a NodeConfig is its revision. A node needs updating if it runs another
+//! revision than its group's current one.
 
 use std::collections::BTreeMap;
 
@@ -29,6 +30,7 @@ pub(crate) const SECTIONS: [(&str, &str); 6] = [
 
 /// The version that is recorded for a containerd that comes with the machine's image.
 const VERSION_FROM_IMAGE: &str = "image";
+/// The Kubernetes components that run on workers too.
 const NODE_UNITS: [&str; 2] = ["kubelet", "kube-proxy"];
 
 /// kubelet sets these sysctls itself, unless `protectKernelDefaults` is on. In that case it refuses
@@ -55,7 +57,7 @@ pub struct MachineTraits {
     pub is_in_place: bool,
 }
 
-/// An immutable document, named by its hash.
+/// The configuration of one group's nodes. It is an immutable document, named by its hash.
 ///
 /// It contains neither the group's size nor the agent's own defaults, so neither scaling nor a new
 /// Windlass makes a node need updating. For the same reason, a field that is added later must not
@@ -71,15 +73,18 @@ pub struct NodeConfig {
     #[serde(default, skip_serializing_if = "is_default")]
     pub kubelet_version: Option<KubernetesVersion>,
     pub network: Network,
+    /// The files with the binaries that these nodes install, by asset name.
     pub assets: BTreeMap<String, Asset>,
     pub node_labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
     pub additional_sans: Vec<String>,
     #[serde(flatten)]
     pub settings: NodeSettings,
-    /// The version of each secret that these nodes get.
+    /// The revision of each secret that these nodes get. The secrets' contents are not in this
+    /// document.
     #[serde(default, skip_serializing_if = "is_default")]
     pub secrets: BTreeMap<SecretName, Revision>,
+    /// The public keys that the agent installs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ssh_keys: Vec<String>,
     /// Where control planes store backups. A machine gets access to the store when it is created,
@@ -93,7 +98,7 @@ pub struct NodeConfig {
 }
 
 impl NodeConfig {
-    /// `secrets` has the current revision of each stored secret.
+    /// Builds the config of `group`. `secrets` has the current revision of each stored secret.
     pub fn new(
         cluster: &Cluster,
         group: &Group,
@@ -141,7 +146,8 @@ impl NodeConfig {
         }
     }
 
-    /// This config, with the kubelet and kube-proxy binaries of an `older` config.
+    /// This config, with the kubelet and kube-proxy binaries of an `older` config. Its
+    /// `kubernetes_version` becomes the version of that older kubelet.
     pub fn with_binaries_of(&self, older: &Self) -> Self {
         let mut assets = self.assets.clone();
         let is_node_binary = |asset: &Asset| {
@@ -166,7 +172,8 @@ impl NodeConfig {
     }
 
     /// This control plane's config, with the kubelet and kube-proxy binaries and settings of an
-    /// `older` config.
+    /// `older` config. Unlike `with_binaries_of`, this keeps `kubernetes_version`, and records the
+    /// older version in `kubelet_version`.
     pub fn with_kubelet_of(&self, older: &Self) -> Self {
         let mut config = Self {
             kubernetes_version: self.kubernetes_version.clone(),
@@ -224,6 +231,8 @@ impl NodeConfig {
         }
     }
 
+    /// Names the manifest field behind a setting of the systemd unit `unit`. `path` is the
+    /// setting's path below that unit in `components`.
     fn component_field(&self, unit: &str, path: &[&str]) -> String {
         let Some((_, section)) = SECTIONS.iter().find(|(name, _)| *name == unit) else {
             let name = unit.strip_prefix("etcd-").unwrap_or("main");
@@ -277,7 +286,8 @@ fn for_image(asset: &Asset, settings: &NodeSettings) -> Option<Asset> {
     }
 }
 
-/// The path of the first field whose class fits.
+/// The dotted path of the first field below `section` whose class, in the field tables, `fits`
+/// accepts.
 fn find(section: &Entry, fits: &dyn Fn(Class) -> bool) -> Option<String> {
     section.fields.iter().find_map(|entry| {
         if fits(entry.class) {

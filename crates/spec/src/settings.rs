@@ -1,7 +1,8 @@
 //! The resolved settings for the components and files of a group's nodes.
 //!
-//! They are part of a NodeConfig, and so of its hash. Changing how any of them is serialized would
-//! mark running nodes as needing an update.
+//! They are part of a NodeConfig, the document that configures a group's nodes, and so of its hash,
+//! the revision. Changing how any of them is serialized would mark running nodes as needing an
+//! update.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -22,7 +23,7 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 #[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct NodeSettings {
-    /// The one value from which both kubelet and containerd get their driver.
+    /// The one value from which both kubelet and containerd get their cgroup driver.
     pub cgroup_driver: CgroupDriver,
     /// The settings of each component, by the name of its systemd unit. `etcd-events` runs only if
     /// it has an entry.
@@ -73,6 +74,7 @@ pub struct Component {
     /// bytes.
     #[serde(skip_serializing_if = "is_default")]
     pub resources: BTreeMap<String, u64>,
+    /// Whether the unit is not run at all, as when a pod network replaces kube-proxy.
     #[serde(skip_serializing_if = "is_default")]
     pub disabled: bool,
     #[serde(skip)]
@@ -122,6 +124,7 @@ impl Component {
             .collect()
     }
 
+    /// The value of a flag, if it is set to a single string.
     pub fn flag(&self, name: &str) -> Option<&str> {
         self.flags.get(name)?.as_str()
     }
@@ -130,12 +133,14 @@ impl Component {
 #[derive(Debug, Clone, PartialEq, Eq, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Containerd {
+    /// Whether the operator installs and configures containerd, so that the agent does neither.
     #[serde(skip_serializing_if = "is_default")]
     pub skip_install: bool,
     /// Whether containerd comes with the machine's image, which can't install packages. Windlass
     /// still writes its config.
     #[serde(skip_serializing_if = "is_default")]
     pub is_of_image: bool,
+    /// The text of a whole config file, which replaces the one that the agent would write.
     #[serde(skip_serializing_if = "is_default")]
     pub config_override: Option<Arc<str>>,
     /// The settings to add to containerd's config, by dotted TOML path.
@@ -153,7 +158,8 @@ pub struct Containerd {
 }
 
 impl Containerd {
-    /// Whether an addition is written for version 3 of the config file, which containerd 2 brought.
+    /// Whether a key in `config_additions` is written for version 3 of the config file, which
+    /// containerd 2 brought.
     pub fn needs_version_3(&self) -> bool {
         self.config_additions
             .keys()
@@ -178,6 +184,7 @@ impl Containerd {
     }
 }
 
+/// An extra file from `spec.fileAssets`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FileAsset {
@@ -216,7 +223,9 @@ pub enum HookAction {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum UpdatePolicy {
+    /// The operating system's updates are installed automatically.
     Automatic,
+    /// The operator takes care of the operating system's updates.
     External,
 }
 

@@ -10,7 +10,9 @@ use crate::names::InvalidValue;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SshKey {
+    /// The key as it is written in a `.pub` file.
     line: String,
+    /// The decoded Base64 part of that line.
     bytes: Vec<u8>,
 }
 
@@ -28,7 +30,8 @@ impl SshKey {
 impl FromStr for SshKey {
     type Err = InvalidValue;
 
-    /// The message never quotes the text, which may be a private key.
+    /// Parses one line of a `.pub` file. An error never quotes the text, which may be a private
+    /// key.
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
         let line = text.trim();
         let mut words = line.split_whitespace();

@@ -74,6 +74,7 @@ pub(crate) struct Position {
 /// The position of each field, by its path.
 pub(crate) type Positions = HashMap<String, Position>;
 
+/// Appends a key to a field's dotted path.
 pub(crate) fn join(path: &str, key: &str) -> String {
     if path.is_empty() {
         key.to_owned()
@@ -93,7 +94,7 @@ pub(crate) fn read(source: &Arc<Source>, diagnostics: &mut Diagnostics) -> Vec<(
     documents
 }
 
-/// Returns any scalar as a string, because a label's `true` or a name's `1` is meant as one.
+/// Returns any scalar as a string, because a label's `true` or a name's `1` is meant as a string.
 pub(crate) fn scalar_text(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),

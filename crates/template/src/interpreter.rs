@@ -1,4 +1,7 @@
 //! Executes a parsed template.
+//!
+//! Throughout, `dot` is the value of `.` in the template. A snippet is a file that templates can
+//! include by its name.
 
 use std::collections::HashMap;
 
@@ -14,6 +17,7 @@ use crate::{File, Options, errors, print};
 /// The snippets and `define` blocks that `template` and `include` can call, by name.
 pub type Library<'a> = HashMap<&'a str, &'a Template<'a>>;
 
+/// Renders `template` with `values` as its `.`. An error names the file and the line.
 pub fn execute<'a>(
     template: &'a Template<'a>,
     library: &'a Library<'a>,
@@ -56,6 +60,7 @@ struct Interpreter<'a> {
     variables: Vec<(&'a str, Value)>,
     depth: usize,
     file: &'a File,
+    /// The byte offset in `file` of the pipeline that was started last.
     offset: usize,
 }
 
@@ -81,6 +86,8 @@ impl<'a> Interpreter<'a> {
         self.template(template, dot)
     }
 
+    /// Enters one more level of nesting, and fails past the limit. The caller decrements `depth`
+    /// when it leaves the level.
     fn descend(&mut self) -> Result<()> {
         self.depth += 1;
         ensure!(
@@ -233,7 +240,8 @@ impl<'a> Interpreter<'a> {
         Ok(value)
     }
 
-    /// `piped` is the result of the command before this one, and becomes the last argument.
+    /// Evaluates one command of a pipeline. `piped` is the result of the command before this one,
+    /// and becomes the last argument.
     fn command(
         &mut self,
         command: &'a Command<'a>,
@@ -330,7 +338,8 @@ impl<'a> Interpreter<'a> {
     }
 }
 
-/// Returns the keys and items that a `range` visits.
+/// Returns the keys and items that a `range` visits. `variables` is how many variables the `range`
+/// declares.
 fn range_entries(value: &Value, variables: usize) -> Result<Vec<(Value, Value)>> {
     Ok(match value {
         Value::Nil => Vec::new(),

@@ -1,4 +1,5 @@
-//! Go templates with sprig's functions, rendered as `kops toolbox template` renders them.
+//! Go templates with the functions of sprig, the library that Helm uses too, rendered as
+//! `kops toolbox template` renders them.
 //!
 //! Where kOps gives a value, this crate gives the same value or an error. Apart from the random
 //! functions and the time zone database, it reads nothing that it is not given.

@@ -10,8 +10,9 @@ pub const MAX_NESTING: usize = 100;
 /// This limits parentheses and blocks, counted through all the `template` and `include` calls that
 /// are under way.
 pub const MAX_CALL_DEPTH: usize = 300;
+/// The most items that a list may have.
 pub const MAX_ITEMS: usize = 100_000;
-/// This is the largest size that a manifest may have.
+/// The limit for any text, which is the largest size that a manifest may have.
 const MAX_TEXT_BYTES: usize = 32 << 20;
 const MAX_STEPS: usize = 5_000_000;
 const BYTES_PER_STEP: usize = 64;
@@ -49,6 +50,7 @@ pub struct WorkLimit {
 }
 
 impl WorkLimit {
+    /// Adds `steps` to the work so far, and fails if that passes the limit.
     pub fn count(&self, steps: usize) -> Result<()> {
         self.steps.set(self.steps.get().saturating_add(steps));
         ensure!(

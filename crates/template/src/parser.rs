@@ -1,4 +1,7 @@
 //! Parses the language of Go's `text/template`.
+//!
+//! An action is the text between `{{` and `}}`. The methods named `take...` consume input, and
+//! those named `is_at...` only look at it.
 
 use std::collections::HashMap;
 
@@ -41,12 +44,13 @@ pub fn parse(file: &File) -> Result<Parsed<'_>> {
 enum Terminator {
     EndOfFile,
     End,
-    /// The rest of this action is still to be read.
+    /// An `else`, of which only the keyword has been read.
     Else,
 }
 
 struct Parser<'a> {
     file: &'a File,
+    /// The part of the file that has not been parsed yet.
     rest: &'a str,
     depth: usize,
     is_in_range: bool,
@@ -166,6 +170,7 @@ impl<'a> Parser<'a> {
         Ok(node)
     }
 
+    /// Parses the body of a `define` or a `block`, and stores it under `name`.
     fn definition(&mut self, name: String) -> Result<()> {
         let was_in_range = std::mem::replace(&mut self.is_in_range, false);
         let template = Template {
@@ -195,6 +200,7 @@ impl<'a> Parser<'a> {
         Ok((nodes, terminator))
     }
 
+    /// Parses the nodes up to an `end`, where no `else` may come.
     fn last_body(&mut self, keyword: &str) -> Result<Vec<Node<'a>>> {
         let (nodes, terminator) = self.body(keyword)?;
         ensure!(
@@ -204,6 +210,7 @@ impl<'a> Parser<'a> {
         Ok(nodes)
     }
 
+    /// Parses the `else` branch, if `terminator` says that there is one.
     fn otherwise(&mut self, keyword: &str, terminator: Terminator) -> Result<Vec<Node<'a>>> {
         if terminator == Terminator::End {
             return Ok(Vec::new());
@@ -229,6 +236,7 @@ impl<'a> Parser<'a> {
             .context("expected the name of a template, in quotes")
     }
 
+    /// Parses a pipeline that may declare up to `max_variables` variables, and the `}}` after it.
     fn rest_of_action(&mut self, max_variables: usize) -> Result<Pipeline<'a>> {
         let pipeline = self.pipeline(max_variables)?;
         ensure!(!pipeline.commands.is_empty(), "this action needs a value");
@@ -428,6 +436,7 @@ impl<'a> Parser<'a> {
         self.take_while(|next| next.is_alphanumeric() || next == '_')
     }
 
+    /// Skips whitespace, and returns whether there was any.
     fn skip_spaces(&mut self) -> bool {
         !self.take_while(|next| SPACES.contains(&next)).is_empty()
     }

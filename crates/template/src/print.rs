@@ -51,6 +51,7 @@ fn without_trailing_zeros(digits: &str) -> &str {
     }
 }
 
+/// Splits a number's scientific notation into its two parts: 1250 gives `1.25` and 3.
 pub fn digits_and_exponent(number: f64, precision: Option<usize>) -> (String, i64) {
     let text = precision.map_or_else(
         || format!("{number:e}"),

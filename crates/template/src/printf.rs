@@ -9,7 +9,7 @@ use crate::limits::{self, WorkLimit};
 use crate::print;
 use crate::value::Value;
 
-/// Rust's formatting takes no larger precision.
+/// The limit for a width or a precision. Rust's formatting accepts none above 65535.
 const MAX_WIDTH: usize = 60_000;
 
 /// One directive, such as `%-8.3f`.
@@ -65,7 +65,7 @@ struct FormatReader<'a> {
     rest: &'a str,
     arguments: &'a [Value],
     next_argument: usize,
-    /// The format names an argument by its number, and so need not use them all.
+    /// Whether the format names an argument by its number, and so need not use every argument.
     is_reordered: bool,
 }
 
@@ -164,7 +164,8 @@ impl Directive {
         self.flags.contains(flag)
     }
 
-    /// A list or a mapping applies the directive to each of its parts.
+    /// Appends a formatted value to `output`. A list or a mapping applies the directive to each of
+    /// its parts.
     fn write(&self, value: &Value, output: &mut String) -> Result<()> {
         ensure!(!self.has('#'), "the flag # is not supported");
         match value {

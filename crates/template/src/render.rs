@@ -22,6 +22,8 @@ pub struct Options {
     pub fail_on_missing: bool,
     /// Whether to reformat each document, with sorted keys and no comments.
     pub format_yaml: bool,
+    /// The channel, whose recommended versions and images the `ChannelRecommended...` functions
+    /// give.
     pub channel: Channel,
     /// The variables that `env` and `expandenv` read.
     pub environment: BTreeMap<String, String>,
@@ -29,7 +31,8 @@ pub struct Options {
     pub now: jiff::Zoned,
 }
 
-/// Renders all `templates`, and joins their documents with `---`.
+/// Renders all `templates`, and joins their documents with `---`. `snippets` are the files that the
+/// templates can include.
 pub fn render(
     templates: &[File],
     snippets: &[File],

@@ -11,7 +11,8 @@ pub struct Template<'a> {
 }
 
 impl Template<'_> {
-    /// A blank template does not replace another of the same name.
+    /// Whether the template has only whitespace. A blank template does not replace another of the
+    /// same name.
     pub fn is_blank(&self) -> bool {
         self.body
             .iter()
@@ -71,7 +72,8 @@ pub enum Term<'a> {
     Parenthesized(Pipeline<'a>),
 }
 
-/// The interpreter carries out three functions itself, because they decide what else is evaluated.
+/// What a function's name refers to. The interpreter carries out three functions itself, because
+/// they decide what else is evaluated.
 #[derive(Clone, Copy)]
 pub enum Callee {
     And,

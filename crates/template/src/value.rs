@@ -178,7 +178,7 @@ impl Value {
         }
     }
 
-    /// The length of a text is in bytes.
+    /// The length of a text in bytes, or the number of items of a list or a mapping.
     pub fn length(&self) -> Option<usize> {
         match self {
             Self::Text(text) => Some(text.len()),
@@ -188,8 +188,8 @@ impl Value {
         }
     }
 
-    /// Go refuses a `float64` where an integer is needed. A whole one has only one meaning, so it
-    /// is accepted here.
+    /// Returns the value, if it is a whole number. Go refuses a `float64` where an integer is
+    /// needed. A whole one has only one meaning, so it is accepted here.
     pub fn as_integer(&self) -> Option<i64> {
         match self {
             Self::Int(number) | Self::Int64(number) => Some(*number),
@@ -311,7 +311,8 @@ impl Value {
     }
 }
 
-/// Go decodes every number of a JSON or YAML text as a `float64`.
+/// Turns every number in `json` into a float. Go decodes every number of a JSON or YAML text as a
+/// `float64`.
 pub fn make_numbers_floats(json: &mut Json) {
     match json {
         Json::Number(number) => *json = number.as_f64().into(),
@@ -351,8 +352,8 @@ impl Drop for Map {
     }
 }
 
-/// A loop can wrap a list in a million others, and dropping those one inside the other would
-/// overflow the stack.
+/// Drops nested values one after another. A loop can wrap a list in a million others, and dropping
+/// those one inside the other would overflow the stack.
 fn drop_without_recursion(mut pending: Vec<Value>) {
     while let Some(value) = pending.pop() {
         match value {

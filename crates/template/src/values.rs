@@ -51,6 +51,7 @@ impl Values {
         }
     }
 
+    /// Sets a top-level value, unless it is already a string.
     pub fn set_default(&mut self, key: &str, value: &str) {
         if !self.root[key].is_string() {
             self.root[key] = value.into();
@@ -58,7 +59,7 @@ impl Values {
     }
 
     /// Applies a `--set` in Helm's syntax: `a.b=1,list[0]=x,other={y,z}`, with `\` to escape a
-    /// special character.
+    /// special character. With `as_text`, every value stays a string.
     pub fn set(&mut self, assignments: &str, as_text: bool) -> Result<()> {
         let mut rest = assignments;
         while !rest.is_empty() {

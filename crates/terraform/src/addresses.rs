@@ -1,6 +1,9 @@
-//! Assigns each resource its Terraform address, and remembers its earlier ones. From those, a file
-//! gets the `moved` and `removed` blocks that keep Terraform from destroying a resource that was
-//! renamed.
+//! Assigns each resource its Terraform address, and remembers its earlier addresses. From those, a
+//! generated Terraform file gets the `moved` and `removed` blocks that keep Terraform from
+//! destroying a resource that was renamed.
+//!
+//! A resource is known here by its identity: Windlass's own name for it, which stays the same when
+//! its address changes.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -17,7 +20,7 @@ pub struct Addresses(BTreeMap<String, Entry>);
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Entry {
-    /// The current address is the last one.
+    /// Every address that the resource has had. The current address is the last one.
     addresses: Vec<String>,
     /// Whether the latest file has the resource.
     is_present: bool,
@@ -25,6 +28,7 @@ struct Entry {
     is_kept: bool,
 }
 
+/// Builds the address `kind.label`, with the label changed into a valid HCL name.
 fn address(kind: &str, label: &str) -> String {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '_';
     let name = label.replace(|c: char| !is_allowed(c), "-");
@@ -37,9 +41,10 @@ fn address(kind: &str, label: &str) -> String {
 }
 
 impl Addresses {
-    /// Files of Windlass 0.1.0 had the hash of a resource's name in its address too. Terraform's
-    /// state may have any of those addresses, so the resource takes them all over, with the one of
-    /// the latest file last.
+    /// Creates the entry for `identity`, with the addresses that the resource had in files of
+    /// Windlass 0.1.0. Those addresses ended in the hash of the resource's name. Terraform's state
+    /// may have any of them, so the resource takes them all over, with the address in the latest
+    /// file last.
     fn inherit_hashed_addresses(&mut self, identity: &str, blocks: &[&Block]) {
         let is_hash = |text: &str| text.len() == 6 && text.chars().all(|c| c.is_ascii_hexdigit());
         let is_predecessor = |other: &String| {
@@ -105,7 +110,7 @@ impl Addresses {
                 current = format!("{current}-{:.6}", Revision::of(&block.identity));
             }
             let entry = self.0.entry(block.identity.clone()).or_default();
-            // Only a resource can be moved, and only within its type.
+            // Terraform can move only a resource, not a data source, and only within its type.
             entry.addresses.retain(|other| {
                 *other != current
                     && other

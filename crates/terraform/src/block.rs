@@ -12,7 +12,8 @@ use crate::hcl;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Block {
-    /// The name that references use. Unlike the address, it lasts as long as the cloud's resource.
+    /// Windlass's name for the block, which references use. Unlike Terraform's address, it lasts as
+    /// long as the cloud's resource.
     pub identity: String,
     /// Terraform's type, such as `aws_vpc` or `data.aws_ami`.
     pub kind: String,
@@ -34,24 +35,25 @@ pub struct Block {
     /// Whether the resource lists instance groups, and so must be updated before one of them can be
     /// deleted.
     pub follows_groups: bool,
-    /// How to import the resource if it exists and no state has it. This is absent if creating it
-    /// again does no harm.
+    /// How to import the resource if it exists and OpenTofu's state lacks it, as after a killed
+    /// run. This is `None` if creating the resource again does no harm.
     #[serde(rename = "whereabouts")]
     pub import_by: Option<ImportBy>,
-    /// The attribute with the resource's name in the cloud, if it is replaced by getting another
-    /// name.
+    /// The attribute that holds the resource's name in the cloud. It is set only by
+    /// [`Block::replaced_by_renaming`].
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name_attribute: Option<String>,
-    /// Whether somebody may have created the resource by hand, as part of one that is known to be
-    /// ours. If it exists, it is imported.
+    /// Whether somebody may have created the resource by hand, as part of another resource that is
+    /// known to be the cluster's. If it exists, it is imported.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub may_exist: bool,
-    /// Whether the resource exists in a state that the cloud can't repair. It is then destroyed and
-    /// created again.
+    /// Whether the resource exists in a condition that the cloud can't repair. It is then destroyed
+    /// and created again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_broken: bool,
 }
 
+/// How to find an existing resource's id, in order to import it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum ImportBy {
@@ -62,7 +64,8 @@ pub enum ImportBy {
 }
 
 /// Returns a reference to an attribute of a block that [`Module::add`](crate::Module::add) has
-/// added.
+/// added. It is a placeholder inside a string, which becomes a Terraform expression when the file
+/// is written.
 pub fn attribute(kind: &str, label: &str, name: &str) -> String {
     reference(format!("{kind}.{label}#{name}"))
 }
@@ -78,11 +81,13 @@ impl Block {
         self
     }
 
+    /// Marks the resource as one that is deleted with this instance group.
     pub fn of_group(&mut self, group: &str) -> &mut Self {
         self.group = Some(group.into());
         self
     }
 
+    /// Makes Terraform ignore changes to these attributes.
     pub fn ignoring(&mut self, attributes: &[&str]) -> &mut Self {
         self.body["lifecycle"]["ignore_changes"] =
             attributes.iter().map(|name| expression(name)).collect();

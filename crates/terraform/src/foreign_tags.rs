@@ -1,7 +1,7 @@
 //! Preserves the tags that other people have added, in files for Terraform's AWS provider.
 //!
 //! That provider removes every tag that the file lacks, unless its key is in `ignore_tags`.
-//! Windlass writes the files without calling the cloud, so they look the keys up themselves,
+//! Windlass writes the files without calling the cloud, so the files look the keys up themselves,
 //! through a second configuration of the provider.
 
 use std::collections::BTreeSet;
@@ -13,7 +13,9 @@ use crate::hcl::quoted;
 use crate::json::items;
 use crate::module::{AwsTagOwnership, Module};
 
+/// The alias of the second provider configuration, and the label of the data sources that use it.
 const LOOKUP: &str = "tag_lookup";
+/// The type of the data source that lists resources by tag.
 const RESOURCES: &str = "data.aws_resourcegroupstaggingapi_resources";
 
 fn hcl_list(texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
@@ -27,6 +29,7 @@ fn hcl_list(texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     )
 }
 
+/// The keys of the tags that Windlass sets in a block.
 fn keys_set_by(block: &Block) -> impl Iterator<Item = &str> {
     let in_map = block.body["tags="]
         .as_object()
@@ -37,6 +40,7 @@ fn keys_set_by(block: &Block) -> impl Iterator<Item = &str> {
     in_map.chain(items(&block.body["tag"]).filter_map(|tag| tag["key"].as_str()))
 }
 
+/// Adds a data source of type `kind` that uses the second provider configuration.
 fn add_lookup(module: &mut Module, kind: &str, mut body: Value) {
     body["provider"] = expression(&format!("aws.{LOOKUP}"));
     module.add(kind, LOOKUP, body, "");

@@ -10,13 +10,15 @@ use windlass_plan::reference::{pieces, reference};
 pub(crate) const EXPRESSION: &str = "=";
 
 pub(crate) struct Writer<'a> {
+    /// The HCL that has been written so far.
     pub text: String,
-    /// The address of each block, by its identity.
+    /// The Terraform address of each block, by its identity, the name by which references know it.
     pub known: &'a HashMap<&'a str, &'a str>,
 }
 
+/// Whether a value is a real object, and not the wrapper of an expression.
 fn is_mapping(value: &Value) -> bool {
-    // A tag may have the key of an expression, but never as a resource's only tag.
+    // A map of tags may have the key `=` too, but never as its only key.
     value
         .as_object()
         .is_some_and(|entries| entries.len() != 1 || !entries.contains_key(EXPRESSION))
@@ -45,11 +47,14 @@ pub(crate) fn quoted(text: &str) -> String {
 }
 
 impl Writer<'_> {
+    /// Writes a top-level block. `head` is the text before its opening brace.
     pub fn block(&mut self, head: &str, body: &Value) {
         self.text.push('\n');
         self.nested(head, body, "");
     }
 
+    /// Writes a block at this indentation. Objects in `body` become nested blocks, unless their key
+    /// ends in `=`.
     fn nested(&mut self, head: &str, body: &Value, indent: &str) {
         let entries = body
             .as_object()

@@ -1,5 +1,5 @@
-//! A Terraform module as data. The state store holds it in this form, so its field names must not
-//! change.
+//! A Terraform module as data. Windlass's state store holds it in this form, so its field names
+//! must not change.
 
 use std::collections::BTreeSet;
 
@@ -10,17 +10,19 @@ use crate::block::Block;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Module {
-    /// Each provider's name, source and versions.
+    /// Each Terraform provider's name, source and version constraint.
     pub required: Vec<[String; 3]>,
     /// Each provider configuration, with its provider's name.
     pub providers: Vec<(String, Value)>,
     pub blocks: Vec<Block>,
+    /// Each output's name and value.
     pub outputs: Vec<(String, Value)>,
-    /// The types and labels of resources that are now shared. If the module created one of them
-    /// earlier, it is removed from the state and not destroyed.
+    /// The types and labels of resources that are now shared, which means that the operator owns
+    /// them. If the module created one of them earlier, it is removed from Terraform's state and
+    /// not destroyed.
     #[serde(rename = "borrowed")]
     pub shared: Vec<(String, String)>,
-    /// The identities to import, each with its id in the cloud.
+    /// The blocks to import: each one's `identity`, and the resource's id in the cloud.
     pub imports: Vec<(String, String)>,
     /// If this is set, the rendered file makes the AWS provider leave other people's tags alone. It
     /// is only for files that the operator applies.
@@ -33,9 +35,10 @@ pub struct Module {
 pub struct AwsTagOwnership {
     /// The key of the tag that has the cluster's id.
     pub id_key: String,
+    /// The cluster's id.
     pub id: String,
-    /// Keys that earlier files may have set. Terraform must still see them, in order to remove
-    /// them.
+    /// The tag keys that Windlass's earlier Terraform files may have set. Terraform must still see
+    /// them, in order to remove them.
     pub earlier_keys: BTreeSet<String>,
     /// Terraform must also see every key that starts with one of these prefixes.
     pub earlier_prefixes: Vec<String>,
@@ -62,15 +65,16 @@ impl Module {
         }
     }
 
-    /// Raises the oldest version allowed, for a module with settings that the first releases of its
-    /// provider's major version lack.
+    /// Requires at least version `major.minor` of the first provider, for a module that uses
+    /// settings which earlier releases lack.
     pub fn require_provider(&mut self, major: u32, minor: u32) {
         if let Some([_, _, versions]) = self.required.first_mut() {
             *versions = format!(">= {major}.{minor}, < {}.0", major + 1);
         }
     }
 
-    /// Adds a block whose identity is its type and its label, with a dot between them.
+    /// Adds a block whose identity is its type and its label, with a dot between them. `purpose`
+    /// says why the cluster has the resource.
     pub fn add(&mut self, kind: &str, label: &str, body: Value, purpose: &str) -> &mut Block {
         let identity = format!("{kind}.{label}");
         let kind = kind.into();

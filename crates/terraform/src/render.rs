@@ -10,8 +10,8 @@ use crate::hcl;
 use crate::module::Module;
 
 impl Module {
-    /// Returns the text of the file. `addresses` holds the addresses of earlier files, and is
-    /// updated with those of this one.
+    /// Returns the text of the file. `addresses` holds the resource addresses that earlier files
+    /// used, and is updated with the addresses in this file.
     pub fn render(&self, addresses: &mut Addresses) -> String {
         if let Some(ownership) = &self.aws_tags {
             return ownership.applied_to(self).render(addresses);

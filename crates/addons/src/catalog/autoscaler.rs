@@ -32,6 +32,8 @@ const FLAGS: &str = "expander awsUseStaticInstanceList=aws-use-static-instance-l
     scaleDownUtilizationThreshold=scale-down-utilization-threshold skipNodesWithCustomControllerPods=skip-nodes-with-custom-controller-pods \
     skipNodesWithLocalStorage=skip-nodes-with-local-storage skipNodesWithSystemPods=skip-nodes-with-system-pods";
 
+/// Computes the chart's values. Every group of workers is scaled, unless it sets
+/// `autoscale: false`.
 fn autoscaler(draft: &mut Draft) {
     let cluster = draft.cluster;
     // The manifest's checks refuse this addon on a platform that has nothing to scale.

@@ -9,8 +9,8 @@ use crate::needs::{Scope, Traffic};
 use crate::platform;
 
 const REPOSITORY: &str = "https://docs.tigera.io/calico/charts";
-/// Earlier versions pass the API's loopback address to pods that are not on the host network, which
-/// can't reach it.
+/// The chart's versions, with the Kubernetes minors that each supports. Earlier versions pass the
+/// API's loopback address to pods that are not on the host network, which can't reach it.
 const VERSIONS: Versions = &[("v3.32.1", 34..=36)];
 const NAMESPACE: &str = "tigera-operator";
 
@@ -51,6 +51,8 @@ pub(super) static DEFINITIONS: [Definition; 2] = [
     },
 ];
 
+/// Computes the chart's values from `spec.networking.calico`, and the ports, kernel modules and
+/// permissions that the chosen mode needs.
 fn fill(draft: &mut Draft) {
     let is_vxlan = draft.string("encapsulationMode") == Some("vxlan");
     let is_bpf = draft.is_on("bpfEnabled");
@@ -163,6 +165,8 @@ fn fill(draft: &mut Draft) {
     // The eBPF data plane forwards node ports by VXLAN in every mode.
     let has_vxlan = (has_tunnel && is_vxlan) || is_bpf;
     let has_ipip = has_tunnel && !is_vxlan;
+    // Port 5473 is Typha's, 179 is BGP's, 4789 is VXLAN's and 51820 is WireGuard's. IP protocol 4
+    // is IP in IP.
     let ports = [
         (true, Traffic::Tcp(5473)),
         (has_bgp, Traffic::Tcp(179)),

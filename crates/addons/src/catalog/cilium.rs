@@ -53,8 +53,8 @@ const FIELDS: &str = "autoDirectNodeRoutes disableEndpointCRD identityAllocation
     ingress.sharedLoadBalancerServiceName=ingressController.service.name \
     gatewayAPI.enabled gatewayAPI.enableSecretsSync=gatewayAPI.secretsNamespace.sync";
 
-/// When it runs alongside kube-proxy, Cilium ignores `hostPort` unless the portmap plugin is
-/// chained to it.
+/// Chains the portmap plugin to Cilium, unless the manifest sets up chaining itself. When it runs
+/// alongside kube-proxy, Cilium ignores `hostPort` without that plugin.
 fn serve_host_ports(draft: &mut Draft) {
     let cni = &draft.cluster.addons.values_of("cilium")["cni"];
     if draft.string("chainingMode").is_none()
@@ -62,12 +62,14 @@ fn serve_host_ports(draft: &mut Draft) {
         && cni["chainingTarget"].is_null()
     {
         draft.set("cni.chainingMode", "portmap");
-        // The chart turns this off with any chaining, and then the agent refuses to start with
-        // IPsec.
+        // The chart turns the DNS proxy's transparent mode off with any chaining, and then Cilium's
+        // agent refuses to start with IPsec.
         draft.set("dnsProxy.enableTransparentMode", true);
     }
 }
 
+/// Computes the chart's values from `spec.networking.cilium`, and the ports and kernel modules that
+/// the chosen features need.
 fn fill(draft: &mut Draft) {
     let platform = platform::addons_for(draft.cluster.platform);
     let is_eni = draft.string("ipam") == Some("eni");

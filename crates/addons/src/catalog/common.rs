@@ -1,4 +1,7 @@
 //! Defines the addons that are not tied to one cloud, such as metrics-server and cert-manager.
+//!
+//! Each function that a definition names computes that addon's chart values and needs, in a
+//! [`Draft`].
 
 use serde_json::{Value, json};
 
@@ -185,6 +188,7 @@ fn gpu_operator(draft: &mut Draft) {
     draft.needs.adds_to_containerd = true;
 }
 
+/// Configures the Fluent Bit DaemonSet that ships the containers' logs and each node's journal.
 fn logs(draft: &mut Draft) {
     let inputs = json!([
         { "name": "tail", "path": "/var/log/containers/*.log", "multiline.parser": "cri", "tag": "kube.*", "db": "/state/tail.db", "mem_buf_limit": "5MB", "skip_long_lines": "on" },
@@ -203,6 +207,7 @@ fn logs(draft: &mut Draft) {
     }));
 }
 
+/// Configures the Fluent Bit Deployment that ships Kubernetes Events.
 fn events(draft: &mut Draft) {
     configure_fluent_bit(
         draft,

@@ -20,7 +20,8 @@ use crate::release::{Chart, Release};
 pub struct Addon {
     pub release: Release,
     pub needs: Needs,
-    /// The images that the addon's operator starts, which do not appear in the rendered chart.
+    /// The images that the addon's own Kubernetes operator starts, which do not appear in the
+    /// rendered chart.
     pub started_images: Vec<String>,
     pub compatibility_warning: Option<CompatibilityWarning>,
 }
@@ -30,11 +31,12 @@ pub struct Addon {
 pub struct CompatibilityWarning {
     pub message: String,
     pub fix: String,
-    /// Whether the manifest pins a version that is known to be incompatible.
+    /// Whether the manifest itself sets a version or an image that is known to be incompatible.
     pub is_certain: bool,
 }
 
-/// The order is that of the stored list of releases, whose hash must not change without a reason.
+/// Returns every built-in addon that a platform can run. The stored list of releases has this
+/// order, so reordering them would change that list's hash.
 fn definitions(platform: &'static PlatformAddons) -> impl Iterator<Item = &'static Definition> {
     let lists: [&'static [Definition]; 8] = [
         &calico::DEFINITIONS,
@@ -49,7 +51,8 @@ fn definitions(platform: &'static PlatformAddons) -> impl Iterator<Item = &'stat
     lists.into_iter().flatten()
 }
 
-/// The cluster's releases, for API servers of this minor. The built-in ones come first.
+/// Returns the cluster's Helm releases, for API servers of Kubernetes 1.`minor`. The built-in ones
+/// come first.
 pub fn addons(cluster: &Cluster, minor: u32) -> Vec<Addon> {
     let enabled = &cluster.addons.enabled;
     let items = &cluster.addons.items;
@@ -82,7 +85,8 @@ pub fn addons(cluster: &Cluster, minor: u32) -> Vec<Addon> {
     addons
 }
 
-/// A DaemonSet may update one node at a time, so the default allows ten minutes for every 25 nodes.
+/// Returns how many seconds a release may take to become ready. A DaemonSet may update one node at
+/// a time, so the default allows ten minutes for every 25 nodes.
 fn timeout(cluster: &Cluster, item: &AddonItem) -> u32 {
     item.timeout_seconds
         .unwrap_or(max_nodes(cluster).div_ceil(25).max(1).saturating_mul(600))
@@ -242,8 +246,9 @@ fn from_definition(
     }
 }
 
-/// Chooses a chart's version: the pinned one, or else the newest that does not need a newer
-/// Kubernetes minor.
+/// Chooses a chart's version: `pinned`, which the manifest sets, or else the newest that does not
+/// need a newer Kubernetes than 1.`minor`. It also returns a warning, unless that version is known
+/// to support the minor.
 fn choose_version(
     name: &str,
     versions: Versions,

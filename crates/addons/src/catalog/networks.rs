@@ -44,8 +44,8 @@ pub(super) static DEFINITIONS: [Definition; 3] = [
     },
 ];
 
-/// Flannel's chart has no value for the API's address, so Flannel reaches the API through
-/// kube-proxy.
+/// Computes Flannel's values and needs. Flannel's chart has no value for the API's address, so
+/// Flannel reaches the API through kube-proxy.
 fn flannel(draft: &mut Draft) {
     let backend = draft.string("backend").unwrap_or("vxlan");
     let has_nftables = draft
@@ -77,8 +77,9 @@ fn flannel(draft: &mut Draft) {
         .extend(module.into_iter().chain(["br_netfilter"]));
 }
 
-/// The cache listens only on its own address and writes no iptables rules, so it works with any
-/// mode of kube-proxy, and without kube-proxy.
+/// Computes the values of the node-local DNS cache, and points kubelet at the cache. The cache
+/// listens only on its own address and writes no iptables rules, so it works with any mode of
+/// kube-proxy, and without kube-proxy.
 fn node_local_dns(draft: &mut Draft) {
     let address = draft.string("localIP").unwrap_or("169.254.20.10");
     let network = &draft.cluster.network;

@@ -30,9 +30,9 @@ pub(super) static ADDONS: PlatformAddons = PlatformAddons {
     service_role: |_, _| None,
 };
 
-/// The name of Google's node IPAM controller, its alias, and the size of the ranges that it hands
-/// out by default.
+/// The name of Google's node IPAM controller, and its alias.
 const NODE_IPAM: [&str; 2] = ["node-ipam-controller", "nodeipam"];
+/// The prefix length of the pod ranges that the node IPAM controller hands out by default.
 const DEFAULT_NODE_PREFIX: u8 = 24;
 
 const CLOUD_CONTROLLER: Definition = Definition {
@@ -66,7 +66,8 @@ const INGRESS: Definition = Definition::new(
     ingress,
 );
 
-/// Google's controller has a node IPAM controller of its own, which does not read
+/// Turns off the node IPAM controller inside Google's cloud-controller-manager if it allocates no
+/// ranges, and otherwise gives it the nodes' prefix length. It does not read
 /// kube-controller-manager's settings.
 fn configure_node_ipam(flags: &mut Flags, node_prefix: u8) {
     if flags["allocate-node-cidrs"] != "true" {
@@ -103,7 +104,8 @@ fn fill_cloud_controller(draft: &mut Draft) {
     configure_node_ipam(&mut flags, network.node_prefix);
     cloud_controller::fill(draft, &flags);
     if flags["allocate-node-cidrs"] == "true" {
-        // Only one of the two controllers may hand out ranges.
+        // The cloud-controller-manager and kube-controller-manager must not both hand out pod
+        // ranges.
         draft.flag("kube-controller-manager", "allocate-node-cidrs", false);
     }
     if cloud_controller::makes_routes(&flags) {
@@ -218,7 +220,8 @@ fn pd_csi_driver(draft: &mut Draft) {
     }
 }
 
-/// An instance group has a managed instance group in each of its zones.
+/// Returns the managed instance groups of an instance group: one in each zone that may have
+/// machines.
 fn scaling_groups(cluster: &Cluster, group: &Group) -> Vec<ScalingGroup> {
     let Some(cloud) = cluster.gce() else {
         return Vec::new();
@@ -244,6 +247,8 @@ fn scaling_groups(cluster: &Cluster, group: &Group) -> Vec<ScalingGroup> {
         .collect()
 }
 
+/// The `kube-env` entry that tells the autoscaler the system, labels and taints that a group's
+/// nodes would have.
 fn template_tags(group: &Group) -> BTreeMap<String, String> {
     let system = if group.settings.containerd.is_of_image {
         "cos"

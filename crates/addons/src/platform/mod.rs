@@ -1,8 +1,8 @@
 //! What each platform adds to the addons that run anywhere.
 //!
-//! The catalog never tests for a platform by name. It asks [`PlatformAddons`], which has no
-//! defaults, so the compiler lists every decision that a new platform must make. The `spec` crate
-//! decides which addons a platform may switch on.
+//! The module `catalog`, which defines the addons, never tests for a platform by name. It asks
+//! [`PlatformAddons`], which has no defaults, so the compiler lists every decision that a new
+//! platform must make. The `spec` crate decides which addons a platform may switch on.
 
 pub(crate) mod aws;
 mod gce;
@@ -33,7 +33,7 @@ pub(crate) struct PlatformAddons {
     pub cloud_controller: Option<Definition>,
     /// The other addons that run only on this platform, such as its CSI driver.
     pub others: &'static [Definition],
-    /// The name of that driver, which the default VolumeSnapshotClass gets.
+    /// The name of the platform's CSI driver, which the default VolumeSnapshotClass gets.
     pub csi_driver: Option<&'static str>,
     pub autoscaler: Option<Autoscaler>,
     /// Gives external-dns its provider and its permissions. The second argument is the zone's id,
@@ -50,8 +50,8 @@ pub(crate) struct PlatformAddons {
     pub cilium_ipam: fn(&mut Draft),
     /// Adapts Cilium's values when it replaces kube-proxy.
     pub cilium_without_kube_proxy: fn(&mut Draft),
-    /// The cloud role of a release's service account, if it has one in place of the control planes'
-    /// permissions.
+    /// The cloud role of a release's service account, if the release uses such a role in place of
+    /// the permissions of the control planes' machines.
     pub service_role: fn(&Cluster, &Definition) -> Option<ServiceRole>,
 }
 
@@ -66,12 +66,13 @@ pub(crate) struct Autoscaler {
 }
 
 pub(crate) struct ScalingGroup {
-    /// The name by which the autoscaler knows it.
+    /// The name by which the autoscaler knows the cloud's group.
     pub name: String,
     pub min_size: u32,
     pub max_size: u32,
 }
 
+/// Cloud permissions, with the resources on which they apply.
 pub(crate) struct Grant {
     pub scope: Scope,
     /// The actions, in the notation of [`Draft::grant`].

@@ -1,4 +1,7 @@
 //! Lists the files that nodes must install to run a given Kubernetes version.
+//!
+//! Each file is an asset. `spec.assets.source` says who built the assets: `upstream` means the
+//! projects' own releases, and `packages` means conda-forge's and Debian's builds.
 
 use super::{CATALOG, KubernetesPackages, Minor, minor};
 use crate::asset::{Architecture, Asset, AssetSettings, AssetSource, Download, Origin};
@@ -26,6 +29,7 @@ pub fn packaged_versions() -> String {
     versions.join(", ")
 }
 
+/// Whether asset source `packages` has this Kubernetes version.
 pub(crate) fn is_packaged(version: &KubernetesVersion) -> bool {
     CATALOG
         .packages
@@ -51,7 +55,9 @@ pub fn release_of(asset: &Asset) -> Option<KubernetesVersion> {
     }
 }
 
-/// Every file that a cluster of this version needs.
+/// Every file that a cluster of this version needs. If `settings` names no source, `packages` is
+/// used where it has the version and the architecture, and `settings` has no mirror and no
+/// versions.
 pub fn assets(
     version: &KubernetesVersion,
     settings: &AssetSettings,
@@ -92,6 +98,7 @@ pub fn assets(
     Ok(assets)
 }
 
+/// Builds an asset. It is only for control planes if workers need none of `programs`.
 fn asset(
     name: &str,
     version: &str,

@@ -15,7 +15,9 @@ pub enum ChannelName {
     #[default]
     Stable,
     Alpha,
+    /// The channel recommends nothing.
     None,
+    /// The path of a channel file.
     File(String),
 }
 
@@ -39,6 +41,7 @@ impl FromStr for ChannelName {
     }
 }
 
+/// The rules of a channel. Where several rules match, the first one counts.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Channel {
@@ -48,6 +51,7 @@ pub struct Channel {
     kops_versions: Vec<DefaultRule>,
 }
 
+/// Recommends the image `name` for a cloud, an architecture and a range of Kubernetes versions.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ImageRule {
@@ -60,6 +64,7 @@ struct ImageRule {
     kubernetes_version: Range,
 }
 
+/// The recommended and the lowest allowed version, for a cluster whose version is in `range`.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct VersionRule {
@@ -69,6 +74,7 @@ struct VersionRule {
     required_version: Option<KubernetesVersion>,
 }
 
+/// An item of kOps' `kopsVersions`. Only its Kubernetes version is read.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct DefaultRule {
@@ -211,6 +217,7 @@ impl Channel {
             .filter(|newer| newer > version)
     }
 
+    /// The name of the recommended machine image, if the channel has one.
     pub fn image(
         &self,
         platform: &str,

@@ -8,11 +8,14 @@ use super::CATALOG;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Distribution {
+    /// The minor number of the distribution's glibc.
     minor: u32,
+    /// The words in an image's name that identify the distribution.
     names: Vec<String>,
 }
 
-/// Returns `None` if the name does not mention a distribution that the catalog knows.
+/// Returns the minor number of the glibc in the machine image called `name`. Returns `None` if the
+/// name does not mention a distribution that the catalog knows.
 pub fn glibc_of_image(name: &str) -> Option<u32> {
     let words = name
         .to_lowercase()

@@ -1,5 +1,7 @@
 //! The catalog lists the Kubernetes versions, component versions and machine images that this build
 //! of Windlass knows. Its data is in `catalog.yaml`.
+//!
+//! A "minor" is the second number of a Kubernetes version, so minor 34 is Kubernetes 1.34.
 
 mod assets;
 mod channel;
@@ -25,6 +27,7 @@ use crate::asset::{Architecture, Asset};
 use crate::names::{InvalidValue, KubernetesVersion};
 use crate::platform::Platform;
 
+/// The contents of `catalog.yaml`, whose comments explain each field.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct Catalog {
@@ -46,6 +49,7 @@ struct Catalog {
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Minor {
     pub minor: u32,
+    /// Whether the project's tests boot this minor.
     pub tested: bool,
     pub end_of_life: Date,
     pub newest_patch: KubernetesVersion,
@@ -57,6 +61,7 @@ pub struct Minor {
     pub refuses_cgroup_v1: bool,
     #[serde(default)]
     removed: removals::Removed,
+    /// The feature gates that accept only one value from this minor on.
     #[serde(default)]
     locked: removals::Locked,
 }
@@ -92,6 +97,7 @@ impl Components {
     }
 }
 
+/// A machine image. `name` is the catalog's short name for it, such as `ubuntu-24.04`.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Image {
@@ -105,9 +111,12 @@ pub struct Image {
     pub end_of_life: Date,
 }
 
+/// What asset source `packages` has: conda-forge's and Debian's builds, for local clusters.
 #[derive(Deserialize)]
 struct Packages {
+    /// The version of each component that comes from Debian, by name.
     debian: BTreeMap<String, KubernetesVersion>,
+    /// The conda-forge packages that are the same for every Kubernetes version.
     common: Vec<Package>,
     kubernetes: Vec<KubernetesPackages>,
 }
@@ -120,6 +129,8 @@ struct Package {
     sha256: String,
 }
 
+/// The three conda-forge packages of one Kubernetes version. `server`, `node` and `client` are
+/// their SHA-256 checksums, and `build` is the build string in their file names.
 #[derive(Deserialize)]
 struct KubernetesPackages {
     version: KubernetesVersion,
@@ -155,6 +166,7 @@ pub fn default_version_on(platform: Platform) -> KubernetesVersion {
     }
 }
 
+/// The oldest CoreDNS that gets no warning outside local clusters.
 pub(crate) fn coredns_for_production() -> &'static KubernetesVersion {
     &CATALOG.coredns_for_production
 }
@@ -194,6 +206,8 @@ pub(crate) fn image_for(name: &str, platform: Platform, architecture: Architectu
         .replace("{-arm64}", arm_suffix)
 }
 
+/// Looks up the catalog's entry for the minor of `version`. It fails if that minor is not
+/// supported.
 pub fn minor(version: &KubernetesVersion) -> Result<&'static Minor, InvalidValue> {
     CATALOG
         .minors
@@ -218,7 +232,7 @@ pub fn is_tested(version: &KubernetesVersion) -> bool {
 }
 
 impl Minor {
-    /// The newest packaged patch, if the minor is tested.
+    /// The newest patch that asset source `packages` has, if the minor is tested.
     fn tested_patch(&self) -> Option<&'static KubernetesVersion> {
         let mut packaged = CATALOG.packages.kubernetes.iter().map(|set| &set.version);
         packaged.rfind(|version| self.tested && version.minor == self.minor)

@@ -8,6 +8,7 @@ use crate::platform::Platform;
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Offers {
+    /// The date on which this list was last updated.
     pub as_of: Date,
     pub source: String,
     pub minors: Vec<Offer>,
@@ -31,6 +32,8 @@ pub fn offers() -> &'static Offers {
     &super::CATALOG.offers
 }
 
+/// The support dates of Kubernetes 1.`minor` on a managed service. It is `None` if the service does
+/// not offer that minor, or if `platform` is not a managed service.
 pub fn offer(platform: Platform, minor: u32) -> Option<&'static Offer> {
     offers()
         .minors

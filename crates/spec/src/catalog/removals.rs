@@ -19,7 +19,8 @@ pub(super) struct Removed {
     gates: String,
 }
 
-/// The feature gates that can no longer be changed, by the value that they are locked to.
+/// The feature gates that can no longer be changed, by the value that they are locked to. Each
+/// string is a list of names separated by spaces.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Locked {
@@ -32,6 +33,7 @@ pub(super) struct Locked {
 pub struct RemovedApi {
     /// The API, as `group/version`.
     pub api: String,
+    /// The names of the removed resources, separated by spaces.
     resources: String,
     /// The version to use instead.
     pub successor: Option<String>,

@@ -22,6 +22,8 @@ pub enum Support {
 }
 
 impl Support {
+    /// The state of support on the date `today`, for something whose support lasts until
+    /// `end_of_life`.
     pub fn on(today: Date, end_of_life: Date) -> Self {
         match end_of_life {
             end if end < today => Self::Ended,
@@ -66,7 +68,8 @@ pub fn end_of_life_warnings(
     warnings
 }
 
-/// On a managed service, the service's support dates apply instead of the Kubernetes project's.
+/// Returns a warning if support for the version's minor ends soon or has ended. On a managed
+/// service, the service's support dates apply instead of the Kubernetes project's.
 fn version_warning(version: &KubernetesVersion, platform: Platform, today: Date) -> Option<String> {
     let minor = version.minor();
     let Some(offer) = super::offer(platform, minor) else {
@@ -94,7 +97,9 @@ fn end_of_life_warning(subject: &str, end_of_life: Date, today: Date) -> Option<
     Some(format!("{subject} {verb} end of life on {end_of_life}"))
 }
 
-/// The name of every build contains its release, as `cos-arm64-121-18867-652-12` does `cos-121`.
+/// Whether the cloud's image `name` is a build of the catalog's `image`. The name of every build
+/// contains its release, as `cos-arm64-121-18867-652-12` contains `cos-121` once `-arm64` is
+/// removed.
 fn is_build_of(name: &str, image: &super::Image) -> bool {
     let release = format!("/{}-", image.name.replace('.', ""));
     name.replace("-arm64", "").contains(&release)

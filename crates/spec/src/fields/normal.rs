@@ -4,7 +4,9 @@ use serde_json::Value;
 
 use super::{Entry, Type};
 
-/// Leaves out unknown fields and values of the wrong type. Empty strings are left out too, as in
+/// Returns `value` with all its parts converted to their declared types. `entry` is the field's row
+/// in the field tables, and `kind` is the type of `value`, which may be one item of that field. It
+/// leaves out unknown fields and values of the wrong type. Empty strings are left out too, as in
 /// kOps.
 pub(crate) fn normalized(value: &Value, entry: &Entry, kind: Type) -> Option<Value> {
     let field = |(key, value): (&String, &Value)| {

@@ -26,11 +26,14 @@ const PARTS: [(&str, &str); 13] = [
 /// The text for one section of the reference.
 #[derive(Default)]
 struct Part {
+    /// The Markdown table rows of the supported fields.
     rows: String,
+    /// The paths of obsolete fields, by the explanation that they share.
     obsolete: BTreeMap<String, Vec<String>>,
     unsupported: Vec<String>,
 }
 
+/// Returns the reference's tables, in Markdown.
 pub fn field_reference() -> String {
     let mut page = String::new();
     for (name, path) in PARTS {
@@ -69,6 +72,9 @@ pub(super) fn meaning(entry: &Entry) -> Option<String> {
 }
 
 impl Part {
+    /// Adds the fields below `section`, whose path is `path`. `is_honoured` is false below an
+    /// unsupported section, whose fields are then not listed as unsupported again. `platforms`
+    /// names the platforms to which a parent restricts the fields, and is empty if none does.
     fn add(&mut self, section: &Entry, path: &str, is_honoured: bool, platforms: &str) {
         for entry in &section.fields {
             let path = join(path, entry.name);
@@ -124,6 +130,7 @@ impl Part {
     }
 }
 
+/// Returns the last two cells of an obsolete field's row: the severity, and the explanation.
 fn explain(
     Obsolete {
         why,

@@ -6,8 +6,8 @@ use super::reference::meaning;
 use super::{Class, Entry, Type, document};
 use crate::kind::{API_VERSIONS, Kind};
 
-/// Each field states in `x-windlass-class` whether it is honoured, obsolete or unsupported. A field
-/// that is always an error accepts only null.
+/// Returns the schema. Each field states in `x-windlass-class` whether it is honoured (it takes
+/// effect), obsolete or unsupported. A field that is always an error accepts only null.
 pub fn schema() -> Value {
     let definition = |kind: Kind| {
         let mut schema = entry_schema(document(kind), "honoured");
@@ -28,6 +28,8 @@ pub fn schema() -> Value {
     })
 }
 
+/// Returns the schema of one field. `inherited` is its parent's `x-windlass-class`, which the field
+/// keeps unless it is obsolete or unsupported itself.
 fn entry_schema(entry: &Entry, inherited: &str) -> Value {
     let (class, description, is_refused) = match entry.class {
         Class::Obsolete(obsolete) => (

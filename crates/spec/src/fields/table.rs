@@ -49,19 +49,24 @@ pub(crate) struct Entry {
     pub platforms: Vec<Platform>,
     /// Whether the field is marked `any`, so that managed clusters accept it too.
     pub is_marked_any: bool,
+    /// The fields below this one, if it is a section or a list of sections.
     pub fields: Vec<Entry>,
 }
 
 /// What Windlass does with a field. The module's documentation explains each class.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Class {
+    /// The line has no class.
     Plain,
+    /// `@name`: the field has the fields of the definition with this name.
     Shared(&'static str),
+    /// `= text`: code reads the field, and this text describes it.
     Meaning(&'static str),
     Flag {
         name: &'static str,
         is_repeated: bool,
     },
+    /// `.key`: the field sets this key of kubelet's config file.
     Setting(&'static str),
     Obsolete(Obsolete),
     Unsupported {
@@ -73,13 +78,15 @@ pub(crate) enum Class {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Obsolete {
     pub why: &'static str,
+    /// What the operator should do about the field.
     pub instead: &'static str,
     /// If every value of the field contains this text, ignoring the field is safe, and it gets only
-    /// a warning.
+    /// a warning. An empty text matches every value, and `None` makes the field always an error.
     pub harmless: Option<&'static str>,
 }
 
 impl Entry {
+    /// Whether the field may be used on `platform`, as far as its own list of platforms says.
     pub fn suits(&self, platform: Platform) -> bool {
         self.platforms.is_empty() || self.platforms.contains(&platform)
     }
@@ -134,7 +141,7 @@ pub(crate) fn document(kind: Kind) -> &'static Entry {
     &DOCUMENTS[kind as usize]
 }
 
-/// The definition with this name, such as `kubelet`.
+/// The definition with this name, such as `kubelet`. It panics if the tables have none.
 pub(crate) fn shared(name: &str) -> &'static Entry {
     &DEFINITIONS[name]
 }
@@ -145,6 +152,8 @@ fn content_lines(table: &'static str) -> impl Iterator<Item = &'static str> {
         .filter(|line| !line.is_empty() && !line.starts_with('#'))
 }
 
+/// Parses the next lines that have this `indent`, and the lines below them. `known` has the
+/// definitions that `@name` may refer to.
 fn fields(
     lines: &mut Peekable<impl Iterator<Item = &'static str>>,
     indent: usize,

@@ -9,19 +9,28 @@ use crate::yaml::scalar_text;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Type {
     Text,
+    /// A boolean. This has nothing to do with command-line flags.
     Flag,
+    /// A whole number that is not negative.
     Count,
     Integer,
     Number,
     /// A Kubernetes quantity, or a percentage.
     Amount,
     Duration,
+    /// A list of strings.
     Texts,
+    /// A mapping to strings.
     Map,
+    /// A mapping to booleans, such as feature gates.
     Gates,
+    /// A mapping to lists of strings.
     Lists,
+    /// A mapping from command-line flags to a string or a list of strings.
     Arguments,
+    /// A mapping whose keys are fields in the field tables.
     Section,
+    /// A list of sections.
     Sections,
     Anything,
 }
@@ -107,7 +116,7 @@ impl Type {
     }
 }
 
-/// kOps reads YAML 1.1, in which `yes` and `off` are booleans too.
+/// Reads a boolean. kOps reads YAML 1.1, in which `yes` and `off` are booleans too.
 pub(crate) fn as_flag(value: &Value) -> Option<bool> {
     match scalar_text(value)?.to_lowercase().as_str() {
         "true" | "yes" | "on" => Some(true),
@@ -116,7 +125,8 @@ pub(crate) fn as_flag(value: &Value) -> Option<bool> {
     }
 }
 
-/// Refuses a leading zero as in `010`, which YAML 1.1 reads as 8 and YAML 1.2 as 10.
+/// Reads a whole number. A leading zero as in `010` is refused, because YAML 1.1 reads that as 8
+/// and YAML 1.2 as 10.
 pub(crate) fn as_integer(value: &Value) -> Option<i64> {
     let text = scalar_text(value)?;
     text.parse()

@@ -44,7 +44,9 @@ impl Checker<'_> {
             .add(self.document.report(code, path, message))
     }
 
-    /// `expected` is the entry's type, or that of one of its parts.
+    /// Checks `value`, which is at `path`, and everything below it. `entry` is the field's row in
+    /// the field tables. `expected` is the field's type, or the type of its items if `value` is one
+    /// of them.
     fn value(&mut self, value: &Value, entry: &Entry, expected: Type, path: &str) {
         match (value, expected.entry(), expected.item()) {
             _ if expected == Type::Anything => {}
@@ -88,6 +90,7 @@ impl Checker<'_> {
         }
     }
 
+    /// Checks the `fields` that the manifest has at `path` against `section`, their table.
     fn section(&mut self, fields: &Map<String, Value>, section: &Entry, path: &str) {
         for (key, value) in fields {
             let path = join(path, key);
@@ -147,6 +150,8 @@ impl Checker<'_> {
         }
     }
 
+    /// Reports an obsolete field: with a warning if ignoring its value is harmless, and otherwise
+    /// with an error.
     fn obsolete(
         &mut self,
         Obsolete {
@@ -177,6 +182,7 @@ impl Checker<'_> {
     }
 }
 
+/// Whether a field counts as absent although it is written, as an empty list does.
 fn is_effectively_unset(value: &Value, kind: Type) -> bool {
     match value {
         Value::Null => true,

@@ -52,14 +52,17 @@ impl<'a> Field<'a> {
         !self.value.is_null()
     }
 
+    /// The value as a string, if it is a string, a number or a boolean.
     pub fn text(&self) -> Option<String> {
         scalar_text(self.value)
     }
 
+    /// The value, if it is a whole number that is not negative.
     pub fn count(&self) -> Option<u32> {
         fields::as_integer(self.value)?.try_into().ok()
     }
 
+    /// The value, if it is a boolean.
     pub fn flag(&self) -> Option<bool> {
         fields::as_flag(self.value)
     }
@@ -74,15 +77,18 @@ impl<'a> Field<'a> {
         self.value.is_number().then(|| self.value.clone())
     }
 
+    /// The items of a list, as strings.
     pub fn texts(&self) -> Vec<String> {
         self.items().iter().filter_map(Self::text).collect()
     }
 
+    /// The value converted to `kind`, if it is a valid scalar of that type.
     pub fn read(&self, kind: Type) -> Option<Value> {
         kind.read(self.value)
     }
 
-    /// This section with normalized values, according to the table definition of that name.
+    /// This section with its values converted to their declared types. `definition` names the
+    /// section's field table, such as `Cluster`.
     pub fn normalized(&self, definition: &str) -> Value {
         fields::normalized(self.value, fields::shared(definition), Type::Section)
             .unwrap_or_default()
@@ -97,6 +103,7 @@ impl<'a> Field<'a> {
         self.value.get(key).is_some()
     }
 
+    /// The items of a list. Any other value has none.
     pub fn items(&self) -> Vec<Self> {
         let item = |(index, value)| Self {
             document: self.document,
@@ -112,6 +119,7 @@ impl<'a> Field<'a> {
             .collect()
     }
 
+    /// The keys and values of a mapping. Any other value has none.
     pub fn entries(&self) -> Vec<(&'a String, Self)> {
         let field = |key: &str, value| Self {
             document: self.document,
@@ -182,6 +190,8 @@ impl<'a> Field<'a> {
             .mention_placeholder(self.value);
     }
 
+    /// Adds a diagnostic that points at this field. It is returned so that the caller can set its
+    /// hint.
     pub fn report<'d>(
         &self,
         diagnostics: &'d mut Diagnostics,

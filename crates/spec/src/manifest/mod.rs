@@ -24,6 +24,7 @@ use crate::names::{ClusterName, InvalidValue};
 use crate::ssh_key::SshKey;
 use crate::yaml::{self, Positions, scalar_text};
 
+/// The label with which an InstanceGroup or an SSHCredential names its cluster.
 pub(crate) const CLUSTER_LABEL: &str = "kops.k8s.io/cluster";
 
 /// One YAML document of a manifest: a Cluster, an InstanceGroup or an SSHCredential.
@@ -36,6 +37,8 @@ pub struct Document {
 }
 
 impl Document {
+    /// Checks a parsed document's `kind`, `apiVersion` and name. Returns `None` if the kind is
+    /// unknown.
     fn new(
         value: Value,
         source: Arc<Source>,
@@ -112,7 +115,8 @@ impl Document {
         &self.value
     }
 
-    /// The path under which this document names its cluster, and that name.
+    /// Returns the path of the field in which this document names its cluster, and the cluster's
+    /// name.
     pub(crate) fn owner(&self) -> Option<(String, String)> {
         match self.kind {
             Kind::Cluster => Some(("metadata.name".into(), self.name())),
@@ -191,7 +195,7 @@ impl Manifest {
     }
 
     /// Reads documents that were stored or generated. Diagnostics quote them as `to_yaml` prints
-    /// them.
+    /// them, with `origin` in place of a file name.
     pub fn from_values(origin: &str, values: &[Value]) -> Result<Self, Diagnostics> {
         let text = to_yaml(values)
             .map_err(|error| Diagnostic::new(Code::Syntax, format!("{origin}: {error}")))?;

@@ -10,6 +10,7 @@ use crate::diagnostic::Diagnostics;
 use crate::settings::Component;
 
 /// Reports an error if a field that is fixed at creation differs from the running cluster's value.
+/// `wanted` is the manifest's value.
 pub(crate) fn refuse_change<T: PartialEq + std::fmt::Display>(
     field: &Field,
     wanted: &T,
@@ -40,6 +41,7 @@ pub(crate) fn check_choice(field: &Field, words: &str, diagnostics: &mut Diagnos
     }
 }
 
+/// Reads a port number, if the field is set, and reports one that is out of range.
 pub(crate) fn port(field: &Field, diagnostics: &mut Diagnostics) -> Option<u16> {
     let valid = u16::try_from(field.count()?)
         .ok()
@@ -82,7 +84,7 @@ pub(crate) fn agents(
     .collect()
 }
 
-/// Reads a pair of fields such as `urlAmd64` and `hashAmd64`.
+/// Reads a pair of fields such as `urlAmd64` and `hashAmd64`. `architecture` is their suffix.
 pub(crate) fn download(
     section: &Field,
     architecture: &str,

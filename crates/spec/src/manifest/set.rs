@@ -106,7 +106,8 @@ impl Settings {
     }
 }
 
-/// A comma ends an item only if another path follows, since values hold commas too.
+/// Splits the value of one `--set` or `--unset` into its items. A comma ends an item only if
+/// another path follows, since values hold commas too.
 fn split(items: &str) -> Vec<String> {
     let mut parts: Vec<String> = Vec::new();
     for piece in items.split(',') {
@@ -131,7 +132,8 @@ fn split(items: &str) -> Vec<String> {
 /// Why a path or a value was refused, and what to do about it.
 type CauseAndHint = (String, String);
 
-/// Sets the field at `path` below `target` to `text`. Without `text`, it removes the field.
+/// Sets the field at `path` below `target` to `text`. Without `text`, it removes the field. `kind`
+/// is the type of `target`, and `entry` is its row in the field tables, if it has one.
 fn change(
     target: &mut Value,
     entry: Option<&Entry>,

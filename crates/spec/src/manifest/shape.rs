@@ -17,6 +17,7 @@ pub struct Shape {
     pub control_plane_count: Option<u32>,
     pub node_count: Option<u32>,
     pub kubernetes_version: Option<KubernetesVersion>,
+    /// Whether a local cluster is cut off from every network outside it.
     pub isolated: Option<bool>,
 }
 
@@ -108,6 +109,7 @@ pub(crate) fn at<'a>(target: &'a mut Value, path: &str) -> Option<&'a mut Value>
     })
 }
 
+/// Sets the field at a dotted path. It does nothing if a parent has the wrong type.
 pub(crate) fn set(target: &mut Value, path: &str, value: Value) {
     if let Some(field) = at(target, path) {
         *field = value;
@@ -115,7 +117,7 @@ pub(crate) fn set(target: &mut Value, path: &str, value: Value) {
 }
 
 impl Manifest {
-    /// A new group of the role's default size.
+    /// A manifest with one new InstanceGroup, of the role's default size.
     pub fn group(cluster: &ClusterName, name: &str, role: Role) -> Result<Self, Diagnostics> {
         Self::part(
             cluster,
@@ -134,6 +136,7 @@ impl Manifest {
         )
     }
 
+    /// A manifest with one document of this kind, which is labelled as belonging to `cluster`.
     pub(crate) fn part(
         cluster: &ClusterName,
         kind: Kind,

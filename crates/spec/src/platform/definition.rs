@@ -1,5 +1,5 @@
-//! The decisions that every platform must make. Give none of them a default, or a new platform
-//! would inherit it unnoticed.
+//! The decisions that every platform, such as `aws` or `local`, must make. Give none of them a
+//! default, or a new platform would inherit it unnoticed.
 
 use ipnet::Ipv4Net;
 
@@ -34,6 +34,7 @@ pub(crate) struct Definition {
 /// group comes with its `spec`. It may return `None` only if an error has been reported.
 pub(crate) type Resolver = fn(&Inputs, &mut [(Group, Field)], &mut Diagnostics) -> Option<Resolved>;
 
+/// What a [`Resolver`] returns.
 pub(crate) struct Resolved {
     pub settings: PlatformSettings,
     /// A name or an address of the API that its certificate must cover.
@@ -47,8 +48,8 @@ pub struct PlatformTraits {
     pub title: &'static str,
     pub machines: MachineKind,
     /// Whether the machines are containers on the operator's host. They share its kernel, run only
-    /// the catalog's image, and get the packaged versions that the tests boot. Every other platform
-    /// gets versions that are fit for production.
+    /// Windlass's own node image, and get the conda-forge and Debian builds that the tests boot.
+    /// Every other platform gets versions that are fit for production.
     pub is_local: bool,
     /// Whether a firewall keeps everybody from SSH unless `spec.sshAccess` lists them.
     pub has_ssh_firewall: bool,
@@ -86,9 +87,12 @@ pub(crate) struct NetworkRules {
 }
 
 pub(crate) struct KeyRules {
-    /// Whether control planes get their keys from the operator's command, which can ask for a
-    /// passphrase. A control plane that the cloud replaces by itself must read them from a bucket.
+    /// Whether control planes get the cluster's private keys from the operator's command, which can
+    /// ask for a passphrase. If not, they read the keys from a bucket, because the cloud replaces
+    /// them with no command running.
     pub come_from_operator: bool,
+    /// The rules of the cloud's key management service. It is `None` if Windlass can use none on
+    /// this platform.
     pub kms: Option<KmsRules>,
 }
 
@@ -103,6 +107,7 @@ pub(crate) struct KmsRules {
 pub(crate) struct AddonRules {
     /// The addons that the platform supports in addition to [`AddonSection::PORTABLE`].
     pub sections: &'static [AddonSection],
+    /// The platform-specific settings of addons that work on this platform.
     pub features: &'static [AddonFeature],
     /// Whether the pods of this cluster must be kept from a metadata server that hands out the
     /// node's credentials.

@@ -22,7 +22,8 @@ pub(crate) struct Inputs<'a> {
     pub ssh_keys: &'a [String],
     /// Whether the cluster has never been applied.
     pub is_new: bool,
-    /// Where the lockfile says that the cluster is.
+    /// Where the existing cluster is in its cloud, as its lockfile records. It is `None` for a new
+    /// cluster, and outside the clouds.
     pub running: Option<&'a CloudLocation>,
 }
 
@@ -64,7 +65,8 @@ impl Inputs<'_> {
     }
 }
 
-/// The cloud's name for a group's image, which must suit its machine type.
+/// Returns the cloud's name for the machine image `name`. It reports `field` if the image is for
+/// another architecture than the machine type.
 pub(super) fn resolve_image(
     field: &Field,
     name: &str,

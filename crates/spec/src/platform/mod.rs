@@ -121,7 +121,7 @@ impl Platform {
         })
     }
 
-    /// The built-in releases that a manifest for this platform can switch on.
+    /// The names of the built-in Helm releases that a manifest for this platform can switch on.
     pub fn addon_releases(self) -> Vec<&'static str> {
         let sections = Self::all_addon_sections()
             .into_iter()
@@ -132,7 +132,7 @@ impl Platform {
             .collect()
     }
 
-    /// The sections of all addons that any platform supports, without duplicates.
+    /// The manifest sections of all addons that any platform supports, without duplicates.
     pub(crate) fn all_addon_sections() -> Vec<AddonSection> {
         let mut sections = AddonSection::PORTABLE.to_vec();
         for platform in Self::ALL {
@@ -145,6 +145,7 @@ impl Platform {
         sections
     }
 
+    /// Whether the addon that `section` of the manifest installs is supported on this platform.
     pub(crate) fn runs_addon(self, section: AddonSection) -> bool {
         let is_portable = AddonSection::PORTABLE.contains(&section);
         (is_portable && !self.is_managed()) || self.definition().addons.sections.contains(&section)

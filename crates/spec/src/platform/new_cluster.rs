@@ -31,13 +31,17 @@ pub struct CloudShape {
     /// Whether the machines are in private subnets, if `--topology` says.
     pub is_private: Option<bool>,
     pub has_bastion: bool,
+    /// The value of `--network-cidr`.
     pub network: Option<Ipv4Net>,
     /// The ids of shared subnets, one for each zone.
     pub subnets: Vec<String>,
     pub utility_subnets: Vec<String>,
+    /// The ranges that may reach the API. The list is empty if the flag was not given.
     pub admin_access: Vec<String>,
     pub ssh_access: Vec<String>,
     pub has_ssh_key: bool,
+    /// The fields that other flags set below the Cluster's `spec`. The next two members do the same
+    /// for the groups of control planes and of workers.
     pub cluster_fields: Fields,
     pub control_plane_fields: Fields,
     pub worker_fields: Fields,
@@ -49,6 +53,8 @@ struct NewGroup {
 }
 
 impl CloudShape {
+    /// Returns the new cluster's manifest. `shape` has the sizes and the version, whose flags apply
+    /// to every platform.
     pub fn generate(
         &self,
         platform: Platform,
@@ -155,6 +161,7 @@ impl CloudShape {
         groups
     }
 
+    /// Returns a group of size 1 for each control plane, spread over the zones.
     fn control_planes(&self, rules: &NewClusterRules, shape: &Shape) -> Vec<NewGroup> {
         let zones = if self.control_plane_zones.is_empty() {
             &self.zones
@@ -183,6 +190,8 @@ impl CloudShape {
         groups
     }
 
+    /// Whether the nodes go in private subnets. Without `--topology`, they do only if the platform
+    /// needs that for an API that `--admin-access` restricts.
     fn has_private_nodes(&self, rules: &NewClusterRules) -> bool {
         let is_restricted = !self.admin_access.is_empty()
             && self.admin_access.iter().all(|range| range != WORLD_IPV4);
@@ -198,7 +207,8 @@ impl CloudShape {
         }
     }
 
-    /// SSH is open to the world only for somebody who has given a key, even if the API is.
+    /// The value of `sshAccess` without `--ssh-access`. With an SSH key, it is the same as
+    /// `api_access`. Without a key, it leaves out the ranges that cover the whole internet.
     fn default_ssh_access(&self, api_access: &Value) -> Value {
         if self.has_ssh_key {
             return api_access.clone();
@@ -215,6 +225,7 @@ impl CloudShape {
         }
     }
 
+    /// Returns an error for the first flag, or combination of flags, that can't work.
     fn check(
         &self,
         platform: Platform,
@@ -286,6 +297,7 @@ impl CloudShape {
         self.network.unwrap_or(DEFAULT_NODE_RANGE)
     }
 
+    /// Returns a subnet for each zone and, if the nodes are private, a utility subnet for each too.
     fn zonal_subnets(&self, rules: &NewClusterRules) -> Vec<Value> {
         let eighths = |range: Ipv4Net| {
             range

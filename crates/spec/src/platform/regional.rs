@@ -156,8 +156,9 @@ pub(super) fn subnets(
     subnets
 }
 
-/// Gives a subnet a range with room for twice the nodes, and at least a /20 if `networkCIDR` has
-/// that.
+/// Gives a subnet a range with room for twice the nodes, and at least a /20 if `networkCIDR` is
+/// that large. A subnet keeps the range that it was assigned before. `given` has the ranges that
+/// the manifest sets.
 fn assign(
     name: &str,
     inputs: &Inputs,
@@ -236,6 +237,7 @@ pub(super) fn subnet_of<'a>(
     }
 }
 
+/// Checks that each item of `list` is an address range in CIDR notation.
 pub(super) fn check_ranges(list: &Field, diagnostics: &mut Diagnostics) {
     let parse = |text: &str| match (text.parse::<IpNet>(), text.parse::<IpAddr>()) {
         (Ok(range), _) if range == range.trunc() => Ok(()),

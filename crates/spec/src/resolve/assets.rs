@@ -10,6 +10,8 @@ use crate::manifest::readers::{download, parse_url};
 use crate::names::KubernetesVersion;
 use crate::platform::Platform;
 
+/// Returns the source, the mirror, and the versions and files that the manifest sets for the nodes'
+/// binaries.
 pub(super) fn resolve(
     spec: &Field,
     platform: Option<Platform>,
@@ -141,8 +143,9 @@ pub(super) fn resolve(
     settings
 }
 
-/// Makes `containerRegistry` or `containerProxy` the first mirror that containerd tries. Returns
-/// the URL of `containerRegistry`, to which `windlass get assets --copy` copies images.
+/// Makes `containerRegistry` or `containerProxy` the first mirror that containerd tries, in
+/// `bases`, the settings that all groups inherit. Returns the URL of `containerRegistry`, to which
+/// `windlass get assets --copy` copies images.
 pub(super) fn registry(
     spec: &Field,
     bases: &mut [Base],

@@ -85,6 +85,7 @@ pub(super) fn overlay(
     }
 }
 
+/// Sets the flags and config keys that the field table `table` assigns to the fields of `section`.
 fn from_table(
     component: &mut Component,
     section: &Field,
@@ -131,7 +132,9 @@ fn from_table(
     }
 }
 
-/// Empty text, lists and mappings give no flag, as in kOps. Zero and false do.
+/// Returns the value that a field gives its flag. With `is_repeated`, a list repeats the flag
+/// instead of being joined with commas. Empty text, lists and mappings give no flag, as in kOps.
+/// Zero and false do give a flag.
 fn flag_value(field: &Field, kind: Type, is_repeated: bool) -> Option<Value> {
     let text = |field: &Field, kind| crate::yaml::scalar_text(&field.read(kind)?).map(Value::from);
     let value = match (kind, kind.entry()) {
@@ -152,6 +155,7 @@ fn flag_value(field: &Field, kind: Type, is_repeated: bool) -> Option<Value> {
         .then_some(value)
 }
 
+/// Reads a section's CPU and memory requests and limits. Zero removes an inherited value.
 pub(super) fn resources(component: &mut Component, section: &Field, diagnostics: &mut Diagnostics) {
     for name in ["cpuRequest", "cpuLimit", "memoryRequest", "memoryLimit"] {
         let field = section.get(name);

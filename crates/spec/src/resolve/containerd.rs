@@ -28,6 +28,7 @@ const INSTALL_FIELDS: [&str; 6] = [
 ];
 const VERSION_2_CRI_PLUGIN: &str = "io.containerd.grpc.v1.cri";
 
+/// Applies `section`, the `containerd` section of the cluster or of a group, on top of `settings`.
 pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, diagnostics: &mut Diagnostics) {
     overlay(
         settings.component_mut("containerd"),
@@ -124,6 +125,7 @@ pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, diagnostics:
     warn_of_overruled(containerd, section, diagnostics);
 }
 
+/// Warns of the fields in `section` that `skipInstall` or `configOverride` leaves without effect.
 fn warn_of_overruled(containerd: &Containerd, section: &Field, diagnostics: &mut Diagnostics) {
     let (cause, overruled) = match containerd {
         Containerd {
@@ -153,8 +155,9 @@ fn warn_of_overruled(containerd: &Containerd, section: &Field, diagnostics: &mut
     }
 }
 
-/// Checks one group's settings. `sections` are the `containerd` sections of the group and of the
-/// cluster, and `is_version_1` says whether nodes run containerd 1.x.
+/// Checks that a group's containerd has kubelet's cgroup driver, and can read its
+/// `configAdditions`. `sections` are the `containerd` sections of the group and of the cluster, and
+/// `is_version_1` says whether nodes run containerd 1.x.
 pub(super) fn check(
     settings: &NodeSettings,
     sections: [&Field; 2],

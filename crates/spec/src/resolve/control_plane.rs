@@ -10,6 +10,8 @@ use crate::network::Network;
 use crate::node_config::SECTIONS;
 use crate::settings::{Component, NodeSettings};
 
+/// Adds the three components' settings from the cluster's `spec` to `settings`, which every control
+/// plane inherits.
 pub(super) fn resolve(
     settings: &mut NodeSettings,
     spec: &Field,
@@ -63,6 +65,8 @@ pub(super) fn resolve(
     }
 }
 
+/// Applies `spec.authorization` to `api`, the API server's settings, and checks the authorization
+/// mode.
 fn authorization(api: &mut Component, spec: &Field, diagnostics: &mut Diagnostics) {
     let always = spec.get("authorization.alwaysAllow");
     let mode = spec.get("kubeAPIServer.authorizationMode");
@@ -92,6 +96,8 @@ fn authorization(api: &mut Component, spec: &Field, diagnostics: &mut Diagnostic
     }
 }
 
+/// Checks the admission plugins in `section`, which is `spec.kubeAPIServer`, and adds
+/// `appendAdmissionPlugins` to the flag that enables plugins.
 fn admission(api: &mut Component, section: &Field, diagnostics: &mut Diagnostics) {
     let [enable, append, disable] =
         ["enable", "append", "disable"].map(|verb| section.get(&format!("{verb}AdmissionPlugins")));

@@ -9,7 +9,8 @@ use crate::lockfile::Lockfile;
 use crate::manifest::{Manifest, at};
 
 impl Manifest {
-    /// The result describes the same cluster, so storing it changes no plan.
+    /// Returns this manifest with its main defaults written out. The result describes the same
+    /// cluster, so storing it changes no plan.
     pub fn with_defaults(&self, lockfile: Option<&Lockfile>) -> Result<Self, Diagnostics> {
         let (cluster, _) = self.resolve(lockfile)?;
         let mut values = self.values();
@@ -41,7 +42,8 @@ impl Manifest {
     }
 }
 
-/// The default of each field of a Cluster, by its path below `spec`.
+/// The defaults that are written into a Cluster, by each field's path below `spec`. A null is not
+/// written.
 fn cluster_defaults(
     cluster: &Cluster,
     lockfile: Option<&Lockfile>,

@@ -20,6 +20,9 @@ const RESERVED_VARIABLES: &str = "NAME DATA_DIR WAL_DIR INITIAL_CLUSTER INITIAL_
 /// The name of each etcd member, by the instance that runs it.
 type Members = BTreeMap<String, String>;
 
+/// Names the etcd member of each control plane, after its instance unless `etcdMembers` says
+/// otherwise. It also checks the number of control planes, and that no member in the lockfile is
+/// renamed or moved to another instance.
 pub(super) fn members(
     spec: &Field,
     groups: &[(Group, Field)],
@@ -101,6 +104,8 @@ pub(super) fn members(
     members
 }
 
+/// Reads `list`, the `etcdMembers` of one etcd cluster. `members` has an entry for every control
+/// plane. Returns `None` if the list leaves a control plane without a member.
 fn name_members(
     list: &Field,
     control_planes: &[&(Group, Field)],
@@ -201,6 +206,8 @@ pub(super) fn components(settings: &mut NodeSettings, spec: &Field, diagnostics:
     }
 }
 
+/// Reads the resources, variables, timeouts and metrics URLs of `cluster`, an item of
+/// `spec.etcdClusters`.
 fn component(
     etcd: &mut crate::settings::Component,
     cluster: &Field,

@@ -25,15 +25,19 @@ const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 #[derive(Clone, Copy, Default)]
 pub(super) struct Context {
     pub is_local: bool,
+    /// Whether the platform allows groups with the role `Bastion`.
     pub has_bastions: bool,
+    /// Whether the platform's groups list existing hosts.
     pub has_hosts: bool,
     /// How many addresses a node has for pods, if the pod network gives each node a range.
     pub pod_addresses: Option<u64>,
+    /// Whether nodes run containerd 1.x.
     pub has_containerd_1: bool,
 }
 
 impl Context {
-    /// Without a platform, a group may be meant for any, so it may have bastions or hosts.
+    /// The facts that follow from the platform alone. If the platform is not known, a group may be
+    /// meant for any, so both bastions and hosts are allowed.
     pub fn of(platform: Option<Platform>) -> Self {
         Self {
             is_local: platform.is_some_and(|platform| platform.traits().is_local),
@@ -47,7 +51,9 @@ impl Context {
 
 /// The settings that all groups of one role inherit from the cluster's `spec`.
 pub(super) struct Base<'a> {
+    /// A group without a name or a size, which each real group starts as a copy of.
     pub group: Group,
+    /// The cluster's `spec`.
     pub spec: Field<'a>,
 }
 
@@ -124,6 +130,8 @@ pub(super) fn max_nodes(manifest: &Manifest) -> u32 {
         .fold(0, u32::saturating_add)
 }
 
+/// Resolves one InstanceGroup. Returns `None` for a group of bastions, which the platform resolves,
+/// and for a group without a valid role.
 fn group(
     document: &Document,
     bases: &[Base; 2],
@@ -216,7 +224,8 @@ fn role(field: &Field, diagnostics: &mut Diagnostics) -> Option<Role> {
     }
 }
 
-/// Applies the fields that a Cluster and an InstanceGroup both have.
+/// Applies the fields that a Cluster and an InstanceGroup both have. `hook_suffix` keeps the
+/// generated names of a group's hooks apart from those of the cluster's hooks.
 fn overlay(
     group: &mut Group,
     spec: &Field,

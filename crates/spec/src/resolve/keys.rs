@@ -74,6 +74,8 @@ pub(super) fn resolve(spec: &Field, diagnostics: &mut Diagnostics) -> KeySetting
     }
 }
 
+/// Checks the URL of a store: a bucket, Vault or a directory. An absolute path is returned as a
+/// `file://` URL.
 pub(super) fn parse_store(text: &str) -> Result<String, String> {
     let (scheme, rest) = text.split_once("://").unwrap_or(("file", text));
     let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
@@ -101,6 +103,8 @@ pub(super) fn parse_store(text: &str) -> Result<String, String> {
     }
 }
 
+/// Reads `spec.encryptionConfig`, and reports an attempt to turn it off in a cluster that has had
+/// it on.
 pub(super) fn has_encryption_config(
     spec: &Field,
     lockfile: Option<&Lockfile>,
@@ -119,6 +123,7 @@ pub(super) fn has_encryption_config(
     is_on
 }
 
+/// Returns the public key of each SSHCredential.
 pub(super) fn ssh_keys(manifest: &Manifest, diagnostics: &mut Diagnostics) -> Vec<String> {
     let key = |document| {
         Field::root(document)

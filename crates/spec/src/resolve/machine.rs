@@ -30,6 +30,7 @@ const CONTAINERD_FILES: [&str; 2] = [
     "/etc/containerd/config.toml",
     "/etc/systemd/system/containerd.service",
 ];
+/// The systemd services that the agent writes, which no hook or file asset may replace.
 const AGENT_SERVICES: &str = "etcd etcd-events kubelet kube-proxy kube-apiserver kube-controller-manager kube-scheduler windlass-agent windlass-forwarder";
 const UNIT_TYPES: [&str; 11] = [
     "automount",
@@ -153,6 +154,7 @@ fn is_for(role: Role, item: &Field, diagnostics: &mut Diagnostics) -> bool {
     roles.is_empty() || named.contains(&role)
 }
 
+/// Reads an item of `fileAssets`. Returns the file's path on the node, and the file.
 fn file_asset(item: &Field, diagnostics: &mut Diagnostics) -> Option<(String, FileAsset)> {
     let name = item.get("name");
     let content = item.get("content");
@@ -210,6 +212,7 @@ fn file_asset(item: &Field, diagnostics: &mut Diagnostics) -> Option<(String, Fi
     ))
 }
 
+/// Checks the name of a systemd unit, and appends `.service` if the name has no unit type.
 fn unit_name(text: &str) -> Result<String, String> {
     let is_valid =
         |character: char| character.is_ascii_alphanumeric() || ":-_.\\@".contains(character);
@@ -242,6 +245,8 @@ fn is_agent_service(service: Option<&str>) -> bool {
     AGENT_SERVICES.split(' ').any(|name| Some(name) == service)
 }
 
+/// Whether `path` is one of the single files that the agent writes, such as a component's unit or
+/// kubeconfig.
 fn is_agent_file(path: &str) -> bool {
     let between = |start, end| path.strip_prefix(start)?.strip_suffix(end);
     AGENT_FILES.contains(&path)
@@ -314,7 +319,8 @@ fn package(text: &str) -> Result<String, String> {
     }
 }
 
-/// Reads `sysctlParameters`. With `shares_kernel`, it leaves out those that would change the host.
+/// Reads `sysctlParameters`. If `shares_kernel` says that the nodes are containers, it leaves out
+/// the sysctls that would change their host.
 pub(super) fn sysctls(
     spec: &Field,
     shares_kernel: bool,

@@ -43,8 +43,8 @@ impl Manifest {
     /// Fills in the defaults and returns the cluster with its warnings, or all diagnostics if one
     /// is an error.
     ///
-    /// For an existing cluster, the lockfile's values are the defaults, and changes that a running
-    /// cluster can't take are errors.
+    /// An existing cluster has a lockfile, the record of the values that were chosen for it. Those
+    /// values are then the defaults, and changes that a running cluster can't take are errors.
     pub fn resolve(
         &self,
         lockfile: Option<&Lockfile>,
@@ -52,8 +52,9 @@ impl Manifest {
         self.resolve_in(lockfile, None)
     }
 
-    /// Like [`Manifest::resolve`], with the contents of the channel file that the manifest names.
-    /// Without `file`, the catalog's version is the default.
+    /// Like [`Manifest::resolve`], with the contents of the channel file that the manifest names. A
+    /// channel recommends versions. Without `file`, Windlass's built-in recommendation is the
+    /// default.
     pub fn resolve_in(
         &self,
         lockfile: Option<&Lockfile>,
@@ -68,6 +69,8 @@ impl Manifest {
         }
     }
 
+    /// Checks each document against the field tables, and that all documents have distinct names
+    /// and belong to one cluster.
     fn check_documents(&self) -> Diagnostics {
         let mut diagnostics = Diagnostics::default();
         let mut names = HashSet::new();
@@ -119,8 +122,8 @@ impl Manifest {
         diagnostics
     }
 
-    /// The groups as their own documents describe them. A listing must work even if the cluster
-    /// fails the checks.
+    /// Returns the groups as their own documents describe them, without the cluster's settings.
+    /// Errors are ignored, because a listing must work even if the cluster fails the checks.
     pub fn groups(&self) -> Vec<Group> {
         self.groups_alone(&mut Diagnostics::default())
     }
@@ -143,7 +146,7 @@ impl Manifest {
             .collect()
     }
 
-    /// The channel that the `Cluster` names, if that is usable.
+    /// The channel that the `Cluster` names, or `stable` if it names no valid one.
     pub fn channel(&self) -> ChannelName {
         let name = self
             .of_kind(Kind::Cluster)
@@ -346,6 +349,7 @@ fn read_platform(field: &Field, diagnostics: &mut Diagnostics) -> Option<Platfor
     platform
 }
 
+/// Reports a change of platform, and a `spec.local` on another platform.
 fn check_platform(
     spec: &Field,
     platform: Platform,
@@ -372,6 +376,7 @@ fn check_platform(
     }
 }
 
+/// Warns of the flags, admission plugins and feature gates that `version` has removed or locked.
 /// These are only warnings, because the catalog may be wrong about a minor that is not tested.
 fn warn_of_removals(
     cluster: &Field,

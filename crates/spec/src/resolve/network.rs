@@ -11,7 +11,9 @@ use crate::names::check_dns_name;
 use crate::network::{Network, PodNetwork, overlap, parse_range};
 use crate::platform::{NetworkRules, Platform};
 
+/// The default of `nonMasqueradeCIDR`.
 const NON_MASQUERADE: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(100, 64, 0, 0), 10);
+/// The default of `serviceClusterIPRange`.
 const SERVICES: Ipv4Net = Ipv4Net::new_assert(std::net::Ipv4Addr::new(100, 64, 0, 0), 13);
 /// The fields that may give each range. All that are set must agree.
 const NODE_FIELDS: &[&str] = &["networkCIDR"];
@@ -24,14 +26,18 @@ const SERVICE_FIELDS: &[&str] = &[
     "serviceClusterIPRange",
     "kubeAPIServer.serviceClusterIPRange",
 ];
+/// The field with the prefix length of each node's pod range.
 const NODE_PREFIX: &str = "kubeControllerManager.nodeCIDRMaskSize";
 
-/// A manifest that names no known platform is refused. Its ranges are still checked, as those of a
-/// local cluster.
+/// Returns a platform's network rules. A manifest that names no known platform is refused, but its
+/// ranges are still checked, by the rules of a local cluster.
 fn rules_of(platform: Option<Platform>) -> &'static NetworkRules {
     &platform.unwrap_or(Platform::Local).definition().network
 }
 
+/// Returns the cluster's network. Each value comes from the manifest, or else from the lockfile of
+/// the existing cluster, or else from a default. A value that differs from the lockfile's is an
+/// error.
 pub(super) fn resolve(
     spec: &Field,
     platform: Option<Platform>,
@@ -267,6 +273,7 @@ fn check_overlaps(
     }
 }
 
+/// Checks that the ranges have room for `nodes` nodes, and have sizes that Kubernetes accepts.
 fn check_sizes(
     spec: &Field,
     network: &Network,

@@ -60,6 +60,7 @@ pub struct OmittedField {
 
 /// The documents while they are being adapted.
 struct Rehearsal {
+    /// The documents. One that has been left out is null until the list is compacted.
     values: Vec<Value>,
     left_out: Vec<OmittedField>,
 }
@@ -144,6 +145,8 @@ impl Manifest {
     }
 }
 
+/// Returns the reason to show for leaving out the field that `diagnostic` is about, or `None` if
+/// the field stays.
 fn reason_to_drop(diagnostic: &Diagnostic) -> Option<&'static str> {
     let is_error = diagnostic.severity == Severity::Error;
     match diagnostic.code {
@@ -158,7 +161,8 @@ fn reason_to_drop(diagnostic: &Diagnostic) -> Option<&'static str> {
 }
 
 impl Rehearsal {
-    /// Pins the original's versions. A local cluster has older defaults, so it would otherwise
+    /// Writes the original's Kubernetes version and source of binaries into the document at
+    /// `index`, if that is the Cluster. A local cluster has older defaults, so it would otherwise
     /// rehearse versions that the original does not run.
     fn keep_versions(&mut self, index: usize, original: &Manifest) {
         let platform = original.platform();
@@ -178,6 +182,8 @@ impl Rehearsal {
         }
     }
 
+    /// Adapts the document at `index` to an isolated local cluster, with at most `max_workers`
+    /// workers in a group.
     fn make_local(&mut self, index: usize, max_workers: u64) {
         let value = &mut self.values[index];
         let spec = value["spec"].clone();
@@ -239,6 +245,8 @@ impl Rehearsal {
         }
     }
 
+    /// Removes the field at `path` from the document at `index`, and records it in `left_out`. An
+    /// empty path removes the whole document.
     fn remove(&mut self, index: usize, path: &str, reason: &str) {
         let value = &mut self.values[index];
         let name = |value: &Value| crate::yaml::scalar_text(value).unwrap_or_default();

@@ -31,7 +31,8 @@ fn limit(field: &Field, diagnostics: &mut Diagnostics) -> Option<Limit> {
     })
 }
 
-/// Converts a limit to a number of nodes. A percentage is rounded down, but never to zero.
+/// Converts a limit to a number of nodes. A percentage of `total` is rounded down, but never to
+/// zero.
 fn at_least_one(limit: Limit, total: u32) -> u32 {
     match limit {
         Limit::Nodes(nodes) => nodes,
@@ -39,8 +40,8 @@ fn at_least_one(limit: Limit, total: u32) -> u32 {
     }
 }
 
-/// Resolves one group's limits. As in kOps, each field that the group does not set comes from the
-/// cluster.
+/// Resolves one group's limits. `section` is the group's `rollingUpdate`, and `cluster` is the
+/// cluster's. As in kOps, each field that the group does not set comes from the cluster.
 pub(super) fn for_group(
     group: &Group,
     section: &Field,
@@ -105,10 +106,13 @@ pub(super) fn for_group(
     }
 }
 
+/// Returns how many of the cluster's `workers` may be replaced at once. The default is 10%, and at
+/// least one. `section` is the cluster's `rollingUpdate`.
 pub(super) fn max_concurrent(section: &Field, workers: u32, diagnostics: &mut Diagnostics) -> u32 {
     let field = section.get("maxConcurrentNodes");
     let max_concurrent = limit(&field, diagnostics);
-    // The cluster's other limits are checked here too, because every group may override them.
+    // The cluster's other limits are checked here too, because a limit that every group overrides
+    // would otherwise never be read.
     for name in ["maxSurge", "maxUnavailable"] {
         limit(&section.get(name), diagnostics);
     }

@@ -7,8 +7,9 @@ use crate::manifest::Field;
 use crate::names::KubernetesVersion;
 use crate::platform::Platform;
 
-/// Returns the version, and whether the manifest says `portable`. A managed cluster's version has
-/// patch 0, because its cloud chooses the patch.
+/// Returns the version, and whether the manifest says `portable`, which selects a minor that EKS,
+/// GKE and AKS all offer. `name` and `file` are the channel's name and, for a channel file, its
+/// contents. A managed cluster's version has patch 0, because its cloud chooses the patch.
 pub(super) fn resolve(
     field: &Field,
     platform: Option<Platform>,
@@ -80,6 +81,8 @@ pub(super) fn resolve(
     (version, is_portable)
 }
 
+/// Parses the version that the manifest gives, if any. `managed` is the platform if it is a managed
+/// service, where a version such as `1.34` is enough. `example` is shown in the hint.
 fn given(
     field: &Field,
     managed: Option<Platform>,

@@ -10,7 +10,8 @@ const TEMPLATE_MESSAGE: &str = "this is a template that has not been rendered";
 const TEMPLATE_HINT: &str = "render it with `windlass toolbox template`";
 
 /// Turns a parser error into a diagnostic. The parser says what it expected, but the operator needs
-/// to know what is wrong with the line, so common mistakes are recognized here.
+/// to know what is wrong with the line, so common mistakes are recognized here. `start` is the
+/// error's byte offset, and `cause` is the parser's message.
 pub(super) fn parser_error(source: &Arc<Source>, start: usize, cause: &str) -> Box<Diagnostic> {
     // The parser points at the value before a tab, and not at the tab's own line.
     let rest = source.text[start..].split_inclusive('\n');

@@ -14,7 +14,8 @@ use super::{Dialect, Positions, Reader, join, split_first_document, to_string};
 use crate::diagnostic::{Diagnostics, Source};
 use crate::names::InvalidValue;
 
-/// The first document of a text, with all that is needed to write the text back after a change.
+/// The first document of a text, such as a kubeconfig, with all that is needed to write the text
+/// back after a change.
 #[derive(Debug, Clone)]
 pub struct Document {
     /// The document's contents. It is null if the document is empty.
@@ -22,6 +23,7 @@ pub struct Document {
     /// Each comment's line, with the [stable path](stable_paths) of the field that it belongs to,
     /// if there is one.
     comments: Vec<(Option<String>, String)>,
+    /// The rest of the text, which is written back unchanged.
     later_documents: String,
 }
 
@@ -160,6 +162,7 @@ fn stable_paths(root: &Value) -> Vec<(String, String)> {
     paths
 }
 
+/// Gives a scalar the type that Go's library would, by its tag, its quoting and its text.
 pub(super) fn scalar(
     text: &str,
     style: ScalarStyle,

@@ -24,6 +24,8 @@ type Read<T> = Result<T, Box<Diagnostic>>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Dialect {
+    /// YAML as manifests are read: a duplicate key is an error, and a number with a fraction stays
+    /// a string.
     Manifest,
     /// YAML as kubectl and kOps read it. See [`go`].
     Go,
@@ -38,6 +40,7 @@ pub(super) struct Reader<'a> {
     /// Each anchored value, with its weight.
     anchors: HashMap<usize, (Value, usize)>,
     positions: Positions,
+    /// The weight of everything that has been read so far.
     weight: usize,
     diagnostics: &'a mut Diagnostics,
 }
@@ -72,6 +75,7 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Appends every document that is not empty to `documents`. Those before an error are kept.
     pub(super) fn documents(&mut self, documents: &mut Vec<(Value, Positions)>) -> Read<()> {
         loop {
             match self.next()? {
@@ -108,6 +112,7 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Reads the value that starts with `event`. `path` is its path in the document.
     fn value(
         &mut self,
         event: Event<'a>,
@@ -280,7 +285,7 @@ impl<'a> Reader<'a> {
                 && self.dialect == Dialect::Go
                 && hidden != written[&key]
             {
-                // Two kubeconfigs that were joined with `cat` have each key twice. The first one's
+                // Two kubeconfigs that were joined with `cat` have each key twice. The first file's
                 // credentials must outlast a rewrite, although kubectl does not see them.
                 let text = to_string(&Map::from_iter([(key, hidden)]))
                     .map_err(|error| syntax(self.source, key_span.clone(), error.to_string()))?;
@@ -310,6 +315,7 @@ fn plain_scalar(text: &str) -> Value {
     }
 }
 
+/// How many levels of lists and mappings a value has.
 fn height(value: &Value) -> usize {
     match value {
         Value::Array(items) => 1 + items.iter().map(height).max().unwrap_or(0),

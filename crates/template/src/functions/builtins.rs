@@ -43,6 +43,7 @@ pub const FUNCTIONS: &[Function] = &[
     }),
 ];
 
+/// Whether the first argument equals any of the others.
 fn equals_any(call: &Call) -> Result<bool> {
     for other in 1..call.arguments.len() {
         let is_equal = match (&call.arguments[0], &call.arguments[other]) {
@@ -59,8 +60,8 @@ fn equals_any(call: &Call) -> Result<bool> {
     Ok(false)
 }
 
-/// Compares the first argument with another. Go refuses to compare an integer with a `float64`,
-/// which is allowed here.
+/// Compares the first argument with the one at index `other`. Go refuses to compare an integer with
+/// a `float64`, which is allowed here.
 fn order(call: &Call, other: usize) -> Result<Ordering> {
     let floats = |left: f64, right: f64| left.partial_cmp(&right).unwrap_or(Ordering::Equal);
     Ok(match (&call.arguments[0], &call.arguments[other]) {
@@ -83,7 +84,8 @@ fn order(call: &Call, other: usize) -> Result<Ordering> {
     })
 }
 
-/// Unlike a field, `index` gives no value for a key that is missing, even with `--fail-on-missing`.
+/// Looks up each further argument in turn, starting in the first. Unlike a field, `index` gives no
+/// value for a key that is missing, even with `--fail-on-missing`.
 fn index(call: &Call) -> Result<Value> {
     let mut value = call.arguments[0].clone();
     for position in 1..call.arguments.len() {
@@ -113,7 +115,8 @@ fn index(call: &Call) -> Result<Value> {
     Ok(value)
 }
 
-/// Go's `fmt.Sprint` puts a space between two arguments unless one of them is a string.
+/// Joins the arguments as Go's `fmt.Sprint` does, which puts a space between two arguments unless
+/// one of them is a string.
 fn print(call: &Call, arguments: &[Value]) -> Result<String> {
     let mut output = String::new();
     let mut follows_text = true;

@@ -1,4 +1,4 @@
-//! The arguments of one call, in the types that a function needs.
+//! The arguments of one call of a template function, in the types that the function needs.
 
 use std::rc::Rc;
 
@@ -12,6 +12,7 @@ use crate::{Options, print};
 /// index them.
 pub struct Call<'a> {
     pub arguments: &'a [Value],
+    /// The rendering's budget of steps. Reading a string or a list counts against it.
     pub work_limit: &'a WorkLimit,
     pub options: &'a Options,
 }
@@ -31,6 +32,7 @@ impl Call<'_> {
             .ok_or_else(|| self.wrong_type(index, "a whole number"))
     }
 
+    /// Returns an argument that must be a whole number and not negative.
     pub fn count(&self, index: usize) -> Result<usize> {
         usize::try_from(self.integer(index)?)
             .map_err(|_| anyhow!("argument {} must not be negative", index + 1))

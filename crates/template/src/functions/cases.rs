@@ -37,7 +37,7 @@ pub const FUNCTIONS: &[Function] = &[
     }),
 ];
 
-/// Go never turns one letter into several, so `ß` stays.
+/// Returns a letter in upper case. Go never turns one letter into several, so `ß` stays.
 fn upper(letter: char) -> char {
     let mut capitals = letter.to_uppercase();
     if capitals.len() == 1 {
@@ -47,8 +47,8 @@ fn upper(letter: char) -> char {
     }
 }
 
-/// Rust has no title case. It differs from upper case only for four digraphs, and for Georgian,
-/// which has none.
+/// Returns a letter in title case, which Rust lacks. Title case differs from upper case only for
+/// four digraphs, and for Georgian, whose letters stay as they are.
 fn title(letter: char) -> char {
     match letter {
         'Ǆ'..='ǆ' => 'ǅ',
@@ -92,8 +92,8 @@ fn is_word_separator(character: char) -> bool {
     character == '-' || character == '_' || character.is_whitespace()
 }
 
-/// Drops the one separator before each later word, capitalises the word, and lowers the capitals
-/// that follow its first.
+/// Implements sprig's `camelcase`. It drops the one separator before each later word, capitalises
+/// the word, and lowers the capitals that directly follow its first letter.
 fn pascal_case(text: &str) -> String {
     let words = text.trim_start_matches(is_word_separator);
     let mut output = text[..text.len() - words.len()].to_owned();
@@ -134,7 +134,8 @@ enum Word {
     Symbol,
 }
 
-/// In Unicode's terms, `_` and `-` are punctuation, and these characters are not.
+/// Whether an ASCII character is punctuation in Unicode's terms. `_` and `-` are, and symbols such
+/// as `$` and `+` are not.
 fn is_punctuation(character: char) -> bool {
     character.is_ascii_punctuation() && !"$+<=>^`|~".contains(character)
 }

@@ -80,6 +80,7 @@ fn time(call: &Call, index: usize, zone: &str) -> Result<Zoned> {
     }))
 }
 
+/// Formats a time by a Go layout, such as `2006-01-02`.
 fn format(layout: &str, time: &Zoned) -> Result<Value> {
     let mut output = String::new();
     let mut rest = layout;

@@ -69,7 +69,8 @@ fn sha2_sum<Hash: sha2::Digest>(call: &Call) -> Result<Value> {
     Ok(HEXLOWER.encode(&Hash::digest(call.text(0)?)).into())
 }
 
-/// Bad input is an error here, whereas sprig returns its error message as the value.
+/// Decodes the first argument. Bad input is an error here, whereas sprig returns its error message
+/// as the value.
 fn decode(call: &Call, encoding: &Encoding) -> Result<Value> {
     let bytes = encoding
         .decode(call.text(0)?.replace(['\r', '\n'], "").as_bytes())
@@ -80,6 +81,7 @@ fn decode(call: &Call, encoding: &Encoding) -> Result<Value> {
         .into())
 }
 
+/// Converts parsed JSON or YAML to a template's value. As in Go, every number becomes a `float64`.
 fn decoded(call: &Call, mut json: Json) -> Result<Value> {
     make_numbers_floats(&mut json);
     let value = Value::from_json(&json);
@@ -107,7 +109,8 @@ fn escape_html(json: &str) -> String {
         .replace('&', r"\u0026")
 }
 
-/// `line_start` is a line break with the indentation of this value, or `None` for JSON on one line.
+/// Appends a value to `output` as JSON. `line_start` is a line break with the indentation of this
+/// value, or `None` for JSON on one line.
 fn write_json(value: &Value, line_start: Option<&str>, output: &mut String) -> Result<()> {
     match value {
         Value::Nil => *output += "null",

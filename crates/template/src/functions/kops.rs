@@ -37,8 +37,8 @@ pub const FUNCTIONS: &[Function] = &[
     }),
 ];
 
-/// kOps' `indent` leaves the first line and empty lines alone, unlike sprig's `indent` and
-/// `nindent`.
+/// Indents the text in the second argument by the width in the first. kOps' `indent` leaves the
+/// first line and empty lines alone, unlike sprig's `indent` and `nindent`.
 fn indent(call: &Call) -> Result<Value> {
     let width = call.count(0)?;
     let mut output = String::new();
@@ -52,6 +52,7 @@ fn indent(call: &Call) -> Result<Value> {
     Ok(output.into())
 }
 
+/// Returns what the channel recommends, or an error if it recommends nothing.
 fn recommendation(answer: Option<impl Into<String>>) -> Result<Value> {
     let answer: String = answer
         .context("the channel recommends none; give it as a value, or use --channel")?

@@ -92,6 +92,8 @@ pub const FUNCTIONS: &[Function] = &[
     Function::at_least("seq", 0, sequence),
 ];
 
+/// Returns the rest of a list whose first or last item has been split off. An empty list gives Go's
+/// nil slice.
 fn without_one(parts: Option<(&Value, &[Value])>) -> Value {
     parts.map_or(Value::nil_list(ItemType::Any), |(_, others)| {
         Value::list(others.to_vec())

@@ -82,6 +82,7 @@ fn entries(call: &Call, index: usize) -> Result<Vec<(Rc<str>, Value)>> {
     Ok(entries)
 }
 
+/// Implements `pick`, which keeps the named keys, and `omit`, which keeps the others.
 fn filter(call: &Call, keeps_named_keys: bool) -> Result<Value> {
     let named: HashSet<&str> = call.each_from(1, Call::text)?.into_iter().collect();
     Ok(Value::map(entries(call, 0)?.into_iter().filter(
@@ -89,8 +90,8 @@ fn filter(call: &Call, keeps_named_keys: bool) -> Result<Value> {
     )))
 }
 
-/// The arguments are keys, a default, and a mapping. The default is only for a key that is missing,
-/// not an empty value.
+/// Looks up a path of keys in nested mappings. The arguments are the keys, a default, and the
+/// mapping. The default is only for a key that is missing, not an empty value.
 fn dig(call: &Call) -> Result<Value> {
     let default_index = call.arguments.len() - 2;
     let mut value = call.arguments[default_index + 1].clone();
@@ -118,8 +119,8 @@ fn merge_all(call: &Call, overwrites: bool) -> Result<Value> {
     Ok(Value::Map(target))
 }
 
-/// Without `overwrites`, the target wins, unless its value is empty: `false`, `0` and `""` are all
-/// replaced.
+/// Merges `source` into `target`. Without `overwrites`, the target wins, unless its value is empty:
+/// `false`, `0` and `""` are all replaced.
 fn merge(call: &Call, target: &Map, source: &Map, overwrites: bool, depth: usize) -> Result<()> {
     limits::check_value_depth(depth)?;
     for (key, new) in source.to_vec() {

@@ -46,8 +46,8 @@ const TOPICS: [&[Function]; 14] = [
     versions::FUNCTIONS,
 ];
 
-/// kOps has these too. They fail only when they are called, so a branch that is not taken may name
-/// them.
+/// The functions that kOps has and this crate lacks. They fail only when they are called, so a
+/// branch that is not taken may name them.
 static NOT_SUPPORTED: Function = Function::at_least(
     "ago bcrypt buildCustomCert call dateModify date_modify decryptAES derivePassword durationRound encryptAES genCA \
      genCAWithKey genPrivateKey genSelfSignedCert genSelfSignedCertWithKey genSignedCert genSignedCertWithKey \
@@ -67,7 +67,9 @@ pub struct Function {
     /// The function's names, separated by spaces. sprig's `must` variants differ only in how they
     /// fail, so most are aliases here.
     names: &'static str,
+    /// How many arguments the function needs.
     arguments: usize,
+    /// Whether it also accepts more arguments than that.
     takes_more: bool,
     body: Body,
 }
@@ -91,6 +93,7 @@ impl Function {
         }
     }
 
+    /// Checks the number of arguments, runs the function, and checks its result against the limits.
     pub fn call(&self, call: &Call) -> Result<Value> {
         let given = call.arguments.len();
         ensure!(

@@ -73,7 +73,8 @@ fn integer(call: &Call, index: usize) -> Result<i64> {
     to_integer(call, &call.arguments[index])
 }
 
-/// A fraction is cut off, and a string is read as a Go literal, so `"010"` is 8 and `"08"` is 0.
+/// Converts any value to an integer, as sprig does. A fraction is cut off, and a string is read as
+/// a Go literal, so `"010"` is 8 and `"08"` is 0.
 pub fn to_integer(call: &Call, value: &Value) -> Result<i64> {
     Ok(match value {
         Value::Bool(flag) => (*flag).into(),
@@ -127,7 +128,9 @@ fn divide_integers(call: &Call, operation: fn(i64, i64) -> i64) -> Result<Value>
     fold_integers(call, operation)
 }
 
-/// sprig rounds up from a threshold, and otherwise down, so every negative number is rounded down.
+/// Rounds a number to a count of decimal places. sprig rounds up if the remaining fraction reaches
+/// a threshold (0.5, or the third argument), and otherwise down, so every negative number is
+/// rounded down.
 fn round(call: &Call) -> Result<Value> {
     let places = call.integer(1)?;
     ensure!(
@@ -151,7 +154,8 @@ fn round(call: &Call) -> Result<Value> {
     ))
 }
 
-/// sprig computes `addf` and its relatives in decimal, so that 0.1 + 0.2 is 0.3.
+/// Combines the numbers from left to right with `operation`. sprig computes `addf` and its
+/// relatives in decimal, so that 0.1 + 0.2 is 0.3.
 fn fold_decimals(
     numbers: &[f64],
     operation: fn(Decimal, Decimal) -> Option<Decimal>,
@@ -219,7 +223,8 @@ impl Decimal {
         })
     }
 
-    /// A half in the last place is rounded away from zero.
+    /// Divides to `DIVISION_PLACES` decimal places. A half in the last place is rounded away from
+    /// zero.
     fn divided_by(self, other: Self) -> Option<Self> {
         let scaled = Self {
             exponent: self.exponent + DIVISION_PLACES,

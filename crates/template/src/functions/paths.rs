@@ -54,8 +54,8 @@ fn clean(path: &str) -> String {
     }
 }
 
-/// The `url` crate is of no use here, because it normalises hosts, ports and paths, which Go leaves
-/// as they are.
+/// Splits a URL into a mapping of its parts. The `url` crate is of no use here, because it
+/// normalises hosts, ports and paths, which Go leaves as they are.
 fn parse_url(call: &Call) -> Result<Value> {
     static URL: LazyLock<Regex> = LazyLock::new(|| {
         let pattern = concat!(
@@ -79,6 +79,7 @@ fn parse_url(call: &Call) -> Result<Value> {
     })))
 }
 
+/// The value of an environment variable, or the empty string.
 fn variable<'a>(call: &'a Call, name: &str) -> &'a str {
     call.options
         .environment

@@ -7,7 +7,8 @@ use super::{Call, Function};
 use crate::limits;
 use crate::value::{ItemType, Value};
 
-/// Compiling a pattern takes far longer than any other step.
+/// How many steps of the work limit it costs to compile a pattern, which takes far longer than any
+/// other step.
 const STEPS_TO_COMPILE: usize = 200;
 
 pub const FUNCTIONS: &[Function] = &[
@@ -60,6 +61,8 @@ fn max_results(call: &Call) -> Result<usize> {
     Ok(usize::try_from(call.integer(2)?).unwrap_or(usize::MAX))
 }
 
+/// Replaces each match in the second argument with the third. With `expands_groups`, `$1` and the
+/// like in the replacement stand for groups.
 fn replace_all(call: &Call, expands_groups: bool) -> Result<Value> {
     let text = call.text(1)?;
     let mut output = String::new();
@@ -116,7 +119,8 @@ fn expand(replacement: &str, captures: &Captures, output: &mut String) -> Result
     Ok(())
 }
 
-/// An empty match at the start or the end of the text makes no empty part.
+/// Splits the second argument at each match. An empty match at the start or the end of the text
+/// makes no empty part.
 fn split(call: &Call) -> Result<Value> {
     let regex = compile(call)?;
     let text = call.text(1)?;

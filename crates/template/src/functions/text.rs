@@ -133,6 +133,7 @@ fn join_arguments(call: &Call, decorate: fn(String) -> String) -> Result<Value> 
         .into())
 }
 
+/// The part of `text` between two byte offsets.
 fn bytes(text: &str, start: i64, end: i64) -> Result<&str> {
     let range = usize::try_from(start).ok().zip(usize::try_from(end).ok());
     range.and_then(|(start, end)| text.get(start..end)).with_context(|| {
@@ -153,7 +154,7 @@ fn substring(call: &Call) -> Result<Value> {
     Ok(bytes(text, start.max(0), end)?.into())
 }
 
-/// A negative count keeps the end of the text.
+/// Keeps as many bytes of the text as the count says. A negative count keeps the end of the text.
 fn truncate(call: &Call) -> Result<Value> {
     let count = call.integer(0)?;
     let text = call.text(1)?;
@@ -184,6 +185,7 @@ fn abbreviate(text: &str, offset: i64, width: i64) -> Result<String> {
     }
 }
 
+/// Wraps the text at `width` bytes. A longer word is split only with `breaks_words`.
 fn wrap(text: &str, width: i64, line_end: &str, breaks_words: bool) -> Result<String> {
     let width = usize::try_from(width).unwrap_or(0).max(1);
     let mut wrapped = String::new();

@@ -79,7 +79,8 @@ fn build(numbers: &[u64], suffix: &str) -> Option<semver::Version> {
         .filter(|_| numbers.len() <= 3)
 }
 
-/// `constraints` has alternatives between `||`, each with comparisons between commas or spaces.
+/// Whether `version` meets the constraints. `constraints` has alternatives between `||`, each with
+/// comparisons between commas or spaces.
 fn satisfies(version: &semver::Version, constraints: &str) -> Result<bool> {
     let mut is_satisfied = false;
     for alternative in constraints.split("||") {

@@ -20,6 +20,7 @@ pub(super) const CLOUD_CONTROLLER: Definition = Definition {
     )
 };
 
+/// Computes the chart's values, and grants the IAM actions for nodes, routes and load balancers.
 fn fill_cloud_controller(draft: &mut Draft) {
     let flags = cloud_controller::flags(draft, draft.cluster.name.to_string(), &[]);
     cloud_controller::fill(draft, &flags);

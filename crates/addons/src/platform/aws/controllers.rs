@@ -1,5 +1,8 @@
 //! Defines the EBS CSI driver, the AWS Load Balancer Controller, the pod identity webhook and the
 //! IAM authenticator.
+//!
+//! Each function computes one addon's chart values, and the IAM permissions and ports that the
+//! addon needs, in a [`Draft`].
 
 use serde_json::json;
 

@@ -43,7 +43,8 @@ pub(super) static ADDONS: PlatformAddons = PlatformAddons {
 };
 
 const EKS_CHARTS: &str = "https://aws.github.io/eks-charts";
-/// The releases that can have a role of their own, with the service account of their controller.
+/// The releases that can have an IAM role of their own, each with the Kubernetes service account of
+/// its controller.
 const CONTROLLERS: [(&str, &str); 7] = [
     ("cloud-controller-manager", "cloud-controller-manager"),
     ("aws-ebs-csi-driver", "ebs-csi-controller-sa"),
@@ -60,10 +61,12 @@ const CONTROLLERS: [(&str, &str); 7] = [
     ("cert-manager", "cert-manager"),
 ];
 
-/// What EC2 asks of KMS for a role that creates or attaches a volume under a customer managed key.
+/// The KMS actions that an IAM role needs in order to create or attach an EBS volume that is
+/// encrypted with a customer managed key.
 pub const VOLUME_KEY_ACTIONS: &str = "kms:CreateGrant kms:Decrypt kms:DescribeKey kms:GenerateDataKeyWithoutPlaintext kms:ReEncryptFrom kms:ReEncryptTo";
 
-/// The tag, with the cluster's id, of the disks and load balancers that its controllers create.
+/// The key of a tag on the disks and load balancers that a cluster's controllers create. Its value
+/// is the cluster's id.
 pub const MADE_BY: &str = "windlass/made-by";
 
 /// The name of the SQS queue in which AWS announces that it will terminate a machine.
@@ -76,7 +79,7 @@ pub fn role_path(cluster: &ClusterName) -> String {
     format!("/windlass/{cluster}/")
 }
 
-/// The IAM role of a service account.
+/// The name of the IAM role for the Kubernetes service account `account` in `namespace`.
 pub fn role_name(cluster: &ClusterName, namespace: &str, account: &str) -> String {
     shortened(
         &format!("{account}.{namespace}.sa.{cluster}").replace('*', "wildcard"),
@@ -93,6 +96,8 @@ fn partition(cluster: &Cluster) -> (&'static str, &'static str) {
     windlass_spec::aws::partition_of(region(cluster))
 }
 
+/// Returns the IAM role of an addon's service account. It is `None` unless the manifest sets
+/// `iam.useServiceAccountExternalPermissions` and the addon is in `CONTROLLERS`.
 fn service_role(cluster: &Cluster, definition: &Definition) -> Option<ServiceRole> {
     if at(
         &cluster.addons.spec,
@@ -115,6 +120,7 @@ fn service_role(cluster: &Cluster, definition: &Definition) -> Option<ServiceRol
     })
 }
 
+/// An instance group has one Auto Scaling group, which this returns.
 fn scaling_groups(cluster: &Cluster, group: &Group) -> Vec<ScalingGroup> {
     vec![ScalingGroup {
         name: format!("{}.{}", group.name, cluster.name),
@@ -123,6 +129,7 @@ fn scaling_groups(cluster: &Cluster, group: &Group) -> Vec<ScalingGroup> {
     }]
 }
 
+/// The tags that tell the autoscaler which labels and taints a group's nodes would have.
 fn template_tags(group: &Group) -> BTreeMap<String, String> {
     let key =
         |kind: &str, name: &str| format!("k8s.io/cluster-autoscaler/node-template/{kind}/{name}");
@@ -165,6 +172,7 @@ fn external_dns(draft: &mut Draft, zone_id: Option<&str>) {
     draft.grant(CONTROL_PLANES, Scope::Any, "route53:ListHostedZones");
 }
 
+/// Lets cert-manager solve DNS-01 challenges in each Route 53 zone of `hostedZoneIDs`.
 fn cert_manager(draft: &mut Draft) {
     for zone in items(&draft.section["hostedZoneIDs"]) {
         draft.grant(
@@ -186,6 +194,7 @@ fn cert_manager(draft: &mut Draft) {
     }
 }
 
+/// The permissions that a Fluent Bit output needs, if it writes to CloudWatch Logs or S3.
 fn log_output(output: &Value) -> Option<Grant> {
     match output["name"].as_str()? {
         "cloudwatch_logs" => Some(Grant {

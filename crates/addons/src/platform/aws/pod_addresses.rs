@@ -20,8 +20,8 @@ pub(super) const VPC_CNI: Definition = Definition {
     )
 };
 
-/// Sets `max-pods` from a table, so that no node has to ask the cloud about its own type. A mixed
-/// group gets its smallest type's limit.
+/// Sets kubelet's `--max-pods` for each group from `pod-limits.txt`, so that no node has to ask AWS
+/// about its machine type. A group with several machine types gets the lowest of their limits.
 fn limit_pods(draft: &mut Draft) {
     let limit_of = |machine_type: &str| {
         let mut lines = include_str!("../../../pod-limits.txt").lines();
@@ -67,6 +67,7 @@ fn vpc_cni_registry(region: &str) -> Option<serde_json::Value> {
     Some(json!({ "account": account, "region": region, "domain": domain }))
 }
 
+/// Computes the values and needs of the Amazon VPC CNI.
 fn amazon_vpc(draft: &mut Draft) {
     for image in ["image", "init.image", "nodeAgent.image"] {
         draft.set(image, vpc_cni_registry(region(draft.cluster)));
@@ -109,6 +110,7 @@ fn amazon_vpc(draft: &mut Draft) {
     }
 }
 
+/// Adds the values and permissions of Cilium's ENI mode, if the manifest sets `ipam: eni`.
 pub(super) fn cilium_eni(draft: &mut Draft) {
     if draft.string("ipam") != Some("eni") {
         return;

@@ -21,6 +21,8 @@ pub(super) const DEFINITION: Definition = Definition::new(
     termination_handler,
 );
 
+/// Computes the chart's values. By default the handler runs on control planes and reads an SQS
+/// queue. With `enableSQSTerminationDraining: false`, it needs no queue and no permissions.
 fn termination_handler(draft: &mut Draft) {
     draft.add(json!({ "excludeFromLoadBalancers": true, "rbac": { "pspEnabled": false }, "resources": { "requests": { "cpu": "50m", "memory": "64Mi" } } }));
     draft.copy_fields(

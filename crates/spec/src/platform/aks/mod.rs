@@ -36,6 +36,7 @@ const SERVICE: Service = Service {
     read_machines,
 };
 
+/// The path, below `spec`, of the field with the Azure subscription's id.
 const SUBSCRIPTION: &str = "cloudConfig.azure.subscriptionId";
 /// AKS refuses these as the range of a cluster's network, pods or Services.
 const RESERVED_ON_AKS: [&str; 3] = ["172.30.0.0/16", "172.31.0.0/16", "192.0.2.0/24"];
@@ -57,6 +58,7 @@ fn parse_subscription(text: &str) -> Result<String, String> {
     }
 }
 
+/// Fills in the subscription, the region and the subnet of `cluster`.
 fn read_network(inputs: &Inputs, cluster: &mut Managed, diagnostics: &mut Diagnostics) {
     let spec = inputs.root.get("spec");
     cluster.location.project = spec
@@ -101,6 +103,7 @@ fn check_reserved_ranges(spec: &Field, diagnostics: &mut Diagnostics) {
     }
 }
 
+/// Reports a restricted `kubernetesApiAccess`, which is `list`, if the cluster has a public subnet.
 fn check_api_access(list: &Field, cluster: &Managed, code: Code, diagnostics: &mut Diagnostics) {
     if cluster.subnets.iter().any(|subnet| !subnet.is_private) {
         let message = format!(
@@ -112,6 +115,7 @@ fn check_api_access(list: &Field, cluster: &Managed, code: Code, diagnostics: &m
     }
 }
 
+/// Reads the machine type and the zones from a group's `spec`.
 fn read_machines(spec: &Field, cluster: &Managed, diagnostics: &mut Diagnostics) -> Machines {
     let zones = spec.get("zones");
     for zone in zones.items() {

@@ -1,7 +1,7 @@
 //! The OIDC issuer of service accounts' tokens, whose URL is the public address of an S3 bucket.
 //!
 //! The address contains the bucket's region, which only S3 knows. The first plan looks it up, and
-//! the lockfile stores the answer.
+//! the cluster's lockfile stores the answer.
 
 use serde_json::Value;
 
@@ -21,7 +21,8 @@ const FLAGS: [&str; 3] = [
 pub struct Issuer {
     /// The store, as `s3://BUCKET/PATH`.
     pub store: String,
-    /// The region that `url` names. It is the cluster's until the bucket has been located.
+    /// The region that `url` names. It is the cluster's region until the bucket's own region has
+    /// been looked up.
     pub region: String,
     pub url: String,
     /// Whether Windlass registers the issuer with IAM as an OIDC provider.
@@ -65,6 +66,7 @@ fn split(store: &str) -> (&str, &str) {
 }
 
 impl Aws {
+    /// Returns the issuer, if the region of its bucket has yet to be looked up.
     pub(crate) fn unlocated_issuer(&self) -> Option<&Issuer> {
         self.issuer
             .as_ref()

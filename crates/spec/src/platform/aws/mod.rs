@@ -74,8 +74,8 @@ const ADDONS: [AddonSection; 10] = [
     AddonSection::new("authentication.aws", Switch::Present, &["aws-iam-authenticator"]),
 ];
 
-/// An alias is refused. It could be pointed at another key, and the cluster's keys would be lost
-/// with the old one.
+/// Checks that `name` is the ARN of a KMS key. An alias is refused, because it could be pointed at
+/// another key, and the cluster's encrypted keys would be lost with the old KMS key.
 fn check_key_name(name: &str) -> Result<(), String> {
     match name.split(':').collect::<Vec<_>>()[..] {
         ["arn", _, "kms", _, _, key] if key.starts_with("key/") => Ok(()),
@@ -85,12 +85,14 @@ fn check_key_name(name: &str) -> Result<(), String> {
     }
 }
 
-/// A group can let its pods use the node's role on purpose.
+/// Whether a group's `spec` opens the instance metadata service (IMDS) to pods. A group may do that
+/// on purpose, to let its pods use the node's IAM role.
 fn lets_pods_reach_imds(group: &Value) -> bool {
     let options = &group["instanceMetadata"];
     options["httpTokens"] == "optional" || options["httpPutResponseHopLimit"].as_u64() > Some(1)
 }
 
+/// Checks that the flags of `create cluster` give zones, and no region.
 pub(super) fn check_location(flags: &CloudShape) -> Result<(), &'static str> {
     if flags.zones.is_empty() {
         Err("--zones is required, as in --zones us-east-1a,us-east-1b")

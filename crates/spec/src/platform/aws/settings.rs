@@ -27,6 +27,7 @@ pub struct Aws {
     pub groups: Vec<MachineGroup>,
     /// The agent binaries that machines download instead of a copy of the running binary.
     pub agents: BTreeMap<Architecture, Download>,
+    /// The OIDC issuer of service account tokens, if the manifest names a `discoveryStore`.
     pub issuer: Option<Issuer>,
 }
 
@@ -35,10 +36,12 @@ pub struct Subnet {
     pub name: String,
     pub zone: String,
     pub kind: SubnetKind,
-    /// Only a shared subnet can be without a range.
+    /// The subnet's address range. Only a shared subnet can be without one.
     pub range: Option<Ipv4Net>,
     /// The id of a shared subnet, which Windlass uses and does not own.
     pub id: Option<String>,
+    /// `External` if Windlass leaves the subnet's routes alone. Otherwise, the id of an existing
+    /// NAT gateway, transit gateway or Elastic IP for outbound traffic.
     pub egress: Option<String>,
     /// The target of each additional route, by its destination.
     pub routes: BTreeMap<String, String>,
@@ -55,6 +58,7 @@ pub enum SubnetKind {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct LoadBalancer {
     pub is_internal: bool,
+    /// Whether the load balancer terminates TLS with the manifest's `sslCertificate`.
     pub has_certificate: bool,
     /// The name of one subnet in each zone.
     pub subnets: Vec<String>,
@@ -64,7 +68,7 @@ pub struct LoadBalancer {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct MachineGroup {
     pub name: String,
-    /// A group of bastions has no role, because its machines are not nodes.
+    /// This is `None` for a group of bastions, because its machines are not nodes.
     pub role: Option<Role>,
     pub size: u32,
     pub max_size: u32,
@@ -72,6 +76,7 @@ pub struct MachineGroup {
     pub architecture: Architecture,
     pub image: String,
     pub subnets: Vec<String>,
+    /// The age at which AWS replaces a machine. Zero means never.
     pub max_lifetime_seconds: u32,
     /// The group's `spec`, with normalized values.
     pub spec: Value,

@@ -33,6 +33,8 @@ const SERVICE: Service = Service {
     read_machines,
 };
 
+/// Fills in the VPC, the region, the subnets and the EKS add-ons of `cluster`, and checks them
+/// against EKS's rules.
 fn read_network(inputs: &Inputs, cluster: &mut Managed, diagnostics: &mut Diagnostics) {
     let spec = inputs.root.get("spec");
     cluster.location.network_id = aws::resolve::id(&spec.get("networkID"), &["vpc"], diagnostics);
@@ -80,6 +82,8 @@ fn read_network(inputs: &Inputs, cluster: &mut Managed, diagnostics: &mut Diagno
     }
 }
 
+/// Reads `spec.eksAddons`. `default` applies to each add-on that the section does not mention, and
+/// is false for a cluster that was created without EKS add-ons.
 fn eks_addons(section: &Field, default: bool) -> EksAddons {
     let is_on = |name: &str| section.get(name).flag().unwrap_or(default);
     let preinstalled = ["vpcCNI", "kubeProxy", "coreDNS"].map(|name| section.get(name));
@@ -95,6 +99,7 @@ fn eks_addons(section: &Field, default: bool) -> EksAddons {
     }
 }
 
+/// Reports each private range in `list`, which is `kubernetesApiAccess`.
 fn check_api_access(list: &Field, _: &Managed, code: Code, diagnostics: &mut Diagnostics) {
     let items = list.items();
     // A list of only private ranges has already been reported as a whole.
@@ -114,6 +119,7 @@ fn check_api_access(list: &Field, _: &Managed, code: Code, diagnostics: &mut Dia
     }
 }
 
+/// Reads the machine type and the subnets from a group's `spec`.
 fn read_machines(spec: &Field, cluster: &Managed, diagnostics: &mut Diagnostics) -> Machines {
     let machine_type = spec
         .get("machineType")

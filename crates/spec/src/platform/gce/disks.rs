@@ -19,6 +19,7 @@ pub(super) fn needs_hyperdisk(machine_type: &str) -> bool {
     HYPERDISK_ONLY.contains(&series(machine_type))
 }
 
+/// Returns a disk's type, or `default`, and checks that its IOPS and throughput suit that type.
 pub(super) fn disk_type(
     [kind, iops, throughput]: [Field; 3],
     default: &str,
@@ -42,6 +43,8 @@ pub(super) fn disk_type(
     kind
 }
 
+/// Checks the disks of the etcd members, and warns if a control plane's machine type can't attach
+/// them.
 pub(super) fn check_disks(
     spec: &Field,
     machine_groups: &[MachineGroup],

@@ -10,6 +10,7 @@ use crate::platform::regional::{plain_name, subnets};
 
 const ARM_SERIES: [&str; 4] = ["t2a", "c4a", "n4a", "a4x"];
 
+/// The series of a machine type, such as `e2` for `e2-medium`.
 pub(crate) fn series(machine_type: &str) -> &str {
     machine_type.split('-').next().unwrap_or_default()
 }
@@ -52,8 +53,8 @@ pub(crate) fn resolve_location(
     (location, subnets)
 }
 
-/// Reads a group's zones. The defaults are `b` and `c`, because every Google Cloud region has
-/// those.
+/// Reads a group's zones. The defaults are `b` and `c` for workers, and `b` for a control plane,
+/// because every Google Cloud region has those zones.
 pub(crate) fn zones_of(
     list: &Field,
     role: Role,

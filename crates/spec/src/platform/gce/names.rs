@@ -4,8 +4,8 @@ use crate::group::Role;
 use crate::location::{CloudLocation, RegionalSubnet};
 use crate::names::{ClusterName, shortened};
 
-/// The label, with the cluster's id, of the disks that the PD CSI driver creates for
-/// PersistentVolumes.
+/// The key of a label on the disks that the PD CSI driver creates for PersistentVolumes. Its value
+/// is the cluster's id.
 pub const VOLUME_OWNER_LABEL: &str = "windlass-made-by";
 
 /// The name of one of a cluster's resources, in the form that kOps uses.
@@ -43,6 +43,7 @@ pub fn tag(cluster: &ClusterName, role: Role) -> String {
 }
 
 impl RegionalSubnet {
+    /// The subnet's name on Google's cloud.
     pub fn name_in(&self, cluster: &ClusterName) -> String {
         self.id.clone().unwrap_or(name(&self.name, cluster))
     }

@@ -18,6 +18,7 @@ use crate::platform::inputs::resolve_image;
 use crate::platform::regional::{self, plain_name};
 use crate::platform::{Inputs, Platform, PlatformSettings, Resolved};
 
+/// Google's image registries, as kubelet's match patterns.
 const REGISTRIES: [&str; 3] = ["*.pkg.dev", "gcr.io", "*.gcr.io"];
 /// Each entry has a maximum number of nodes, and the vCPUs that a control plane gets up to that
 /// size. These and the disk sizes follow Kubernetes' own scripts for GCE.
@@ -33,10 +34,12 @@ const MAX_GROUP_NAME: usize = 48;
 /// An instance takes 64 labels, and Windlass sets up to 8.
 const MAX_LABELS: usize = 56;
 
+/// Returns the value of the first row of `table` whose maximum is at least `nodes`.
 fn for_node_count<T: Copy>(table: &[(u32, T)], nodes: u32) -> T {
     table[table.partition_point(|(max_nodes, _)| *max_nodes < nodes)].1
 }
 
+/// Returns the cluster's GCE settings, and adds to `groups` what their machines need.
 pub(super) fn resolve(
     inputs: &Inputs,
     groups: &mut [(Group, Field)],
@@ -309,8 +312,8 @@ fn machine_group(
     Some(machine_group)
 }
 
-/// Machines get the labels of both their group and the cluster, so the limit applies to the two
-/// together.
+/// Checks that a group's machines get at most `MAX_LABELS` labels. Machines get the labels of both
+/// their group and the cluster, so the limit applies to the two together.
 fn check_label_count(specs: [&Field; 2], group: &str, diagnostics: &mut Diagnostics) {
     let [group_labels, cluster_labels] = specs.map(|spec| spec.get("cloudLabels"));
     let mut keys = BTreeSet::new();
@@ -335,8 +338,9 @@ fn check_label_count(specs: [&Field; 2], group: &str, diagnostics: &mut Diagnost
     }
 }
 
-/// Container-Optimized OS has a read-only root, no package manager, a containerd of its own, and
-/// perhaps no `nft`.
+/// Adapts a group's settings to Container-Optimized OS, and reports the fields that can't work
+/// there. `specs` has the `spec` of the group and that of the cluster. Container-Optimized OS has a
+/// read-only root, no package manager, a containerd of its own, and perhaps no `nft`.
 fn fit_to_container_optimized_os(
     group: &mut Group,
     specs: [&Field; 2],

@@ -22,7 +22,7 @@ pub struct Gce {
     pub ssh_keys: Vec<String>,
     /// An existing service account that all machines use, if the manifest names one.
     pub service_account: Option<String>,
-    /// The size of an etcd disk in GiB, unless its member gives another.
+    /// The size of an etcd disk in GiB, unless its item in `etcdMembers` gives another size.
     pub etcd_size: u32,
 }
 
@@ -34,10 +34,12 @@ pub struct MachineGroup {
     pub zone_sizes: Vec<ZoneSize>,
     pub machine_type: String,
     pub architecture: Architecture,
-    /// The image, as `PROJECT/NAME`.
+    /// The image, as `PROJECT/NAME` or `PROJECT/family/NAME`.
     pub image: String,
     pub subnet: RegionalSubnet,
+    /// The size of the root disk in GiB.
     pub root_size: u32,
+    /// The type of the root disk, such as `pd-balanced`.
     pub root_type: String,
     /// The group's `spec`, with normalized values.
     pub spec: Value,

@@ -39,12 +39,14 @@ fn check_location(flags: &CloudShape) -> Result<(), &'static str> {
     Ok(())
 }
 
+/// Fills in the project, the region and the subnet of `cluster`.
 fn read_network(inputs: &Inputs, cluster: &mut Managed, diagnostics: &mut Diagnostics) {
     (cluster.location, cluster.subnets) = google::resolve_location(inputs, diagnostics);
     google::check_labels(&inputs.root.get("spec.cloudLabels"), diagnostics);
     managed::refuse_second_subnet(Platform::Gke, inputs, diagnostics);
 }
 
+/// Reads the machine type and the zones from a group's `spec`.
 fn read_machines(spec: &Field, cluster: &Managed, diagnostics: &mut Diagnostics) -> Machines {
     let machine_type = spec
         .get("machineType")

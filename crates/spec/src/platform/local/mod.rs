@@ -40,6 +40,7 @@ pub(super) static DEFINITION: Definition = Definition {
 pub struct Local {
     /// Whether nodes and pods are cut off from everything outside the cluster.
     pub isolated: bool,
+    /// The API's port on 127.0.0.1. Without it, a free port is chosen once.
     pub api_port: Option<u16>,
 }
 

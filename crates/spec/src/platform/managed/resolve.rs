@@ -51,6 +51,7 @@ pub(crate) struct Machines {
 }
 
 impl Service {
+    /// Returns the cluster's settings, with a node pool for each of `groups`.
     pub fn resolve(
         &self,
         inputs: &Inputs,
@@ -89,6 +90,7 @@ pub(crate) fn refuse_second_subnet(
     }
 }
 
+/// The field's value, if it is an IPv4 range.
 pub(crate) fn range_in(field: &Field) -> Option<Ipv4Net> {
     field.text()?.parse().ok()
 }

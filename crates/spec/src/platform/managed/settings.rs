@@ -34,8 +34,9 @@ pub struct EksAddons {
     pub kube_proxy: bool,
     pub core_dns: bool,
     pub ebs_csi_driver: bool,
-    /// The fields of the add-ons that EKS installed with an older cluster, and that nobody is known
-    /// to upgrade.
+    /// The paths of the `spec.eksAddons` fields that the operator has yet to set, in a cluster that
+    /// was created without EKS add-ons. EKS installed those components with the cluster, and nobody
+    /// is known to upgrade them.
     pub undecided: Vec<String>,
 }
 

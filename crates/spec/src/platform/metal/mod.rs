@@ -39,6 +39,7 @@ pub(super) static DEFINITION: Definition = Definition {
 pub struct Metal {
     /// The address of a load balancer that the operator runs in front of the API.
     pub api_address: Option<String>,
+    /// The port of that load balancer, if the manifest sets one.
     pub api_port: Option<u16>,
     /// The agent binaries that hosts download instead of a copy of the running binary.
     pub agents: BTreeMap<Architecture, Download>,

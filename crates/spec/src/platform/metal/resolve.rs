@@ -13,8 +13,8 @@ use crate::manifest::readers::{agents, port};
 use crate::names::check_dns_name;
 use crate::platform::{Inputs, PlatformSettings, Resolved};
 
-/// A node's certificate contains its name, so the name must not be one that another server could
-/// have.
+/// Checks a host's name, which becomes the name of its Node. A node's certificate contains its
+/// name, so the name must not be one that another server could have.
 fn node_name(text: &str) -> Result<String, String> {
     check_dns_name(text, 63).map_err(|error| error.0)?;
     if text.contains('.') || ["kubernetes", "localhost"].contains(&text) {
@@ -140,12 +140,13 @@ pub(super) fn resolve(
     })
 }
 
-/// The host that has each value of a field that identifies one.
+/// Detects a host that is listed twice. It maps a field and its value, such as an address, to a
+/// description of the host that has that value.
 #[derive(Default)]
 struct SeenHosts(HashMap<(&'static str, String), String>);
 
 impl SeenHosts {
-    /// Reports the first field in which `host` repeats an earlier one.
+    /// Reports the first field in which `host` has the same value as an earlier host.
     fn add(&mut self, host: &Host, group: &str, item: &Field, diagnostics: &mut Diagnostics) {
         let endpoint = Login {
             user: None,
@@ -174,8 +175,8 @@ impl SeenHosts {
     }
 }
 
-/// Hosts can't surge, because Windlass can't create more of them. `specs` has the `spec` of the
-/// group and that of the cluster.
+/// Reports a group whose rolling update would need surge nodes, because Windlass can't create more
+/// hosts. `specs` has the `spec` of the group and that of the cluster.
 fn refuse_surge(group: &Group, specs: [&Field; 2], diagnostics: &mut Diagnostics) {
     if group.role == Role::Node && group.rolling_update.max_surge > 0 {
         let fields = ["maxSurge", "maxUnavailable"]

@@ -16,6 +16,9 @@ use crate::platform::Platform;
 /// Helm's limit for the name of a release.
 const MAX_NAME: usize = 53;
 
+/// Returns the items of `list`, which is `spec.addons`, by name. `enabled` has the built-in
+/// releases that are on. `cni` is the field `spec.networking.cni`, at which a warning points if no
+/// item installs a pod network.
 pub(super) fn resolve(
     list: &Field,
     enabled: &BTreeSet<&str>,
@@ -115,6 +118,7 @@ fn dns_label(name: &str, max_length: usize) -> Result<String, String> {
     }
 }
 
+/// Reads one item. `is_built_in` says whether it changes an enabled built-in release.
 fn item(field: &Field, is_built_in: bool, diagnostics: &mut Diagnostics) -> AddonItem {
     let [content, repository, values, timeout] =
         ["content", "repository", "values", "timeout"].map(|key| field.get(key));
@@ -196,6 +200,7 @@ fn item(field: &Field, is_built_in: bool, diagnostics: &mut Diagnostics) -> Addo
     }
 }
 
+/// Parses an item's `content` into Kubernetes objects. A `List` is replaced by its items.
 fn objects(text: &str) -> Result<Vec<Value>, String> {
     let documents =
         crate::yaml::documents(text).map_err(|error| format!("it is not YAML: {error}"))?;

@@ -2,7 +2,8 @@
 //! node's credentials.
 //!
 //! On GCE a netfilter rule does that, and on AWS the hop limit of IMDSv2. An eBPF data plane moves
-//! packets between a pod and the node's interface directly, where neither can be relied on.
+//! packets between a pod and the node's interface directly, where neither protection can be relied
+//! on.
 
 use serde_json::Value;
 
@@ -11,7 +12,8 @@ use crate::names::KubernetesVersion;
 use crate::network::PodNetwork;
 use crate::platform::Platform;
 
-/// Whether the manifest pins a release to a version from before `line`.
+/// Whether the manifest sets a Helm release's version, and that version is older than `line`, a
+/// major and a minor number. `section` is the addon's section of the manifest.
 fn is_pinned_before(addons: &Addons, release: &str, section: &Value, line: (u32, u32)) -> bool {
     let pinned = addons
         .items
@@ -23,8 +25,8 @@ fn is_pinned_before(addons: &Addons, release: &str, section: &Value, line: (u32,
         .is_some_and(|version| version.line() < line)
 }
 
-/// The policy must not make every pod's egress default-deny, which it would if Cilium ignored
-/// `enableDefaultDeny`.
+/// Whether this cluster's Cilium can enforce the metadata policy. The policy must not make every
+/// pod's egress default-deny, which it would if Cilium ignored `enableDefaultDeny`.
 fn can_cilium_enforce_it(addons: &Addons) -> bool {
     let section = &addons.spec["networking"]["cilium"];
     let values = addons.values_of("cilium");
@@ -37,7 +39,8 @@ fn can_cilium_enforce_it(addons: &Addons) -> bool {
         && !is_pinned_before(addons, "cilium", section, (1, 16))
 }
 
-/// Calico has had the ClusterNetworkPolicy since 3.32.
+/// Whether Calico uses its eBPF data plane and can enforce the metadata policy. That takes the
+/// ClusterNetworkPolicy, which Calico has had since 3.32.
 fn has_calico_bpf_that_can_enforce_it(addons: &Addons) -> bool {
     let section = &addons.spec["networking"]["calico"];
     let data_plane =
@@ -48,6 +51,8 @@ fn has_calico_bpf_that_can_enforce_it(addons: &Addons) -> bool {
             .any(|release| is_pinned_before(addons, release, section, (3, 32)))
 }
 
+/// Whether to install the metadata policy: the platform must hide its metadata server, and the pod
+/// network must be an eBPF data plane that can enforce the policy.
 pub(super) fn is_wanted(addons: &Addons, platform: Option<Platform>, network: PodNetwork) -> bool {
     let must_hide_metadata = platform
         .is_some_and(|platform| (platform.definition().addons.hides_metadata_server)(addons));

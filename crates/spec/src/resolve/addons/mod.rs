@@ -17,6 +17,8 @@ use crate::platform::Platform;
 /// These fields enable or disable an addon, so they have an effect even while it is disabled.
 const SWITCHES: [&str; 4] = ["enabled", "managed", "disable", "provider"];
 
+/// Returns the cluster's addon settings. `platform` is `None` if the manifest names no known one,
+/// and `registry` is the URL of the registry that mirrors every image.
 pub(super) fn resolve(
     spec: &Field,
     platform: Option<Platform>,

@@ -46,6 +46,8 @@ const DETECTIONS: [&str; 6] = [
     "cidr=",
 ];
 
+/// Reports every such setting. `normal` is `spec` with its values converted to their declared
+/// types.
 pub(super) fn check(
     spec: &Field,
     normal: &Value,
@@ -145,10 +147,12 @@ fn check_features(spec: &Field, at: &At, platform: Platform, diagnostics: &mut D
 /// A rule has four parts: whether the manifest breaks it, the field to report, the cause, and the
 /// hint.
 type Rule = (bool, &'static str, &'static str, &'static str);
+/// Tells from a field's value whether the manifest uses a feature.
 type Test<'a> = dyn Fn(&Value) -> bool + 'a;
 /// Returns the normalized value at a dotted path below `spec`.
 type At<'a> = dyn Fn(&str) -> &'a Value + 'a;
 
+/// Whether the comma-separated string `list` contains `word`.
 fn has_word(list: &Value, word: &str) -> bool {
     list.as_str()
         .is_some_and(|text| text.split(',').any(|listed| listed == word))
@@ -237,6 +241,7 @@ fn other_rules(at: &At, network: &Network) -> Vec<Rule> {
     ]
 }
 
+/// Checks `section`, which is `spec.kubeDNS`.
 fn check_dns(section: &Field, network: &Network, diagnostics: &mut Diagnostics) {
     for (key, actual) in [
         ("domain", network.dns_domain.clone()),

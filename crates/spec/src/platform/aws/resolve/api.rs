@@ -75,7 +75,8 @@ pub(super) fn resolve(
     )
 }
 
-/// Sets the cluster's DNS zone, and returns the API's name.
+/// Sets the cluster's DNS zone in `location`, and returns the API's DNS name. Returns `None` if the
+/// cluster has no DNS.
 fn dns(
     spec: &Field,
     name: &ClusterName,
@@ -91,6 +92,7 @@ fn dns(
         || name.as_str().ends_with(".k8s.local")
         || !name.as_str().contains('.') && !zone_name.is_set()
     {
+        // `dnsZone` and `masterPublicName` get no warning here, because they still have an effect:
         // external-dns reads the zone, and the API's certificate gets the name.
         if bastion_name.is_set() {
             bastion_name.report(
@@ -136,6 +138,8 @@ fn dns(
     api_name.or(Some(format!("api.{name}")))
 }
 
+/// Resolves `section`, which is `spec.api.loadBalancer`, and chooses the load balancer's subnet in
+/// each zone.
 fn load_balancer(
     section: &Field,
     subnets: &[Subnet],
@@ -265,6 +269,7 @@ fn load_balancer(
     }
 }
 
+/// Checks the lists of addresses that may reach the API, SSH and node ports.
 fn check_access(spec: &Field, diagnostics: &mut Diagnostics) {
     let check = |text: &str| match text.parse::<IpNet>() {
         Ok(range) if range != range.trunc() => Err(format!(

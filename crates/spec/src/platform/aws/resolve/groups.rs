@@ -24,11 +24,14 @@ const CHOICES: [(&str, &str); 7] = [
     ("mixedInstancesPolicy.onDemandAllocationStrategy", "prioritized lowest-price"),
     ("mixedInstancesPolicy.spotAllocationStrategy", "lowest-price capacity-optimized capacity-optimized-prioritized price-capacity-optimized"),
 ];
+/// The Auto Scaling processes that `suspendProcesses` may name.
 const PROCESSES: &str = "Launch Terminate AddToLoadBalancer AlarmNotification AZRebalance HealthCheck InstanceRefresh ReplaceUnhealthy ScheduledActions";
 /// These fields configure a node, so they have no effect on a bastion.
 const NODE_ONLY_FIELDS: &str = "containerd fileAssets hooks kubelet nodeLabels packages sysctlParameters taints updatePolicy rollingUpdate autoscale autoscalePriority";
 const DAY: u64 = 86_400;
 
+/// Returns the machine settings of every group, bastions included, and sets the architecture of
+/// each of `groups`.
 pub(super) fn resolve(
     manifest: &Manifest,
     groups: &mut [(Group, Field)],
@@ -91,6 +94,7 @@ pub(super) fn resolve(
     machine_groups
 }
 
+/// Resolves one group from its `spec`. `role` is `None` for a group of bastions.
 fn machine_group(
     name: &str,
     role: Option<Role>,
@@ -167,7 +171,8 @@ fn machine_group(
     }
 }
 
-/// A Graviton family has a `g` right after its generation: `m7g`, `c6gn`, `g5g`.
+/// Infers a machine type's architecture from its name. A Graviton family has a `g` right after its
+/// generation: `m7g`, `c6gn`, `g5g`.
 pub(crate) fn architecture_of(machine_type: &str) -> Architecture {
     let family = machine_type.split(['.', '-']).next().unwrap_or_default();
     let options = family
@@ -180,8 +185,8 @@ pub(crate) fn architecture_of(machine_type: &str) -> Architecture {
     }
 }
 
-/// The names of a group's subnets. By default, nodes get the most private kind of subnet that the
-/// cluster has, and bastions the most public kind.
+/// The names of a group's subnets. `role` is `None` for a group of bastions. By default, nodes get
+/// the most private kind of subnet that the cluster has, and bastions the most public kind.
 pub(crate) fn subnets_of(
     list: &Field,
     role: Option<Role>,
@@ -229,6 +234,8 @@ pub(crate) fn subnets_of(
     chosen.iter().map(|subnet| subnet.name.clone()).collect()
 }
 
+/// Checks the fields of a group's `spec` that the provider reads later, such as volumes and spot
+/// settings.
 fn check(spec: &Field, role: Option<Role>, diagnostics: &mut Diagnostics) {
     for (path, choices) in CHOICES {
         check_choice(&spec.get(path), choices, diagnostics);
@@ -309,6 +316,7 @@ fn check(spec: &Field, role: Option<Role>, diagnostics: &mut Diagnostics) {
     }
 }
 
+/// Checks that an EBS volume's IOPS and throughput suit its type.
 fn check_volume([kind, iops, throughput]: [Field; 3], diagnostics: &mut Diagnostics) {
     let kind = kind.nonempty_text().unwrap_or("gp3".into());
     if kind.starts_with("io") {
@@ -329,6 +337,7 @@ fn check_volume([kind, iops, throughput]: [Field; 3], diagnostics: &mut Diagnost
     }
 }
 
+/// Checks the ARN of a volume's KMS key, and that the volume is encrypted.
 fn check_key(key: &Field, is_encrypted: &Field, diagnostics: &mut Diagnostics) {
     check_arn(key, "kms", diagnostics);
     if key.nonempty_text().is_some() && is_encrypted.flag() == Some(false) {
@@ -340,6 +349,7 @@ fn check_key(key: &Field, is_encrypted: &Field, diagnostics: &mut Diagnostics) {
     }
 }
 
+/// Checks the EBS volumes of the etcd members.
 pub(super) fn check_disks(spec: &Field, diagnostics: &mut Diagnostics) {
     for member in spec
         .get("etcdClusters")

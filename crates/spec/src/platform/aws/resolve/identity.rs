@@ -9,8 +9,11 @@ use crate::manifest::readers::set_flag;
 use crate::network::Network;
 use crate::platform::aws::{CloudLocation, Issuer};
 
+/// The keys that `additionalPolicies` and `externalPolicies` may have.
 const ROLES: [&str; 4] = ["master", "control-plane", "node", "bastion"];
 
+/// Returns the OIDC issuer, if the manifest names a `discoveryStore`. It also sets the issuer's
+/// flags on the API servers of `groups`, and updates what `location` records about the issuer.
 pub(super) fn resolve(
     spec: &Field,
     network: &Network,
@@ -122,6 +125,7 @@ pub(super) fn resolve(
     issuer
 }
 
+/// Builds the issuer from `text`, the value of `discoveryStore`.
 fn issuer(
     field: &Field,
     text: &str,

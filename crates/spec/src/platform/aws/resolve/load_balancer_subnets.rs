@@ -11,7 +11,8 @@ fn is_internal(load_balancer: &Field) -> bool {
     load_balancer.get("type").nonempty_text().as_deref() == Some("Internal")
 }
 
-/// A cluster that exists must stay manageable, so it only gets a warning.
+/// The diagnostic's code for such a subnet. It is an error for a new cluster. A cluster that exists
+/// must stay manageable, so it only gets a warning.
 fn code(cluster_exists: bool) -> Code {
     if cluster_exists {
         Code::Risky
@@ -20,8 +21,8 @@ fn code(cluster_exists: bool) -> Code {
     }
 }
 
-/// A load balancer reaches only the zones in which it has a subnet, so it gets one in each zone of
-/// the bastions.
+/// Returns the names of the subnets for the bastions' load balancer. A load balancer reaches only
+/// the zones in which it has a subnet, so it gets one subnet in each zone that has bastions.
 pub(super) fn for_bastions(
     spec: &Field,
     subnets: &[Subnet],

@@ -20,6 +20,8 @@ use crate::platform::{Inputs, Platform, PlatformSettings, Resolved};
 pub(crate) use groups::{architecture_of, subnets_of};
 pub(crate) use subnets::resolve as subnets;
 
+/// Returns the cluster's AWS settings, and adds to `groups` what their machines need. Returns
+/// `None` if the cluster's name is invalid, which has already been reported.
 pub(super) fn resolve(
     inputs: &Inputs,
     groups: &mut [(Group, Field)],

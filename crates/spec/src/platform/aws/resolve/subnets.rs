@@ -15,6 +15,8 @@ const ROUTE_TARGET_PREFIXES: [&str; 6] = ["igw", "nat", "tgw", "pcx", "vgw", "en
 /// AWS's default quota of routes in one route table.
 const MAX_ROUTES: u32 = 500;
 
+/// The ranges that Windlass chose for subnets without a `cidr`, by the name of the subnet. The
+/// lockfile stores them.
 type Assigned = BTreeMap<String, Ipv4Net>;
 
 /// Returns the subnets and their region.
@@ -119,7 +121,7 @@ pub(crate) fn resolve(
 }
 
 /// Gives a subnet the range that `create cluster` would. A range is never assigned twice, since the
-/// subnet that had it may still exist.
+/// subnet that had it may still exist. `given` has the ranges that the manifest sets.
 fn assign(
     subnet: &Subnet,
     network: Ipv4Net,
@@ -154,7 +156,8 @@ fn item_of<'a>(list: &Field<'a>, subnet: &Subnet) -> Option<Field<'a>> {
         .find(|item| item.get("name").text().as_ref() == Some(&subnet.name))
 }
 
-/// `us-east-1a` and the local zone `us-east-1-bos-1a` are both in `us-east-1`.
+/// Returns a zone's region, or `None` if `zone` is not the name of a zone. `us-east-1a` and the
+/// local zone `us-east-1-bos-1a` are both in `us-east-1`.
 fn region_of(zone: &str) -> Option<String> {
     let digit = zone.find(|c: char| c.is_ascii_digit())?;
     let end = digit + zone[digit..].find(|c: char| !c.is_ascii_digit())?;
@@ -254,6 +257,8 @@ fn subnet(item: &Field, diagnostics: &mut Diagnostics) -> Option<Subnet> {
     })
 }
 
+/// Reports a subnet's `range` if it is missing, outside the VPC, too small, or overlaps one of
+/// `others`. The hint suggests a free range.
 fn check_range(
     field: &Field,
     range: Option<Ipv4Net>,
