@@ -4,4 +4,3 @@
 pub(crate) mod discovery;
 mod endpoints;
 pub(crate) mod relay;
-

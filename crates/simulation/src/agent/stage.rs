@@ -15,4 +15,3 @@ pub fn waiting(reason: &str) -> Blocked {
 pub fn failed(cause: &str) -> Blocked {
     Blocked::Failed(cause.into())
 }
-
