@@ -265,8 +265,12 @@ fn the_control_plane_grows_shrinks_and_replaces_a_lost_disk() {
     resize(3);
 
     // The disk is lost while its machine keeps running. With another member down, replacing it
-    // would cost etcd its quorum.
-    fs::remove_dir_all(rig.folder().join("disks/control-plane-2")).unwrap();
+    // would cost etcd its quorum. The directories stay for now: etcd lists them every 30 seconds,
+    // and would exit without them, so that the quorum would be lost already.
+    let disk = rig.folder().join("disks/control-plane-2");
+    let mut delete_files = rig.command("find");
+    delete_files.arg(&disk).args(["-type", "f", "-delete"]);
+    windlass_testkit::run(&mut delete_files, "").ok();
     eventually(|| {
         Some(outdated_nodes(&rig))
             .filter(|names| *names == ["control-plane-2"])
@@ -276,6 +280,7 @@ fn the_control_plane_grows_shrinks_and_replaces_a_lost_disk() {
     rig.windlass("up --yes --validation-timeout 2s")
         .fails_with(&["would have 1 healthy member, and needs 2 for quorum"]);
     rig.on("control-plane-3", "systemctl start etcd").ok();
+    fs::remove_dir_all(disk).unwrap();
     resize(3);
     assert!(
         rig.on(
