@@ -178,10 +178,8 @@ fn condition(node: &NodeState, wanted: &Instance) -> Option<Condition> {
         ));
     }
     let machine = node.machine.as_ref()?;
-    // Such a worker has run no workload, and a new machine gets a new join token, should its own
-    // have expired.
-    /// Role::Node // A worker that could not join has run no workload, so it is safe to replace.
-    /// The new machine also gets a new join token, in case the old token has expired.
+    // A worker that could not join has run no workload, so it is safe to replace.
+    // The new machine also gets a new join token, in case the old token has expired.
     if node.instance.role == Role::Node
         && let Some(failure) = &machine.join_failure
     {
