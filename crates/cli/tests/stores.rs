@@ -7,6 +7,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use windlass_pki::CertificateAuthority;
 use windlass_spec::{ClusterName, Revision};
 use windlass_state::documents::addons;
 use windlass_state::{Access, Author, Error, Key, LeaseTerm, Store};
@@ -182,6 +183,12 @@ fn home(store: &TestStore) -> Home {
         vec![("KOPS_STATE_STORE".into(), store.location.clone())],
     ]
     .concat();
+    // The suite runs over a hundred commands, and a debug build would spend most of each on loading
+    // the system's CAs. No store here has TLS, but an HTTP client needs at least one CA.
+    let ca = CertificateAuthority::generate("unused", jiff::Timestamp::now()).unwrap();
+    home.write("ca.crt", &ca.certificate);
+    let path = home.path("ca.crt").display().to_string();
+    home.variables.push(("SSL_CERT_FILE".into(), path));
     home
 }
 

@@ -1,7 +1,18 @@
 //! The clusters of `variants.yaml`, which between them have every addon in each of its modes.
 
+use std::sync::LazyLock;
+
 use serde_json::{Value, json};
 use windlass_spec::{Cluster, Diagnostics, Manifest, Shape};
+
+/// The default local cluster. It is generated once, because the tests of the fields start from it
+/// thousands of times.
+static DEFAULT_DOCUMENTS: LazyLock<Vec<Value>> = LazyLock::new(|| {
+    Shape::default()
+        .generate(&"dev".parse().expect("a name"), "local")
+        .expect("a cluster")
+        .values()
+});
 
 /// Returns each variant's `spec`, with the words that must appear in its addons. A word after `!`
 /// must not appear.
@@ -21,10 +32,7 @@ pub fn all() -> Vec<(Value, String)> {
 /// Returns the documents of the default cluster with these fields. On a cloud, it also gets a zone
 /// and a machine type.
 pub fn documents(spec: Value) -> Vec<Value> {
-    let mut documents = Shape::default()
-        .generate(&"dev".parse().expect("a name"), "local")
-        .expect("a cluster")
-        .values();
+    let mut documents = DEFAULT_DOCUMENTS.clone();
     let subnet = json!({ "name": "a", "zone": "us-east-1a", "cidr": "172.20.32.0/19" });
     let (cluster_fields, group_fields) = match spec["cloudProvider"].as_str() {
         Some("aws") => (

@@ -5,6 +5,7 @@
 //! `NodeConfig` changes none of them.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock, Mutex};
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -48,6 +49,18 @@ impl Effects {
     fn of(documents: &[Value]) -> Result<Self> {
         let (cluster, lock, configs) = resolve(documents)?;
         Self::of_resolved(&cluster, &lock, &configs)
+    }
+
+    /// As [`Self::of`], but each manifest is rendered once. Most samples start from one of a few.
+    fn cached(documents: &[Value]) -> Result<Arc<Self>> {
+        static CACHE: Mutex<BTreeMap<String, Arc<Effects>>> = Mutex::new(BTreeMap::new());
+        let key = serde_json::to_string(documents)?;
+        if let Some(effects) = CACHE.lock().unwrap().get(&key) {
+            return Ok(effects.clone());
+        }
+        let effects = Arc::new(Self::of(documents)?);
+        CACHE.lock().unwrap().insert(key, effects.clone());
+        Ok(effects)
     }
 
     fn of_resolved(cluster: &Cluster, lock: &Lockfile, configs: &[NodeConfig]) -> Result<Self> {
@@ -100,31 +113,31 @@ fn without_unread_values(mut release: Release) -> Release {
     release
 }
 
-/// The documents before the sample's change, and after it.
-fn before_and_after(sample: &Sample) -> [Vec<Value>; 2] {
-    [false, true].map(|changed| {
-        let mut documents = sample.applied_to(documents(""), changed);
-        // What a manifest says about arm64 matters only to a group that has such machines.
-        if sample.path.ends_with("Arm64") {
-            for group in documents
-                .iter_mut()
-                .filter(|document| document["spec"]["role"] == json!(Role::Node))
-            {
-                group["spec"]["machineType"] = json!(if platform_of(sample) == "aws" {
-                    "m7g.large"
-                } else {
-                    "t2a-standard-2"
-                });
-            }
+/// The documents after the sample's change if `changed` is set, and otherwise those before it.
+fn documents_of(sample: &Sample, changed: bool) -> Vec<Value> {
+    static DEFAULT: LazyLock<Vec<Value>> = LazyLock::new(|| documents(""));
+    let mut documents = sample.applied_to(DEFAULT.clone(), changed);
+    // What a manifest says about arm64 matters only to a group that has such machines.
+    if sample.path.ends_with("Arm64") {
+        for group in documents
+            .iter_mut()
+            .filter(|document| document["spec"]["role"] == json!(Role::Node))
+        {
+            group["spec"]["machineType"] = json!(if platform_of(sample) == "aws" {
+                "m7g.large"
+            } else {
+                "t2a-standard-2"
+            });
         }
-        documents
-    })
+    }
+    documents
 }
 
 /// Whether the sample's field changes an effect, or else what an operation does.
 fn has_effect(sample: &Sample) -> Result<bool> {
-    let [before, after] = before_and_after(sample);
-    if Effects::of(&before)? != Effects::of(&after)? {
+    let before = documents_of(sample, false);
+    let after = documents_of(sample, true);
+    if *Effects::cached(&before)? != Effects::of(&after)? {
         return Ok(true);
     }
     let before = variants::resolve(&before)?;
@@ -199,7 +212,7 @@ fn on_gce_and_in_managed_clusters_every_field_has_an_effect_or_a_diagnostic() {
             .filter(|sample| platform.is_managed() || sample.cloud.is_some())
         {
             let sample = sample.on(&name);
-            let [before, after] = before_and_after(&sample);
+            let after = documents_of(&sample, true);
             let is_accepted =
                 count_warnings(&after).is_some_and(|count| Some(count) <= usual_warnings);
             if !is_accepted || has_one_value(&sample) {
@@ -208,7 +221,7 @@ fn on_gce_and_in_managed_clusters_every_field_has_an_effect_or_a_diagnostic() {
             tried += 1;
             // A sample may leave out a field that this platform requires. Then the field makes the
             // manifest valid.
-            if count_warnings(&before).is_none() {
+            if count_warnings(&documents_of(&sample, false)).is_none() {
                 continue;
             }
             match has_effect(&sample) {

@@ -10,13 +10,33 @@ use windlass_testkit::gcs::Fault;
 
 use crate::{open, plan_faults};
 
+/// How many times faster than real time the clock runs in the tests that wait for back-offs.
+const SPEED_UP: u32 = 10;
+
+/// Makes tokio's clock run at most `SPEED_UP` times as fast as real time.
+///
+/// A clock that is only paused would jump to a request's time-out while the stand-in's thread is
+/// still answering. This one moves in small steps, and slows down with its thread on a busy host.
+fn speed_up_clock() {
+    const STEP: Duration = Duration::from_millis(2);
+    tokio::time::pause();
+    tokio::spawn(async {
+        loop {
+            std::thread::sleep(STEP);
+            tokio::time::sleep(STEP * SPEED_UP).await;
+        }
+    });
+}
+
 fn counter() -> Key<u32> {
     Key::new("counter.json")
 }
 
+/// Returns a store that takes one write a second to an object, by a clock that is sped up.
 fn with_googles_write_limit() -> TestStore {
+    speed_up_clock();
     let store = TestStore::gcs();
-    store.bucket().write_interval = Duration::from_secs(1);
+    store.bucket().write_interval = Duration::from_secs(1) / SPEED_UP;
     store
 }
 
@@ -85,6 +105,7 @@ async fn a_conditional_request_conflict_is_not_taken_for_an_object_that_exists()
 
 #[tokio::test]
 async fn a_request_outlasts_a_spell_of_slow_down() {
+    speed_up_clock();
     let store = TestStore::gcs();
     plan_faults(&store, "GET", Fault::Refuse(503, "SlowDown"), 6);
     assert_eq!(open(&store).root().read(&counter()).await.unwrap(), None);
