@@ -2,28 +2,15 @@
 //! the manifest, not a hash.
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use windlass_spec::Revision;
 
-use crate::documents::{MANIFEST, manifest};
+use crate::documents::{StoredManifest, manifest};
+use crate::file_names::{LOCKFILE, MANIFEST};
 use crate::{Author, Error, Key, Prefix, Versioned};
 
 /// The start of the name under which a damaged manifest is kept in the history's directory.
 const SET_ASIDE: &str = "damaged-manifest-";
-
-/// All of a cluster's documents as the user wrote them, in one document so that they change
-/// together.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct StoredManifest {
-    /// The first revision is 1.
-    pub revision: u32,
-    #[serde(flatten)]
-    pub author: Author,
-    pub when: Timestamp,
-    pub documents: Vec<Value>,
-}
 
 #[derive(Debug, Default)]
 pub struct History {
@@ -85,8 +72,15 @@ impl Prefix {
             .unwrap_or(0))
     }
 
+    /// Whether this is the state of a cluster, even one that has lost its manifest.
+    pub async fn holds_cluster(&self) -> Result<bool, Error> {
+        let entries = self.list().await?;
+        let has = |name: &str| entries.iter().any(|entry| entry == name);
+        Ok(has(MANIFEST) || has(LOCKFILE) || (has("history/") && self.has_history().await?))
+    }
+
     /// Whether the history has a file that Windlass wrote.
-    pub(crate) async fn has_history(&self) -> Result<bool, Error> {
+    async fn has_history(&self) -> Result<bool, Error> {
         let is_ours = |name: &String| {
             name.starts_with(SET_ASIDE)
                 || name

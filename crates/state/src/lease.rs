@@ -18,7 +18,7 @@ use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
-use crate::documents::LEASE;
+use crate::file_names::LEASE;
 use crate::holder::Process;
 use crate::{Author, Error, Holder, Key, Prefix, Version};
 

@@ -3,6 +3,7 @@
 mod backend;
 pub mod documents;
 mod envelope;
+mod file_names;
 mod files;
 mod history;
 mod holder;
@@ -14,9 +15,10 @@ pub use backend::{
     Access, Backend, Follower, GOOGLE_LOGIN_HINT, GoogleLogin, IfExists, Remote, Version,
     s3_bucket_region, s3_custom_endpoint,
 };
+pub use documents::StoredManifest;
 pub use envelope::{decode, encode};
 pub use files::{AtomicFile, remove_abandoned_files, write_atomically};
-pub use history::{History, StoredManifest};
+pub use history::History;
 pub use holder::{Author, Holder, host_name};
 pub use lease::{Lease, LeaseTerm};
 pub use prefix::{Key, Prefix, Versioned};

@@ -14,7 +14,6 @@ use windlass_spec::Revision;
 use crate::backend::{
     Backend, Folder, Followed, Follower, IfExists, Remote, RemoteBackend, upload_target,
 };
-use crate::documents::{LOCK, MANIFEST};
 use crate::envelope::{decode_from, encode_write};
 use crate::{Error, Version};
 
@@ -112,13 +111,6 @@ impl Prefix {
             }
         }
         Ok(paths)
-    }
-
-    /// Whether this is the state of a cluster, even one that has lost its manifest.
-    pub async fn holds_cluster(&self) -> Result<bool, Error> {
-        let entries = self.list().await?;
-        let has = |name: &str| entries.iter().any(|entry| entry == name);
-        Ok(has(MANIFEST) || has(LOCK) || (has("history/") && self.has_history().await?))
     }
 
     /// Reads a file's bytes without decoding them.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use windlass_spec::ClusterName;
 
 use crate::backend::{Backend, IfExists, Logged, ReadCache};
-use crate::documents::{INVENTORY, LEASE, LOCK, MANIFEST};
+use crate::file_names::{INVENTORY, LEASE, LOCKFILE, MANIFEST};
 use crate::{Access, Author, Error, Lease, LeaseTerm, Prefix, backend};
 
 #[derive(Clone)]
@@ -202,7 +202,7 @@ impl Store {
             }
         }
         entries.sort_by_key(|entry| {
-            [INVENTORY, LOCK, MANIFEST]
+            [INVENTORY, LOCKFILE, MANIFEST]
                 .iter()
                 .position(|last| entry == last)
         });

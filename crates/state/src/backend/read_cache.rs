@@ -9,6 +9,7 @@ use async_trait::async_trait;
 
 use super::{Backend, IfExists, Version};
 use crate::Error;
+use crate::file_names::LEASE;
 
 type Documents = HashMap<String, Option<(Vec<u8>, Version)>>;
 
@@ -60,11 +61,7 @@ impl Backend for ReadCache {
         }
         let found = self.inner.get(path).await?;
         // The lease is never cached, because it is renewed in the background.
-        if let Some(documents) = self
-            .documents()
-            .as_mut()
-            .filter(|_| !path.ends_with(crate::documents::LEASE))
-        {
+        if let Some(documents) = self.documents().as_mut().filter(|_| !path.ends_with(LEASE)) {
             documents.insert(path.into(), found.clone());
         }
         Ok(found)

@@ -8,7 +8,7 @@ use serde_json::Value;
 use windlass_spec::{ClusterId, Revision};
 
 use super::Inventory;
-use crate::Key;
+use crate::{Key, file_names};
 
 /// The path of the document that lists the SSH hosts of a cluster on `metal`.
 pub const HOSTS: &str = "hosts.json";
@@ -19,9 +19,9 @@ pub const OPENTOFU: &str = "private/tofu.json";
 /// checkpoint also has the inventory and the keys. The inventory is the document that lists the
 /// keyring and the secrets.
 pub const DOCUMENTS: [&str; 8] = [
-    super::MANIFEST,
-    super::LOCK,
-    super::APPLIED,
+    file_names::MANIFEST,
+    file_names::LOCKFILE,
+    file_names::APPLIED,
     "publication.json",
     "proposal.json",
     "terraform.json",

@@ -1,12 +1,27 @@
 //! The documents that describe the cluster as a whole: its manifest, its lockfile and etcd's
 //! records.
 
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use windlass_plan::etcd;
 use windlass_spec::Lockfile;
 
-use super::{APPLIED, LOCK, MANIFEST};
-use crate::{Error, Key, Prefix, StoredManifest};
+use crate::file_names::{APPLIED, LOCKFILE, MANIFEST};
+use crate::{Author, Error, Key, Prefix};
+
+/// All of a cluster's documents as the user wrote them, in one document so that they change
+/// together.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StoredManifest {
+    /// The first revision is 1.
+    pub revision: u32,
+    #[serde(flatten)]
+    pub author: Author,
+    pub when: Timestamp,
+    pub documents: Vec<Value>,
+}
 
 /// The manifest as it was last stored, which may not have been applied yet. See [`applied`].
 pub fn manifest() -> Key<StoredManifest> {
@@ -16,7 +31,7 @@ pub fn manifest() -> Key<StoredManifest> {
 /// The lockfile, which records the cluster's ID, versions and address ranges. It keeps no command
 /// out: the lease does that. Read it with [`stored_lock`] to notice that it was lost.
 pub fn lock() -> Key<Lockfile> {
-    Key::new(LOCK)
+    Key::new(LOCKFILE)
 }
 
 /// A second copy of the lockfile. Without the cluster ID in it, nothing could prove which cloud
@@ -46,7 +61,7 @@ pub async fn stored_lock(state: &Prefix) -> Result<Option<Lockfile>, Error> {
     for (folder, name) in [
         ("discovery/", "trust.json"),
         ("private/", "tofu.json"),
-        ("history/", LOCK),
+        ("history/", LOCKFILE),
     ] {
         if !was_applied && entries.iter().any(|entry| entry == folder) {
             was_applied = state.bytes(&format!("{folder}{name}")).await?.is_some();

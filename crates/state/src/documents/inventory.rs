@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 use windlass_pki::{DroppedKeys, PrivateDocument, Rotated};
 use windlass_spec::{Revision, SecretName};
 
-use super::{INVENTORY, checkpoint};
+use super::checkpoint;
 use crate::Key;
+use crate::file_names::INVENTORY;
 
 /// Says where each private document is stored. It holds nothing private itself, so a preview needs
 /// no key.

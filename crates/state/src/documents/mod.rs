@@ -18,7 +18,7 @@ pub mod volumes;
 pub use windlass_plan::revisions::{ActiveRevisions, AgentBuild, HeldAddons};
 
 pub use self::cluster::{
-    ETCD_CLUSTERS, applied, etcd, lock, lock_copy, manifest, stored_lock, terraform,
+    ETCD_CLUSTERS, StoredManifest, applied, etcd, lock, lock_copy, manifest, stored_lock, terraform,
 };
 pub use self::inventory::{Inventory, Item, Rotation, RotationStage, inventory, private};
 pub use self::nodes::{
@@ -29,9 +29,3 @@ pub use self::revisions::{
     active_revisions, addons, node_config, node_config_as_published, proposal,
     read_active_revisions, require_active_revisions,
 };
-
-pub(crate) const MANIFEST: &str = "manifest.json";
-pub(crate) const LOCK: &str = "lock.json";
-pub(crate) const INVENTORY: &str = "inventory.json";
-pub(crate) const APPLIED: &str = "applied.json";
-pub(crate) const LEASE: &str = "lease.json";
