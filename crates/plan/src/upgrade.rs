@@ -119,7 +119,7 @@ impl Upgrade<'_> {
         };
         let mut found = BTreeSet::new();
         for pin in &self.pins {
-            found.extend(kubernetes(
+            found.extend(check_version_change(
                 &pin.kubernetes_version,
                 &target.kubernetes_version,
             ));
@@ -282,7 +282,7 @@ pub fn is_risky(from: &NodeConfig, to: &NodeConfig) -> bool {
 
 /// Returns a finding if a control plane can't go from one version of Kubernetes to the other, and
 /// `None` if the change is allowed.
-pub fn kubernetes(from: &KubernetesVersion, to: &KubernetesVersion) -> Option<Finding> {
+pub fn check_version_change(from: &KubernetesVersion, to: &KubernetesVersion) -> Option<Finding> {
     let next = from.minor() + 1;
     if to.minor() < from.minor() {
         let message = format!(

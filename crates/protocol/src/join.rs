@@ -115,7 +115,7 @@ pub struct Grant {
     pub config: PublishedConfig,
     /// The id that tells this machine from an earlier one of the same name. See
     /// [`VerifiedMachine::life`](crate::VerifiedMachine::life). It is empty outside a cloud.
-    #[serde(default)]
+    #[serde(default, rename = "life")]
     pub life: String,
     /// The registry logins from the secret `dockerconfig`.
     pub registry_logins: Option<Secret>,

@@ -58,7 +58,7 @@ pub struct Report {
     pub public_keys: BTreeMap<String, String>,
     /// The [`VerifiedMachine::life`](crate::VerifiedMachine::life) with which the worker joined:
     /// the id that tells its machine from an earlier one of the same name.
-    #[serde(skip_serializing_if = "String::is_empty")]
+    #[serde(rename = "life", skip_serializing_if = "String::is_empty")]
     pub life: String,
     /// The revision (the hash) of the NodeConfig that this machine booted with.
     pub revision: Option<Revision>,

@@ -135,8 +135,8 @@ impl CertificateIssuer {
             .map(|found| (found.value, found.version))
             .unzip();
         let mut record = stored.unwrap_or(NodeRecord::new(&group, Role::Node, JoinState::Closed));
-        // `life` tells machines of one name apart. If it differs, the record is of an earlier
-        // machine, and this one may join afresh.
+        // The cloud's id tells machines of one name apart. If it differs, the record is of an
+        // earlier machine, and this one may join afresh.
         if matches!(&record.join_state, JoinState::Joined { proof, .. } if proof.expose() != life) {
             record.join_state = JoinState::Closed;
             record.registered = false;

@@ -30,6 +30,7 @@ pub struct SavedPlan {
     /// The hash of the manifest that was stored when the plan was made.
     stored_manifest: Revision,
     /// The hash of the lockfile that was stored when the plan was made.
+    #[serde(rename = "storedLock")]
     stored_lock: Revision,
     /// The documents of the manifest to apply.
     manifest: Vec<Value>,

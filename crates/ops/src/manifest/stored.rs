@@ -59,7 +59,7 @@ pub(crate) async fn applied_lock(session: &Session) -> Result<Lockfile> {
 
 /// Returns the lockfile for a command that needs the machines' agents. It fails for a managed
 /// cluster, which has none.
-pub(crate) async fn lock(session: &Session) -> Result<Lockfile> {
+pub(crate) async fn self_hosted_lockfile(session: &Session) -> Result<Lockfile> {
     let lock = applied_lock(session).await?;
     ensure!(
         !lock.platform.is_managed(),

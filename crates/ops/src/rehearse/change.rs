@@ -49,7 +49,7 @@ pub(super) async fn rehearse(
         .time("build the twin", build(session, before, limit, lease))
         .await;
     built.context("the rehearsal cluster does not come up, even before the change")?;
-    let client = api(session, &lock(session).await?).await?;
+    let client = api(session, &self_hosted_lockfile(session).await?).await?;
     let started = report
         .time(
             "start the workloads",
@@ -137,8 +137,8 @@ async fn change(
 
     // With one control plane, before or after the change, writes to the API are bound to fail for a
     // while.
-    let is_replicated =
-        preview.resolved.etcd_members.len() > 1 && lock(session).await?.etcd_members.len() > 1;
+    let is_replicated = preview.resolved.etcd_members.len() > 1
+        && self_hosted_lockfile(session).await?.etcd_members.len() > 1;
     let traffic = Traffic::start(session, client).await?;
     let work = async {
         report

@@ -9,8 +9,7 @@ use crate::yaml::scalar_text;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Type {
     Text,
-    /// A boolean. This has nothing to do with command-line flags.
-    Flag,
+    Boolean,
     /// A whole number that is not negative.
     Count,
     Integer,
@@ -81,7 +80,7 @@ impl Type {
     pub fn entry(self) -> Option<Self> {
         match self {
             Self::Map | Self::Arguments => Some(Self::Text),
-            Self::Gates => Some(Self::Flag),
+            Self::Gates => Some(Self::Boolean),
             Self::Lists => Some(Self::Texts),
             _ => None,
         }
@@ -101,7 +100,7 @@ impl Type {
         let text = scalar_text(value)?;
         match self {
             Self::Text => Some(text.into()),
-            Self::Flag => as_flag(value).map(Value::from),
+            Self::Boolean => as_flag(value).map(Value::from),
             Self::Count => as_integer(value)
                 .filter(|number| u32::try_from(*number).is_ok())
                 .map(Value::from),

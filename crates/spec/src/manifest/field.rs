@@ -63,7 +63,7 @@ impl<'a> Field<'a> {
     }
 
     /// The value, if it is a boolean.
-    pub fn flag(&self) -> Option<bool> {
+    pub fn boolean(&self) -> Option<bool> {
         fields::as_flag(self.value)
     }
 

@@ -30,7 +30,7 @@ pub fn manifest() -> Key<StoredManifest> {
 
 /// The lockfile, which records the cluster's ID, versions and address ranges. It keeps no command
 /// out: the lease does that. Read it with [`stored_lock`] to notice that it was lost.
-pub fn lock() -> Key<Lockfile> {
+pub fn lockfile() -> Key<Lockfile> {
     Key::new(LOCKFILE)
 }
 
@@ -43,7 +43,7 @@ pub fn lock_copy() -> Key<Lockfile> {
 /// Reads the lockfile. It returns `None` only if the cluster was never applied, and fails if an
 /// applied cluster has lost it.
 pub async fn stored_lock(state: &Prefix) -> Result<Option<Lockfile>, Error> {
-    if let Some(lock) = state.read(&lock()).await? {
+    if let Some(lock) = state.read(&lockfile()).await? {
         return Ok(Some(lock));
     }
     // Only an apply writes these, and only after the lockfile. A deletion removes them before it.
@@ -71,9 +71,9 @@ pub async fn stored_lock(state: &Prefix) -> Result<Option<Lockfile>, Error> {
         return Ok(None);
     }
     // A concurrent apply may have written the lockfile since the first read.
-    match state.read(&lock()).await? {
+    match state.read(&lockfile()).await? {
         Some(lock) => Ok(Some(lock)),
-        None => Err(Error::LockMissing(state.place(&lock()))),
+        None => Err(Error::LockMissing(state.place(&lockfile()))),
     }
 }
 

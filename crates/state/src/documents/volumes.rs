@@ -5,11 +5,11 @@ use windlass_spec::{ClusterId, Lockfile};
 
 use crate::{Error, Key, Prefix};
 
-pub fn lock(cluster: &ClusterId) -> Key<Lockfile> {
+pub fn lockfile(cluster: &ClusterId) -> Key<Lockfile> {
     Key::new(format!("{cluster}.json"))
 }
 
-pub async fn locks(records: &Prefix) -> Result<Vec<Lockfile>, Error> {
+pub async fn lockfiles(records: &Prefix) -> Result<Vec<Lockfile>, Error> {
     let mut locks = Vec::new();
     for cluster in records
         .names_ending(".json")
@@ -17,7 +17,7 @@ pub async fn locks(records: &Prefix) -> Result<Vec<Lockfile>, Error> {
         .iter()
         .filter_map(|name| name.parse().ok())
     {
-        locks.extend(records.read(&lock(&cluster)).await?);
+        locks.extend(records.read(&lockfile(&cluster)).await?);
     }
     Ok(locks)
 }
