@@ -53,7 +53,7 @@ pub struct Pods {
 
 /// Lists the addons of the stored manifest.
 pub async fn addons(session: &Session) -> Result<Vec<ListedAddon>> {
-    let lock = session.stored_lock().await?;
+    let lock = session.stored_lockfile().await?;
     let active = documents::read_active_revisions(&session.state()).await?;
     let (mut cluster, _) = manifest(session).await?.resolve(lock.as_ref())?;
     // Some releases have the cluster's id among their Helm values. Without it their hash would

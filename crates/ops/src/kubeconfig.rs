@@ -7,8 +7,8 @@ use windlass_pki::kubeconfig::{Endpoint, Exported, User};
 use windlass_spec::Lockfile;
 
 use crate::api_client::{self, api_url, control_plane};
-use crate::keystore::{inventory, keyring};
-use crate::manifest::stored::{applied_lock, not_applied};
+use crate::keystore::{key_inventory, keyring};
+use crate::manifest::stored::{applied_lockfile, not_applied};
 use crate::session::Session;
 
 /// What an export does about the context's credentials.
@@ -30,8 +30,8 @@ pub enum Credentials {
 /// Fails if [`export`] would refuse to write the context. It writes nothing, so that a command can
 /// fail before it changes the cluster.
 pub async fn check_export(session: &Session, credentials: &Credentials) -> Result<()> {
-    let mut ca = inventory(session).await?.all_ca_certificates();
-    if let Some(lock) = session.stored_lock().await?
+    let mut ca = key_inventory(session).await?.all_ca_certificates();
+    if let Some(lock) = session.stored_lockfile().await?
         && lock.platform.is_managed()
     {
         let control_plane = session.backend(lock.platform)?.control_plane(&lock).await?;
@@ -55,7 +55,7 @@ pub async fn admin(session: &Session, lifetime: SignedDuration) -> Result<Creden
 /// Writes the cluster's address, its CA certificates and the chosen credentials into the operator's
 /// kubeconfig.
 pub async fn export(session: &Session, credentials: &Credentials) -> Result<Exported> {
-    let lock = applied_lock(session).await?;
+    let lock = applied_lockfile(session).await?;
     tracing::info!("exporting the kubeconfig");
     if lock.platform.is_managed() {
         export_managed(session, &lock, credentials).await
@@ -97,7 +97,7 @@ async fn export_self_hosted(
     credentials: &Credentials,
 ) -> Result<Exported> {
     // The key inventory has the CA certificates, and can be read without decrypting any key.
-    let inventory = inventory(session).await?;
+    let inventory = key_inventory(session).await?;
     let Some(ca) = inventory.ca_bundle else {
         return Err(not_applied(session).await);
     };

@@ -19,7 +19,7 @@ pub struct VerifiedMachine {
     pub is_in_group: bool,
     /// An id that tells this machine from an earlier one of the same name. Some clouds recreate
     /// machines under their old names.
-    pub life: String,
+    pub cloud_machine_id: String,
 }
 
 pub struct AttachedDisk {

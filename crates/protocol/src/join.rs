@@ -114,9 +114,9 @@ pub struct Grant {
     pub certificates: Certificates,
     pub config: PublishedConfig,
     /// The id that tells this machine from an earlier one of the same name. See
-    /// [`VerifiedMachine::life`](crate::VerifiedMachine::life). It is empty outside a cloud.
+    /// [`VerifiedMachine::cloud_machine_id`](crate::VerifiedMachine::cloud_machine_id). It is empty outside a cloud.
     #[serde(default, rename = "life")]
-    pub life: String,
+    pub cloud_machine_id: String,
     /// The registry logins from the secret `dockerconfig`.
     pub registry_logins: Option<Secret>,
 }

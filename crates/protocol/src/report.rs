@@ -56,10 +56,10 @@ pub struct Report {
     /// the state rebuilds the worker's node record from them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub public_keys: BTreeMap<String, String>,
-    /// The [`VerifiedMachine::life`](crate::VerifiedMachine::life) with which the worker joined:
+    /// The [`VerifiedMachine::cloud_machine_id`](crate::VerifiedMachine::cloud_machine_id) with which the worker joined:
     /// the id that tells its machine from an earlier one of the same name.
     #[serde(rename = "life", skip_serializing_if = "String::is_empty")]
-    pub life: String,
+    pub cloud_machine_id: String,
     /// The revision (the hash) of the NodeConfig that this machine booted with.
     pub revision: Option<Revision>,
     pub kubernetes_version: Option<KubernetesVersion>,

@@ -55,7 +55,7 @@ pub enum Error {
     #[error("{0} is missing")]
     Missing(String),
     #[error("{0} is missing from the state of a cluster that was applied, so nothing was changed")]
-    LockMissing(String),
+    LockfileMissing(String),
     #[error(
         "the store ignores conditional writes to {0}, so two commands could change the cluster at once and lose its keys"
     )]
@@ -85,7 +85,7 @@ impl Error {
             Self::NewerWindlass { .. } => {
                 "use the newer Windlass, or add --allow-windlass-downgrade"
             }
-            Self::LockMissing(_) => "`windlass state recover --yes` restores it",
+            Self::LockfileMissing(_) => "`windlass state recover --yes` restores it",
             Self::IgnoresConditions(_) => {
                 "copy the state to a store that honours If-Match and If-None-Match"
             }

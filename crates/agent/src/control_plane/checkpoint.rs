@@ -61,7 +61,7 @@ impl CheckpointSync<'_> {
                 // The keys of a cluster that was unregistered must not come back.
                 let is_ours = self
                     .state
-                    .read(&documents::lock())
+                    .read(&documents::lockfile())
                     .await?
                     .is_some_and(|lock| lock.id == *self.cluster_id);
                 let inventory = self.state.read(&documents::inventory()).await?;
@@ -125,7 +125,10 @@ mod tests {
             Vec::new(),
             (String::new(), 1),
         );
-        state.create_once(&documents::lock(), &lock).await.unwrap();
+        state
+            .create_once(&documents::lockfile(), &lock)
+            .await
+            .unwrap();
         state
             .create_once(&documents::inventory(), &Inventory::default())
             .await

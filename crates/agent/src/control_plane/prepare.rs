@@ -121,7 +121,7 @@ impl Preparation<'_> {
         let state = &self.storage.state;
         let member = self.member;
         ensure!(
-            state.require(&documents::lock()).await?.id == self.agent.boot.cluster_id,
+            state.require(&documents::lockfile()).await?.id == self.agent.boot.cluster_id,
             "the state store now holds a different cluster from the one that this machine was \
              created for"
         );

@@ -122,7 +122,7 @@ impl CertificateIssuer {
         let VerifiedMachine {
             group,
             is_in_group,
-            life,
+            cloud_machine_id,
         } = cloud
             .verify(&claim.name, &claim.message(), evidence)
             .await?
@@ -137,7 +137,8 @@ impl CertificateIssuer {
         let mut record = stored.unwrap_or(NodeRecord::new(&group, Role::Node, JoinState::Closed));
         // The cloud's id tells machines of one name apart. If it differs, the record is of an
         // earlier machine, and this one may join afresh.
-        if matches!(&record.join_state, JoinState::Joined { proof, .. } if proof.expose() != life) {
+        if matches!(&record.join_state, JoinState::Joined { proof, .. } if proof.expose() != cloud_machine_id)
+        {
             record.join_state = JoinState::Closed;
             record.registered = false;
         }
@@ -147,7 +148,7 @@ impl CertificateIssuer {
         );
         let join_state = JoinState::Joined {
             keys: claim.keys.clone(),
-            proof: Secret::new(life.clone()),
+            proof: Secret::new(cloud_machine_id.clone()),
         };
         ensure!(
             [&JoinState::Closed, &join_state].contains(&&record.join_state),
@@ -173,7 +174,10 @@ impl CertificateIssuer {
                 version.as_ref(),
             )
             .await?;
-        Ok(Grant { life, ..grant })
+        Ok(Grant {
+            cloud_machine_id,
+            ..grant
+        })
     }
 
     /// Certifies a node that still has its keys, but whose certificates have expired or are from a
@@ -241,7 +245,7 @@ impl CertificateIssuer {
         Ok(Grant {
             certificates: self.certify(name, keys, address, now).await?,
             config,
-            life: String::new(),
+            cloud_machine_id: String::new(),
             registry_logins,
         })
     }

@@ -75,7 +75,10 @@ impl TestCluster {
             .await
             .unwrap();
         let (_, lock) = cluster_with("{}");
-        state.overwrite(&documents::lock(), &lock).await.unwrap();
+        state
+            .overwrite(&documents::lockfile(), &lock)
+            .await
+            .unwrap();
 
         let keyring = Keyring::generate(Timestamp::now()).unwrap();
         let trust = discovery::Trust {

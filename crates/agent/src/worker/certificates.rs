@@ -22,9 +22,9 @@ use crate::join::Client;
 use crate::paths;
 use crate::services::MachineFacts;
 
-/// The file that holds [`Grant::life`], the id that tells this machine from an earlier one of the
+/// The file that holds [`Grant::cloud_machine_id`], the id that tells this machine from an earlier one of the
 /// same name.
-const LIFE: &str = "life";
+const CLOUD_MACHINE_ID_FILE: &str = "life";
 
 /// What a worker has once it has joined.
 pub(super) struct Membership<'a> {
@@ -63,7 +63,9 @@ pub(super) async fn join<'a>(
     let public_keys = credentials::public_keys(files)?;
     agent.status.edit(|report| {
         report.public_keys = public_keys;
-        report.life = files.read(paths::data(LIFE)).unwrap_or_default();
+        report.cloud_machine_id = files
+            .read(paths::data(CLOUD_MACHINE_ID_FILE))
+            .unwrap_or_default();
     });
     rejoin_if_needed(agent, &client(None), facts, &ca_bundle).await?;
     let has_newest_ca =
@@ -134,7 +136,10 @@ async fn join_once(
         let grant: Grant = until_answered(&agent.status, attempt).await?;
         save_certificates(files, &grant.certificates)?;
         credentials::write_registry_logins(files, grant.registry_logins.as_ref())?;
-        files.write_durably(paths::data(LIFE), grant.life.as_bytes())?;
+        files.write_durably(
+            paths::data(CLOUD_MACHINE_ID_FILE),
+            grant.cloud_machine_id.as_bytes(),
+        )?;
         // The config goes last, because it is what says that the node has joined.
         files.write_document(&config_file, &grant.config)?;
     }

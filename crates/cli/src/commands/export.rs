@@ -60,7 +60,7 @@ pub async fn run(
         if let Some(file) = &file {
             session.kubeconfigs = Kubeconfigs::new(file.clone(), Vec::new());
         }
-        if !all || session.stored_lock().await?.is_some() {
+        if !all || session.stored_lockfile().await?.is_some() {
             export(&environment.terminal, &session, credentials).await?;
         }
     }
@@ -104,7 +104,7 @@ fn plugin_credential(session: &Session, id: &ClusterId) -> PathBuf {
 
 /// Deletes the credential plugin's cached credential, which a rotation of the CA makes invalid.
 pub async fn forget_plugin_credential(session: &Session) -> Result<()> {
-    if let Some(lock) = session.stored_lock().await? {
+    if let Some(lock) = session.stored_lockfile().await? {
         let _ = std::fs::remove_file(plugin_credential(session, &lock.id));
     }
     Ok(())
@@ -129,7 +129,7 @@ pub async fn kubectl_auth(session: &Session, id: &ClusterId) -> Result<()> {
     }
     let admin = kubeconfig::admin(session, PLUGIN_ADMIN).await?;
     let is_same = session
-        .stored_lock()
+        .stored_lockfile()
         .await?
         .is_some_and(|lock| lock.id == *id);
     ensure!(

@@ -46,7 +46,7 @@ pub async fn run(environment: &Environment, get: Get) -> Result<()> {
     let manifest = async |session: &Session| {
         let manifest = manifest::manifest(session).await?;
         anyhow::Ok(if get.full {
-            manifest.with_defaults(session.stored_lock().await?.as_ref())?
+            manifest.with_defaults(session.stored_lockfile().await?.as_ref())?
         } else {
             manifest
         })
@@ -189,7 +189,7 @@ async fn cluster_names(
 const CLUSTER_COLUMNS: [&str; 4] = ["NAME", "CLOUD", "VERSION", "API"];
 
 async fn cluster_row(session: &Session, manifest: &Manifest) -> Result<[String; 4]> {
-    let lock = session.stored_lock().await?;
+    let lock = session.stored_lockfile().await?;
     let cloud = manifest
         .of_kind(Kind::Cluster)
         .find_map(|cluster| cluster.value()["spec"]["cloudProvider"].as_str());

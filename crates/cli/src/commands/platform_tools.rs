@@ -27,7 +27,7 @@ async fn give_up_host(session: &Session, host: &str, yes: bool) -> Result<()> {
     // A cluster that does not exist gets the usual message for that, and not one about hosts.
     manifest::manifest(session).await?;
     let context = session.context();
-    let lock = session.stored_lock().await?;
+    let lock = session.stored_lockfile().await?;
     let lock = windlass_metal::check_can_give_up(&context, lock.as_ref(), host).await?;
     if !yes {
         context

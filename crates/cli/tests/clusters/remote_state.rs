@@ -101,7 +101,7 @@ fn keys_move_to_vault_under_a_passphrase_and_the_cluster_keeps_its_data() {
     assert_eq!(without_keys("update cluster remote").ok(), "No changes.\n");
     without_keys("export kubeconfig remote --admin").fails_with(&["passphrase"]);
 
-    let id = block_on(state(&location).require(&windlass_state::documents::lock()))
+    let id = block_on(state(&location).require(&windlass_state::documents::lockfile()))
         .unwrap()
         .id
         .to_string();

@@ -22,8 +22,8 @@ pub async fn check_account(
     given: Option<&Manifest>,
 ) -> Result<Vec<AccountCheck>> {
     let mut checks = Vec::new();
-    let stored = async { anyhow::Ok((edit(session).await?, session.stored_lock().await?)) };
-    let (manifest, stored_lock) = match (given, stored.await) {
+    let stored = async { anyhow::Ok((edit(session).await?, session.stored_lockfile().await?)) };
+    let (manifest, stored_lockfile) = match (given, stored.await) {
         (None, stored) => {
             let (edit, lock) = stored?;
             ensure!(!edit.is_new(), session.not_found());
@@ -39,16 +39,16 @@ pub async fn check_account(
             (given.clone(), None)
         }
     };
-    let channel = channel_of_new(&manifest, stored_lock.is_none())?;
-    let (mut cluster, _) = manifest.resolve_in(stored_lock.as_ref(), channel.as_ref())?;
+    let channel = channel_of_new(&manifest, stored_lockfile.is_none())?;
+    let (mut cluster, _) = manifest.resolve_in(stored_lockfile.as_ref(), channel.as_ref())?;
     if !cluster.platform.is_managed() {
         // If this fails, the provider's check of the issuer's bucket says why.
         let _ = locate_issuer(session, &mut cluster).await;
         windlass_addons::meet_needs_of_nodes(&mut cluster);
     }
     let backend = session.backend(cluster.platform)?;
-    let endpoint = backend.api_endpoint(&cluster, stored_lock.as_ref())?;
-    let (id, architecture) = match stored_lock {
+    let endpoint = backend.api_endpoint(&cluster, stored_lockfile.as_ref())?;
+    let (id, architecture) = match stored_lockfile {
         Some(lock) => (lock.id, lock.architecture),
         None => (
             ClusterId::from_random(windlass_pki::random()),
@@ -89,7 +89,7 @@ fn unreadable_state(error: &anyhow::Error) -> AccountCheck {
 /// Stops a cluster's first apply if the account can't hold the cluster, so that it is never left
 /// half made.
 pub(super) async fn require_usable_account(session: &Session, preview: &Preview) -> Result<()> {
-    if preview.stored_lock.is_some() {
+    if preview.stored_lockfile.is_some() {
         return Ok(());
     }
     tracing::info!("checking the cloud account");

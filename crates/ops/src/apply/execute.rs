@@ -20,10 +20,10 @@ use crate::checkpoint::require_current_keys;
 use crate::executor::{carry_out, clear_finished_intents};
 use crate::keys::reconcile_keys;
 use crate::keys::sync_keys;
-use crate::keystore::{inventory, keyring, passphrase};
+use crate::keystore::{key_inventory, keyring, passphrase};
 use crate::managed::drain_pool;
 use crate::manifest::edit::{Edit, write_manifest};
-use crate::manifest::stored::keep_lock_copy;
+use crate::manifest::stored::keep_lockfile_copy;
 use crate::nodes::agent_updates::update_agents;
 use crate::nodes::revisions::publish;
 use crate::rollout::{self, DrainOptions, InstanceChange};
@@ -110,7 +110,7 @@ pub(crate) async fn apply_plan(
 /// Decrypts the keyring, and asks for the passphrase if one is needed. A wrong passphrase, or a KMS
 /// that refuses, then stops the command before it has changed anything.
 async fn unlock_keys(session: &Session, preview: &Preview) -> Result<()> {
-    if inventory(session).await?.keyring.is_some() {
+    if key_inventory(session).await?.keyring.is_some() {
         keyring(session).await?;
     }
     if preview.resolved.keys.has_passphrase {
@@ -124,19 +124,19 @@ async fn unlock_keys(session: &Session, preview: &Preview) -> Result<()> {
 async fn store_lock(session: &Session, preview: &Preview, lease: &Lease) -> Result<()> {
     let state = session.state();
     lease.confirm().await?;
-    let stored = state.read_versioned(&documents::lock()).await?;
-    let stored_lock = stored.as_ref().map(|stored| &stored.value);
+    let stored = state.read_versioned(&documents::lockfile()).await?;
+    let stored_lockfile = stored.as_ref().map(|stored| &stored.value);
     ensure!(
-        stored_lock == preview.stored_lock.as_ref(),
+        stored_lockfile == preview.stored_lockfile.as_ref(),
         "another command has applied the cluster since this plan was made"
     );
-    if stored_lock != Some(&preview.lock) {
+    if stored_lockfile != Some(&preview.lock) {
         let version = stored.as_ref().map(|stored| &stored.version);
         state
-            .write(&documents::lock(), &preview.lock, version)
+            .write(&documents::lockfile(), &preview.lock, version)
             .await?;
     }
-    keep_lock_copy(session, &preview.lock).await
+    keep_lockfile_copy(session, &preview.lock).await
 }
 
 /// Records which manifest was applied, as opposed to only stored.

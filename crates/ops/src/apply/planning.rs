@@ -13,10 +13,10 @@ use super::preflight;
 use super::preview::{NodeChanges, Preview};
 use super::snapshot::{Collector, Target};
 use crate::checkpoint::{require_current_state, require_whole_state};
-use crate::keystore::inventory;
+use crate::keystore::key_inventory;
 use crate::manifest::channels::channel_of_new;
 use crate::manifest::edit::Edit;
-use crate::manifest::lockfile::next_lock;
+use crate::manifest::lockfile::next_lockfile;
 use crate::nodes::configs::{Configs, missing_config};
 use crate::nodes::node_set::NodeSet;
 use crate::rollout::{self, RollOptions, VolumeCheck};
@@ -34,11 +34,11 @@ pub(crate) async fn preview(session: &Session, edit: &Edit) -> Result<Preview> {
 pub(super) async fn preview_for(
     session: &Session,
     edit: &Edit,
-    reviewed_lock: Option<&Lockfile>,
+    reviewed_lockfile: Option<&Lockfile>,
     target: Target,
 ) -> Result<Preview> {
     // The future is boxed because it is too large for the stack of a debug build.
-    let plan = || Box::pin(make_plan(session, edit, reviewed_lock, target));
+    let plan = || Box::pin(make_plan(session, edit, reviewed_lockfile, target));
     let check_state =
         async || tokio::try_join!(require_current_state(session), require_whole_state(session));
     let first_try = async {
@@ -64,8 +64,8 @@ async fn prefetch(session: &Session) {
     let etcd_key = documents::etcd(ETCD_CLUSTERS[0]);
     let trust_key = discovery::trust();
     let _ = tokio::join!(
-        session.stored_lock(),
-        inventory(session),
+        session.stored_lockfile(),
+        key_inventory(session),
         documents::read_active_revisions(&state),
         state.read(&etcd_key),
         discovery.read(&trust_key)
@@ -75,17 +75,17 @@ async fn prefetch(session: &Session) {
 async fn make_plan(
     session: &Session,
     edit: &Edit,
-    reviewed_lock: Option<&Lockfile>,
+    reviewed_lockfile: Option<&Lockfile>,
     target: Target,
 ) -> Result<Preview> {
     tracing::info!("resolving the manifest");
-    let stored_lock = session.stored_lock().await?;
-    let mut cluster = resolve(session, edit, stored_lock.as_ref()).await?;
+    let stored_lockfile = session.stored_lockfile().await?;
+    let mut cluster = resolve(session, edit, stored_lockfile.as_ref()).await?;
     let backend = session.backend(cluster.platform)?;
-    let lock = next_lock(
+    let lock = next_lockfile(
         session,
         &cluster,
-        stored_lock.as_ref().or(reviewed_lock),
+        stored_lockfile.as_ref().or(reviewed_lockfile),
         &backend,
     )
     .await?;
@@ -102,7 +102,7 @@ async fn make_plan(
         session,
         backend: &backend,
         cluster: &cluster,
-        stored_lock: stored_lock.as_ref(),
+        stored_lockfile: stored_lockfile.as_ref(),
         lock: &lock,
         agent: &agent,
         target,
@@ -144,7 +144,7 @@ async fn make_plan(
         manifest: edit.manifest.values(),
         stored_manifest: Revision::of(&edit.stored()),
         resolved: cluster,
-        stored_lock,
+        stored_lockfile,
         lock,
         agent,
         nodes: nodes.map(|(planned, node_set)| node_changes(session, planned, node_set)),
@@ -156,10 +156,10 @@ async fn make_plan(
 async fn resolve(
     session: &Session,
     edit: &Edit,
-    stored_lock: Option<&Lockfile>,
+    stored_lockfile: Option<&Lockfile>,
 ) -> Result<Cluster> {
-    let channel = channel_of_new(&edit.manifest, stored_lock.is_none())?;
-    let mut lock = stored_lock.cloned();
+    let channel = channel_of_new(&edit.manifest, stored_lockfile.is_none())?;
+    let mut lock = stored_lockfile.cloned();
     if let Some(lock) = &mut lock
         && edit.portable.is_some()
     {
@@ -185,7 +185,7 @@ async fn resolve(
     }
     locate_issuer(session, &mut cluster).await?;
     windlass_addons::meet_needs_of_nodes(&mut cluster);
-    let secrets = inventory(session).await?.current_secrets();
+    let secrets = key_inventory(session).await?.current_secrets();
     ensure!(
         !cluster.has_encryption_config || secrets.contains_key(&SecretName::EncryptionConfig),
         hinted(

@@ -59,7 +59,7 @@ pub struct Preview {
     pub(crate) resolved: Cluster,
     /// The lockfile that the store had when the plan was made. It is `None` before the first apply.
     #[serde(skip)]
-    pub(super) stored_lock: Option<Lockfile>,
+    pub(super) stored_lockfile: Option<Lockfile>,
     /// The lockfile that the apply stores.
     #[serde(skip)]
     pub(crate) lock: Lockfile,
@@ -160,7 +160,7 @@ impl Preview {
                 self.is_narrowed = true;
                 // A pending upgrade is left out too, so it must not reach the lockfile.
                 self.findings.clear();
-                if let Some(stored) = &self.stored_lock {
+                if let Some(stored) = &self.stored_lockfile {
                     self.lock.clone_from(stored);
                 }
             }

@@ -74,7 +74,7 @@ async fn remove(
         .of_kind(Kind::InstanceGroup)
         .map(|group| group.name())
         .collect();
-    if groups.is_empty() || session.stored_lock().await?.is_none() {
+    if groups.is_empty() || session.stored_lockfile().await?.is_none() {
         show(Removal::Manifest(&edit.changes()))?;
         return match lease {
             Some(lease) => store(session, &edit, lease).await,

@@ -204,7 +204,9 @@ fn may_roll(source: Source<'_>) -> bool {
 /// because nobody has reviewed a repair with it. A new cluster has no etcd yet, and the cloud runs
 /// a managed cluster's etcd.
 fn repairs_etcd(source: Source<'_>, preview: &Preview) -> bool {
-    !matches!(source, Source::Saved(_)) && preview.stored_lock.is_some() && preview.nodes.is_some()
+    !matches!(source, Source::Saved(_))
+        && preview.stored_lockfile.is_some()
+        && preview.nodes.is_some()
 }
 
 async fn add_etcd_repairs(session: &Session, preview: &mut Preview) -> Result<()> {

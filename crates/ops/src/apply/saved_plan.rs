@@ -31,7 +31,7 @@ pub struct SavedPlan {
     stored_manifest: Revision,
     /// The hash of the lockfile that was stored when the plan was made.
     #[serde(rename = "storedLock")]
-    stored_lock: Revision,
+    stored_lockfile: Revision,
     /// The documents of the manifest to apply.
     manifest: Vec<Value>,
     /// The lockfile that the apply will store.
@@ -52,7 +52,7 @@ impl SavedPlan {
             cluster: session.name.clone(),
             store: session.store.to_string(),
             stored_manifest: preview.stored_manifest.clone(),
-            stored_lock: Revision::of(&preview.stored_lock),
+            stored_lockfile: Revision::of(&preview.stored_lockfile),
             manifest: preview.manifest.clone(),
             // The plan may be applied on another host than the one that it was made on.
             lock: Lockfile {
@@ -81,7 +81,7 @@ impl SavedPlan {
                 None => format!("there is no cluster {} in {}", session.name, session.store),
             }));
         }
-        if Revision::of(&session.stored_lock().await?) != self.stored_lock {
+        if Revision::of(&session.stored_lockfile().await?) != self.stored_lockfile {
             return Err(stale(
                 "the cluster has been applied since the plan was saved",
             ));

@@ -24,7 +24,7 @@ use windlass_state::documents::{self, ETCD_CLUSTERS, NodeRecord, discovery};
 use super::image_checks::check_images;
 use crate::keys::observe_keys;
 use crate::keys::synced_keys;
-use crate::keystore::inventory;
+use crate::keystore::key_inventory;
 use crate::nodes::node_set::NodeSet;
 use crate::session::Session;
 
@@ -47,7 +47,7 @@ pub(super) struct Collector<'a> {
     pub cluster: &'a Cluster,
     /// The lockfile (the cluster's id and exact versions) that the state store has now. It is
     /// `None` before the first apply.
-    pub stored_lock: Option<&'a Lockfile>,
+    pub stored_lockfile: Option<&'a Lockfile>,
     /// The lockfile that this apply will store in its place.
     pub lock: &'a Lockfile,
     /// The SHA-256 of the binary that new machines run as their agent. It is empty for a managed
@@ -60,7 +60,9 @@ impl Collector<'_> {
     /// Collects the snapshot of a cluster whose cloud runs the control plane (EKS, GKE or AKS).
     pub async fn managed(&self) -> Result<ManagedSnapshot> {
         let provider_inventory = self.inventory().await?;
-        let locked_version = self.stored_lock.map(|lock| lock.kubernetes_version.clone());
+        let locked_version = self
+            .stored_lockfile
+            .map(|lock| lock.kubernetes_version.clone());
         let is_upgrade = locked_version
             .as_ref()
             .is_some_and(|locked| *locked != self.cluster.kubernetes_version);
@@ -94,7 +96,7 @@ impl Collector<'_> {
         // write, such as etcd's record, is then only in that copy.
         let machines_state = storage.copy.as_ref().unwrap_or(&state);
         // This is the key inventory.
-        let inventory = inventory(self.session).await?;
+        let inventory = key_inventory(self.session).await?;
         // The active revisions name the node configs and the addons that are in effect.
         let active_revisions = documents::read_active_revisions(&state).await?;
 
@@ -125,7 +127,7 @@ impl Collector<'_> {
         let node_set = NodeSet::new(
             node_records,
             observation.machines,
-            self.stored_lock,
+            self.stored_lockfile,
             self.backend,
         );
 
@@ -220,7 +222,7 @@ impl Collector<'_> {
             return Ok(Vec::new());
         };
         if self.target == Target::Terraform
-            || self.stored_lock.is_none()
+            || self.stored_lockfile.is_none()
             || self.cluster.bastion_groups().is_empty()
         {
             return Ok(Vec::new());

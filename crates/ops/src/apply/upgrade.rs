@@ -83,7 +83,7 @@ async fn plan_and_show(
             path: "spec.kubernetesVersion portable".into(),
             from: json!(
                 planned
-                    .stored_lock
+                    .stored_lockfile
                     .as_ref()
                     .map(|lock| &lock.kubernetes_version)
             ),

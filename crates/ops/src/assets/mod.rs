@@ -67,7 +67,7 @@ pub async fn assets(
     from: Option<String>,
     files_to: Option<String>,
 ) -> Result<Vec<ListedAsset>> {
-    let lock = session.stored_lock().await?;
+    let lock = session.stored_lockfile().await?;
     let (mut cluster, _) = manifest(session).await?.resolve(lock.as_ref())?;
     let repository = cluster.assets.file_repository.clone();
     ensure!(

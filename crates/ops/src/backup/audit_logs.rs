@@ -32,7 +32,7 @@ pub async fn read_audit_logs(
 ) -> Result<()> {
     let backup_stores = super::stores::backup_stores(session).await?;
     backup_stores.warn_about_unreadable(session);
-    let current_id = session.stored_lock().await?.map(|lock| lock.id);
+    let current_id = session.stored_lockfile().await?.map(|lock| lock.id);
     let mut folders = BTreeMap::new();
     for store in backup_stores.all() {
         let clusters = match &current_id {
@@ -141,7 +141,7 @@ pub(crate) async fn rescue_audit_log(
 
 /// Copies the log segments to the backup store, for control planes that can't reach it themselves.
 pub(crate) async fn store_audit_logs(session: &Session) -> Result<()> {
-    let Some(lock) = session.stored_lock().await? else {
+    let Some(lock) = session.stored_lockfile().await? else {
         return Ok(());
     };
     let backup_store = audit::folder(&backups_in(session, lock.backup_store.as_ref())?, &lock.id);

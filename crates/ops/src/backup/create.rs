@@ -22,7 +22,7 @@ const BEFORE_RESTORE_STALL_LIMIT: Duration = Duration::from_secs(120);
 
 /// Takes a backup on a healthy etcd member, or else on a lagging one. Returns the backup's ID.
 pub async fn take_backup(session: &Session, reason: Reason, lease: &Lease) -> Result<String> {
-    let lock = crate::manifest::stored::lock(session).await?;
+    let lock = crate::manifest::stored::self_hosted_lockfile(session).await?;
     let mut agent_client = AgentClient::new(session, &lock, lease)?;
     if reason == Reason::BeforeRestore {
         agent_client = agent_client.with_stall_timeout(BEFORE_RESTORE_STALL_LIMIT);
@@ -61,7 +61,7 @@ pub(crate) async fn backup_on(
 /// Stores the backups that are still only on the control planes, or takes one if the cluster has
 /// none. Returns the IDs of the newly stored backups.
 pub async fn fetch_backups(session: &Session, lease: &Lease) -> Result<Vec<String>> {
-    let lock = crate::manifest::stored::lock(session).await?;
+    let lock = crate::manifest::stored::self_hosted_lockfile(session).await?;
     let before = backups(session).await?;
     ensure!(
         backups_in(session, lock.backup_store.as_ref())?.takes_files(),

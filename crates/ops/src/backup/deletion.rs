@@ -24,7 +24,7 @@ pub(crate) async fn retire_recovery_bundle(
     session: &Session,
     deletes_backups: bool,
 ) -> Result<bool> {
-    let Some(lock) = session.stored_lock().await? else {
+    let Some(lock) = session.stored_lockfile().await? else {
         return Ok(false);
     };
     let backup_stores = super::stores::backup_stores(session).await?;
@@ -62,7 +62,7 @@ pub(crate) async fn retire_recovery_bundle(
 /// Returns the other clusters with this name that share a backup store and are not known to be
 /// deleted.
 pub(crate) async fn other_clusters_with_name(session: &Session) -> Result<HashSet<ClusterId>> {
-    let current_id = session.stored_lock().await?.map(|lock| lock.id);
+    let current_id = session.stored_lockfile().await?.map(|lock| lock.id);
     let mut is_deleted = HashMap::<ClusterId, bool>::new();
     for store in super::stores::backup_stores(session).await?.stores {
         for cluster in backups::clusters_with_bundle(&store)
@@ -88,7 +88,7 @@ pub(crate) async fn other_clusters_with_name(session: &Session) -> Result<HashSe
 /// state store is the very last.
 pub(crate) async fn erase_backups(session: &Session) -> Result<()> {
     let other_clusters = other_clusters_with_name(session).await?;
-    let current_id = session.stored_lock().await?.map(|lock| lock.id);
+    let current_id = session.stored_lockfile().await?.map(|lock| lock.id);
     for store in super::stores::backup_stores(session)
         .await?
         .stores

@@ -6,7 +6,7 @@ use windlass_spec::Lockfile;
 use windlass_state::documents::backups;
 use windlass_state::documents::backups::Backup;
 
-use crate::keystore::inventory;
+use crate::keystore::key_inventory;
 use crate::nodes::revisions::active_revisions;
 use crate::session::Session;
 
@@ -62,7 +62,7 @@ pub(crate) async fn last_backup(
     };
     // A cluster without backups is judged by its own age, which is the age of its CA certificate.
     // The inventory, which lists the cluster's keys, has that certificate.
-    let ca_bundle = inventory(session).await?.ca_bundle.unwrap_or_default();
+    let ca_bundle = key_inventory(session).await?.ca_bundle.unwrap_or_default();
     let ca = windlass_pki::CertificateInfo::from_pem(&ca_bundle)?.validity;
     let created = ca.not_after - ca.lifetime();
     let is_old = |backup: &Option<Backup>| {

@@ -27,9 +27,9 @@ pub(crate) async fn save_recovery_bundle(session: &Session) -> Result<()> {
     let inventory = Inventory {
         retired: Vec::new(),
         pending: Vec::new(),
-        ..crate::keystore::inventory(session).await?
+        ..crate::keystore::key_inventory(session).await?
     };
-    let (Some(lock), Some(_)) = (session.stored_lock().await?, &inventory.keyring) else {
+    let (Some(lock), Some(_)) = (session.stored_lockfile().await?, &inventory.keyring) else {
         return Ok(());
     };
     // The cluster is being deleted, and the deletion wrote the bundle before it began to remove the
@@ -156,7 +156,7 @@ pub(crate) async fn open_from_bundle(
         .context("can't open the backup's keys")?;
     // A cluster that is recreated from this backup goes on using the same passphrase.
     if let Some(passphrase) = passphrase
-        && crate::keystore::inventory(session)
+        && crate::keystore::key_inventory(session)
             .await
             .is_ok_and(|inventory| inventory.keyring.is_none())
     {
@@ -195,7 +195,10 @@ pub(crate) async fn keys_for(session: &Session, backup: &Backup) -> Result<Vec<E
             .map(|key| keyring.find_encryption_key(key))
             .collect::<Option<Vec<_>>>()
     };
-    if crate::keystore::inventory(session).await?.keyring.is_some()
+    if crate::keystore::key_inventory(session)
+        .await?
+        .keyring
+        .is_some()
         && let Some(keys) = from(crate::keystore::keyring(session).await?)
     {
         return Ok(keys);
@@ -211,7 +214,7 @@ pub(crate) async fn encryption_config_for(
     backup: &Backup,
     version: &Revision,
 ) -> Result<Secret> {
-    if let Some(item) = crate::keystore::inventory(session)
+    if let Some(item) = crate::keystore::key_inventory(session)
         .await?
         .items()
         .find(|item| item.version == *version)
@@ -238,7 +241,7 @@ pub(crate) async fn require_bundle_replaceable(
     session: &Session,
     bundle: &RecoveryBundle,
 ) -> Result<()> {
-    let inventory = crate::keystore::inventory(session).await?;
+    let inventory = crate::keystore::key_inventory(session).await?;
     require_not_behind(
         session,
         bundle.inventory.stamp.as_ref(),

@@ -88,7 +88,7 @@ impl BackupStores {
 }
 
 pub(crate) async fn backup_stores(session: &Session) -> Result<BackupStores> {
-    let lock = session.stored_lock().await?;
+    let lock = session.stored_lockfile().await?;
     let default = backups_in(session, None)?;
     let mut unreadable = Vec::new();
     let mut locations = BTreeSet::from_iter(
@@ -165,7 +165,7 @@ pub async fn find_backup(session: &Session, id: &str) -> Result<ListedBackup> {
     let is_wanted = |listed: &ListedBackup| {
         listed.backup.id == id || (id == "latest" && listed.backup.reason != Reason::BeforeRestore)
     };
-    let current_id = session.stored_lock().await?.map(|lock| lock.id);
+    let current_id = session.stored_lockfile().await?.map(|lock| lock.id);
     let found = backups(session)
         .await?
         .into_iter()

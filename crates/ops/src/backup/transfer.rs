@@ -48,7 +48,7 @@ impl std::error::Error for ChecksumMismatch {}
 pub(crate) async fn store_backups(session: &Session) -> Result<()> {
     save_recovery_bundle(session).await?;
     store_audit_logs(session).await?;
-    let Some(lock) = session.stored_lock().await? else {
+    let Some(lock) = session.stored_lockfile().await? else {
         return Ok(());
     };
     let backup_store = backups_in(session, lock.backup_store.as_ref())?;
@@ -101,7 +101,7 @@ pub(crate) async fn store_backups(session: &Session) -> Result<()> {
 /// which can't hold files.
 pub(crate) async fn stranded_backups(session: &Session) -> Result<usize> {
     let location = session
-        .stored_lock()
+        .stored_lockfile()
         .await?
         .and_then(|lock| lock.backup_store);
     if backups_in(session, location.as_ref())?.takes_files() {

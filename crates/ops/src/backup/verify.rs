@@ -30,7 +30,7 @@ pub async fn verify_backup(session: &Session, listed: &ListedBackup) -> Result<V
     let keys = keys_for(session, backup).await?;
     let lock = match bundle_of(session, backup).await? {
         Some(bundle) => bundle.lock,
-        None => crate::manifest::stored::lock(session).await?,
+        None => crate::manifest::stored::self_hosted_lockfile(session).await?,
     };
     let etcd = lock
         .assets

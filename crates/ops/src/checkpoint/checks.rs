@@ -27,7 +27,7 @@ use crate::session::Session;
 /// needs no key.
 pub(crate) async fn require_current_state(session: &Session) -> Result<()> {
     let Some(lock) = session
-        .stored_lock()
+        .stored_lockfile()
         .await?
         .filter(|lock| !lock.platform.is_managed())
     else {
@@ -42,7 +42,7 @@ pub(crate) async fn require_current_state(session: &Session) -> Result<()> {
         returned_checkpoint(session, &lock),
         bundles_of(session, &lock)
     )?;
-    let inventory = crate::keystore::inventory(session).await?;
+    let inventory = crate::keystore::key_inventory(session).await?;
     if inventory.is_being_erased {
         return Ok(());
     }
@@ -99,10 +99,10 @@ pub(crate) async fn has_unknown_manifest(
 /// Fails if the state has lost a document. A plan or a deletion would take the document's absence
 /// to mean that nothing was created yet.
 pub(crate) async fn require_whole_state(session: &Session) -> Result<()> {
-    let Some(lock) = session.stored_lock().await? else {
+    let Some(lock) = session.stored_lockfile().await? else {
         return Ok(());
     };
-    let inventory = crate::keystore::inventory(session).await?;
+    let inventory = crate::keystore::key_inventory(session).await?;
     if let Some(path) = lost_documents(session, &lock, Some(&inventory))
         .await?
         .first()
@@ -154,7 +154,10 @@ pub(crate) async fn lost_documents(
 /// Fails if any copy of the keyring has a key that the state lacks. Comparing serials misses that
 /// when only the keys were rolled back, or when no checkpoint was ever saved.
 pub(crate) async fn require_current_keys(session: &Session) -> Result<()> {
-    if crate::keystore::inventory(session).await?.is_being_erased {
+    if crate::keystore::key_inventory(session)
+        .await?
+        .is_being_erased
+    {
         let name = &session.name;
         bail!(hinted(
             format!(
@@ -164,13 +167,17 @@ pub(crate) async fn require_current_keys(session: &Session) -> Result<()> {
         ));
     }
     let Some(lock) = session
-        .stored_lock()
+        .stored_lockfile()
         .await?
         .filter(|lock| !lock.platform.is_managed())
     else {
         return Ok(());
     };
-    if crate::keystore::inventory(session).await?.keyring.is_none() {
+    if crate::keystore::key_inventory(session)
+        .await?
+        .keyring
+        .is_none()
+    {
         return Ok(());
     }
     for bundle in bundles_of(session, &lock).await? {

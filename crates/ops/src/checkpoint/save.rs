@@ -29,7 +29,7 @@ const KEPT_APPLIES: usize = 8;
 /// machines have no keys, as before the first apply or after a deletion.
 pub(crate) async fn finish_with_checkpoint(session: &Session) -> Result<()> {
     let Some(lock) = session
-        .stored_lock()
+        .stored_lockfile()
         .await?
         .filter(|lock| !lock.platform.is_managed())
     else {
@@ -52,7 +52,7 @@ pub(crate) async fn save_checkpoint(
     storage: &NodeStorage,
     lock: &Lockfile,
 ) -> Result<bool> {
-    let stored = crate::keystore::inventory(session).await?;
+    let stored = crate::keystore::key_inventory(session).await?;
     let synced = storage.keys.read(&checkpoint::stamp()).await?;
     require_not_behind(session, synced.as_ref(), &stored, "the control planes")?;
     // The last checkpoint may be the only copy of a lost document.

@@ -14,7 +14,7 @@ use super::volumes::record_remaining_volumes;
 use crate::backup::{backups, store_backups, stranded_backups};
 use crate::backup::{erase_backups, retire_recovery_bundle};
 use crate::executor::carry_out;
-use crate::keystore::{change_inventory, inventory, remove_item};
+use crate::keystore::{change_inventory, key_inventory, remove_item};
 use crate::session::Session;
 
 /// Deletes what the preview lists, and returns how many backups stay.
@@ -28,7 +28,7 @@ pub(super) async fn delete(
     if !extent.backups {
         rescue_backups(session, extent).await?;
     }
-    let lock = session.stored_lock().await?;
+    let lock = session.stored_lockfile().await?;
     // Saving the backups may have taken minutes, in which a DNS record can pass to another cluster.
     // So the steps get a new backend, which has cached nothing and must prove again that each
     // resource is this cluster's. It still runs only the steps of this plan.
@@ -157,7 +157,7 @@ impl StepRunner<'_> {
             record_remaining_volumes(session, self.applied.map(|(lock, _)| lock)).await?;
         }
         // The key inventory says where each key and secret is stored.
-        let inventory = inventory(session).await?;
+        let inventory = key_inventory(session).await?;
         let backups_need_keys = retire_recovery_bundle(session, self.extent.backups).await?;
         // A cluster that keeps running also keeps its kubeconfig entries, which are the last way
         // into it.

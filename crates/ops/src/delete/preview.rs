@@ -41,7 +41,7 @@ pub struct DeletionPreview {
 /// the checks can still be deleted.
 pub async fn preview(session: &Session, extent: Extent) -> Result<DeletionPreview> {
     tracing::info!("collecting what the deletion would remove");
-    let lock = session.stored_lock().await?;
+    let lock = session.stored_lockfile().await?;
     if !extent.unregister {
         require_whole_state(session).await?;
     }

@@ -39,7 +39,7 @@ pub(super) async fn find_volumes(
     session: &Session,
     current: Option<&Lockfile>,
 ) -> Result<Vec<ClusterVolume>> {
-    let mut locks = volumes::locks(&session.store.volumes_of(&session.name)).await?;
+    let mut locks = volumes::lockfiles(&session.store.volumes_of(&session.name)).await?;
     locks.retain(|lock| current.is_none_or(|current| current.id != lock.id));
     locks.extend(current.cloned());
     let mut found = Vec::new();
@@ -98,14 +98,16 @@ pub(super) async fn record_remaining_volumes(
     if let Some(lock) = deleted
         && has_volumes(lock)
     {
-        records.create_once(&volumes::lock(&lock.id), lock).await?;
+        records
+            .create_once(&volumes::lockfile(&lock.id), lock)
+            .await?;
     }
-    for lock in volumes::locks(&records).await? {
+    for lock in volumes::lockfiles(&records).await? {
         // While a cluster is being deleted, an earlier one's disks may only seem gone because they
         // can't be listed.
         let was_listed = deleted.is_none_or(|deleted| deleted.id == lock.id);
         if was_listed && !has_volumes(&lock) {
-            records.remove(&volumes::lock(&lock.id)).await?;
+            records.remove(&volumes::lockfile(&lock.id)).await?;
         }
     }
     records.tidy();

@@ -10,7 +10,7 @@ use crate::session::Session;
 
 /// Lists the certificates of the CAs, and those of each running node.
 pub async fn certificates(session: &Session) -> Result<Vec<ListedCertificate>> {
-    let lock = stored::lock(session).await?;
+    let lock = stored::self_hosted_lockfile(session).await?;
     let machines = session.self_hosted(&lock)?.machines.list(&lock).await?;
     let bundles = keyring(session).await?.bundles();
     for machine in machines.iter().filter(|machine| machine.report.is_none()) {

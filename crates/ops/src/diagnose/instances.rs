@@ -40,7 +40,7 @@ impl ListedInstance {
 }
 
 pub async fn instances(session: &Session) -> Result<Vec<ListedInstance>> {
-    let Some(lock) = session.stored_lock().await? else {
+    let Some(lock) = session.stored_lockfile().await? else {
         // A cluster that is not applied has no instances, but one that does not exist is an error.
         manifest(session).await?;
         return Ok(Vec::new());

@@ -54,7 +54,7 @@ impl fmt::Display for SmokeWait {
 /// Runs the test and returns its failures. It runs in a namespace of its own, which is deleted at
 /// the end.
 pub async fn smoke_test(session: &Session) -> Result<Vec<Failure>> {
-    let lock = stored::lock(session).await?;
+    let lock = stored::self_hosted_lockfile(session).await?;
     let (cluster, _) = manifest(session).await?.resolve(Some(&lock))?;
     let client = api(session, &lock).await?;
     let namespaces = Api::<Namespace>::all(client.clone());

@@ -33,7 +33,9 @@ impl Drain<'_> {
         let drain = NodeDrain::new(self.client, self.node, rules, eviction_lock);
         // The record is written first, so that a killed command leaves no cordon that looks like
         // the operator's.
-        let outcome = drain.run(async || self.mark(true).await, waiting).await;
+        let outcome = drain
+            .run(async || self.record_cordon(true).await, waiting)
+            .await;
         outcome.map_err(|error| {
             let node = self.node;
             let summary = if error.is::<PodsRefused>() {
@@ -61,13 +63,13 @@ impl Drain<'_> {
             let on_wait = |error: &windlass_k8s::Error| waiting(&error.to_string());
             let uncordon = async || set_unschedulable(self.client, self.node, false).await;
             retry_until(timeout, on_wait, uncordon).await?;
-            self.mark(false).await?;
+            self.record_cordon(false).await?;
         }
         Ok(())
     }
 
     /// Stores in the node's record whether Windlass has cordoned the node.
-    pub async fn mark(&self, cordoned: bool) -> Result<()> {
+    pub async fn record_cordon(&self, cordoned: bool) -> Result<()> {
         records::change(self.state, self.node, |record| record.cordoned = cordoned).await
     }
 }

@@ -40,7 +40,7 @@ pub struct DefragmentedMember {
 }
 
 pub async fn preview_defragment(session: &Session) -> Result<DefragmentPreview> {
-    let lock = stored::lock(session).await?;
+    let lock = stored::self_hosted_lockfile(session).await?;
     plan_defragment(&session.name, &list_machines(session, &lock).await?)
 }
 
@@ -51,7 +51,7 @@ pub async fn defragment(
     preview: &DefragmentPreview,
     lease: &Lease,
 ) -> Result<()> {
-    let lock = stored::lock(session).await?;
+    let lock = stored::self_hosted_lockfile(session).await?;
     let agent_client = AgentClient::new(session, &lock, lease)?;
     let mut over_quota = Vec::new();
     for members in preview

@@ -23,7 +23,9 @@ pub(crate) async fn replace_keyring(
 ) -> Result<()> {
     // The keys that are dropped on purpose are recorded, so that an older copy which still has them
     // is not taken for a newer one.
-    let mut dropped = crate::keystore::inventory(session).await?.dropped_keys();
+    let mut dropped = crate::keystore::key_inventory(session)
+        .await?
+        .dropped_keys();
     dropped.record(&crate::keystore::keyring(session).await?, keyring);
     switch_keyring(session, keyring, lease, |inventory| {
         inventory.set_dropped_keys(dropped.clone());
@@ -35,13 +37,13 @@ pub(crate) async fn replace_keyring(
 
 /// Deletes the retired copies, and the pending ones that an interrupted command left behind.
 pub(crate) async fn remove_retired(session: &Session) -> Result<()> {
-    let mut inventory = crate::keystore::inventory(session).await?;
+    let mut inventory = crate::keystore::key_inventory(session).await?;
     if !inventory.pending.is_empty() {
         change_inventory(session, |inventory| {
             inventory.retired.append(&mut inventory.pending)
         })
         .await?;
-        inventory = crate::keystore::inventory(session).await?;
+        inventory = crate::keystore::key_inventory(session).await?;
     }
     let retired = inventory.retired;
     // The recovery bundle must name the new copies before the old ones are deleted.

@@ -17,7 +17,7 @@ use crate::session::Session;
 pub async fn secret_names(session: &Session) -> Result<Vec<SecretName>> {
     // This fails if the cluster does not exist.
     manifest(session).await?;
-    Ok(crate::keystore::inventory(session)
+    Ok(crate::keystore::key_inventory(session)
         .await?
         .secrets
         .into_keys()
@@ -26,7 +26,7 @@ pub async fn secret_names(session: &Session) -> Result<Vec<SecretName>> {
 
 /// Returns the newest version of a secret.
 pub async fn secret(session: &Session, name: SecretName) -> Result<Secret> {
-    let inventory = crate::keystore::inventory(session).await?;
+    let inventory = crate::keystore::key_inventory(session).await?;
     let newest = inventory
         .secrets
         .get(&name)
@@ -48,7 +48,7 @@ pub async fn put_secret(
 ) -> Result<()> {
     let settings = manifest(session).await?.key_settings()?;
     parse_secret(name, &text)?;
-    if crate::keystore::inventory(session)
+    if crate::keystore::key_inventory(session)
         .await?
         .secrets
         .contains_key(&name)
@@ -94,7 +94,7 @@ pub async fn check_secret_removal(session: &Session, name: SecretName) -> Result
         no_secret(session, name)
     );
     let is_in_use = session
-        .stored_lock()
+        .stored_lockfile()
         .await?
         .is_some_and(|lock| lock.has_encryption_config);
     if name == SecretName::EncryptionConfig && is_in_use {

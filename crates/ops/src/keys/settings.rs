@@ -82,7 +82,7 @@ pub(crate) async fn reconcile_keys(
     lock: &Lockfile,
 ) -> Result<()> {
     let state = session.state();
-    let inventory = crate::keystore::inventory(session).await?;
+    let inventory = crate::keystore::key_inventory(session).await?;
     if inventory.keyring.is_none() {
         create_keys(session, settings).await?;
     }
@@ -101,7 +101,7 @@ pub(crate) async fn reconcile_keys(
             move_item(session, old, store, settings.into()).await?;
         }
     }
-    let bundle = crate::keystore::inventory(session)
+    let bundle = crate::keystore::key_inventory(session)
         .await?
         .ca_bundle
         .context("the cluster's inventory.json has no CA certificate")?;

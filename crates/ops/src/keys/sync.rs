@@ -24,7 +24,7 @@ use crate::session::Session;
 
 /// Describes what a key sync would copy to the control planes now.
 pub(crate) async fn synced_keys(session: &Session, storage: &NodeStorage) -> Result<SyncedKeys> {
-    let inventory = crate::keystore::inventory(session).await?;
+    let inventory = crate::keystore::key_inventory(session).await?;
     let etcd_record = session
         .state()
         .read(&documents::etcd(ETCD_CLUSTERS[0]))
@@ -72,7 +72,7 @@ pub(crate) async fn sync_keys(
             (found.as_ref() != Some(&trust)).then(|| trust.clone())
         })
         .await?;
-    let inventory = crate::keystore::inventory(session).await?;
+    let inventory = crate::keystore::key_inventory(session).await?;
     let kms_key = inventory
         .keyring
         .as_ref()
@@ -162,7 +162,7 @@ async fn copy_state(state: &Prefix, copy: &Prefix) -> Result<()> {
         }
     }
     copy_document(&state.discovery(), &copy.discovery(), &discovery::trust()).await?;
-    copy_document(state, copy, &documents::lock()).await?;
+    copy_document(state, copy, &documents::lockfile()).await?;
     let active_revisions = documents::require_active_revisions(state).await?;
     for key in active_revisions.revisions().map(documents::node_config) {
         if copy.read(&key).await?.is_none() {

@@ -12,7 +12,7 @@ use windlass_state::documents::{Inventory, Item};
 use crate::session::Session;
 
 /// Reads the inventory, or returns an empty one if none is stored yet.
-pub(crate) async fn inventory(session: &Session) -> Result<Inventory> {
+pub(crate) async fn key_inventory(session: &Session) -> Result<Inventory> {
     Ok(session
         .state()
         .read(&documents::inventory())

@@ -11,7 +11,7 @@ pub(crate) use self::documents::{
     store_private_verified,
 };
 pub(crate) use self::encryption_config::{parse_secret, reads_all_of, reads_plain};
-pub(crate) use self::inventory::{change_inventory, inventory};
+pub(crate) use self::inventory::{change_inventory, key_inventory};
 pub(crate) use self::keyring::{keyring, switch_keyring, text_of};
 pub(crate) use self::older_state::{
     lacking_keys, older_state, require_all_keys_of, require_not_behind, unless_lost,

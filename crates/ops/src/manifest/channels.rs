@@ -117,7 +117,7 @@ pub(crate) async fn raise_version(
     edit: &mut Edit,
     target: Option<&Target>,
 ) -> Result<()> {
-    let lock = session.stored_lock().await?;
+    let lock = session.stored_lockfile().await?;
     let channel = read_channel(&edit.manifest.channel(), edit.manifest.platform())?;
     let (cluster, _) = edit.manifest.resolve_in(lock.as_ref(), Some(&channel))?;
     let version = match target {
@@ -200,5 +200,8 @@ pub(crate) async fn move_portable(session: &Session, edit: &Edit, lease: &Lease)
             ..lock?
         })
     };
-    Ok(session.state().update(&documents::lock(), moved).await?)
+    Ok(session
+        .state()
+        .update(&documents::lockfile(), moved)
+        .await?)
 }

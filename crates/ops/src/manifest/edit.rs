@@ -235,7 +235,9 @@ pub fn overlay(
 
 /// Checks the manifest, and shows its warnings.
 pub async fn check(session: &Session, edit: &Edit) -> Result<()> {
-    let warnings = edit.manifest.check(session.stored_lock().await?.as_ref())?;
+    let warnings = edit
+        .manifest
+        .check(session.stored_lockfile().await?.as_ref())?;
     for warning in &warnings.0 {
         session.ui.warn(&warning.to_string());
     }

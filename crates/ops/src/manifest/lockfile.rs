@@ -18,7 +18,7 @@ use crate::session::Session;
 
 /// Returns the lockfile for `cluster`, keeping the choices of the `stored` one wherever the
 /// manifest allows. A cluster without a stored lockfile gets a new random id.
-pub(crate) async fn next_lock(
+pub(crate) async fn next_lockfile(
     session: &Session,
     cluster: &Cluster,
     stored: Option<&Lockfile>,

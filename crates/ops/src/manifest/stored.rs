@@ -34,24 +34,24 @@ pub async fn manifest(session: &Session) -> Result<Manifest> {
 /// Stores the spare copy of the lockfile, from which a lost lockfile can be recovered. It must be
 /// written after the lockfile. Otherwise a killed command could leave only the copy, which looks
 /// like a lost lockfile.
-pub(crate) async fn keep_lock_copy(session: &Session, lock: &Lockfile) -> Result<()> {
+pub(crate) async fn keep_lockfile_copy(session: &Session, lock: &Lockfile) -> Result<()> {
     let changed = |found: Option<Lockfile>| (found.as_ref() != Some(lock)).then(|| lock.clone());
     match session
         .state()
-        .update(&documents::lock_copy(), changed)
+        .update(&documents::lockfile_copy(), changed)
         .await
     {
         Err(windlass_state::Error::Damaged { .. }) => Ok(session
             .state()
-            .overwrite(&documents::lock_copy(), lock)
+            .overwrite(&documents::lockfile_copy(), lock)
             .await?),
         updated => Ok(updated?),
     }
 }
 
 /// Returns the stored lockfile, and fails if the cluster has never been applied.
-pub(crate) async fn applied_lock(session: &Session) -> Result<Lockfile> {
-    match session.stored_lock().await? {
+pub(crate) async fn applied_lockfile(session: &Session) -> Result<Lockfile> {
+    match session.stored_lockfile().await? {
         Some(lock) => Ok(lock),
         None => Err(not_applied(session).await),
     }
@@ -60,7 +60,7 @@ pub(crate) async fn applied_lock(session: &Session) -> Result<Lockfile> {
 /// Returns the lockfile for a command that needs the machines' agents. It fails for a managed
 /// cluster, which has none.
 pub(crate) async fn self_hosted_lockfile(session: &Session) -> Result<Lockfile> {
-    let lock = applied_lock(session).await?;
+    let lock = applied_lockfile(session).await?;
     ensure!(
         !lock.platform.is_managed(),
         hinted(

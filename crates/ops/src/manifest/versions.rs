@@ -171,7 +171,7 @@ pub async fn versions(session: &Session) -> Result<Versions> {
     if manifest.platform().is_managed() {
         return Versions::for_new_clusters(&manifest.channel());
     }
-    let lock = session.stored_lock().await?;
+    let lock = session.stored_lockfile().await?;
     let channel = read_channel(&manifest.channel(), manifest.platform())?;
     // The errors of a manifest often send the operator here, so they must not hide the list.
     let Ok((cluster, _)) = manifest.resolve_in(lock.as_ref(), Some(&channel)) else {

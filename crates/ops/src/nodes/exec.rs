@@ -19,7 +19,7 @@ const SHELL_WITHOUT_TERMINAL: [&str; 3] = ["bash", "--noediting", "-i"];
 
 /// Runs a command on a node, or a shell if the command is empty, and returns its exit code.
 pub async fn exec(session: &Session, node: &str, command: &[String]) -> Result<u8> {
-    let lock = stored::lock(session).await?;
+    let lock = stored::self_hosted_lockfile(session).await?;
     let backend = session.self_hosted(&lock)?;
     let machines = backend.machines.list(&lock).await?;
     let cluster = &session.name;

@@ -30,7 +30,7 @@ pub async fn load_image(
     limit: Duration,
     _lease: &Lease,
 ) -> Result<Vec<String>> {
-    let lock = stored::lock(session).await?;
+    let lock = stored::self_hosted_lockfile(session).await?;
     let prefix = session.machines_state(&lock)?.discovery();
     session.ui.doing(&format!("reading {}", archive.display()));
     let loadable = windlass_assets::prepare_archive(archive, session.cache.root())?;

@@ -95,7 +95,7 @@ fn checkpoint_from(bundle: &RecoveryBundle) -> Checkpoint {
             documents::manifest().into_path(),
             json!({ "documents": bundle.manifest }),
         ),
-        (documents::lock().into_path(), json!(bundle.lock)),
+        (documents::lockfile().into_path(), json!(bundle.lock)),
     ]);
     if let Some(hosts) = &bundle.hosts {
         documents.insert(checkpoint::HOSTS.to_owned(), hosts.clone());
@@ -142,7 +142,7 @@ pub(super) async fn plan_document_repair(session: &Session) -> Result<DocumentRe
         source,
         checkpoint: copy,
     } = newest.unwrap_or_else(|| {
-        let documents = [(documents::lock().into_path(), json!(lock))].into();
+        let documents = [(documents::lockfile().into_path(), json!(lock))].into();
         let inventory = stored.clone().unwrap_or_default();
         let copy = Checkpoint {
             cluster_id: lock.id.clone(),
@@ -223,7 +223,7 @@ async fn plan_document(
         let differs = found.is_none_or(|found| found["documents"] != data["documents"]);
         repair.manifest = data["documents"].as_array().filter(|_| differs).cloned();
     } else if found.as_ref() != Some(&data) {
-        if path == documents::lock().into_path() {
+        if path == documents::lockfile().into_path() {
             repair.lock = serde_json::from_value(data.clone())
                 .with_context(|| format!("the lockfile in {} is damaged", repair.source))?;
         }
@@ -312,7 +312,7 @@ async fn bundle_is_newer(
 /// recovery bundle.
 async fn any_lock(session: &Session) -> Result<Lockfile> {
     let state = session.state();
-    for key in [documents::lock(), documents::lock_copy()] {
+    for key in [documents::lockfile(), documents::lockfile_copy()] {
         if let Some(lock) = unless_lost(state.require(&key).await)? {
             return Ok(lock);
         }
@@ -324,10 +324,10 @@ async fn any_lock(session: &Session) -> Result<Lockfile> {
     {
         return Ok(bundle.lock);
     }
-    if matches!(documents::stored_lock(&state).await, Ok(None)) {
+    if matches!(documents::stored_lockfile(&state).await, Ok(None)) {
         return Err(not_applied(session).await);
     }
-    Err(without_copy(session, &state.place(&documents::lock())))
+    Err(without_copy(session, &state.place(&documents::lockfile())))
 }
 
 fn without_copy(session: &Session, place: &str) -> anyhow::Error {

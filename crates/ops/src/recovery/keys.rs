@@ -54,7 +54,7 @@ pub(super) async fn describe_key_repair(
     }
     let copies = key_copies(session, repair).await?;
     let mut all = copies.synced.iter().chain(&copies.others);
-    let inventory = crate::keystore::inventory(session).await?;
+    let inventory = crate::keystore::key_inventory(session).await?;
     let lacks_keys = match keyring_unless_lost(session).await? {
         Some(keyring) => all.any(|copy| !lacking_keys(&keyring, &inventory, copy).is_empty()),
         None => all.next().is_some(),
@@ -68,7 +68,7 @@ pub(super) async fn repair_keys(
     copies: &KeyCopies,
     lease: &Lease,
 ) -> Result<()> {
-    let inventory = crate::keystore::inventory(session).await?;
+    let inventory = crate::keystore::key_inventory(session).await?;
     let stored = keyring_unless_lost(session).await?;
     // The control planes' keyring is the one in use, so it wins if it has anything that the state
     // lacks.

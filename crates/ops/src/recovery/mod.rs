@@ -88,7 +88,7 @@ pub async fn recover(session: &Session, preview: &RecoveryPreview, lease: &Lease
         sync_keys(
             session,
             &storage,
-            &crate::manifest::stored::lock(session).await?,
+            &crate::manifest::stored::self_hosted_lockfile(session).await?,
         )
         .await?;
     }

@@ -76,7 +76,7 @@ pub(super) async fn plan_node_repair(session: &Session, lock: &Lockfile) -> Resu
             (Role::Node, _) if report.public_keys.is_empty() => continue,
             (Role::Node, _) => JoinState::Joined {
                 keys: report.public_keys.clone(),
-                proof: Secret::new(report.life.clone()),
+                proof: Secret::new(report.cloud_machine_id.clone()),
             },
         };
         let record = NodeRecord {

@@ -19,7 +19,7 @@ use crate::api_client::api;
 use crate::apply::{add_roll, apply, preview};
 use crate::diagnose::{WaitLimits, validate};
 use crate::manifest::edit::{edit, edit_existing};
-use crate::manifest::stored::lock;
+use crate::manifest::stored::self_hosted_lockfile;
 use crate::rollout::{self, DrainOptions, Selection};
 use crate::session::Session;
 

@@ -77,7 +77,7 @@ impl Script {
         let version = match &request.version {
             Some(target) => Some(target.version(&after)?),
             None if follows_original && !names_version(&after) => original
-                .stored_lock()
+                .stored_lockfile()
                 .await?
                 .map(|lock| lock.kubernetes_version),
             None => None,
@@ -113,7 +113,7 @@ fn with_version(
 /// Returns the newest manifest in the history that matches the node configs that are in effect,
 /// with its Kubernetes version written out.
 async fn as_it_runs(session: &Session, stored: &Manifest) -> Result<Manifest> {
-    let lock = session.stored_lock().await?;
+    let lock = session.stored_lockfile().await?;
     let active = documents::read_active_revisions(&session.state()).await?;
     let (Some(lock), Some(active)) = (lock, active) else {
         return Ok(stored.clone());
@@ -191,7 +191,7 @@ fn gives_config(
 
 /// Returns the archives of the images that were loaded onto this cluster, if they are on this host.
 async fn loaded_images(session: &Session) -> Result<Vec<PathBuf>> {
-    let Some(lock) = session.stored_lock().await? else {
+    let Some(lock) = session.stored_lockfile().await? else {
         return Ok(Vec::new());
     };
     let prefix = session.machines_state(&lock)?.discovery();

@@ -168,7 +168,7 @@ impl<'a> Traffic<'a> {
                 listed.push(probe);
             }
         }
-        let lock = crate::manifest::stored::lock(session).await?;
+        let lock = crate::manifest::stored::self_hosted_lockfile(session).await?;
         session
             .machines_state(&lock)?
             .discovery()

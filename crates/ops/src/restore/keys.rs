@@ -9,7 +9,7 @@ use windlass_state::documents::backups::Backup;
 use crate::backup::{encryption_config_for, keys_for};
 use crate::keys::replace_keyring;
 use crate::keys::{put_secret, secret};
-use crate::keystore::{inventory, keyring};
+use crate::keystore::{key_inventory, keyring};
 use crate::keystore::{reads_all_of, reads_plain};
 use crate::session::Session;
 
@@ -44,7 +44,7 @@ async fn restore_encryption_config(
     lease: &Lease,
 ) -> Result<()> {
     let name = SecretName::EncryptionConfig;
-    let has_config = inventory(session).await?.secrets.contains_key(&name);
+    let has_config = key_inventory(session).await?.secrets.contains_key(&name);
     if has_config && backup.encryption_configs.is_empty() {
         ensure!(
             reads_plain(&secret(session, name).await?)?,

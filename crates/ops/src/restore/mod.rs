@@ -55,7 +55,7 @@ pub async fn restore(
     keys::add_keys_of_backup(session, backup, lease).await?;
 
     tracing::info!("restore: terminating the control planes");
-    let lock = stored::lock(session).await?;
+    let lock = stored::self_hosted_lockfile(session).await?;
     control_planes::start_new_epoch(session, &lock, backup, lease).await?;
 
     tracing::info!("restore: launching the control planes");
@@ -101,7 +101,7 @@ async fn check_backup(
     // The backup's retention period is restarted first, so that the running cluster's retention
     // can't delete the backup during the restore.
     if session
-        .stored_lock()
+        .stored_lockfile()
         .await?
         .is_some_and(|lock| lock.id == backup.cluster_id)
     {

@@ -59,7 +59,7 @@ pub(super) async fn replace_too_new_workers(
 /// Deletes the restored Nodes that have no machine now, and removes the cordons and taints that a
 /// rolling update had set when the backup was taken.
 pub(super) async fn reconcile_nodes(session: &Session) -> Result<()> {
-    let lock = stored::lock(session).await?;
+    let lock = stored::self_hosted_lockfile(session).await?;
     let client = api(session, &lock).await?;
     let node_set = read_node_set(session, &lock).await?;
     for node in list_nodes(&client).await? {

@@ -12,7 +12,7 @@ use super::nodes::is_too_new;
 use super::recreate::manifest_for_backup;
 use crate::backup::require_bundle;
 use crate::backup::{ListedBackup, find_backup};
-use crate::manifest::lockfile::next_lock;
+use crate::manifest::lockfile::next_lockfile;
 use crate::manifest::stored::stored_manifest;
 use crate::rollout::VolumeCheck;
 use crate::rollout::volumes::{check_volumes, keeps_files_when_replaced};
@@ -43,10 +43,10 @@ pub struct RestorePreview {
 pub async fn preview_restore(session: &Session, id: &str) -> Result<RestorePreview> {
     let listed = find_backup(session, id).await?;
     let backup = &listed.backup;
-    let stored_lock = session.stored_lock().await?;
-    let recreates = stored_lock.is_none();
+    let stored_lockfile = session.stored_lockfile().await?;
+    let recreates = stored_lockfile.is_none();
     let mut manifest = stored_manifest(session).await?;
-    let lock = match stored_lock {
+    let lock = match stored_lockfile {
         Some(lock) => lock,
         None => {
             let bundle = require_bundle(session, backup).await?;
@@ -63,7 +63,7 @@ pub async fn preview_restore(session: &Session, id: &str) -> Result<RestorePrevi
     require_compatible(
         backup,
         &cluster,
-        &next_lock(session, &cluster, Some(&lock), &backend).await?,
+        &next_lockfile(session, &cluster, Some(&lock), &backend).await?,
     )?;
 
     let unfinished = session.state().read(&documents::restore()).await?;

@@ -54,7 +54,7 @@ pub(super) async fn recreate_state(
     lease.confirm().await?;
     session
         .state()
-        .write(&documents::lock(), &lock, None)
+        .write(&documents::lockfile(), &lock, None)
         .await?;
     Ok(())
 }

@@ -75,7 +75,7 @@ pub async fn roll(
     preview
         .volumes
         .require_consent(options.deletes_node_volumes)?;
-    let lock = stored::lock(session).await?;
+    let lock = stored::self_hosted_lockfile(session).await?;
     let cluster = LeasedCluster::new(session, &lock, lease)?;
     // A roll that was killed after it had terminated its last machine leaves no outdated node, so
     // this runs even if the preview has no changes.

@@ -32,7 +32,7 @@ pub(crate) async fn remove_instances(
     drain: DrainOptions,
     lease: &Lease,
 ) -> Result<()> {
-    let lock = stored::lock(session).await?;
+    let lock = stored::self_hosted_lockfile(session).await?;
     let cluster = LeasedCluster::new(session, &lock, lease)?;
     let mut node_set = read_node_set(session, &lock).await?;
     let roles: Vec<Role> = names

@@ -218,7 +218,7 @@ async fn terminate(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
     // that.
     let has_api = target.has_api && (etcd_member.is_none() || revisions.pins.len() > 1);
     if has_api && delete_node(roll, name).await.is_ok() {
-        roll.drain_of(name).mark(false).await?;
+        roll.drain_of(name).record_cordon(false).await?;
     }
     Ok(())
 }

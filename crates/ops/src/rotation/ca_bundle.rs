@@ -61,7 +61,7 @@ pub(crate) async fn restart_pods_with_old_ca(
     session: &Session,
     backup_time: Timestamp,
 ) -> Result<()> {
-    let client = api(session, &stored::lock(session).await?).await?;
+    let client = api(session, &stored::self_hosted_lockfile(session).await?).await?;
     let bundle = keyring(session).await?.bundle();
     let config_maps = list_where(
         &Api::<ConfigMap>::all(client.clone()),

@@ -29,7 +29,7 @@ use crate::backup::save_recovery_bundle;
 use crate::backup::take_backup;
 use crate::checkpoint::require_current_keys;
 use crate::keys::{remove_retired, replace_keyring, sync_keys};
-use crate::keystore::{change_inventory, inventory, keyring};
+use crate::keystore::{change_inventory, key_inventory, keyring};
 use crate::kubeconfig::{self, Credentials};
 use crate::lease::leased;
 use crate::manifest::stored;
@@ -77,10 +77,10 @@ pub async fn rotate(
     export: Option<&Credentials>,
     lease: &Lease,
 ) -> Result<()> {
-    let lock = stored::lock(session).await?;
+    let lock = stored::self_hosted_lockfile(session).await?;
     require_current_keys(session).await?;
     for (number, stage) in (1..).zip(STAGES) {
-        let stored_stage = inventory(session)
+        let stored_stage = key_inventory(session)
             .await?
             .rotation
             .map(|rotation| rotation.stage);

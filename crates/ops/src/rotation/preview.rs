@@ -11,7 +11,7 @@ use windlass_state::documents::{self, RotationStage};
 use super::pods::{ApiClients, list_api_clients};
 use super::stages::list_token_secrets;
 use crate::api_client::api;
-use crate::keystore::inventory;
+use crate::keystore::key_inventory;
 use crate::manifest::stored;
 use crate::session::Session;
 
@@ -29,8 +29,8 @@ pub struct RotationPreview {
 }
 
 pub async fn preview_rotation(session: &Session, what: Rotated) -> Result<RotationPreview> {
-    let lock = stored::lock(session).await?;
-    let unfinished = inventory(session).await?.rotation;
+    let lock = stored::self_hosted_lockfile(session).await?;
+    let unfinished = key_inventory(session).await?.rotation;
     if let Some(other) = unfinished.filter(|rotation| rotation.of != what) {
         bail!(hinted(
             "another rotation is not finished",

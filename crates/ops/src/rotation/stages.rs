@@ -20,7 +20,7 @@ use windlass_state::documents::RotationStage;
 
 use super::{ca_bundle, pods, storage};
 use crate::api_client::api;
-use crate::keystore::{change_inventory, inventory, keyring};
+use crate::keystore::{change_inventory, key_inventory, keyring};
 use crate::rollout::{Restarting, RollOptions, Selection, preview_roll, roll};
 use crate::session::Session;
 use crate::wait::{Wait, wait_until};
@@ -67,7 +67,7 @@ impl StageWork<'_> {
 
     /// Gets every pod and token Secret a service account token that is signed with the new key.
     async fn renew_tokens(&self, client: &kube::Client) -> Result<()> {
-        let rotation = inventory(self.session).await?.rotation;
+        let rotation = key_inventory(self.session).await?.rotation;
         if rotation.is_some_and(|rotation| rotation.reached_at.is_none()) {
             // A kubelet that starts gets each of its pods a new token. kube-proxy restarts too: it
             // backs off for up to a minute after the only API server's restarts, and would go on
@@ -120,7 +120,7 @@ impl StageWork<'_> {
             }
         })
         .await?;
-        let rotation = inventory(self.session).await?.rotation;
+        let rotation = key_inventory(self.session).await?.rotation;
         Ok(rotation
             .and_then(|rotation| rotation.reached_at)
             .unwrap_or(now))

@@ -20,7 +20,7 @@ use windlass_state::documents::backups::Reason;
 
 use crate::api_client::api;
 use crate::backup::take_backup;
-use crate::keystore::inventory;
+use crate::keystore::key_inventory;
 use crate::manifest::stored;
 use crate::nodes::configs::Configs;
 use crate::nodes::revisions::active_revisions;
@@ -81,7 +81,7 @@ pub async fn rewrite_storage(
     only: &[String],
     lease: Option<&Lease>,
 ) -> Result<Vec<Rewritten>> {
-    let client = api(session, &stored::lock(session).await?).await?;
+    let client = api(session, &stored::self_hosted_lockfile(session).await?).await?;
     require_uniform_api_servers(session).await?;
     let mut resources = stored_resources(&client).await?;
     if let Some(unknown) = only
@@ -145,7 +145,7 @@ async fn require_uniform_api_servers(session: &Session) -> Result<()> {
             "run `windlass up --yes` to finish the rolling update first"
         )
     );
-    let current = inventory(session)
+    let current = key_inventory(session)
         .await?
         .current_secrets()
         .remove(&SecretName::EncryptionConfig);

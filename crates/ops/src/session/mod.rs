@@ -95,8 +95,8 @@ impl Session {
 
     /// Reads the lockfile, which has the cluster's id and exact versions. There is none until the
     /// first apply.
-    pub async fn stored_lock(&self) -> Result<Option<Lockfile>> {
-        Ok(documents::stored_lock(&self.state()).await?)
+    pub async fn stored_lockfile(&self) -> Result<Option<Lockfile>> {
+        Ok(documents::stored_lockfile(&self.state()).await?)
     }
 
     pub fn context(&self) -> ProviderContext {

@@ -48,7 +48,7 @@ pub(super) fn question(cluster: &Cluster, snapshot: &ManagedSnapshot) -> Option<
         .is_some_and(|locked| locked != wanted);
     // `upgrade::kubernetes` returns a finding only for a forbidden change: a downgrade to an
     // earlier minor version, or an upgrade that skips one.
-    let is_allowed = upgrade::kubernetes(running, wanted).is_none();
+    let is_allowed = upgrade::check_version_change(running, wanted).is_none();
     (is_new && is_allowed).then(|| UpgradeQuestion {
         from: running.clone(),
         to: wanted.clone(),
@@ -66,7 +66,10 @@ fn findings(cluster: &Cluster, snapshot: &ManagedSnapshot) -> Vec<Finding> {
         findings.clone_from(&snapshot.upgrade_answer.findings);
         findings.extend(addons_left_behind(cluster));
     } else if let Some(running) = &snapshot.control_plane_version {
-        findings.extend(upgrade::kubernetes(running, &cluster.kubernetes_version));
+        findings.extend(upgrade::check_version_change(
+            running,
+            &cluster.kubernetes_version,
+        ));
     }
     preflight::sort(&mut findings);
     findings

@@ -226,7 +226,7 @@ impl CloudMachine for Machine {
             group: group.into(),
             is_in_group: true,
             // GCE reuses names, so the id tells this machine from an earlier one of its name.
-            life: text_or_empty(&instance["id"]).into(),
+            cloud_machine_id: text_or_empty(&instance["id"]).into(),
         }))
     }
 

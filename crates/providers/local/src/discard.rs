@@ -22,7 +22,7 @@ pub async fn discard(id: &ClusterId, yes: bool, access: Access, ui: &dyn Provide
     );
     if let Some(record) = read_record::<FolderRecord>(&layout.folder_record())? {
         let state = Store::open(&record.origin.store, access)?.cluster(&record.origin.name);
-        let lock = documents::stored_lock(&state).await?;
+        let lock = documents::stored_lockfile(&state).await?;
         ensure!(
             lock.is_none_or(|lock| lock.id != *id),
             hinted(

@@ -60,7 +60,7 @@ impl Metal {
 
     /// Returns the hosts that the state lists. A cluster that was never applied has none.
     pub async fn stored_hosts(&self) -> Result<Vec<Host>> {
-        match self.context.state().read(&documents::lock()).await? {
+        match self.context.state().read(&documents::lockfile()).await? {
             Some(lock) => self.fleet(&lock).hosts().await,
             None => Ok(Vec::new()),
         }

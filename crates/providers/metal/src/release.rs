@@ -76,7 +76,7 @@ pub async fn discard(login: &Login, yes: bool, access: Access, ui: &dyn Provider
         .with_context(|| format!("{login} does not belong to any Windlass cluster"))?;
     let name = marker.host_name();
     let state = Store::open(marker.store, access)?.cluster(&marker.cluster.parse()?);
-    let lock = documents::stored_lock(&state)
+    let lock = documents::stored_lockfile(&state)
         .await
         .context("can't read the cluster's state to check that it no longer uses the host")?;
     if let Some(lock) = lock.filter(|lock| lock.id.as_str() == marker.cluster_id()) {

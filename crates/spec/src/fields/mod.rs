@@ -11,5 +11,5 @@ pub(crate) use normal::normalized;
 pub use reference::field_reference;
 pub use schema::schema;
 pub(crate) use table::{Class, Entry, Obsolete, document, shared};
-pub(crate) use types::{Type, as_flag, as_integer};
+pub(crate) use types::{Type, as_boolean, as_integer};
 pub use types::{parse_amount, parse_duration};

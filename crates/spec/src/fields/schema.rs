@@ -71,7 +71,7 @@ fn type_schema(kind: Type) -> Value {
     let text = json!({ "type": ["string", "number", "boolean", "null"] });
     let mut schema = match kind {
         Type::Text => text,
-        Type::Flag => {
+        Type::Boolean => {
             json!({ "type": ["boolean", "string", "null"], "pattern": "^(true|false|yes|no|on|off)$" })
         }
         Type::Count => json!({ "type": ["integer", "null"], "minimum": 0 }),

@@ -37,7 +37,7 @@ pub(crate) enum Type {
 /// Each type, with its name in the field tables and its description for messages.
 const NAMES: [(Type, &str, &str); 15] = [
     (Type::Text, "text", "a string"),
-    (Type::Flag, "flag", "true or false"),
+    (Type::Boolean, "flag", "true or false"),
     (Type::Count, "count", "a whole number, 0 or more"),
     (Type::Integer, "integer", "a whole number"),
     (Type::Number, "number", "a number"),
@@ -100,7 +100,7 @@ impl Type {
         let text = scalar_text(value)?;
         match self {
             Self::Text => Some(text.into()),
-            Self::Boolean => as_flag(value).map(Value::from),
+            Self::Boolean => as_boolean(value).map(Value::from),
             Self::Count => as_integer(value)
                 .filter(|number| u32::try_from(*number).is_ok())
                 .map(Value::from),
@@ -116,7 +116,7 @@ impl Type {
 }
 
 /// Reads a boolean. kOps reads YAML 1.1, in which `yes` and `off` are booleans too.
-pub(crate) fn as_flag(value: &Value) -> Option<bool> {
+pub(crate) fn as_boolean(value: &Value) -> Option<bool> {
     match scalar_text(value)?.to_lowercase().as_str() {
         "true" | "yes" | "on" => Some(true),
         "false" | "no" | "off" => Some(false),

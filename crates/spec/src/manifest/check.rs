@@ -166,7 +166,7 @@ impl Checker<'_> {
             .as_array()
             .map_or(std::slice::from_ref(value), Vec::as_slice);
         let text = |value| {
-            fields::as_flag(value)
+            fields::as_boolean(value)
                 .map(|flag| flag.to_string())
                 .or(scalar_text(value))
                 .unwrap_or_default()

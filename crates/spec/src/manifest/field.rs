@@ -64,7 +64,7 @@ impl<'a> Field<'a> {
 
     /// The value, if it is a boolean.
     pub fn boolean(&self) -> Option<bool> {
-        fields::as_flag(self.value)
+        fields::as_boolean(self.value)
     }
 
     /// The value as a string. An empty string counts as absent, as it does in kOps.

@@ -39,11 +39,11 @@ pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, diagnostics:
     let containerd = &mut settings.containerd;
     containerd.skip_install = section
         .get("skipInstall")
-        .flag()
+        .boolean()
         .unwrap_or(containerd.skip_install);
     containerd.selinux_enabled = section
         .get("selinuxEnabled")
-        .flag()
+        .boolean()
         .unwrap_or(containerd.selinux_enabled);
     containerd.sandbox_image = section
         .get("sandboxImage")
@@ -71,7 +71,7 @@ pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, diagnostics:
             .text()
             .is_some_and(|text| text == "true" || text == "false");
         let value = field
-            .read(Type::Flag)
+            .read(Type::Boolean)
             .filter(|_| is_flag)
             .or(field.number())
             .or(field.read(Type::Text));
@@ -97,7 +97,7 @@ pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, diagnostics:
     if section.get("nri").is_set() {
         containerd.nri.insert(
             "disable".into(),
-            Value::from(section.get("nri.enabled").flag() == Some(false)),
+            Value::from(section.get("nri.enabled").boolean() == Some(false)),
         );
         for (name, key) in [
             (
@@ -191,7 +191,7 @@ pub(super) fn check(
                 .find(|(path, _)| path.ends_with("runc.options.SystemdCgroup"));
             (
                 blamed("configAdditions"),
-                setting.and_then(|(_, value)| fields::as_flag(value)),
+                setting.and_then(|(_, value)| fields::as_boolean(value)),
             )
         }
     };

@@ -34,7 +34,7 @@ pub(super) fn resolve(
     ] {
         let election = spec.get(section).get("leaderElection");
         let lock_type = election.get("leaderElectResourceLock");
-        if election.get("leaderElect").flag() != Some(false)
+        if election.get("leaderElect").boolean() != Some(false)
             && lock_type
                 .nonempty_text()
                 .is_some_and(|kind| kind != "leases")

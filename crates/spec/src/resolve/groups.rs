@@ -83,7 +83,7 @@ impl<'a> Base<'a> {
         let proxy = group.settings.component_mut("kube-proxy");
         let section = spec.get("kubeProxy");
         component::overlay(proxy, &section, "kubeProxy", diagnostics);
-        proxy.disabled = section.get("enabled").flag() == Some(false);
+        proxy.disabled = section.get("enabled").boolean() == Some(false);
         Self {
             group,
             spec: spec.clone(),
@@ -285,7 +285,7 @@ fn kubelet(group: &mut Group, section: &Field, context: Context, diagnostics: &m
             )
             .hint("lower maxPods, or lower kubeControllerManager.nodeCIDRMaskSize");
     }
-    if anonymous.flag() == Some(true) {
+    if anonymous.boolean() == Some(true) {
         anonymous
             .report(
                 diagnostics,

@@ -111,7 +111,7 @@ pub(super) fn has_encryption_config(
     diagnostics: &mut Diagnostics,
 ) -> bool {
     let field = spec.get("encryptionConfig");
-    let is_on = field.flag() == Some(true);
+    let is_on = field.boolean() == Some(true);
     if !is_on && lockfile.is_some_and(|lockfile| lockfile.has_encryption_config) {
         field
             .invalid(

@@ -161,7 +161,7 @@ fn file_asset(item: &Field, diagnostics: &mut Diagnostics) -> Option<(String, Fi
     let path = item.get("path");
     let name_text = name.required(diagnostics).text();
     let mut text = content.required(diagnostics).text()?;
-    let is_base64 = item.get("isBase64").flag() == Some(true);
+    let is_base64 = item.get("isBase64").boolean() == Some(true);
     if is_base64 {
         text.retain(|character| !character.is_whitespace() && character != '=');
         if STANDARD_NO_PAD.decode(&text).is_err() {
@@ -266,12 +266,12 @@ fn hook(item: &Field, diagnostics: &mut Diagnostics) -> Option<Hook> {
     let container = item.get("execContainer");
     let raw = item.get("useRawManifest");
     let action = match (manifest.nonempty_text(), container.is_set()) {
-        _ if item.get("disabled").flag() == Some(true) => HookAction::Disabled {},
-        (Some(text), false) if raw.flag() != Some(true) => HookAction::Manifest(text.into()),
+        _ if item.get("disabled").boolean() == Some(true) => HookAction::Disabled {},
+        (Some(text), false) if raw.boolean() != Some(true) => HookAction::Manifest(text.into()),
         (Some(text), false) if before.is_empty() && requires.is_empty() => {
             HookAction::RawManifest(text.into())
         }
-        (None, true) if raw.flag() != Some(true) => {
+        (None, true) if raw.boolean() != Some(true) => {
             let mut environment = BTreeMap::new();
             for (name, field) in container.get("environment").entries() {
                 if let Err(error) = check_variable(name) {

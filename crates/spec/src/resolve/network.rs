@@ -217,12 +217,12 @@ pub(super) fn check(
     if network.provider == PodNetwork::Kubenet {
         let allocate = spec.get("kubeControllerManager.allocateNodeCIDRs");
         let proxy = spec.get("kubeProxy.enabled");
-        if allocate.flag() == Some(false) {
+        if allocate.boolean() == Some(false) {
             allocate
                 .invalid(diagnostics, "kubenet needs a range for each node")
                 .hint("remove it");
         }
-        if proxy.flag() == Some(false) {
+        if proxy.boolean() == Some(false) {
             proxy
                 .report(
                     diagnostics,

@@ -55,7 +55,7 @@ pub(super) fn for_group(
     };
     let surge = limit(&field("maxSurge"), diagnostics);
     let unavailable = limit(&field("maxUnavailable"), diagnostics);
-    let drain_and_terminate = field("drainAndTerminate").flag().unwrap_or(true);
+    let drain_and_terminate = field("drainAndTerminate").boolean().unwrap_or(true);
     let is_zero = |limit| matches!(limit, Some(Limit::Nodes(0) | Limit::Percent(0)));
     if group.role == Role::ControlPlane {
         if section.get("maxSurge").is_set() && !is_zero(surge) {

@@ -29,20 +29,20 @@ pub fn manifest() -> Key<StoredManifest> {
 }
 
 /// The lockfile, which records the cluster's ID, versions and address ranges. It keeps no command
-/// out: the lease does that. Read it with [`stored_lock`] to notice that it was lost.
+/// out: the lease does that. Read it with [`stored_lockfile`] to notice that it was lost.
 pub fn lockfile() -> Key<Lockfile> {
     Key::new(LOCKFILE)
 }
 
 /// A second copy of the lockfile. Without the cluster ID in it, nothing could prove which cloud
 /// resources are the cluster's.
-pub fn lock_copy() -> Key<Lockfile> {
+pub fn lockfile_copy() -> Key<Lockfile> {
     Key::new("history/lock.json")
 }
 
 /// Reads the lockfile. It returns `None` only if the cluster was never applied, and fails if an
 /// applied cluster has lost it.
-pub async fn stored_lock(state: &Prefix) -> Result<Option<Lockfile>, Error> {
+pub async fn stored_lockfile(state: &Prefix) -> Result<Option<Lockfile>, Error> {
     if let Some(lock) = state.read(&lockfile()).await? {
         return Ok(Some(lock));
     }
@@ -73,7 +73,7 @@ pub async fn stored_lock(state: &Prefix) -> Result<Option<Lockfile>, Error> {
     // A concurrent apply may have written the lockfile since the first read.
     match state.read(&lockfile()).await? {
         Some(lock) => Ok(Some(lock)),
-        None => Err(Error::LockMissing(state.place(&lockfile()))),
+        None => Err(Error::LockfileMissing(state.place(&lockfile()))),
     }
 }
 

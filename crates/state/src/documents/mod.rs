@@ -18,7 +18,8 @@ pub mod volumes;
 pub use windlass_plan::revisions::{ActiveRevisions, AgentBuild, HeldAddons};
 
 pub use self::cluster::{
-    ETCD_CLUSTERS, StoredManifest, applied, etcd, lock, lock_copy, manifest, stored_lock, terraform,
+    ETCD_CLUSTERS, StoredManifest, applied, etcd, lockfile, lockfile_copy, manifest,
+    stored_lockfile, terraform,
 };
 pub use self::inventory::{Inventory, Item, Rotation, RotationStage, inventory, private};
 pub use self::nodes::{

@@ -38,7 +38,7 @@ impl OpenTofuRunner for Tofu {
         // A deletion may have been previewed by another `Tofu` value, so that this one has no plan
         // yet. The deletion is then planned again here.
         if self.planned.borrow().is_none() {
-            self.observe(&self.state.require(&documents::lock()).await?.id)
+            self.observe(&self.state.require(&documents::lockfile()).await?.id)
                 .await?;
         }
         let Some(mut planned) = self.planned.take() else {

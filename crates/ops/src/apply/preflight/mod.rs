@@ -14,7 +14,7 @@ use windlass_spec::{KubernetesVersion, Lockfile};
 use self::apis::removed_apis;
 use crate::api_client::api;
 use crate::health::certificates::expiry_warnings;
-use crate::keystore::inventory;
+use crate::keystore::key_inventory;
 use crate::nodes::node_set::NodeSet;
 use crate::rollout::{Forecast, ObstacleKind};
 use crate::session::Session;
@@ -41,7 +41,7 @@ pub(super) async fn answer(
         ));
     }
     if let Some(node_set) = node_set {
-        for warning in expiry_warnings(&inventory(session).await?, node_set.machines.values()) {
+        for warning in expiry_warnings(&key_inventory(session).await?, node_set.machines.values()) {
             answer.findings.push(
                 Finding::new(Check::Certificates, warning.message, warning.fix).required_if(false),
             );

@@ -56,7 +56,7 @@ pub async fn dump(
     max_nodes: Option<usize>,
     timeout: Duration,
 ) -> Result<Dumped> {
-    let lock = stored::lock(session).await?;
+    let lock = stored::self_hosted_lockfile(session).await?;
     DirBuilder::new()
         .recursive(true)
         .mode(0o700)

@@ -25,7 +25,7 @@ use crate::backup::last_backup;
 use crate::checkpoint::require_current_state;
 use crate::health::certificates::{self, ListedCertificate};
 use crate::health::{FailureKind, InstanceStatus, InstanceSummary};
-use crate::keystore::inventory;
+use crate::keystore::key_inventory;
 use crate::manifest::{manifest, stored};
 use crate::nodes::agent_updates::{self, AgentVersion};
 use crate::nodes::configs::Configs;
@@ -103,10 +103,10 @@ pub async fn status(session: &Session) -> Result<Status> {
         fail_fast: false,
     };
     let validation = validate(session, no_waiting).await?;
-    let lock = stored::lock(session).await?;
+    let lock = stored::self_hosted_lockfile(session).await?;
     let backend = session.self_hosted(&lock)?;
     let active = crate::nodes::revisions::active_revisions(session).await?;
-    let inventory = inventory(session).await?;
+    let inventory = key_inventory(session).await?;
     let node_set = crate::nodes::read_node_set(session, &lock).await?;
     let stale_nodes = node_set
         .stale_nodes(&active, &Configs::new(session.state()))

@@ -45,7 +45,7 @@ pub struct WaitLimits {
 /// Waits until the cluster is valid or the time limit has passed. A cluster that is not valid is no
 /// error: the result lists its failures.
 pub async fn validate(session: &Session, limits: WaitLimits) -> Result<Validation> {
-    let lock = stored::applied_lock(session).await?;
+    let lock = stored::applied_lockfile(session).await?;
     let (cluster, _) = manifest(session).await?.resolve(Some(&lock))?;
     tracing::info!(timeout = ?limits.limit, "validating the cluster");
     let validation = if cluster.platform.is_managed() {

@@ -20,7 +20,7 @@ use super::{Progress, Validation, WaitLimits};
 use crate::api_client::{api, api_url};
 use crate::backup::last_backup;
 use crate::health::{self, Failure, FailureKind, InstanceSummary};
-use crate::keystore::inventory;
+use crate::keystore::key_inventory;
 use crate::session::Session;
 
 /// The shortest pause between two readings of the reports. It adds to the time of every `up`, so it
@@ -177,7 +177,7 @@ async fn warnings(session: &Session, lock: &Lockfile, machines: &[Machine]) -> R
         Ok((_, warnings)) => warnings,
         Err(error) => vec![format!("can't list the etcd backups: {error:#}")],
     };
-    for expiry in health::certificates::expiry_warnings(&inventory(session).await?, machines) {
+    for expiry in health::certificates::expiry_warnings(&key_inventory(session).await?, machines) {
         warnings.push(format!("{}; {}", expiry.message, expiry.fix));
     }
     warnings.extend(

@@ -25,7 +25,7 @@ use windlass_state::documents::{self, ActiveRevisions};
 
 use super::launch::{self, NewMachine};
 use crate::health::of_report;
-use crate::keystore::{inventory, open};
+use crate::keystore::{key_inventory, open};
 use crate::nodes::configs::Configs;
 use crate::nodes::records;
 use crate::nodes::revisions::active_revisions;
@@ -218,7 +218,7 @@ async fn new_assignment(
     config: &NodeConfig,
     restarts_all: bool,
 ) -> Result<Assignment> {
-    let inventory = inventory(session).await?;
+    let inventory = key_inventory(session).await?;
     let version = config.secrets.get(&SecretName::DockerConfig);
     let registry_logins = match inventory
         .items()

@@ -82,7 +82,7 @@ pub(super) async fn start_in_apply(
 
 /// Clears the *intent* to terminate this instance, now that the instance runs again. An intent is a
 /// note in the cluster's lease, which a command leaves behind if it is killed in that step.
-pub(super) async fn settle_inherited_intent(
+pub(super) async fn finish_inherited_intent(
     cluster: &LeasedCluster<'_>,
     instance: &Instance,
 ) -> Result<()> {

@@ -95,7 +95,7 @@ pub(super) async fn launch_in_roll(
                 &roll.configs,
             )
             .await?;
-            launch::settle_inherited_intent(cluster, &target.instance).await?;
+            launch::finish_inherited_intent(cluster, &target.instance).await?;
             Ok(StepOutcome::Done)
         }
         Machines::ScalingGroups(groups) => {
@@ -137,7 +137,7 @@ pub(super) async fn start_in_roll(roll: &Roll<'_>, instance: &Instance) -> Resul
         &roll.agent,
     )
     .await?;
-    launch::settle_inherited_intent(cluster, instance).await
+    launch::finish_inherited_intent(cluster, instance).await
 }
 
 /// Makes an existing machine run as the manifest's instance, for an apply.

@@ -19,7 +19,7 @@ use self::describe::describe_roll;
 pub use self::outline::{InPlace, NodeUpdate, RollPreview};
 use super::context::PlannedCluster;
 use super::options::{RollOptions, Selection};
-use crate::keystore::inventory;
+use crate::keystore::key_inventory;
 use crate::manifest::stored;
 use crate::nodes::configs::Configs;
 use crate::nodes::read_node_set;
@@ -28,7 +28,7 @@ use crate::session::Session;
 
 /// Previews a roll toward what was applied last.
 pub async fn preview_roll(session: &Session, options: &RollOptions) -> Result<RollPreview> {
-    let lock = stored::lock(session).await?;
+    let lock = stored::self_hosted_lockfile(session).await?;
     let revisions = active_revisions(session).await?;
     let (cluster, _) = stored::manifest(session).await?.resolve(Some(&lock))?;
     let backend = session.self_hosted(&lock)?;
@@ -149,7 +149,7 @@ async fn has_unapplied_configs(
     lock: &Lockfile,
     revisions: &ActiveRevisions,
 ) -> Result<bool> {
-    let secrets = inventory(session).await?.current_secrets();
+    let secrets = key_inventory(session).await?.current_secrets();
     let mut cluster = cluster.clone();
     windlass_addons::meet_needs_of_nodes(&mut cluster);
     let differs = |group: &Group| {

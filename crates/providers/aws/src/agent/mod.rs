@@ -176,7 +176,7 @@ impl CloudMachine for Machine {
             is_in_group: tag(&instance, AUTO_SCALING_GROUP_TAG) == Some(&name),
             // This field tells apart machines that have had the same name. EC2 never reuses an
             // instance id, so it stays empty.
-            life: String::new(),
+            cloud_machine_id: String::new(),
         }))
     }
 

@@ -275,7 +275,7 @@ impl OpenTofuRunner for GceProvider {
         // If another `Backend` value has previewed this deletion, this one has not checked the
         // record yet, and OpenTofu is about to plan again.
         if !self.has_checked_dns_record.get() {
-            let lock = self.context.state().require(&documents::lock()).await?;
+            let lock = self.context.state().require(&documents::lockfile()).await?;
             self.forget_lost_dns_record(&lock, &self.tofu.recorded().await?)
                 .await?;
         }

@@ -38,7 +38,7 @@ impl ManagedProvider {
     /// Returns whether the state store still holds the cluster of this lockfile. `lock` may belong
     /// to a deleted cluster, while the store holds a newer cluster of the same name.
     async fn is_in_state(&self, lock: &Lockfile) -> Result<bool> {
-        let stored = self.context.state().read(&documents::lock()).await?;
+        let stored = self.context.state().read(&documents::lockfile()).await?;
         Ok(stored.is_some_and(|stored| stored.id == lock.id))
     }
 

@@ -85,11 +85,11 @@ fn read_network(inputs: &Inputs, cluster: &mut Managed, diagnostics: &mut Diagno
 /// Reads `spec.eksAddons`. `default` applies to each add-on that the section does not mention, and
 /// is false for a cluster that was created without EKS add-ons.
 fn eks_addons(section: &Field, default: bool) -> EksAddons {
-    let is_on = |name: &str| section.get(name).flag().unwrap_or(default);
+    let is_on = |name: &str| section.get(name).boolean().unwrap_or(default);
     let preinstalled = ["vpcCNI", "kubeProxy", "coreDNS"].map(|name| section.get(name));
     let undecided = preinstalled
         .iter()
-        .filter(|field| !default && field.flag().is_none());
+        .filter(|field| !default && field.boolean().is_none());
     EksAddons {
         vpc_cni: is_on("vpcCNI"),
         kube_proxy: is_on("kubeProxy"),

@@ -278,7 +278,7 @@ fn machine_group(
         diagnostics,
     );
     let subnet = regional::subnet_of(&spec.get("subnets"), subnets, diagnostics)?.clone();
-    if subnet.is_private && spec.get("associatePublicIp").flag() == Some(true) {
+    if subnet.is_private && spec.get("associatePublicIp").boolean() == Some(true) {
         spec.get("associatePublicIp")
             .invalid(
                 diagnostics,
@@ -303,7 +303,7 @@ fn machine_group(
         root_type,
     };
     group.architecture = Some(architecture);
-    if cluster.get("iam.allowContainerRegistry").flag() == Some(true) {
+    if cluster.get("iam.allowContainerRegistry").boolean() == Some(true) {
         group.settings.cloud_registries = REGISTRIES.map(String::from).into();
     }
     if machine_group.is_container_optimized() {

@@ -51,7 +51,7 @@ fn resolve(
 ) -> Option<Resolved> {
     let section = inputs.root.get("spec.local");
     let settings = Local {
-        isolated: section.get("isolated").flag().unwrap_or(false),
+        isolated: section.get("isolated").boolean().unwrap_or(false),
         api_port: port(&section.get("apiPort"), diagnostics),
     };
     Some(Resolved {

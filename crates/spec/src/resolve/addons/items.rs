@@ -195,7 +195,7 @@ fn item(field: &Field, is_built_in: bool, diagnostics: &mut Diagnostics) -> Addo
         values: values.value().clone(),
         objects: content.parse_with(diagnostics, objects).unwrap_or_default(),
         after: field.get("after").texts(),
-        is_pod_network: field.get("podNetwork").flag() == Some(true),
+        is_pod_network: field.get("podNetwork").boolean() == Some(true),
         timeout_seconds: seconds.and_then(|seconds| seconds.try_into().ok()),
     }
 }

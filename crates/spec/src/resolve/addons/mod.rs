@@ -38,17 +38,17 @@ pub(super) fn resolve(
         let is_supported = platform.is_none_or(|platform| platform.runs_addon(addon));
         let is_on = match switch {
             Switch::Network(provider) => network.provider == provider,
-            Switch::Enabled => section.get("enabled").flag() == Some(true),
+            Switch::Enabled => section.get("enabled").boolean() == Some(true),
             Switch::Default => section
                 .get("enabled")
-                .flag()
+                .boolean()
                 .unwrap_or(is_supported || section.is_set()),
             Switch::Present => section.is_set(),
             Switch::Provider => {
                 section.get("provider").text().as_deref() == Some("external-dns")
-                    && section.get("disable").flag() != Some(true)
+                    && section.get("disable").boolean() != Some(true)
             }
-        } && section.get("managed").flag() != Some(false);
+        } && section.get("managed").boolean() != Some(false);
         if is_on && is_supported {
             enabled.extend(releases);
         } else if is_on {
@@ -93,7 +93,7 @@ pub(super) fn resolve(
             .severity = Severity::Warning;
     }
     let cilium = spec.get("networking.cilium");
-    if cilium.get("enableEncryption").flag() == Some(true)
+    if cilium.get("enableEncryption").boolean() == Some(true)
         && cilium.get("encryptionType").text().as_deref() != Some("wireguard")
     {
         enabled.insert("cilium-keys");

@@ -340,7 +340,7 @@ fn check_volume([kind, iops, throughput]: [Field; 3], diagnostics: &mut Diagnost
 /// Checks the ARN of a volume's KMS key, and that the volume is encrypted.
 fn check_key(key: &Field, is_encrypted: &Field, diagnostics: &mut Diagnostics) {
     check_arn(key, "kms", diagnostics);
-    if key.nonempty_text().is_some() && is_encrypted.flag() == Some(false) {
+    if key.nonempty_text().is_some() && is_encrypted.boolean() == Some(false) {
         key.invalid(
             diagnostics,
             "a KMS key is set, but the volume is not encrypted",

@@ -49,9 +49,9 @@ pub(super) fn resolve(
             check_arn(&policy, "iam", diagnostics);
         }
     }
-    let has_provider = section.get("enableAWSOIDCProvider").flag() == Some(true);
+    let has_provider = section.get("enableAWSOIDCProvider").boolean() == Some(true);
     let for_addons = spec.get("iam.useServiceAccountExternalPermissions");
-    if !has_provider && (for_addons.flag() == Some(true) || !accounts.items().is_empty()) {
+    if !has_provider && (for_addons.boolean() == Some(true) || !accounts.items().is_empty()) {
         let blamed = if accounts.is_set() {
             accounts
         } else {

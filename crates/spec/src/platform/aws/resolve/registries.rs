@@ -22,7 +22,7 @@ pub(super) fn in_ecr(
         .into_iter()
         .map(|section| section.get("useECRCredentialsForMirrors"))
         .find(Field::is_set);
-    let Some(field) = field.filter(|field| field.flag() == Some(true)) else {
+    let Some(field) = field.filter(|field| field.boolean() == Some(true)) else {
         return registries;
     };
     if settings.containerd.registry_mirrors.is_empty() {
