@@ -1,10 +1,13 @@
 //! The state store as a command reaches it. It behaves like a bucket with conditional writes.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
-use windlass_state::{Access, Backend, Error, IfExists, Store, Version};
+use windlass_state::{
+    Access, Backend, Error, IfExists, Store, Version, overwrite_by_put, remove_each_file,
+};
 
 use crate::process::Process;
 
@@ -72,5 +75,45 @@ impl Backend for MemoryStore {
 
     async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
         Ok(self.0.world().documents.list(folder))
+    }
+
+    fn on_this_host(&self, _path: &str) -> Option<PathBuf> {
+        None
+    }
+
+    fn is_s3(&self) -> bool {
+        false
+    }
+
+    fn takes_files(&self) -> bool {
+        true
+    }
+
+    fn uploaded_bytes(&self) -> u64 {
+        0
+    }
+
+    fn write_interval(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    async fn region(&self) -> Result<Option<String>, Error> {
+        Ok(None)
+    }
+
+    async fn overwrite(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
+        overwrite_by_put(self, path, bytes).await
+    }
+
+    async fn check_conditions(&self, _path: &str, _bytes: &[u8]) -> Result<(), Error> {
+        Ok(())
+    }
+
+    async fn remove_if(&self, _path: &str, _expected: &Version) -> Result<bool, Error> {
+        Ok(false)
+    }
+
+    async fn remove_folder(&self, folder: &str) -> Result<(), Error> {
+        remove_each_file(self, folder).await
     }
 }

@@ -10,7 +10,7 @@ use object_store::{ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVers
 use tokio::sync::OnceCell;
 use windlass_hint::{Hinted, hinted};
 
-use super::{Access, Backend, IfExists, Version, google, s3};
+use super::{Access, Backend, IfExists, Version, google, remove_each_file, s3};
 use crate::Error;
 
 pub(super) trait Client: ObjectStore + MultipartStore {}
@@ -307,5 +307,21 @@ impl Backend for Bucket {
             .filter_map(|object| object.location.filename().map(str::to_owned))
             .chain(folders)
             .collect())
+    }
+
+    fn on_this_host(&self, _path: &str) -> Option<std::path::PathBuf> {
+        None
+    }
+
+    fn takes_files(&self) -> bool {
+        true
+    }
+
+    async fn remove_if(&self, _path: &str, _expected: &Version) -> Result<bool, Error> {
+        Ok(false)
+    }
+
+    async fn remove_folder(&self, folder: &str) -> Result<(), Error> {
+        remove_each_file(self, folder).await
     }
 }

@@ -5,10 +5,11 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Backend, IfExists, Version};
+use super::{Backend, IfExists, Version, overwrite_by_put};
 use crate::Error;
 use crate::files::{copy_atomically, if_present, make_folder, write_atomically};
 
@@ -141,5 +142,33 @@ impl Backend for Folder {
         self.with(folder, |folder| {
             if_present(fs::remove_dir_all(folder)).map(drop)
         })
+    }
+
+    fn is_s3(&self) -> bool {
+        false
+    }
+
+    fn takes_files(&self) -> bool {
+        true
+    }
+
+    fn uploaded_bytes(&self) -> u64 {
+        0
+    }
+
+    fn write_interval(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    async fn region(&self) -> Result<Option<String>, Error> {
+        Ok(None)
+    }
+
+    async fn overwrite(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
+        overwrite_by_put(self, path, bytes).await
+    }
+
+    async fn check_conditions(&self, _path: &str, _bytes: &[u8]) -> Result<(), Error> {
+        Ok(())
     }
 }

@@ -10,6 +10,8 @@ mod read_cache;
 mod remote;
 mod s3;
 mod s3_region;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod transport;
 mod vault;
@@ -78,29 +80,24 @@ pub enum IfExists {
     Replace,
 }
 
-const HOLDS_NO_FILES: &str = "this kind of store holds only text, and no files";
-
 /// One kind of store. Each path is relative to the store's root. A directory's path is empty or
 /// ends in `/`.
+///
+/// No method has a default. Several backends wrap another, and a default would let one of them
+/// answer for the store that it wraps without asking it.
 #[async_trait]
 pub trait Backend: Send + Sync {
     /// Returns the full path or URL, for messages.
     fn place(&self, path: &str) -> String;
 
     /// Returns the local path, if the store is a directory on this host.
-    fn on_this_host(&self, _path: &str) -> Option<PathBuf> {
-        None
-    }
+    fn on_this_host(&self, path: &str) -> Option<PathBuf>;
 
     /// Whether the store is an S3 bucket. Unlike [`Self::region`], this makes no call.
-    fn is_s3(&self) -> bool {
-        false
-    }
+    fn is_s3(&self) -> bool;
 
     /// Whether the store can hold large binary files, and not only text.
-    fn takes_files(&self) -> bool {
-        true
-    }
+    fn takes_files(&self) -> bool;
 
     async fn get(&self, path: &str) -> Result<Option<(Vec<u8>, Version)>, Error>;
 
@@ -114,79 +111,67 @@ pub trait Backend: Send + Sync {
     ) -> Result<Option<Version>, Error>;
 
     /// Writes without a condition. In a bucket, that needs no permission to read.
-    async fn overwrite(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
-        loop {
-            let version = self.get(path).await?.map(|(_, version)| version);
-            if self.put(path, bytes, version.as_ref()).await?.is_some() {
-                return Ok(());
-            }
-        }
-    }
+    async fn overwrite(&self, path: &str, bytes: &[u8]) -> Result<(), Error>;
 
     /// Fails if the store accepts a write of `bytes` to the document at `path` under a condition
     /// that is not met.
-    async fn check_conditions(&self, _path: &str, _bytes: &[u8]) -> Result<(), Error> {
-        Ok(())
-    }
+    async fn check_conditions(&self, path: &str, bytes: &[u8]) -> Result<(), Error>;
 
     /// Stores a file of any size, in bounded memory. No reader ever sees a part of it.
-    async fn put_file(
-        &self,
-        path: &str,
-        _source: &Path,
-        _if_exists: IfExists,
-    ) -> Result<(), Error> {
-        Err(Error::at(self.place(path))(HOLDS_NO_FILES))
-    }
+    async fn put_file(&self, path: &str, source: &Path, if_exists: IfExists) -> Result<(), Error>;
 
     /// Copies a file of any size to `target`, in bounded memory and in one step. Returns false if
     /// there is none.
-    async fn get_file(&self, path: &str, _target: &Path) -> Result<bool, Error> {
-        Err(Error::at(self.place(path))(HOLDS_NO_FILES))
-    }
+    async fn get_file(&self, path: &str, target: &Path) -> Result<bool, Error>;
 
     /// How many bytes of large files have been sent to a bucket so far.
-    fn uploaded_bytes(&self) -> u64 {
-        0
-    }
+    fn uploaded_bytes(&self) -> u64;
 
     /// The store accepts one write to a document in this time.
-    fn write_interval(&self) -> Duration {
-        Duration::ZERO
-    }
+    fn write_interval(&self) -> Duration;
 
     /// Returns the region, if the store is an S3 bucket.
-    async fn region(&self) -> Result<Option<String>, Error> {
-        Ok(None)
-    }
+    async fn region(&self) -> Result<Option<String>, Error>;
 
     /// Deletes a file. It is no error if the file does not exist.
     async fn remove(&self, path: &str) -> Result<(), Error>;
 
     /// Deletes a document that is still at `expected`. It returns false, and does nothing, if the
     /// version differs or the store has no conditional delete.
-    async fn remove_if(&self, _path: &str, _expected: &Version) -> Result<bool, Error> {
-        Ok(false)
-    }
+    async fn remove_if(&self, path: &str, expected: &Version) -> Result<bool, Error>;
 
     /// Returns the names in a directory. Those of directories end in `/`.
     async fn list(&self, folder: &str) -> Result<Vec<String>, Error>;
 
-    async fn remove_folder(&self, folder: &str) -> Result<(), Error> {
-        for path in self
-            .list(folder)
-            .await?
-            .iter()
-            .map(|name| format!("{folder}{name}"))
-        {
-            if path.ends_with('/') {
-                self.remove_folder(&path).await?
-            } else {
-                self.remove(&path).await?
-            }
+    /// Deletes a directory with everything below it.
+    async fn remove_folder(&self, folder: &str) -> Result<(), Error>;
+}
+
+/// Does [`Backend::overwrite`] for a store whose every write has a condition.
+pub async fn overwrite_by_put(
+    backend: &dyn Backend,
+    path: &str,
+    bytes: &[u8],
+) -> Result<(), Error> {
+    loop {
+        let version = backend.get(path).await?.map(|(_, version)| version);
+        if backend.put(path, bytes, version.as_ref()).await?.is_some() {
+            return Ok(());
         }
-        Ok(())
     }
+}
+
+/// Does [`Backend::remove_folder`] one file at a time.
+pub async fn remove_each_file(backend: &dyn Backend, folder: &str) -> Result<(), Error> {
+    for name in backend.list(folder).await? {
+        let path = format!("{folder}{name}");
+        if path.ends_with('/') {
+            backend.remove_folder(&path).await?;
+        } else {
+            backend.remove(&path).await?;
+        }
+    }
+    Ok(())
 }
 
 impl fmt::Debug for dyn Backend {

@@ -122,6 +122,9 @@ impl Backend for ReadCache {
     }
 
     async fn remove_folder(&self, folder: &str) -> Result<(), Error> {
+        if let Some(documents) = self.documents().as_mut() {
+            documents.retain(|path, _| !path.starts_with(folder));
+        }
         self.inner.remove_folder(folder).await
     }
 }

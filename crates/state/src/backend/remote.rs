@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Backend, IfExists, Version};
+use super::{Backend, IfExists, Version, remove_each_file};
 use crate::{Cause, Error};
 
 /// A directory on other machines. Only the lease's holder writes there, so no write has a
@@ -104,6 +104,42 @@ impl Backend for RemoteBackend {
             .await
             .map_err(Error::at(self.place(folder)))
     }
+
+    fn on_this_host(&self, _path: &str) -> Option<PathBuf> {
+        None
+    }
+
+    fn is_s3(&self) -> bool {
+        false
+    }
+
+    fn takes_files(&self) -> bool {
+        true
+    }
+
+    fn uploaded_bytes(&self) -> u64 {
+        0
+    }
+
+    fn write_interval(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    async fn region(&self) -> Result<Option<String>, Error> {
+        Ok(None)
+    }
+
+    async fn check_conditions(&self, _path: &str, _bytes: &[u8]) -> Result<(), Error> {
+        Ok(())
+    }
+
+    async fn remove_if(&self, _path: &str, _expected: &Version) -> Result<bool, Error> {
+        Ok(false)
+    }
+
+    async fn remove_folder(&self, folder: &str) -> Result<(), Error> {
+        remove_each_file(self, folder).await
+    }
 }
 
 /// A backend that passes each call to `inner`, and tells a [`Follower`] of each change.
@@ -187,5 +223,31 @@ impl Backend for Followed {
 
     async fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
         self.inner.list(folder).await
+    }
+
+    async fn region(&self) -> Result<Option<String>, Error> {
+        self.inner.region().await
+    }
+
+    async fn overwrite(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
+        self.inner.overwrite(path, bytes).await?;
+        self.notify(path, Some(bytes)).await
+    }
+
+    async fn check_conditions(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
+        self.inner.check_conditions(path, bytes).await
+    }
+
+    async fn remove_if(&self, path: &str, expected: &Version) -> Result<bool, Error> {
+        let is_removed = self.inner.remove_if(path, expected).await?;
+        if is_removed {
+            self.notify(path, None).await?;
+        }
+        Ok(is_removed)
+    }
+
+    /// The files are deleted one by one, because the follower must be told of each.
+    async fn remove_folder(&self, folder: &str) -> Result<(), Error> {
+        remove_each_file(self, folder).await
     }
 }

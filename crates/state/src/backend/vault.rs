@@ -1,6 +1,7 @@
 //! The backend for version 2 of Vault's key-value engine, with kOps' URL:
 //! `vault://HOST:PORT/MOUNT/PATH[?tls=false]`.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -10,10 +11,11 @@ use tokio::sync::OnceCell;
 use url::Url;
 use windlass_hint::hinted;
 
-use super::{Access, Backend, Version};
+use super::{Access, Backend, IfExists, Version, overwrite_by_put, remove_each_file};
 use crate::{Cause, Error};
 
 const HINT: &str = "set VAULT_TOKEN, or run `vault login`";
+const HOLDS_NO_FILES: &str = "this kind of store holds only text, and no files";
 
 pub(super) struct Vault {
     host: String,
@@ -227,5 +229,49 @@ impl Backend for Vault {
             .flatten()
             .filter_map(|name| name.as_str().map(str::to_owned))
             .collect())
+    }
+
+    fn on_this_host(&self, _path: &str) -> Option<PathBuf> {
+        None
+    }
+
+    fn is_s3(&self) -> bool {
+        false
+    }
+
+    fn uploaded_bytes(&self) -> u64 {
+        0
+    }
+
+    fn write_interval(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    async fn region(&self) -> Result<Option<String>, Error> {
+        Ok(None)
+    }
+
+    async fn overwrite(&self, path: &str, bytes: &[u8]) -> Result<(), Error> {
+        overwrite_by_put(self, path, bytes).await
+    }
+
+    async fn check_conditions(&self, _path: &str, _bytes: &[u8]) -> Result<(), Error> {
+        Ok(())
+    }
+
+    async fn put_file(&self, path: &str, _source: &Path, _: IfExists) -> Result<(), Error> {
+        Err(Error::at(self.place(path))(HOLDS_NO_FILES))
+    }
+
+    async fn get_file(&self, path: &str, _target: &Path) -> Result<bool, Error> {
+        Err(Error::at(self.place(path))(HOLDS_NO_FILES))
+    }
+
+    async fn remove_if(&self, _path: &str, _expected: &Version) -> Result<bool, Error> {
+        Ok(false)
+    }
+
+    async fn remove_folder(&self, folder: &str) -> Result<(), Error> {
+        remove_each_file(self, folder).await
     }
 }
