@@ -1,129 +1,55 @@
 //! Which crate serves each platform. This is the only file of the binary that names a provider's
-//! backend.
+//! driver.
 //!
 //! A backend is the object through which operations reach a platform. The [`Boot`] document is what
 //! a provider gives each machine, to tell its agent where it is.
 
-use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use windlass_managed::Service;
 use windlass_pki::Kms;
 use windlass_protocol::{Boot, CloudMachine};
-use windlass_provider::{Backend, CloudAccount, ProviderContext, SnapshotExaminer};
-use windlass_spec::{ClusterId, Platform};
+use windlass_provider::{
+    AgentDriver, Backend, CloudAccount, PlatformDriver, ProviderContext, SharedParts,
+    SnapshotExaminer,
+};
+use windlass_spec::Platform;
 use windlass_state::Access;
 
-/// All that the binary needs of a platform's crate.
-struct Wiring {
-    backend: fn(&ProviderContext) -> Result<Backend>,
-    /// What the agent uses on the platform's machines, if it calls a cloud.
-    machine: Option<MachineWiring>,
-    /// The key service that `spec.keyEncryption.kms` can name.
-    kms: Option<KmsConstructor>,
-}
-
-/// Both functions get the `cloud` section of the machine's [`Boot`] document.
-struct MachineWiring {
-    connect: for<'a> fn(&'a ClusterId, &'a Value, &'a Access) -> Connecting<'a>,
-    /// Adds what the machine needs to reach the state store.
-    prepare_store_access: fn(&Value, &mut Access),
-}
-
-type KmsConstructor = fn(&Access) -> Box<dyn Kms>;
-type Connecting<'a> = Pin<Box<dyn Future<Output = Result<Arc<dyn CloudMachine>>> + 'a>>;
-
-impl Wiring {
-    /// Wires a platform that runs no agent, or whose agents call no cloud.
-    const fn backend_only(backend: fn(&ProviderContext) -> Result<Backend>) -> Self {
-        Self {
-            backend,
-            machine: None,
-            kms: None,
-        }
-    }
-}
-
 /// Fails if this binary was built without the platform.
-fn wiring(platform: Platform) -> Result<Wiring> {
+fn driver(platform: Platform) -> Result<PlatformDriver> {
     Ok(match platform {
-        Platform::Local => Wiring::backend_only(local_backend),
-        Platform::Metal => Wiring::backend_only(|context| {
-            Ok(windlass_metal::backend(context, snapshot_examiner(context)))
-        }),
+        #[cfg(target_os = "linux")]
+        Platform::Local => windlass_local::DRIVER,
+        #[cfg(not(target_os = "linux"))]
+        Platform::Local => LOCAL_WITHOUT_LINUX,
+        Platform::Metal => windlass_metal::DRIVER,
         #[cfg(feature = "aws")]
-        Platform::Aws => AWS,
+        Platform::Aws => windlass_aws::DRIVER,
         #[cfg(not(feature = "aws"))]
         Platform::Aws => anyhow::bail!(
             "this Windlass was built without AWS support; build it without --no-default-features"
         ),
-        Platform::Gce => GCE,
-        Platform::Eks => Wiring::backend_only(|context| {
-            let account = eks_account(context);
-            Ok(windlass_managed::backend(context, Service::Eks { account }))
-        }),
-        Platform::Gke => {
-            Wiring::backend_only(|context| Ok(windlass_managed::backend(context, Service::Gke)))
-        }
-        Platform::Aks => {
-            Wiring::backend_only(|context| Ok(windlass_managed::backend(context, Service::Aks)))
-        }
+        Platform::Gce => windlass_gce::DRIVER,
+        Platform::Eks => windlass_managed::EKS_DRIVER,
+        Platform::Gke => windlass_managed::GKE_DRIVER,
+        Platform::Aks => windlass_managed::AKS_DRIVER,
     })
 }
 
-#[cfg(feature = "aws")]
-const AWS: Wiring = Wiring {
-    backend: |context| Ok(windlass_aws::backend(context, snapshot_examiner(context))),
-    machine: Some(MachineWiring {
-        connect: |cluster, settings, _| {
-            Box::pin(async move {
-                let machine = windlass_aws::Machine::connect(cluster, settings).await?;
-                Ok(Arc::new(machine) as Arc<dyn CloudMachine>)
-            })
-        },
-        // An EC2 instance has no region in its environment, and must look for its buckets in its
-        // own partition.
-        prepare_store_access: |settings, access| {
-            if let Some(region) = settings["region"].as_str() {
-                access
-                    .variables
-                    .entry("AWS_REGION".into())
-                    .or_insert(region.into());
-            }
-        },
-    }),
-    kms: Some(|_| Box::new(windlass_aws::Kms)),
-};
-
-const GCE: Wiring = Wiring {
-    backend: |context| Ok(windlass_gce::backend(context, snapshot_examiner(context))),
-    machine: Some(MachineWiring {
-        connect: |cluster, settings, access| {
-            Box::pin(async move {
-                let machine = windlass_gce::Machine::connect(cluster, settings, access).await?;
-                Ok(Arc::new(machine) as Arc<dyn CloudMachine>)
-            })
-        },
-        prepare_store_access: |_, _| {},
-    }),
-    kms: Some(|access| Box::new(windlass_gce::Kms(access.clone()))),
-};
-
-#[cfg(target_os = "linux")]
-fn local_backend(context: &ProviderContext) -> Result<Backend> {
-    Ok(windlass_local::backend(context))
-}
-
 #[cfg(not(target_os = "linux"))]
-fn local_backend(context: &ProviderContext) -> Result<Backend> {
-    anyhow::bail!(
-        "cluster {} is local, and local clusters need a Linux host",
-        context.name
-    )
-}
+const LOCAL_WITHOUT_LINUX: PlatformDriver = PlatformDriver {
+    backend: |context, _| {
+        anyhow::bail!(
+            "cluster {} is local, and local clusters need a Linux host",
+            context.name
+        )
+    },
+    agent: None,
+    kms: None,
+};
 
 /// The backups of any platform are checked by a scratch etcd in a container on this host, which
 /// needs Linux.
@@ -148,11 +74,15 @@ fn eks_account(_: &ProviderContext) -> Option<Rc<dyn CloudAccount>> {
 }
 
 pub fn backend(platform: Platform, context: &ProviderContext) -> Result<Backend> {
-    (wiring(platform)?.backend)(context)
+    let shared = SharedParts {
+        snapshot_examiner,
+        eks_account,
+    };
+    (driver(platform)?.backend)(context, &shared)
 }
 
-/// The wiring for the cloud that a [`Boot`] document's `cloud` section names.
-fn machine_wiring(settings: &Value) -> Result<MachineWiring> {
+/// Returns the agent's driver for the cloud that a [`Boot`] document's `cloud` section names.
+fn agent_driver(settings: &Value) -> Result<AgentDriver> {
     let name = &settings["name"];
     let unknown =
         || format!("the boot document names the cloud {name}, on which this agent can't run");
@@ -160,13 +90,13 @@ fn machine_wiring(settings: &Value) -> Result<MachineWiring> {
         .as_str()
         .and_then(Platform::named)
         .with_context(unknown)?;
-    wiring(platform)?.machine.with_context(unknown)
+    driver(platform)?.agent.with_context(unknown)
 }
 
 /// Extends `access` with what this agent's machine needs to reach the state store.
 pub fn access_of_machine(boot: &Boot, mut access: Access) -> Result<Access> {
     if let Some(settings) = &boot.cloud {
-        (machine_wiring(settings)?.prepare_store_access)(settings, &mut access);
+        (agent_driver(settings)?.prepare_store_access)(settings, &mut access);
     }
     Ok(access)
 }
@@ -176,7 +106,7 @@ pub async fn cloud_of(boot: &Boot, access: &Access) -> Result<Option<Arc<dyn Clo
     let Some(settings) = &boot.cloud else {
         return Ok(None);
     };
-    let connect = machine_wiring(settings)?.connect;
+    let connect = agent_driver(settings)?.connect;
     connect(&boot.cluster_id, settings, access).await.map(Some)
 }
 
@@ -192,9 +122,9 @@ impl KeyServices {
             )
         };
         let platform = Platform::of_kms_key(key).ok_or_else(unknown)?;
-        let wiring = wiring(platform)
+        let driver = driver(platform)
             .map_err(|error| windlass_protocol::Explanation::of(&error).into_hinted())?;
-        let connect = wiring.kms.ok_or_else(unknown)?;
+        let connect = driver.kms.ok_or_else(unknown)?;
         Ok(connect(&self.0))
     }
 }

@@ -1,7 +1,8 @@
 //! The traits through which operations reach a platform, and their requests.
 //!
-//! A provider's crate has one function that builds a [`Backend`] from a [`ProviderContext`]. Start
-//! at [`SelfHosted`] or [`Managed`]: their fields list every decision that a platform must make.
+//! A provider's crate exports one [`PlatformDriver`], which builds a [`Backend`] from a
+//! [`ProviderContext`]. Its fields, and those of [`SelfHosted`] or [`Managed`], list every decision
+//! that a platform must make.
 
 mod account;
 mod agent_binary;
@@ -11,6 +12,7 @@ mod backend;
 mod cloud_labels;
 mod context;
 mod disks;
+mod driver;
 mod infrastructure;
 mod machine;
 mod machines;
@@ -29,6 +31,7 @@ pub use backend::{Backend, Managed, SelfHosted};
 pub use cloud_labels::cloud_labels_in_history;
 pub use context::{ProviderContext, ProviderUi};
 pub use disks::{DiskLossCheck, OwnershipRecorder, PersistentDisks, Volume};
+pub use driver::{AgentDriver, PlatformDriver, SharedParts};
 pub use infrastructure::{
     Disruptions, Downloads, Infrastructure, InventoryRequest, Observation, PlanCheck,
     ResourceInventory, Unproven,

@@ -6,6 +6,7 @@
 //!
 //! | Module | Its job |
 //! | --- | --- |
+//! | `driver` | is what the `windlass` binary needs of this crate |
 //! | `backend`, `eks` | implement the provider traits, for a self-hosted cluster and for one on EKS |
 //! | `model` | turns a cluster into the resources that it needs, with no call to AWS |
 //! | `lookups` | finds what the cluster uses and does not own: images, a shared VPC, a DNS zone |
@@ -24,6 +25,7 @@ mod account;
 mod agent;
 mod backend;
 mod deletion;
+mod driver;
 mod eks;
 mod kind;
 mod kms;
@@ -38,7 +40,5 @@ mod resources;
 mod tags;
 mod terraform;
 
-pub use agent::Machine;
-pub use backend::backend;
+pub use driver::DRIVER;
 pub use eks::eks_account;
-pub use kms::Kms;

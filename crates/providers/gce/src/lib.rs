@@ -2,6 +2,7 @@
 //!
 //! | Module | Its job |
 //! | --- | --- |
+//! | `driver` | is what the `windlass` binary needs of this crate |
 //! | `backend` | implements the provider traits |
 //! | `model` | turns a cluster into a Terraform module, which OpenTofu carries out |
 //! | `machines` | launches and terminates instances during a rolling update |
@@ -21,6 +22,7 @@ mod backend;
 mod boot_settings;
 mod deletion;
 mod dns;
+mod driver;
 mod identity;
 mod kms;
 mod machines;
@@ -29,10 +31,8 @@ mod names;
 mod terraform_types;
 
 pub use account::{GoogleApi, MachineNeeds, ProjectNeeds, check_project};
-pub use agent::Machine;
-pub use backend::backend;
 pub use deletion::gke_disks::GkeDisks;
-pub use kms::Kms;
+pub use driver::DRIVER;
 pub use model::network::{ClusterNetwork, Links, add_network};
 pub use model::{add_account, labels, provider};
 pub use terraform_types::GRANT_TYPES;

@@ -5,7 +5,9 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use windlass_assets::Cache;
-use windlass_provider::{Backend, Machines, ProviderContext, SelfHosted, SnapshotExaminer};
+use windlass_provider::{
+    Backend, Machines, PlatformDriver, ProviderContext, SelfHosted, SnapshotExaminer,
+};
 use windlass_spec::{Lockfile, MachineTraits};
 
 use crate::layout::{Layout, Origin};
@@ -14,8 +16,14 @@ use crate::{image, sudo};
 
 const PROXY_VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
 
+pub const DRIVER: PlatformDriver = PlatformDriver {
+    backend: |context, _| Ok(backend(context)),
+    agent: None,
+    kms: None,
+};
+
 /// Returns the backend through which the operations reach a cluster of containers on this host.
-pub fn backend(context: &ProviderContext) -> Backend {
+fn backend(context: &ProviderContext) -> Backend {
     let local = Rc::new(Local::new(context));
     Backend::SelfHosted(SelfHosted {
         infrastructure: local.clone(),

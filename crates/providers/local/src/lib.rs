@@ -1,6 +1,6 @@
 //! Nodes as containers on this machine, each with systemd as its init.
 //!
-//! The [`backend`] runs as the operator. All that needs root is a request to another process of
+//! The backend runs as the operator. All that needs root is a request to another process of
 //! this same binary, which is started through sudo. That process is called the privileged helper,
 //! and its code is in the `root` module.
 
@@ -23,5 +23,5 @@ mod root;
 mod sudo;
 
 pub use discard::discard;
-pub use driver::{backend, snapshot_examiner};
+pub use driver::{DRIVER, snapshot_examiner};
 pub use root::{exec, report_examination, run_load_balancer, serve_request};

@@ -1,12 +1,13 @@
 //! Clusters that EKS, GKE or AKS runs.
 //!
 //! `eks`, `gke` and `aks` each turn a cluster into a Terraform module, and OpenTofu carries that
-//! out. [`Service`] chooses between them, and `backend` implements the provider traits.
+//! out. `Service` chooses between them, and `backend` implements the provider traits.
 
 mod aks;
 mod api_access;
 mod backend;
 mod disruption;
+mod driver;
 mod eks;
 mod gke;
 mod inputs;
@@ -17,5 +18,4 @@ mod service;
 mod tests;
 mod volumes;
 
-pub use backend::backend;
-pub use service::Service;
+pub use driver::{AKS_DRIVER, EKS_DRIVER, GKE_DRIVER};

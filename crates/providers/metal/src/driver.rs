@@ -3,18 +3,23 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use windlass_provider::{Backend, Machines, ProviderContext, SelfHosted, SnapshotExaminer};
+use windlass_provider::{
+    Backend, Machines, PlatformDriver, ProviderContext, SelfHosted, SnapshotExaminer,
+};
 use windlass_spec::{Lockfile, MachineTraits};
 use windlass_state::documents;
 
 use crate::fleet::{Fleet, Host};
 
+pub const DRIVER: PlatformDriver = PlatformDriver {
+    backend: |context, shared| Ok(backend(context, (shared.snapshot_examiner)(context))),
+    agent: None,
+    kms: None,
+};
+
 /// Returns the backend through which the operations reach a cluster on SSH hosts. `local_examiner`
 /// verifies a backup on this machine if no control plane can be reached.
-pub fn backend(
-    context: &ProviderContext,
-    local_examiner: Option<Rc<dyn SnapshotExaminer>>,
-) -> Backend {
+fn backend(context: &ProviderContext, local_examiner: Option<Rc<dyn SnapshotExaminer>>) -> Backend {
     let metal = Rc::new(Metal {
         context: context.clone(),
         local_examiner,

@@ -22,5 +22,5 @@ mod ssh;
 mod state_copy;
 mod tunnel;
 
-pub use driver::backend;
+pub use driver::DRIVER;
 pub use release::{check_can_give_up, discard, give_up};
