@@ -48,7 +48,7 @@ pub async fn check_export(session: &Session, credentials: &Credentials) -> Resul
 }
 
 /// Issues an admin client certificate that is valid for `lifetime`.
-pub async fn admin(session: &Session, lifetime: SignedDuration) -> Result<Credential> {
+pub(crate) async fn admin(session: &Session, lifetime: SignedDuration) -> Result<Credential> {
     api_client::admin(&keyring(session).await?, lifetime)
 }
 

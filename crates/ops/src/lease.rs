@@ -42,7 +42,7 @@ pub async fn leased<T>(
 
 /// This is [`leased`] without its checks, for the commands that repair or discard a state which may
 /// be older than its cluster.
-pub async fn leased_as_it_is<T>(
+pub(crate) async fn leased_as_it_is<T>(
     session: &Session,
     term: LeaseTerm,
     work: impl AsyncFnOnce(&Lease) -> Result<T>,

@@ -14,18 +14,16 @@ use windlass_assets::{Cache, Progress};
 use windlass_ops::apply::{self, ApplyOptions, Source};
 use windlass_ops::delete::Extent;
 use windlass_ops::events::{Event, EventKind};
-use windlass_ops::lease::leased;
 use windlass_ops::manifest::{self, Edit};
 use windlass_ops::rollout::{RollOptions, Selection};
 use windlass_ops::session::{Session, Ui};
-use windlass_ops::{backup, delete, restore, rollout, rotation};
+use windlass_ops::{delete, manual_backup, restore, revise, rollout, rotation};
 use windlass_pki::Rotated;
 use windlass_pki::kubeconfig::Kubeconfigs;
 use windlass_plan::Step;
 use windlass_provider::{ProviderContext, ProviderUi};
 use windlass_spec::Secret;
-use windlass_state::documents::backups::Reason;
-use windlass_state::{Author, Key, Lease, LeaseTerm};
+use windlass_state::{Author, Key};
 
 use crate::clock::{self, TICK};
 use crate::documents::STATE;
@@ -216,12 +214,12 @@ async fn execute(session: &Session, command: &Command) -> Result<()> {
         }
         Command::Update(spec) => apply_manifest(session, spec, &apply_options(false)).await,
         Command::StoreManifest(spec) => {
-            let store = async |lease: &Lease| {
+            let replace = async || {
                 let mut edit = manifest::edit(session).await?;
                 edit.manifest = spec.manifest();
-                manifest::store(session, &edit, lease).await
+                Ok(edit)
             };
-            leased(session, LeaseTerm::BRIEF, store).await
+            revise::run(session, replace).await.map(drop)
         }
         Command::ExpectEmptyPlan => {
             let options = apply_options(true);
@@ -247,18 +245,8 @@ async fn execute(session: &Session, command: &Command) -> Result<()> {
         Command::Rotate(key) => {
             rotation::run(session, *key, &roll_options(), None, |_| Ok(())).await
         }
-        Command::Backup => {
-            let take =
-                async |lease: &Lease| backup::take_backup(session, Reason::Manual, lease).await;
-            leased(session, LeaseTerm::LONG, take).await.map(drop)
-        }
-        Command::Restore(id) => {
-            let restore = async |lease: &Lease| {
-                let preview = restore::preview_restore(session, id).await?;
-                restore::restore(session, &preview, TIMEOUT, false, lease).await
-            };
-            leased(session, LeaseTerm::LONG, restore).await
-        }
+        Command::Backup => manual_backup::create(session).await.map(drop),
+        Command::Restore(id) => restore::run(session, id, TIMEOUT, false, |_| Ok(())).await,
         Command::Delete(extent) => delete::run(session, *extent, |_| Ok(())).await.map(drop),
     }
 }

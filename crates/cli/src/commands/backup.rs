@@ -3,11 +3,9 @@
 use anyhow::Result;
 use windlass_ops::backup;
 use windlass_ops::kubeconfig::Credentials;
-use windlass_ops::lease::leased;
 use windlass_ops::manifest;
-use windlass_ops::restore;
-use windlass_state::documents::backups::Reason;
-use windlass_state::{Lease, LeaseTerm};
+use windlass_ops::manual_backup;
+use windlass_ops::restore::{self, RestorePreview};
 
 use super::export;
 use crate::args::{Backup, BackupVerb};
@@ -28,24 +26,13 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
     match verb {
         BackupVerb::Create { format, .. } => {
             let session = environment.announce(session);
-            // Here and below, reading the manifest gives the usual error if there is no such
-            // cluster.
-            manifest::manifest(&session).await?;
-            let id = leased(&session, LeaseTerm::LONG, async |lease| {
-                backup::take_backup(&session, Reason::Manual, lease).await
-            })
-            .await?;
-            let listed = backup::find_backup(&session, &id).await?;
+            let listed = manual_backup::create(&session).await?;
             terminal.say(&format!("The backup is at {}.", listed.place));
-            output::print_as(format.output, &listed, || id)
+            output::print_as(format.output, &listed, || listed.backup.id.clone())
         }
         BackupVerb::Fetch { format, .. } => {
             let session = environment.announce(session);
-            manifest::manifest(&session).await?;
-            let ids = leased(&session, LeaseTerm::LONG, async |lease| {
-                backup::fetch_backups(&session, lease).await
-            })
-            .await?;
+            let ids = manual_backup::fetch(&session).await?;
             terminal.say(&format!(
                 "Copied {} to the backup store.",
                 output::count(ids.len(), "backup")
@@ -55,6 +42,7 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
         BackupVerb::List { format, .. } => {
             let listed = backup::backups(&session).await?;
             if listed.is_empty() {
+                // This gives the usual error if there is no such cluster.
                 manifest::manifest(&session).await?;
             }
             output::print_as(format.output, &listed, || output::backups(&listed))
@@ -87,22 +75,17 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
             export,
         } => {
             let session = environment.announce(session);
-            let show = async || {
-                let preview = restore::preview_restore(&session, &id).await?;
-                terminal.begin(format.output, consent.yes, &preview, || {
-                    output::restore(&preview)
-                })?;
-                anyhow::Ok(preview)
+            let show = |preview: &RestorePreview| {
+                terminal.begin(format.output, consent.yes, preview, || {
+                    output::restore(preview)
+                })
             };
             if !consent.yes {
-                show().await?;
+                show(&restore::preview_restore(&session, &id).await?)?;
                 terminal.say("Nothing was changed. Add --yes to restore.");
                 return Ok(());
             }
-            leased(&session, LeaseTerm::LONG, async |lease: &Lease| {
-                restore::restore(&session, &show().await?, wait, delete_node_volumes, lease).await
-            })
-            .await?;
+            restore::run(&session, &id, wait, delete_node_volumes, show).await?;
             if export.create_kube_config {
                 export::export(
                     terminal,

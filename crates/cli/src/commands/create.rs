@@ -7,10 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use windlass_hint::hinted;
 use windlass_ops::apply::Source;
 use windlass_ops::keys;
-use windlass_ops::lease::leased;
 use windlass_ops::manifest::{self, Storing};
 use windlass_spec::{ClusterName, Document, Kind, Manifest, Secret, Settings, SshKey};
-use windlass_state::{Lease, LeaseTerm};
 
 use super::apply::Invocation;
 use super::store;
@@ -76,10 +74,7 @@ pub async fn run(environment: &Environment, create: Create) -> Result<()> {
         ) => {
             let session = session(named.cluster)?;
             let (name, text) = input::text(input::read(&file)?)?;
-            let put = async |lease: &Lease| {
-                keys::put_secret(&session, secret, Secret::new(text), force, lease).await
-            };
-            leased(&session, LeaseTerm::BRIEF, put)
+            keys::create_secret(&session, secret, Secret::new(text), force)
                 .await
                 .with_context(|| format!("can't store {name} as the secret {secret}"))?;
             environment.terminal.say(&format!("stored secret {secret}"));

@@ -5,11 +5,9 @@ use windlass_hint::hinted;
 use windlass_ops::apply::{self, Removal};
 use windlass_ops::delete::{self, DeletionPreview, Extent};
 use windlass_ops::keys;
-use windlass_ops::lease::leased;
 use windlass_ops::rollout::DrainOptions;
 use windlass_ops::session::Session;
 use windlass_spec::{Kind, Manifest, Role, SecretName};
-use windlass_state::{Lease, LeaseTerm};
 
 use crate::args::{Delete, Deleted};
 use crate::environment::Environment;
@@ -157,26 +155,12 @@ impl Deletion<'_> {
     }
 
     async fn secrets(&self, names: &[SecretName]) -> Result<()> {
-        // Without a lease, this is a dry run.
-        let work = async |lease: Option<&Lease>| {
-            for name in names {
-                keys::check_secret_removal(&self.session, *name).await?;
-            }
-            for name in names {
-                output::print(&format!("  - delete  secret {name}"))?;
-                if let Some(lease) = lease {
-                    keys::remove_secret(&self.session, *name, lease).await?;
-                }
-            }
-            anyhow::Ok(())
-        };
+        let show = |name: SecretName| output::print(&format!("  - delete  secret {name}"));
         if self.yes {
-            return leased(&self.session, LeaseTerm::BRIEF, async |lease| {
-                work(Some(lease)).await
-            })
-            .await;
+            return keys::delete_secrets(&self.session, names, show).await;
         }
-        work(None).await?;
+        keys::check_can_delete_secrets(&self.session, names).await?;
+        names.iter().copied().try_for_each(show)?;
         self.say_nothing_was_deleted("this");
         Ok(())
     }

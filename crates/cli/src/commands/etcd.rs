@@ -2,9 +2,6 @@
 
 use anyhow::Result;
 use windlass_ops::etcd::{self, DefragmentPreview, DefragmentedMember};
-use windlass_ops::lease::leased;
-use windlass_ops::manifest;
-use windlass_state::{Lease, LeaseTerm};
 
 use crate::args::Etcd;
 use crate::environment::Environment;
@@ -20,22 +17,15 @@ pub async fn run(
 ) -> Result<()> {
     let session = environment.announce(environment.session(named.cluster)?);
     let terminal = &environment.terminal;
-    // This gives the usual error if there is no such cluster.
-    manifest::manifest(&session).await?;
-    let show = async || {
-        let preview = etcd::preview_defragment(&session).await?;
-        terminal.begin(format.output, consent.yes, &preview, || describe(&preview))?;
-        anyhow::Ok(preview)
+    let show = |preview: &DefragmentPreview| {
+        terminal.begin(format.output, consent.yes, preview, || describe(preview))
     };
     if !consent.yes {
-        show().await?;
+        show(&etcd::dry_run_defragment(&session).await?)?;
         terminal.say("Nothing was changed. Add --yes to defragment.");
         return Ok(());
     }
-    leased(&session, LeaseTerm::LONG, async |lease: &Lease| {
-        etcd::defragment(&session, &show().await?, lease).await
-    })
-    .await?;
+    etcd::defragment(&session, show).await?;
     terminal.say(&format!(
         "The etcd members of cluster {} are defragmented, and have no alarm.",
         session.name

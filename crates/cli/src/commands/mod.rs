@@ -23,10 +23,10 @@ use std::process::ExitCode;
 use std::rc::Rc;
 
 use anyhow::Result;
+use windlass_ops::credential_plugin;
 use windlass_ops::kubeconfig::Credentials;
 use windlass_ops::manifest::Storing;
 use windlass_ops::session::Session;
-use windlass_state::{Lease, LeaseTerm};
 
 use crate::args::{Cli, Command, Export, Helpers, Load, Reconcile, Toolbox, Update};
 use crate::environment::Environment;
@@ -146,7 +146,8 @@ pub async fn run(cli: Cli, words: String, terminal: Rc<Terminal>) -> Result<Exit
             export::run(environment, named.cluster, all, &credentials, kubeconfig).await?;
         }
         Command::Helpers(Helpers::KubectlAuth { id }) => {
-            export::kubectl_auth(&environment.session(None)?, &id).await?
+            let session = environment.session(None)?;
+            output::print(&credential_plugin::exec_credential(&session, &id).await?)?
         }
         Command::Toolbox(Toolbox::Template(flags)) => tools::template(environment, flags)?,
         Command::Schema => output::print(&format!("{:#}", windlass_spec::schema()))?,
@@ -169,15 +170,11 @@ async fn load_images(
     session: &Session,
     Load::Image { archives, wait }: Load,
 ) -> Result<()> {
-    let load = async |lease: &Lease| {
-        for archive in archives {
-            let names = windlass_ops::nodes::load_image(session, &archive, wait, lease).await?;
-            terminal.clear_activity();
-            output::print(&names.join("\n"))?;
-        }
-        Ok(())
+    let show = |names: &[String]| {
+        terminal.clear_activity();
+        output::print(&names.join("\n"))
     };
-    windlass_ops::lease::leased(session, LeaseTerm::LONG, load).await
+    windlass_ops::images::load(session, &archives, wait, show).await
 }
 
 fn exit_code(has_finding: bool) -> ExitCode {

@@ -35,7 +35,9 @@ async fn give_up_host(session: &Session, host: &str, yes: bool) -> Result<()> {
             .warn("Nothing was changed. Add --yes to give it up.");
         return Ok(());
     }
-    let give_up = async |_: &Lease| windlass_metal::give_up(&context, lock, host).await;
+    // This is the only command that takes the lease outside `ops`, which can't call a provider's
+    // crate.
+    let give_up = async |lease: &Lease| windlass_metal::give_up(&context, lock, host, lease).await;
     leased(session, LeaseTerm::LONG, give_up).await?;
     context.ui.warn(&format!("Host {host} is given up."));
     Ok(())

@@ -125,7 +125,6 @@ pub async fn rotate(environment: &Environment, flags: Rotate) -> Result<()> {
         .create_kube_config
         .then_some(Credentials::AdminIfNeeded(export::LOCAL_ADMIN));
     rotation::run(&session, key, &options, credentials.as_ref(), show).await?;
-    export::forget_plugin_credential(&session).await?;
     terminal.say(&format!(
         "The {key} of cluster {} is rotated.",
         session.name

@@ -1,11 +1,10 @@
 //! The commands `history`, `unlock` and `state recover`.
 
 use anyhow::Result;
-use windlass_ops::lease::leased_as_it_is;
 use windlass_ops::manifest::{self, HistoryEntry};
-use windlass_ops::recovery;
+use windlass_ops::recovery::{self, RecoveryPreview};
+use windlass_ops::revise;
 use windlass_ops::session::Session;
-use windlass_state::{Lease, LeaseTerm};
 
 use super::store;
 use crate::args::{History, Restore, State};
@@ -17,10 +16,9 @@ pub async fn history(environment: &Environment, history: History) -> Result<()> 
     let session = environment.session(history.named.cluster)?;
     if let Some(Restore::Restore { revision, .. }) = history.restore {
         let session = environment.announce(session);
-        return store::revise(environment, &session, async || {
-            manifest::edit_back_to(&session, revision).await
-        })
-        .await;
+        let edit = revise::back_to(&session, revision).await?;
+        store::say_stored(environment, &session, &edit);
+        return Ok(());
     }
     let entries = manifest::history(&session).await?;
     let describe = |HistoryEntry {
@@ -66,32 +64,26 @@ pub async fn recover(environment: &Environment, command: State) -> Result<()> {
     let terminal = &environment.terminal;
     let mut session = environment.announce(environment.session(named.cluster)?);
     session.backup_store = backup_store;
-    // Without a lease, this is a dry run.
-    let work = async |lease: Option<&Lease>| {
-        let preview = recovery::preview_recovery(&session).await?;
+    let show = |preview: &RecoveryPreview| {
         let table = || match preview.repairs.as_slice() {
             [] => "The state is complete and up to date. There is nothing to recover.".to_owned(),
             repairs => format!("To recover the state:\n  - {}", repairs.join("\n  - ")),
         };
-        terminal.begin(format.output, consent.yes, &preview, table)?;
-        match lease {
-            _ if preview.repairs.is_empty() => {}
-            None => terminal.say("Nothing was changed. Add --yes to recover the state."),
-            Some(lease) => {
-                recovery::recover(&session, &preview, lease).await?;
-                terminal.say(
-                    "The state is recovered. Next, `windlass up` shows what is left to do on the \
-                     machines.",
-                );
-            }
-        }
-        Ok(())
+        terminal.begin(format.output, consent.yes, preview, table)
     };
     if consent.yes {
-        return leased_as_it_is(&session, LeaseTerm::LONG, async |lease| {
-            work(Some(lease)).await
-        })
-        .await;
+        let say_recovered = || {
+            terminal.say(
+                "The state is recovered. Next, `windlass up` shows what is left to do on the \
+                 machines.",
+            )
+        };
+        return recovery::run(&session, show, say_recovered).await;
     }
-    work(None).await
+    let preview = recovery::preview_recovery(&session).await?;
+    show(&preview)?;
+    if !preview.repairs.is_empty() {
+        terminal.say("Nothing was changed. Add --yes to recover the state.");
+    }
+    Ok(())
 }

@@ -4,11 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use windlass_hint::hinted;
-use windlass_ops::lease::leased;
-use windlass_ops::manifest::{self, Edit, Storing};
+use windlass_ops::manifest::{Edit, Storing};
+use windlass_ops::revise;
 use windlass_ops::session::Session;
 use windlass_spec::{Kind, Manifest};
-use windlass_state::{Lease, LeaseTerm};
 
 use crate::environment::Environment;
 use crate::{args, input, output};
@@ -32,34 +31,16 @@ pub async fn documents(
     given: &Manifest,
     storing: Storing,
 ) -> Result<()> {
-    let overlaid = async || {
-        let mut edit = if storing == Storing::New {
-            manifest::edit(session).await?
-        } else {
-            manifest::edit_or_repair(session).await?
-        };
-        manifest::overlay(session, &mut edit, given, storing)?;
-        Ok(edit)
-    };
-    revise(environment, session, overlaid).await
+    let edit = revise::put_documents(session, given, storing).await?;
+    say_stored(environment, session, &edit);
+    Ok(())
 }
 
-/// Stores the manifest that `edit` returns as a new revision. `edit` runs under the cluster's lease
-/// (its write lock), so the later of two racing commands sees the other's change.
-pub async fn revise(
-    environment: &Environment,
-    session: &Session,
-    edit: impl AsyncFnOnce() -> Result<Edit>,
-) -> Result<()> {
-    let store = async |lease: &Lease| {
-        let edit = edit().await?;
-        manifest::store(session, &edit, lease).await?;
-        Ok(edit)
-    };
-    let edit = leased(session, LeaseTerm::BRIEF, store).await?;
+/// Says as which revision the edit was stored, and what it has changed.
+pub fn say_stored(environment: &Environment, session: &Session, edit: &Edit) {
     let Some(revision) = edit.stored_as() else {
         environment.terminal.say("Nothing was changed.");
-        return Ok(());
+        return;
     };
     let changes = if edit.is_new() {
         String::new()
@@ -70,7 +51,6 @@ pub async fn revise(
         .terminal
         .say(format!("The manifest is stored as revision {revision}.\n{changes}").trim_end());
     say_how_to_apply(environment, session);
-    Ok(())
 }
 
 pub fn say_how_to_apply(environment: &Environment, session: &Session) {
@@ -91,51 +71,17 @@ pub async fn edit(environment: &Environment, command: args::Edit) -> Result<()> 
     let (kind, name) = group.map_or((Kind::Cluster, session.name.to_string()), |group| {
         (Kind::InstanceGroup, group)
     });
-    let read = async || {
-        let edit = manifest::edit_existing(session).await?;
-        let document = edit
-            .manifest
-            .filter(|document| document.kind() == kind && document.name() == name);
-        ensure!(
-            !document.documents().is_empty(),
-            "cluster {} has no {kind} {name}",
-            session.name
-        );
-        Ok((edit, document))
-    };
-    let replace = async |change: &dyn Fn(&Manifest) -> Result<Manifest>| {
-        let (mut edit, document) = read().await?;
-        let changed = change(&document)?;
-        ensure!(
-            changed.documents().len() == 1 && changed.find(kind, &name).is_some(),
-            "the edited text must contain exactly one document, {kind} {name}"
-        );
-        manifest::overlay(session, &mut edit, &changed, Storing::Existing).map(|()| edit)
-    };
     if !settings.is_empty() {
-        return revise(environment, session, async || {
-            replace(&|document| Ok(settings.apply(document, kind)?)).await
-        })
-        .await;
+        let set = |document: &Manifest| anyhow::Ok(settings.apply(document, kind)?);
+        let edit = revise::change_document(session, kind, &name, set).await?;
+        say_stored(environment, session, &edit);
+        return Ok(());
     }
-    // No lease is held while the editor is open.
-    let (_, before) = read().await?;
+    let before = revise::read_document(session, kind, &name).await?;
     let store = async |after: &Manifest| {
-        let unless_changed = |now: &Manifest| {
-            ensure!(
-                now.values() == before.values(),
-                hinted(
-                    format!("somebody changed {kind} {name} while you edited it"),
-                    "`windlass history` shows their change; copy it into your edit, or storing \
-                     your edit will undo it"
-                )
-            );
-            Ok(after.clone())
-        };
-        revise(environment, session, async || {
-            replace(&unless_changed).await
-        })
-        .await
+        let edit = revise::replace_document(session, kind, &name, &before, after).await?;
+        say_stored(environment, session, &edit);
+        Ok(())
     };
     in_editor(environment, session, &before, "replace", store).await
 }

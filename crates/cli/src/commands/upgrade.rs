@@ -3,10 +3,8 @@
 use anyhow::Result;
 use serde_json::json;
 use windlass_ops::apply::{self, UpgradePreview, UpgradeRequest};
-use windlass_ops::lease::leased;
-use windlass_ops::rotation::rewrite_storage;
+use windlass_ops::rotation::{dry_run_rewrite_storage, rewrite_storage};
 use windlass_ops::session::Session;
-use windlass_state::{Lease, LeaseTerm};
 
 use crate::args::{Output, Upgrade};
 use crate::environment::Environment;
@@ -93,10 +91,9 @@ async fn storage(
     yes: bool,
 ) -> Result<()> {
     let rewritten = if yes {
-        let rewrite = async |lease: &Lease| rewrite_storage(session, resources, Some(lease)).await;
-        leased(session, LeaseTerm::LONG, rewrite).await?
+        rewrite_storage(session, resources).await?
     } else {
-        rewrite_storage(session, resources, None).await?
+        dry_run_rewrite_storage(session, resources).await?
     };
     terminal.clear_activity();
     output::print_as(form, &rewritten, || {

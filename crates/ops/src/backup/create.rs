@@ -21,7 +21,11 @@ use crate::session::Session;
 const BEFORE_RESTORE_STALL_LIMIT: Duration = Duration::from_secs(120);
 
 /// Takes a backup on a healthy etcd member, or else on a lagging one. Returns the backup's ID.
-pub async fn take_backup(session: &Session, reason: Reason, lease: &Lease) -> Result<String> {
+pub(crate) async fn take_backup(
+    session: &Session,
+    reason: Reason,
+    lease: &Lease,
+) -> Result<String> {
     let lock = crate::manifest::stored::self_hosted_lockfile(session).await?;
     let mut agent_client = AgentClient::new(session, &lock, lease)?;
     if reason == Reason::BeforeRestore {
@@ -60,7 +64,7 @@ pub(crate) async fn backup_on(
 
 /// Stores the backups that are still only on the control planes, or takes one if the cluster has
 /// none. Returns the IDs of the newly stored backups.
-pub async fn fetch_backups(session: &Session, lease: &Lease) -> Result<Vec<String>> {
+pub(crate) async fn fetch_backups(session: &Session, lease: &Lease) -> Result<Vec<String>> {
     let lock = crate::manifest::stored::self_hosted_lockfile(session).await?;
     let before = backups(session).await?;
     ensure!(

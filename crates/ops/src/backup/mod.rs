@@ -15,8 +15,7 @@ mod verify;
 
 pub use self::audit_logs::read_audit_logs;
 pub(crate) use self::audit_logs::{rescue_audit_log, store_audit_logs};
-pub(crate) use self::create::backup_on;
-pub use self::create::{fetch_backups, take_backup};
+pub(crate) use self::create::{backup_on, fetch_backups, take_backup};
 pub(crate) use self::deletion::{erase_backups, other_clusters_with_name, retire_recovery_bundle};
 pub(crate) use self::freshness::last_backup;
 pub(crate) use self::recovery_bundle::{

@@ -9,9 +9,10 @@ use windlass_plan::etcd_maintenance::{DatabaseSize, Maintenance};
 use windlass_protocol::Task;
 use windlass_provider::Machine;
 use windlass_spec::ClusterName;
-use windlass_state::Lease;
 use windlass_state::documents::ETCD_CLUSTERS;
+use windlass_state::{Lease, LeaseTerm};
 
+use crate::lease::leased;
 use crate::manifest::stored;
 use crate::nodes::agent_requests::AgentClient;
 use crate::nodes::list_machines;
@@ -39,14 +40,36 @@ pub struct DefragmentedMember {
     pub alarms: Vec<String>,
 }
 
-pub async fn preview_defragment(session: &Session) -> Result<DefragmentPreview> {
+/// Returns what [`defragment()`] would do, and changes nothing.
+pub async fn dry_run_defragment(session: &Session) -> Result<DefragmentPreview> {
+    // This gives the usual error if there is no such cluster.
+    stored::manifest(session).await?;
+    preview_defragment(session).await
+}
+
+/// Previews the defragmentation, shows it and carries it out, all under one lease.
+pub async fn defragment(
+    session: &Session,
+    show: impl FnOnce(&DefragmentPreview) -> Result<()>,
+) -> Result<()> {
+    // No lease is taken for a cluster that does not exist.
+    stored::manifest(session).await?;
+    let work = async |lease: &Lease| {
+        let preview = preview_defragment(session).await?;
+        show(&preview)?;
+        Box::pin(compact_and_defragment(session, &preview, lease)).await
+    };
+    leased(session, LeaseTerm::LONG, work).await
+}
+
+async fn preview_defragment(session: &Session) -> Result<DefragmentPreview> {
     let lock = stored::self_hosted_lockfile(session).await?;
     plan_defragment(&session.name, &list_machines(session, &lock).await?)
 }
 
 /// Compacts each etcd cluster, defragments its members one at a time, and clears the alarm NOSPACE.
 /// It fails, and leaves the alarm, if a member is still over its quota afterwards.
-pub async fn defragment(
+async fn compact_and_defragment(
     session: &Session,
     preview: &DefragmentPreview,
     lease: &Lease,

@@ -4,6 +4,6 @@
 mod defragment;
 mod repair;
 
-pub use self::defragment::{DefragmentPreview, DefragmentedMember, defragment, preview_defragment};
+pub use self::defragment::{DefragmentPreview, DefragmentedMember, defragment, dry_run_defragment};
 pub use self::repair::EtcdRepair;
 pub(crate) use self::repair::{find_repairs, repair_etcd};

@@ -6,6 +6,9 @@ mod settings;
 mod sync;
 
 pub(crate) use self::retirement::{remove_retired, replace_keyring};
-pub use self::secrets::{check_secret_removal, put_secret, remove_secret, secret, secret_names};
+pub(crate) use self::secrets::put_secret;
+pub use self::secrets::{
+    check_can_delete_secrets, create_secret, delete_secrets, secret, secret_names,
+};
 pub(crate) use self::settings::{observe_keys, reconcile_keys};
 pub(crate) use self::sync::{sync_keys, synced_keys};

@@ -7,10 +7,11 @@
 use anyhow::{Context, Result, bail, ensure};
 use windlass_hint::hinted;
 use windlass_spec::{Secret, SecretName};
-use windlass_state::Lease;
+use windlass_state::{Lease, LeaseTerm};
 
 use super::retirement::remove_retired;
 use crate::keystore::{change_inventory, open, parse_secret, reads_all_of, store_private};
+use crate::lease::leased;
 use crate::manifest::stored::manifest;
 use crate::session::Session;
 
@@ -38,8 +39,20 @@ fn no_secret(session: &Session, name: SecretName) -> String {
     format!("cluster {} has no secret {name}", session.name)
 }
 
-/// Stores a new version of a secret. A secret that exists is changed only with `replace`.
-pub async fn put_secret(
+/// Stores a new version of a secret, under the cluster's lease. A secret that exists is changed
+/// only with `replace`.
+pub async fn create_secret(
+    session: &Session,
+    name: SecretName,
+    text: Secret,
+    replace: bool,
+) -> Result<()> {
+    let put = async |lease: &Lease| put_secret(session, name, text, replace, lease).await;
+    leased(session, LeaseTerm::BRIEF, put).await
+}
+
+/// This is [`create_secret`] for an operation that holds the lease.
+pub(crate) async fn put_secret(
     session: &Session,
     name: SecretName,
     text: Secret,
@@ -87,8 +100,34 @@ pub async fn put_secret(
     .await
 }
 
+/// Deletes secrets under the cluster's lease, and none if any of them can't be deleted. `show` is
+/// called before each deletion.
+pub async fn delete_secrets(
+    session: &Session,
+    names: &[SecretName],
+    show: impl Fn(SecretName) -> Result<()>,
+) -> Result<()> {
+    let work = async |lease: &Lease| {
+        check_can_delete_secrets(session, names).await?;
+        for &name in names {
+            show(name)?;
+            remove_secret(session, name, lease).await?;
+        }
+        Ok(())
+    };
+    leased(session, LeaseTerm::BRIEF, work).await
+}
+
+/// Fails if [`delete_secrets`] would refuse any of these secrets. It changes nothing.
+pub async fn check_can_delete_secrets(session: &Session, names: &[SecretName]) -> Result<()> {
+    for &name in names {
+        check_secret_removal(session, name).await?;
+    }
+    Ok(())
+}
+
 /// Fails if the secret does not exist, or if the cluster can't do without it.
-pub async fn check_secret_removal(session: &Session, name: SecretName) -> Result<()> {
+async fn check_secret_removal(session: &Session, name: SecretName) -> Result<()> {
     ensure!(
         secret_names(session).await?.contains(&name),
         no_secret(session, name)
@@ -108,7 +147,7 @@ pub async fn check_secret_removal(session: &Session, name: SecretName) -> Result
     Ok(())
 }
 
-pub async fn remove_secret(session: &Session, name: SecretName, lease: &Lease) -> Result<()> {
+async fn remove_secret(session: &Session, name: SecretName, lease: &Lease) -> Result<()> {
     check_secret_removal(session, name).await?;
     lease.confirm().await?;
     change_inventory(session, |inventory| {

@@ -103,8 +103,7 @@ pub struct HistoryEntry {
     pub changes: Vec<Change>,
 }
 
-/// Returns the stored manifest, which is empty if there is none, to be changed and then given to
-/// [`store`].
+/// Returns the stored manifest, which is empty if there is none, to be changed and then stored.
 pub async fn edit(session: &Session) -> Result<Edit> {
     let base = read_manifest(session).await?;
     let manifest = base
@@ -122,7 +121,7 @@ pub async fn edit(session: &Session) -> Result<Edit> {
 
 /// This is like [`edit`], but if the stored manifest is lost, it starts from the newest revision in
 /// the history.
-pub async fn edit_or_repair(session: &Session) -> Result<Edit> {
+pub(crate) async fn edit_or_repair(session: &Session) -> Result<Edit> {
     let Err(loss) = read_manifest_or_loss(session).await? else {
         return edit(session).await;
     };
@@ -151,7 +150,7 @@ pub async fn edit_existing(session: &Session) -> Result<Edit> {
 }
 
 /// The stored manifest, to be replaced by an earlier revision.
-pub async fn edit_back_to(session: &Session, revision: u32) -> Result<Edit> {
+pub(crate) async fn edit_back_to(session: &Session, revision: u32) -> Result<Edit> {
     let edit = edit_or_repair(session).await?;
     if edit.is_new() && !edit.is_repair {
         return Err(session.not_found());
@@ -245,7 +244,7 @@ pub async fn check(session: &Session, edit: &Edit) -> Result<()> {
 }
 
 /// Checks the manifest and, if it differs from the stored one, stores it as a new revision.
-pub async fn store(session: &Session, edit: &Edit, lease: &Lease) -> Result<()> {
+pub(crate) async fn store(session: &Session, edit: &Edit, lease: &Lease) -> Result<()> {
     check(session, edit).await?;
     write_manifest(session, edit, lease).await
 }

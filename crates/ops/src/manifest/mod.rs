@@ -8,9 +8,6 @@ pub(crate) mod stored;
 pub(crate) mod versions;
 
 pub use self::channels::{Target, read_channel};
-pub use self::edit::{
-    Edit, HistoryEntry, Storing, check, edit, edit_back_to, edit_existing, edit_or_repair, history,
-    overlay, store,
-};
+pub use self::edit::{Edit, HistoryEntry, Storing, check, edit, edit_existing, history, overlay};
 pub use self::stored::manifest;
 pub use self::versions::{Recommendations, Versions, versions};

@@ -4,7 +4,6 @@ pub(crate) mod agent_requests;
 pub(crate) mod agent_updates;
 pub(crate) mod configs;
 mod exec;
-mod images;
 pub(crate) mod node_set;
 pub(crate) mod records;
 pub(crate) mod revisions;
@@ -16,7 +15,6 @@ use windlass_state::documents;
 
 pub use self::agent_updates::AgentVersion;
 pub use self::exec::exec;
-pub use self::images::load_image;
 use self::node_set::NodeSet;
 use crate::session::Session;
 

@@ -14,14 +14,15 @@ mod nodes;
 use anyhow::Result;
 use serde::Serialize;
 use windlass_spec::ClusterName;
-use windlass_state::Lease;
 use windlass_state::documents::key_sync;
+use windlass_state::{Lease, LeaseTerm};
 
 use self::documents::DocumentRepair;
 use self::nodes::NodeRepair;
 use crate::backup::save_recovery_bundle;
 use crate::checkpoint::raise_serial;
 use crate::keys::sync_keys;
+use crate::lease::leased_as_it_is;
 use crate::recovery::documents::{plan_document_repair, repair_documents};
 use crate::recovery::keys::{describe_key_repair, repair_keys};
 use crate::recovery::nodes::{plan_node_repair, repair_nodes};
@@ -59,8 +60,28 @@ pub async fn preview_recovery(session: &Session) -> Result<RecoveryPreview> {
     })
 }
 
+/// Previews a recovery, shows it and carries it out, all under one lease. `on_recovered` is called
+/// only if there was something to repair.
+pub async fn run(
+    session: &Session,
+    show: impl FnOnce(&RecoveryPreview) -> Result<()>,
+    on_recovered: impl FnOnce(),
+) -> Result<()> {
+    let work = async |lease: &Lease| {
+        let preview = preview_recovery(session).await?;
+        show(&preview)?;
+        if !preview.repairs.is_empty() {
+            Box::pin(recover(session, &preview, lease)).await?;
+            on_recovered();
+        }
+        Ok(())
+    };
+    // The usual checks would refuse the very state that needs the repair.
+    leased_as_it_is(session, LeaseTerm::LONG, work).await
+}
+
 /// Carries out a previewed recovery. It touches no service on any machine, and is safe to repeat.
-pub async fn recover(session: &Session, preview: &RecoveryPreview, lease: &Lease) -> Result<()> {
+async fn recover(session: &Session, preview: &RecoveryPreview, lease: &Lease) -> Result<()> {
     let lock = &preview.documents.lock;
     if lock.platform.is_managed() {
         return repair_documents(session, &preview.documents, lease).await;

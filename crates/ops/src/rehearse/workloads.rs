@@ -15,7 +15,7 @@ use windlass_k8s::{call, has_ended, is_pod_ready, list_all, why_pod_not_ready};
 use windlass_retry::retry_until;
 use windlass_state::Lease;
 
-use crate::nodes::load_image;
+use crate::images::load_image;
 use crate::session::Session;
 
 /// An object may have to wait for its namespace or its CRD, which are applied in the same round.

@@ -18,8 +18,8 @@ use anyhow::{Context, Result};
 use windlass_hint::{ContextWithHint, hinted};
 use windlass_retry::{Pace, Poller};
 use windlass_spec::Role;
-use windlass_state::Lease;
 use windlass_state::documents::{self, Restore};
+use windlass_state::{Lease, LeaseTerm};
 
 pub use self::preview::{RestorePreview, preview_restore};
 use crate::apply;
@@ -27,6 +27,7 @@ use crate::backup::{hold_for_restore, verify_backup};
 use crate::checkpoint::require_current_keys;
 use crate::diagnose::{WaitLimits, validate};
 use crate::health::{InstanceStatus, InstanceSummary};
+use crate::lease::leased;
 use crate::manifest::edit::edit_existing;
 use crate::manifest::stored;
 use crate::rollout::DrainOptions;
@@ -34,10 +35,32 @@ use crate::rotation::restart_pods_with_old_ca;
 use crate::session::Session;
 use crate::wait::{Wait, wait_until};
 
-/// Carries out a previewed restore, and returns once the cluster validates. `limit` is the timeout
-/// of each wait. `deletes_node_volumes` allows terminating machines that hold a PersistentVolume's
-/// data.
-pub async fn restore(
+/// Previews the restore of the backup `id`, shows it and carries it out, all under one lease. It
+/// returns once the cluster validates. `limit` is the timeout of each wait. `deletes_node_volumes`
+/// allows terminating machines that hold a PersistentVolume's data.
+pub async fn run(
+    session: &Session,
+    id: &str,
+    limit: Duration,
+    deletes_node_volumes: bool,
+    show: impl FnOnce(&RestorePreview) -> Result<()>,
+) -> Result<()> {
+    let work = async |lease: &Lease| {
+        let preview = preview_restore(session, id).await?;
+        show(&preview)?;
+        Box::pin(restore(
+            session,
+            &preview,
+            limit,
+            deletes_node_volumes,
+            lease,
+        ))
+        .await
+    };
+    leased(session, LeaseTerm::LONG, work).await
+}
+
+async fn restore(
     session: &Session,
     preview: &RestorePreview,
     limit: Duration,

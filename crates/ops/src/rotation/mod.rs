@@ -24,10 +24,11 @@ use windlass_state::{Lease, LeaseTerm};
 pub(crate) use self::ca_bundle::restart_pods_with_old_ca;
 pub use self::preview::{RotationPreview, preview_rotation};
 use self::stages::{StageWork, restart_nodes};
-pub use self::storage::rewrite_storage;
+pub use self::storage::{dry_run_rewrite_storage, rewrite_storage};
 use crate::backup::save_recovery_bundle;
 use crate::backup::take_backup;
 use crate::checkpoint::require_current_keys;
+use crate::credential_plugin;
 use crate::keys::{remove_retired, replace_keyring, sync_keys};
 use crate::keystore::{change_inventory, key_inventory, keyring};
 use crate::kubeconfig::{self, Credentials};
@@ -64,7 +65,8 @@ pub async fn run(
         }
         Box::pin(rotate(session, what, options, export, lease)).await
     };
-    leased(session, LeaseTerm::LONG, work).await
+    leased(session, LeaseTerm::LONG, work).await?;
+    credential_plugin::forget_cached(session).await
 }
 
 /// Runs the stages that are not finished yet. `export` is the kind of credential that the

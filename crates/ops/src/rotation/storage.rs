@@ -15,12 +15,13 @@ use windlass_hint::hinted;
 use windlass_k8s::{Pages, call, call_if_found};
 use windlass_retry::retry_until;
 use windlass_spec::SecretName;
-use windlass_state::Lease;
 use windlass_state::documents::backups::Reason;
+use windlass_state::{Lease, LeaseTerm};
 
 use crate::api_client::api;
 use crate::backup::take_backup;
 use crate::keystore::key_inventory;
+use crate::lease::leased;
 use crate::manifest::stored;
 use crate::nodes::configs::Configs;
 use crate::nodes::revisions::active_revisions;
@@ -73,10 +74,20 @@ impl StoredResource {
     }
 }
 
-/// Takes a backup and rewrites the objects, for `windlass upgrade storage`. `only` limits that to
-/// some resources, named with or without their API group. Without a lease, the objects are only
-/// counted.
-pub async fn rewrite_storage(
+/// Takes a backup and rewrites the objects under the cluster's lease, for `windlass upgrade
+/// storage`. `only` limits that to some resources, named with or without their API group.
+pub async fn rewrite_storage(session: &Session, only: &[String]) -> Result<Vec<Rewritten>> {
+    let work = async |lease: &Lease| Box::pin(rewrite_or_count(session, only, Some(lease))).await;
+    leased(session, LeaseTerm::LONG, work).await
+}
+
+/// Counts the objects that [`rewrite_storage`] would rewrite, and changes nothing.
+pub async fn dry_run_rewrite_storage(session: &Session, only: &[String]) -> Result<Vec<Rewritten>> {
+    rewrite_or_count(session, only, None).await
+}
+
+/// Without a lease, the objects are only counted.
+async fn rewrite_or_count(
     session: &Session,
     only: &[String],
     lease: Option<&Lease>,

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use windlass_hint::{ContextWithHint, hinted};
 use windlass_provider::{ProviderContext, ProviderUi};
 use windlass_spec::{Lockfile, Login, Platform};
-use windlass_state::{Access, Store, documents};
+use windlass_state::{Access, Lease, Store, documents};
 
 use crate::connection::Connection;
 use crate::fleet::Fleet;
@@ -54,8 +54,13 @@ pub async fn check_can_give_up<'a>(
 }
 
 /// Counts the host as gone from now on, so that it can leave the cluster, or the cluster can be
-/// deleted. The caller must hold the cluster's lease.
-pub async fn give_up(context: &ProviderContext, lock: &Lockfile, name: &str) -> Result<()> {
+/// deleted. The `Lease` argument makes sure that the caller is the cluster's only writer.
+pub async fn give_up(
+    context: &ProviderContext,
+    lock: &Lockfile,
+    name: &str,
+    _lease: &Lease,
+) -> Result<()> {
     Fleet::new(context.state(), lock)
         .change(|records| {
             if let Some(record) = records.get_mut(name) {

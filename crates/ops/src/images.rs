@@ -4,15 +4,16 @@
 //! state that nodes may read. Each load has a `sequence` number, by which each node's agent reports
 //! that it has loaded or refused the archive.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use windlass_hint::hinted;
 use windlass_provider::Machine;
-use windlass_state::Lease;
 use windlass_state::documents::discovery::{self, Image};
+use windlass_state::{Lease, LeaseTerm};
 
+use crate::lease::leased;
 use crate::manifest::stored;
 use crate::session::Session;
 use crate::wait::{Wait, wait_until};
@@ -22,9 +23,26 @@ enum LoadOutcome {
     Refused { node: String, cause: String },
 }
 
+/// Loads image archives one after another, under one lease. `limit` is the timeout for each, and
+/// `on_loaded` gets the names of its images.
+pub async fn load(
+    session: &Session,
+    archives: &[PathBuf],
+    limit: Duration,
+    on_loaded: impl Fn(&[String]) -> Result<()>,
+) -> Result<()> {
+    let work = async |lease: &Lease| {
+        for archive in archives {
+            on_loaded(&load_image(session, archive, limit, lease).await?)?;
+        }
+        Ok(())
+    };
+    leased(session, LeaseTerm::LONG, work).await
+}
+
 /// Stores an image archive for the nodes, and waits up to `limit` until every running node has
 /// loaded it. Returns the names of its images.
-pub async fn load_image(
+pub(crate) async fn load_image(
     session: &Session,
     archive: &Path,
     limit: Duration,
