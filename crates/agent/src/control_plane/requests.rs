@@ -13,7 +13,6 @@ use windlass_plan::etcd_maintenance::Maintenance;
 use windlass_protocol::AgentRequest;
 use windlass_protocol::Task;
 use windlass_protocol::{Answer, Stage};
-use windlass_retry::Backoff;
 use windlass_spec::Revision;
 use windlass_state::documents::{self};
 
@@ -83,15 +82,16 @@ impl<'a> RequestHandler<'a> {
     /// Returns the id of the request to ignore. The request that is there when the agent starts was
     /// meant for an earlier machine.
     async fn id_of_old_request(&self) -> Option<Revision> {
-        let mut backoff = Backoff::unlimited();
         loop {
             match self.read_request().await {
                 Ok(request) => return request.map(|request| request.id),
                 Err(windlass_state::Error::Damaged { .. }) => return None,
                 // If a failed read counted as "no request", the next read would carry out the old
                 // one.
-                Err(error) => backoff.wait(&error).await,
-            };
+                Err(error) => tracing::debug!("can't read the command's request: {error:#}"),
+            }
+            // The pause does not grow, because a new request that arrives during it is ignored too.
+            sleep(self.plane.storage.state.pace(IDLE_POLL_INTERVAL)).await;
         }
     }
 

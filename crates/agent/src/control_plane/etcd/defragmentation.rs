@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tokio::time::sleep;
 use windlass_plan::etcd_maintenance::{DatabaseSize, may_block_a_member};
-use windlass_retry::Backoff;
+use windlass_retry::{Pace, Poller};
 
 use super::client::{LOCAL, NO_SPACE};
 use super::member::LocalMember;
@@ -26,13 +26,13 @@ const LOCK_KEY: &str = "/windlass/defragmentation";
 impl LocalMember<'_> {
     pub async fn defragment_on_request(&self) -> Result<DatabaseSize> {
         self.client.wait_for_compactions().await?;
-        let mut backoff = Backoff::with_timeout(QUORUM_TIMEOUT);
+        let mut poller = Poller::new(QUORUM_TIMEOUT, Pace::Local);
         // Wait until the others can keep the quorum, unless NOSPACE is raised. The cluster then
         // refuses writes already, and defragmenting is the only way out.
         while !self.client.has_alarm(NO_SPACE).await?
             && let Err(error) = self.require_quorum_without_this_member().await
         {
-            if !backoff.wait(&error).await {
+            if !poller.wait(&error).await {
                 return Err(error);
             }
         }
