@@ -139,7 +139,12 @@ impl SelfHosted {
         examiner.examine_snapshot(etcd, snapshot).await
     }
 
-    async fn execute(&self, lock: &Lockfile, step: &Step, agent: Option<&str>) -> Result<()> {
+    async fn execute(
+        &self,
+        lock: &Lockfile,
+        step: &Step,
+        agent_checksum: Option<&str>,
+    ) -> Result<()> {
         let name = &step.resource.name;
         match (step.resource.kind, step.action, self.machines.launcher()) {
             (ResourceKind::Instance, Action::Delete, _) => {
@@ -153,7 +158,11 @@ impl SelfHosted {
             (ResourceKind::EtcdDisk, _, Some(launcher)) => {
                 launcher.create_etcd_disk(lock, name).await
             }
-            _ => self.infrastructure.execute(lock, step, agent).await,
+            _ => {
+                self.infrastructure
+                    .execute(lock, step, agent_checksum)
+                    .await
+            }
         }
     }
 }
@@ -257,12 +266,21 @@ impl Backend {
     /// This terminates an instance without draining it. It never launches one, because that needs a
     /// node record and a join token: see [`Launcher`](crate::Launcher).
     ///
-    /// `agent` is the checksum of the agent binary. It is `None` while the cluster is being
-    /// deleted.
-    pub async fn execute(&self, lock: &Lockfile, step: &Step, agent: Option<&str>) -> Result<()> {
+    /// `agent_checksum` is `None` while the cluster is being deleted.
+    pub async fn execute(
+        &self,
+        lock: &Lockfile,
+        step: &Step,
+        agent_checksum: Option<&str>,
+    ) -> Result<()> {
         match self {
-            Self::SelfHosted(backend) => backend.execute(lock, step, agent).await,
-            Self::Managed(backend) => backend.infrastructure.execute(lock, step, agent).await,
+            Self::SelfHosted(backend) => backend.execute(lock, step, agent_checksum).await,
+            Self::Managed(backend) => {
+                backend
+                    .infrastructure
+                    .execute(lock, step, agent_checksum)
+                    .await
+            }
         }
     }
 

@@ -14,7 +14,7 @@ pub struct InventoryRequest<'a> {
     pub cluster: &'a Cluster,
     pub lock: &'a Lockfile,
     /// The checksum of the agent that new machines run. It is empty for a managed cluster.
-    pub agent: &'a str,
+    pub agent_checksum: &'a str,
 }
 
 /// The resources that a cluster needs and those that exist. A plan is the difference between them.
@@ -56,9 +56,14 @@ pub trait Infrastructure {
     async fn observe(&self, lock: &Lockfile) -> Result<Observation>;
 
     /// Applies a step to one of the provider's own kinds of resource. This is safe to repeat.
-    /// `agent` is the checksum of the agent binary that nodes download from the state store, and is
+    /// `agent_checksum` names the agent binary that nodes download from the state store, and is
     /// absent while the cluster is being deleted.
-    async fn execute(&self, lock: &Lockfile, step: &Step, agent: Option<&str>) -> Result<()>;
+    async fn execute(
+        &self,
+        lock: &Lockfile,
+        step: &Step,
+        agent_checksum: Option<&str>,
+    ) -> Result<()>;
 }
 
 /// A platform implements this if it can tell in advance that a plan would fail halfway.

@@ -79,7 +79,7 @@ impl Machines {
 pub struct LaunchRequest<'a> {
     pub instance: &'a Instance,
     /// The checksum of the agent binary that the machine downloads from the state store.
-    pub agent: &'a str,
+    pub agent_checksum: &'a str,
     /// The one-time token with which a worker joins. A control plane has none.
     pub token: Option<&'a JoinToken>,
     /// The NodeConfig that an SSH host starts with, whose binaries [`Hosts::stage`] has copied
@@ -91,7 +91,7 @@ pub struct LaunchRequest<'a> {
 pub struct StartRequest<'a> {
     pub instance: &'a Instance,
     /// The checksum of the agent binary that the machine downloads from the state store.
-    pub agent: &'a str,
+    pub agent_checksum: &'a str,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -14,7 +14,7 @@ pub struct TerraformRequest<'a> {
     pub cluster: &'a Cluster,
     pub lock: &'a Lockfile,
     /// The checksum of the agent that new machines run.
-    pub agent: &'a str,
+    pub agent_checksum: &'a str,
     /// The text of the proposal: the document that Terraform writes into the state store to put the
     /// new node configs into effect. It is empty for a managed cluster.
     pub proposal: &'a str,

@@ -30,7 +30,7 @@ pub(crate) struct TestNetwork {
     pub id: String,
     pub folder: TempDir,
     /// The checksum of the script that the machines run as their agent.
-    agent: String,
+    agent_checksum: String,
 }
 
 /// While this guard lives, the thread that created it is in the test network, and so is every
@@ -54,15 +54,15 @@ impl TestNetwork {
     pub fn start(program: &Path, image: &Path, script: &str) -> Self {
         let folder = crate::scratch();
         let agents = folder.path().join("discovery/agents");
-        let agent = windlass_assets::sha256(script);
+        let agent_checksum = windlass_assets::sha256(script);
         fs::create_dir_all(&agents)
-            .and_then(|()| fs::write(agents.join(&agent), script))
+            .and_then(|()| fs::write(agents.join(&agent_checksum), script))
             .expect("the script");
         let network = Self {
             program: program.into(),
             id: Revision::of(&folder.path()).to_string(),
             folder,
-            agent,
+            agent_checksum,
         };
         let origin = json!({ "store": network.folder.path(), "name": "hosts" });
         let contents = json!({ "owner": { "user": 0, "group": 0 }, "origin": origin, "image_archive": image, "cache": cache().root(), "programs": [] });
@@ -133,7 +133,7 @@ impl TestNetwork {
         let last = json!({ "format": 1, "windlass": "", "data": Ipv4Addr::from_bits(address.to_bits() - 1) });
         fs::write(self.home().join("last-address.json"), last.to_string()).expect("the address");
         let instance = json!({ "name": name, "group": "", "role": "Node" });
-        let source = json!({ "state": self.folder.path(), "agent": self.agent });
+        let source = json!({ "state": self.folder.path(), "agent": self.agent_checksum });
         self.step(json!({ "StartMachine": { "instance": instance, "network": Self::network(), "source": source, "anew": anew, "backups": "" } }));
     }
 

@@ -104,7 +104,7 @@ pub fn of(cluster: &Cluster, lock: &Lockfile) -> Result<Option<String>> {
     let request = TerraformRequest {
         cluster,
         lock,
-        agent: "",
+        agent_checksum: "",
         proposal: "",
     };
     let runtime = tokio::runtime::Builder::new_current_thread()

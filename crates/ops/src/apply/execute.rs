@@ -193,7 +193,7 @@ impl StepRunner<'_> {
             ResourceKind::PoolNodes => self.drain_pool(step).await,
             _ => {
                 self.backend
-                    .execute(lock, step, Some(&self.preview.agent))
+                    .execute(lock, step, Some(&self.preview.agent_checksum))
                     .await
             }
         }
@@ -217,7 +217,7 @@ impl StepRunner<'_> {
         let prefix = self.session.machines_state(&self.preview.lock)?.discovery();
         let binary = self.session.cache.agent_file()?;
         Ok(prefix
-            .put_file(&discovery::agent(&self.preview.agent), &binary)
+            .put_file(&discovery::agent(&self.preview.agent_checksum), &binary)
             .await?)
     }
 
@@ -229,7 +229,7 @@ impl StepRunner<'_> {
             &nodes.node_set,
             &nodes.outdated_agents,
             &nodes.wanted_agents,
-            &self.preview.agent,
+            &self.preview.agent_checksum,
         )
         .await
     }
@@ -243,7 +243,7 @@ impl StepRunner<'_> {
                 .as_ref()
                 .context("the step names no instance")?,
             action: step.action,
-            agent: &self.preview.agent,
+            agent_checksum: &self.preview.agent_checksum,
             drain: self.drain,
         };
         let finish_removal = async || self.remove_instance(step).await;

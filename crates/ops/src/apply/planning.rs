@@ -90,9 +90,9 @@ async fn make_plan(
     )
     .await?;
     // This is the checksum of the agent binary, which a managed cluster does not have.
-    let mut agent = String::new();
+    let mut agent_checksum = String::new();
     if let Backend::SelfHosted(self_hosted) = &*backend {
-        agent = self_hosted.agent_checksum(&session.cache)?;
+        agent_checksum = self_hosted.agent_checksum(&session.cache)?;
         cluster.addons.id = lock.id.to_string();
         cluster.addons.dns_owner.clone_from(&lock.dns_owner);
     }
@@ -104,7 +104,7 @@ async fn make_plan(
         cluster: &cluster,
         stored_lockfile: stored_lockfile.as_ref(),
         lock: &lock,
-        agent: &agent,
+        agent_checksum: &agent_checksum,
         target,
     };
     let (mut snapshot, node_set) = match &*backend {
@@ -146,7 +146,7 @@ async fn make_plan(
         resolved: cluster,
         stored_lockfile,
         lock,
-        agent,
+        agent_checksum,
         nodes: nodes.map(|(planned, node_set)| node_changes(session, planned, node_set)),
         is_narrowed: false,
     })

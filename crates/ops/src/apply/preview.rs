@@ -65,7 +65,7 @@ pub struct Preview {
     pub(crate) lock: Lockfile,
     /// The checksum of the agent that new machines run. It is empty for a managed cluster.
     #[serde(skip)]
-    pub(super) agent: String,
+    pub(super) agent_checksum: String,
     /// This is `None` for a managed cluster.
     #[serde(skip)]
     pub(super) nodes: Option<NodeChanges>,

@@ -52,7 +52,7 @@ pub(super) struct Collector<'a> {
     pub lock: &'a Lockfile,
     /// The SHA-256 of the binary that new machines run as their agent. It is empty for a managed
     /// cluster.
-    pub agent: &'a str,
+    pub agent_checksum: &'a str,
     pub target: Target,
 }
 
@@ -165,7 +165,7 @@ impl Collector<'_> {
             secrets: inventory.current_secrets(),
             synced_keys: synced_keys(self.session, &storage).await?,
             key_sync_receipt,
-            agent_checksum: self.agent.into(),
+            agent_checksum: self.agent_checksum.into(),
             is_agent_available,
             // The caller fills this in, if the planner has a question about an upgrade.
             upgrade_answer: UpgradeAnswer::default(),
@@ -183,7 +183,7 @@ impl Collector<'_> {
         let request = InventoryRequest {
             cluster: self.cluster,
             lock: self.lock,
-            agent: self.agent,
+            agent_checksum: self.agent_checksum,
         };
         self.backend.infrastructure().inventory(request).await
     }
@@ -205,7 +205,7 @@ impl Collector<'_> {
         }
         Ok(machines_state
             .discovery()
-            .has_file(&discovery::agent(self.agent))
+            .has_file(&discovery::agent(self.agent_checksum))
             .await?)
     }
 

@@ -65,7 +65,7 @@ async fn export(session: &Session, mut preview: Preview, lease: &Lease) -> Resul
     let request = TerraformRequest {
         cluster: &preview.resolved,
         lock: &preview.lock,
-        agent: &preview.agent,
+        agent_checksum: &preview.agent_checksum,
         proposal: &proposal,
     };
     let module = exporter.module(request).await?;

@@ -56,9 +56,9 @@ pub(crate) fn versions<'a>(machines: impl Iterator<Item = &'a Machine>) -> Vec<A
         .collect()
 }
 
-/// Gives the `outdated` instances the agent whose checksum is `agent`. `node_set` has their status
-/// reports from before the update, and `wanted` has the build that each architecture should then
-/// report.
+/// Gives the `outdated` instances the agent whose checksum is `agent_checksum`. `node_set` has
+/// their status reports from before the update, and `wanted` has the build that each architecture
+/// should then report.
 ///
 /// The control planes go first and one at a time, so that an agent which does not work reaches only
 /// one of them.
@@ -68,7 +68,7 @@ pub(crate) async fn update_agents(
     node_set: &NodeSet,
     outdated: &[Instance],
     wanted: &BTreeMap<Architecture, AgentBuild>,
-    agent: &str,
+    agent_checksum: &str,
 ) -> Result<()> {
     let machines = session.self_hosted(lock)?.machines;
     let launcher = machines
@@ -79,7 +79,15 @@ pub(crate) async fn update_agents(
         .partition(|instance| instance.role == Role::ControlPlane);
     let update = async |instance: &Instance| {
         tracing::info!(node = %instance.name, "replacing the agent");
-        let started = launcher.start(lock, StartRequest { instance, agent }).await;
+        let started = launcher
+            .start(
+                lock,
+                StartRequest {
+                    instance,
+                    agent_checksum,
+                },
+            )
+            .await;
         started.with_context(|| format!("can't replace the agent of {}", instance.name))
     };
     for batch in control_planes

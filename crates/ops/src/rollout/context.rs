@@ -94,7 +94,7 @@ pub(super) struct Roll<'a> {
     pub scope: &'a Scope,
     pub client: kube::Client,
     /// The checksum of the agent that new machines run.
-    pub agent: String,
+    pub agent_checksum: String,
     pub configs: Configs,
     pub agent_client: AgentClient<'a>,
     /// Drains take this lock for each eviction, so that each sees the pods that the others have

@@ -55,8 +55,8 @@ pub(super) async fn drive(
     let client = api(session, cluster.lock).await?;
     // Everything that a launch needs is prepared first, so that no machine is terminated which
     // could not be replaced.
-    let agent = cluster.backend.agent_checksum(&session.cache)?;
-    machines::prepare_launches(&cluster, &agent).await?;
+    let agent_checksum = cluster.backend.agent_checksum(&session.cache)?;
+    machines::prepare_launches(&cluster, &agent_checksum).await?;
     cluster.sync_keys().await?;
     let check = if !options.is_cloud_only {
         ReadinessCheck::AgentAndApi
@@ -71,7 +71,7 @@ pub(super) async fn drive(
         options,
         scope,
         client,
-        agent,
+        agent_checksum,
         configs: Configs::new(session.state()),
         eviction_lock: Default::default(),
         known_machines: RefCell::new(node_set.node_records.keys().cloned().collect()),

@@ -28,7 +28,7 @@ pub(crate) struct InstanceChange<'a> {
     pub instance: &'a Instance,
     pub action: Action,
     /// The checksum of the agent that the machine is to run.
-    pub agent: &'a str,
+    pub agent_checksum: &'a str,
     pub drain: DrainOptions,
 }
 
@@ -46,7 +46,7 @@ pub(crate) async fn apply_instance(
     let InstanceChange {
         instance,
         action,
-        agent,
+        agent_checksum,
         drain,
     } = change;
     let cluster = LeasedCluster::new(session, planned.lock, lease)?;
@@ -64,13 +64,13 @@ pub(crate) async fn apply_instance(
     }
 
     if action == Action::Update {
-        machines::start_in_apply(&cluster, instance, agent).await?;
+        machines::start_in_apply(&cluster, instance, agent_checksum).await?;
     } else {
         machines::launch(
             &cluster,
             instance,
             LaunchedBy::Apply,
-            agent,
+            agent_checksum,
             planned.active_revisions,
             planned.configs,
         )

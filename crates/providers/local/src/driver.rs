@@ -87,12 +87,11 @@ impl Local {
             .unwrap_or_else(|| Layout::new(&lock.id).state())
     }
 
-    /// Says where a container finds the state and its agent. `agent` is the checksum of the agent
-    /// binary.
-    pub fn state_source(&self, lock: &Lockfile, agent: &str) -> StateSource {
+    /// Says where a container finds the state and its agent.
+    pub fn state_source(&self, lock: &Lockfile, agent_checksum: &str) -> StateSource {
         StateSource {
             state: self.state_folder(lock),
-            agent: agent.to_owned(),
+            agent_checksum: agent_checksum.to_owned(),
         }
     }
 

@@ -162,9 +162,14 @@ impl Infrastructure for Local {
         Ok(observation)
     }
 
-    /// Carries out one step of a plan. `agent` is the checksum of the agent binary, which the load
+    /// Carries out one step of a plan. `agent_checksum` names the agent binary, which the load
     /// balancer's container runs.
-    async fn execute(&self, lock: &Lockfile, step: &Step, agent: Option<&str>) -> Result<()> {
+    async fn execute(
+        &self,
+        lock: &Lockfile,
+        step: &Step,
+        agent_checksum: Option<&str>,
+    ) -> Result<()> {
         let kind = LocalKind::of(step.resource.kind)
             .with_context(|| format!("a local cluster has no {}", step.resource))?;
         let operation = match (kind, step.action) {
@@ -180,7 +185,7 @@ impl Infrastructure for Local {
                 port: lock.api_port,
                 source: self.state_source(
                     lock,
-                    agent.context("the step has no agent binary to start")?,
+                    agent_checksum.context("the step has no agent binary to start")?,
                 ),
             },
             (LocalKind::Service(Service::Egress), _) => Operation::StartEgress,

@@ -13,13 +13,12 @@ use crate::infrastructure::HostNeeds;
 use crate::request::{MachineStart, Operation};
 
 impl Local {
-    /// Returns the request to start a machine with the root disk that it has. `agent` is the
-    /// checksum of the agent binary.
+    /// Returns the request to start a machine with the root disk that it has.
     fn machine_start(
         &self,
         lock: &Lockfile,
         instance: &Instance,
-        agent: &str,
+        agent_checksum: &str,
     ) -> Result<MachineStart> {
         // The folders for dumps and backups are created here, and not by root, so that the operator
         // can read what is put there.
@@ -29,7 +28,7 @@ impl Local {
         Ok(MachineStart {
             instance: instance.clone(),
             network: lock.network.clone(),
-            source: self.state_source(lock, agent),
+            source: self.state_source(lock, agent_checksum),
             erases_root_disk: false,
             backups,
             token: None,
@@ -59,14 +58,14 @@ impl Launcher for Local {
         let start = MachineStart {
             erases_root_disk: true,
             token: request.token.cloned(),
-            ..self.machine_start(lock, request.instance, request.agent)?
+            ..self.machine_start(lock, request.instance, request.agent_checksum)?
         };
         self.operate(lock, Operation::StartMachine(start)).await
     }
 
     /// Starts an existing machine again or, if it is running, restarts its agent.
     async fn start(&self, lock: &Lockfile, request: StartRequest<'_>) -> Result<()> {
-        let start = self.machine_start(lock, request.instance, request.agent)?;
+        let start = self.machine_start(lock, request.instance, request.agent_checksum)?;
         self.operate(lock, Operation::StartMachine(start)).await
     }
 

@@ -145,7 +145,8 @@ pub(crate) struct StateSource {
     /// The folder on the host that has the cluster's state, or the machines' copy of it.
     pub state: PathBuf,
     /// The checksum of the agent binary, which is also its name in the [`Self::discovery`] folder.
-    pub agent: String,
+    #[serde(rename = "agent")]
+    pub agent_checksum: String,
 }
 
 impl StateSource {

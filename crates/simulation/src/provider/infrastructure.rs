@@ -101,15 +101,20 @@ fn observe(world: &World) -> Observation {
     }
 }
 
-/// Creates or updates a resource. `agent` is the checksum of the agent binary.
-fn create(world: &mut World, lock: &Lockfile, step: &Step, agent: Option<&str>) -> Result<()> {
+/// Creates or updates a resource.
+fn create(
+    world: &mut World,
+    lock: &Lockfile,
+    step: &Step,
+    agent_checksum: Option<&str>,
+) -> Result<()> {
     let name = step.resource.name.clone();
     match step.resource.kind {
         ResourceKind::EtcdDisk => _ = world.etcd_disks.entry(name).or_default(),
         ResourceKind::Provider(SCALING_GROUP) => {
             let group = ScalingGroup {
                 cluster_id: lock.id.clone(),
-                agent_checksum: agent.context("no agent was given")?.into(),
+                agent_checksum: agent_checksum.context("no agent was given")?.into(),
                 slots: serde_json::from_value(step.properties["slots"].clone())?,
             };
             world.scaling_groups.insert(name, group);
@@ -162,10 +167,17 @@ impl Infrastructure for SimulatedInfrastructure {
         Ok(observe(&self.0.world()))
     }
 
-    async fn execute(&self, lock: &Lockfile, step: &Step, agent: Option<&str>) -> Result<()> {
+    async fn execute(
+        &self,
+        lock: &Lockfile,
+        step: &Step,
+        agent_checksum: Option<&str>,
+    ) -> Result<()> {
         let change = |world: &mut World| match step.action {
             Action::Delete => delete(world, &step.resource),
-            Action::Create | Action::Update | Action::Replace => create(world, lock, step, agent),
+            Action::Create | Action::Update | Action::Replace => {
+                create(world, lock, step, agent_checksum)
+            }
         };
         let label = format!("{} {}", step.action, step.resource);
         self.0.effect(label, change).await

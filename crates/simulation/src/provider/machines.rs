@@ -84,7 +84,7 @@ fn launch(world: &mut World, lock: &Lockfile, request: LaunchRequest<'_>) -> Res
     }
 
     let machine = world.add_machine(request.instance.clone(), &lock.id);
-    machine.agent_checksum = request.agent.into();
+    machine.agent_checksum = request.agent_checksum.into();
     machine.join_token = request.token.cloned();
     machine.assignments.newest = request.assignment.cloned().map(Arc::new);
     let join_state = agent::joined_as(machine);
@@ -159,10 +159,10 @@ impl Launcher for SimulatedMachines {
             let machine = world.machines.get_mut(name).context("no such machine")?;
             if !machine.is_running {
                 machine.power_on(world.now);
-            } else if machine.agent_checksum != request.agent {
+            } else if machine.agent_checksum != request.agent_checksum {
                 machine.restart_agent(world.now);
             }
-            machine.agent_checksum = request.agent.into();
+            machine.agent_checksum = request.agent_checksum.into();
             Ok(())
         };
         self.0.effect(format!("start {name}"), change).await

@@ -17,7 +17,7 @@ pub(super) struct NewMachine<'a> {
     pub instance: &'a Instance,
     pub by: LaunchedBy,
     /// The checksum of the agent binary that the machine is to run.
-    pub agent: &'a str,
+    pub agent_checksum: &'a str,
 }
 
 /// Writes the node's record, and launches its machine. The record comes first, so that the state
@@ -31,7 +31,7 @@ pub(super) async fn launch(
     let NewMachine {
         instance,
         by,
-        agent,
+        agent_checksum,
     } = machine;
     let token = records::admit(&cluster.state, instance, by).await?;
     // An apply has a step of its own for the disk.
@@ -40,24 +40,30 @@ pub(super) async fn launch(
     }
     let request = LaunchRequest {
         instance,
-        agent,
+        agent_checksum,
         token: token.as_ref(),
         assignment,
     };
     launcher.launch(cluster.lock, request).await
 }
 
-/// Starts a stopped machine for a rolling update. `agent` is the checksum of its agent binary.
+/// Starts a stopped machine for a rolling update.
 pub(super) async fn start_in_roll(
     cluster: &LeasedCluster<'_>,
     launcher: &dyn Launcher,
     instance: &Instance,
-    agent: &str,
+    agent_checksum: &str,
 ) -> Result<()> {
     records::change(&cluster.state, &instance.name, records::extend_invitation).await?;
     ensure_etcd_disk(cluster, launcher, instance).await?;
     launcher
-        .start(cluster.lock, StartRequest { instance, agent })
+        .start(
+            cluster.lock,
+            StartRequest {
+                instance,
+                agent_checksum,
+            },
+        )
         .await
 }
 
@@ -67,7 +73,7 @@ pub(super) async fn start_in_apply(
     cluster: &LeasedCluster<'_>,
     launcher: &dyn Launcher,
     instance: &Instance,
-    agent: &str,
+    agent_checksum: &str,
 ) -> Result<()> {
     records::change(&cluster.state, &instance.name, |record| {
         records::extend_invitation(record);
@@ -76,7 +82,13 @@ pub(super) async fn start_in_apply(
     })
     .await?;
     launcher
-        .start(cluster.lock, StartRequest { instance, agent })
+        .start(
+            cluster.lock,
+            StartRequest {
+                instance,
+                agent_checksum,
+            },
+        )
         .await
 }
 

@@ -1,6 +1,6 @@
 //! All that a rolling update (a *roll*) does differently for the three kinds of machines: *named*
 //! machines, which Windlass launches itself, the machines of a cloud's *scaling groups*, and SSH
-//! *hosts*, which are updated in place. An `agent` argument is the checksum of the agent binary.
+//! *hosts*, which are updated in place.
 //!
 //! Each function here is one decision, and matches exhaustively on [`Machines`]. The work itself is
 //! in one file for each kind, and `launch` has what named machines and hosts share.
@@ -51,10 +51,15 @@ pub(super) async fn stage_updates(
     }
 }
 
-/// Makes sure that a machine could be launched with the agent whose checksum is `agent`.
-pub(super) async fn prepare_launches(cluster: &LeasedCluster<'_>, agent: &str) -> Result<()> {
+/// Makes sure that a machine could be launched with the agent that has this checksum.
+pub(super) async fn prepare_launches(
+    cluster: &LeasedCluster<'_>,
+    agent_checksum: &str,
+) -> Result<()> {
     match &cluster.backend.machines {
-        Machines::Named(machines) => named::prepare_launches(cluster, &**machines, agent).await,
+        Machines::Named(machines) => {
+            named::prepare_launches(cluster, &**machines, agent_checksum).await
+        }
         // A group's template names its agent, and a host is sent the agent with its other binaries.
         Machines::ScalingGroups(_) | Machines::Hosts(_) => Ok(()),
     }
@@ -90,7 +95,7 @@ pub(super) async fn launch_in_roll(
                 cluster,
                 &target.instance,
                 by,
-                &roll.agent,
+                &roll.agent_checksum,
                 &revisions,
                 &roll.configs,
             )
@@ -109,14 +114,14 @@ pub(super) async fn launch(
     cluster: &LeasedCluster<'_>,
     instance: &Instance,
     by: LaunchedBy,
-    agent: &str,
+    agent_checksum: &str,
     revisions: &ActiveRevisions,
     configs: &Configs,
 ) -> Result<()> {
     let machine = NewMachine {
         instance,
         by,
-        agent,
+        agent_checksum,
     };
     match &cluster.backend.machines {
         Machines::Named(machines) => named::launch(cluster, &**machines, machine).await,
@@ -134,7 +139,7 @@ pub(super) async fn start_in_roll(roll: &Roll<'_>, instance: &Instance) -> Resul
         cluster,
         require_launcher(cluster, instance)?,
         instance,
-        &roll.agent,
+        &roll.agent_checksum,
     )
     .await?;
     launch::finish_inherited_intent(cluster, instance).await
@@ -144,13 +149,13 @@ pub(super) async fn start_in_roll(roll: &Roll<'_>, instance: &Instance) -> Resul
 pub(super) async fn start_in_apply(
     cluster: &LeasedCluster<'_>,
     instance: &Instance,
-    agent: &str,
+    agent_checksum: &str,
 ) -> Result<()> {
     launch::start_in_apply(
         cluster,
         require_launcher(cluster, instance)?,
         instance,
-        agent,
+        agent_checksum,
     )
     .await
 }

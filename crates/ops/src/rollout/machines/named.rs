@@ -12,19 +12,19 @@ use super::launch::{self, NewMachine};
 use crate::rollout::context::LeasedCluster;
 
 /// Checks that a machine can be launched, and stores this Windlass's agent binary under its
-/// checksum, `agent`. The last apply may have been run by another version of Windlass, so the
-/// binary may not be in the discovery prefix yet.
+/// checksum. The last apply may have been run by another version of Windlass, so the binary may not
+/// be in the discovery prefix yet.
 pub(super) async fn prepare_launches(
     cluster: &LeasedCluster<'_>,
     machines: &dyn NamedMachines,
-    agent: &str,
+    agent_checksum: &str,
 ) -> Result<()> {
     machines.check_can_launch().await?;
     let binary = cluster.session.cache.agent_file()?;
     Ok(cluster
         .state
         .discovery()
-        .put_file(&discovery::agent(agent), &binary)
+        .put_file(&discovery::agent(agent_checksum), &binary)
         .await?)
 }
 

@@ -97,11 +97,10 @@ fn refuse_our_subnet_as_shared(aws: &Aws, resources: &[Observed]) -> Result<()> 
 #[async_trait(?Send)]
 impl Infrastructure for AwsProvider {
     async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory> {
-        // `agent` is the checksum of the agent binary that new machines download.
         let InventoryRequest {
             cluster,
             lock,
-            agent,
+            agent_checksum,
         } = request;
         let aws = settings(cluster)?;
         let urls = self.store_urls(lock).await?;
@@ -110,7 +109,7 @@ impl Infrastructure for AwsProvider {
             lookups::look_up(client, aws),
             self.resources_and_machines(client)
         )?;
-        let mut desired = model(cluster, aws, lock, agent, &looked_up, &urls)?;
+        let mut desired = model(cluster, aws, lock, agent_checksum, &looked_up, &urls)?;
         kms::resolve_aliases(&mut desired).await?;
 
         let resources = &mut observation.resources;
@@ -211,18 +210,18 @@ impl Disruptions for AwsProvider {
 #[async_trait(?Send)]
 impl TerraformExport for AwsProvider {
     async fn module(&self, request: TerraformRequest<'_>) -> Result<Module> {
-        // `agent` is the checksum of the agent binary. `proposal` is the document that Terraform
-        // writes into the state store to activate the new node configurations.
+        // `proposal` is the document that Terraform writes into the state store to activate the new
+        // node configurations.
         let TerraformRequest {
             cluster,
             lock,
-            agent,
+            agent_checksum,
             proposal,
         } = request;
         let aws = settings(cluster)?;
         let urls = self.store_urls(lock).await?;
         let (looked_up, sources) = terraform::sources(cluster, aws);
-        let desired = model(cluster, aws, lock, agent, &looked_up, &urls)?;
+        let desired = model(cluster, aws, lock, agent_checksum, &looked_up, &urls)?;
         let owner = Owner {
             name: &self.context.name,
             id: &lock.id,

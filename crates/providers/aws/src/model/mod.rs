@@ -85,7 +85,7 @@ struct Model<'a> {
     spec: &'a Value,
     lock: &'a Lockfile,
     /// The checksum of the agent binary that new machines download.
-    agent: &'a str,
+    agent_checksum: &'a str,
     looked_up: &'a Lookups,
     urls: &'a StoreUrls,
     /// What the cluster's addons need from AWS.
@@ -99,7 +99,7 @@ pub(crate) fn model(
     cluster: &Cluster,
     aws: &Aws,
     lock: &Lockfile,
-    agent: &str,
+    agent_checksum: &str,
     looked_up: &Lookups,
     urls: &StoreUrls,
 ) -> Result<Vec<Desired>> {
@@ -110,7 +110,7 @@ pub(crate) fn model(
         aws,
         spec,
         lock,
-        agent,
+        agent_checksum,
         looked_up,
         urls,
         needs,

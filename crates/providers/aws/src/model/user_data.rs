@@ -155,7 +155,7 @@ impl Model<'_> {
                 let path = format!(
                     "{}/agents/{}",
                     self.urls.discovery.trim_start_matches("s3://"),
-                    self.agent
+                    self.agent_checksum
                 );
                 (
                     format!(
@@ -164,7 +164,7 @@ impl Model<'_> {
                         self.aws.location.partition().1,
                         shell_quote(&path)
                     ),
-                    self.agent,
+                    self.agent_checksum,
                 )
             }
         };

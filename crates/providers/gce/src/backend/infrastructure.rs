@@ -108,11 +108,10 @@ impl GceProvider {
         request: InventoryRequest<'a>,
         previous: &'a Module,
     ) -> Result<Inputs<'a>> {
-        // `agent` is the checksum of the agent binary that new machines download.
         let InventoryRequest {
             cluster,
             lock,
-            agent,
+            agent_checksum,
         } = request;
         let ProviderContext { name, store, .. } = &self.context;
         let gce = settings(cluster)?;
@@ -139,7 +138,7 @@ impl GceProvider {
             cluster,
             gce,
             lock,
-            agent,
+            agent_checksum,
             urls,
             sizes: None,
             dns_zone: None,
@@ -253,7 +252,7 @@ impl TerraformExport for GceProvider {
         let TerraformRequest {
             cluster,
             lock,
-            agent,
+            agent_checksum,
             proposal,
         } = request;
         let recorded = self.tofu.recorded().await?;
@@ -261,7 +260,7 @@ impl TerraformExport for GceProvider {
             InventoryRequest {
                 cluster,
                 lock,
-                agent,
+                agent_checksum,
             },
             &recorded.module,
         )?;

@@ -45,7 +45,7 @@ pub(crate) struct Inputs<'a> {
     pub gce: &'a gce::Gce,
     pub lock: &'a Lockfile,
     /// The checksum of the agent binary that new machines download.
-    pub agent: &'a str,
+    pub agent_checksum: &'a str,
     pub urls: StoreUrls,
     /// The sizes that the managed instance groups have now, by name. This is absent with `--target
     /// terraform`, which only writes files and calls no cloud.

@@ -59,12 +59,12 @@ impl Model<'_> {
         let Inputs {
             gce,
             urls,
-            agent,
+            agent_checksum,
             cluster,
             ..
         } = self.inputs;
         // The agent binary comes from a URL if one is set for this architecture. Otherwise it comes
-        // from the state bucket, where it is stored under its checksum, `agent`.
+        // from the state bucket, where it is stored under its checksum.
         let (download, checksum) = match gce.agents.get(&group.architecture) {
             Some(pinned) => (
                 format!("curl -fsSL {}", shell_quote(&pinned.url)),
@@ -74,11 +74,11 @@ impl Model<'_> {
                 format!(
                     "from_bucket {}",
                     shell_quote(&format!(
-                        "{}/agents/{agent}",
+                        "{}/agents/{agent_checksum}",
                         urls.discovery.trim_start_matches("gs://")
                     ))
                 ),
-                *agent,
+                *agent_checksum,
             ),
         };
         let boot = String::from_utf8(windlass_state::encode(&self.boot(group)))?;

@@ -108,13 +108,13 @@ pub(super) fn create_runtime(layout: &Layout) -> Result<()> {
 pub(super) fn agent(layout: &Layout, source: &StateSource) -> Result<PathBuf> {
     let folder = layout.home.join("agents");
     let _lock = system::lock(&folder)?;
-    let path = folder.join(&source.agent);
+    let path = folder.join(&source.agent_checksum);
     if !path.exists() {
-        let stored =
-            Prefix::in_folder(source.discovery()).file(&discovery::agent(&source.agent))?;
+        let stored = Prefix::in_folder(source.discovery())
+            .file(&discovery::agent(&source.agent_checksum))?;
         let staging = folder.join("new");
         fs::copy(&stored, &staging).with_context(|| format!("can't copy {}", stored.display()))?;
-        let is_intact = windlass_assets::sha256_of_file(&staging)? == source.agent;
+        let is_intact = windlass_assets::sha256_of_file(&staging)? == source.agent_checksum;
         ensure!(
             is_intact,
             hinted(
