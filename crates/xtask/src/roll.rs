@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
-use windlass_k8s::call;
+use windlass_k8s::{call, is_node_ready, is_pod_ready};
 use windlass_testkit::Rig;
 
 use crate::{median, probe};
@@ -124,13 +124,6 @@ fn watch(rig: &Rig, is_over: &dyn Fn() -> bool) -> Result<Seen> {
                 .iter()
                 .map(Node::uid)
                 .collect();
-            let is_ready = |status: Value| {
-                status["conditions"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
-            };
             let mut seen = Seen::new();
             let id = rig.id();
             let mut is_last = false;
@@ -143,7 +136,7 @@ fn watch(rig: &Rig, is_over: &dyn Fn() -> bool) -> Result<Seen> {
                 };
                 for name in nodes
                     .iter()
-                    .filter(|node| !old.contains(&node.uid()) && is_ready(json!(node.status)))
+                    .filter(|node| !old.contains(&node.uid()) && is_node_ready(node))
                     .map(Node::name_any)
                 {
                     let report = std::fs::read(format!(
@@ -157,7 +150,7 @@ fn watch(rig: &Rig, is_over: &dyn Fn() -> bool) -> Result<Seen> {
                         .filter(|pod| json!(pod.spec)["nodeName"] == name);
                     let serves = report["wasHealthy"] == true
                         && report["dnsProblem"].is_null()
-                        && node_pods.all(|pod| is_ready(json!(pod.status)));
+                        && node_pods.all(is_pod_ready);
                     [false, serves].into_iter().for_each(|serves| {
                         _ = seen
                             .entry((name.clone(), serves))

@@ -4,13 +4,13 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use tokio::time::{Instant, sleep};
-use windlass_k8s::call;
+use windlass_k8s::{call, why_node_not_ready};
 use windlass_protocol::{Assignment, AssignmentFailure, Report, Stage};
 use windlass_spec::{NodeConfig, Revision};
 
@@ -166,6 +166,9 @@ impl<'a> Validation<'a> {
     }
 
     /// Succeeds if the boot is over, the services are healthy, and the Node is Ready.
+    ///
+    /// It asks the API afresh each time, with kubelet's current credential. A watch that was opened
+    /// earlier could go on saying Ready after the new config has cut the node off.
     async fn check(&self, report: &Report) -> Result<()> {
         let waiting = report
             .waiting
@@ -194,19 +197,9 @@ impl<'a> Validation<'a> {
             .network()
             .kubernetes_client(&ca, &credential)?;
         let node = call(Api::<Node>::all(client.clone()).get(name)).await?;
-        let mut conditions = node
-            .status
-            .iter()
-            .flat_map(|status| &status.conditions)
-            .flatten();
-        let ready = conditions
-            .find(|condition| condition.type_ == "Ready")
-            .with_context(|| format!("Node {name} has no Ready condition yet"))?;
-        ensure!(
-            ready.status == "True",
-            "Node {name} is not Ready: {}",
-            ready.message.clone().unwrap_or_default()
-        );
+        if let Some(reason) = why_node_not_ready(&node) {
+            bail!("Node {name} is not Ready: {reason}");
+        }
         // The Node still says Ready if its kubelet has restarted and can't reach the API. So a
         // restarted kubelet must also have renewed its Lease.
         if self.last_healthy.as_ref().is_some_and(|last_healthy| {
