@@ -35,14 +35,16 @@ impl AwsProvider {
     /// are in S3.
     async fn store_urls(&self, lock: &Lockfile) -> Result<StoreUrls> {
         let ProviderContext { name, store, .. } = &self.context;
-        for url in [&store.to_string()].into_iter().chain(&lock.backup_store) {
-            ensure!(
-                url.starts_with("s3://"),
-                hinted(
-                    format!("machines on AWS can't read the store {url}"),
-                    "use an S3 bucket, as in --state s3://BUCKET"
-                )
-            );
+        let unreadable = |url: &str| {
+            hinted(
+                format!("machines on AWS can't read the store {url}"),
+                "use an S3 bucket, as in --state s3://BUCKET",
+            )
+        };
+        ensure!(store.is_s3(), unreadable(&store.to_string()));
+        if let Some(url) = &lock.backup_store {
+            let is_s3 = store.open_other(url).is_ok_and(|backups| backups.is_s3());
+            ensure!(is_s3, unreadable(url));
         }
         let state = self.context.state();
         let storage = node_storage_in_store(store, name, lock);
