@@ -47,7 +47,7 @@ pub fn render_node(instance: &Instance, config: &NodeConfig) -> Result<BTreeMap<
         files.insert(file.path.into(), format!("{:04o}\n{text}", file.mode));
     }
     for asset in config.assets.values() {
-        for binary in &asset.programs {
+        for binary in &asset.binaries {
             files.insert(
                 paths::binary(binary),
                 json!([asset.origin, asset.sha256]).to_string(),

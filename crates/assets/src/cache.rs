@@ -145,7 +145,7 @@ impl Cache {
         let folder = self.folder(&asset);
         let url = match &asset.origin {
             Origin::System { .. } => return Ok(folder),
-            _ if is_intact(&folder, &asset.programs) => return Ok(folder),
+            _ if is_intact(&folder, &asset.binaries) => return Ok(folder),
             Origin::Release { url, .. } => url.clone(),
             Origin::Conda { file } => download::conda_url(file),
         };
@@ -157,7 +157,7 @@ impl Cache {
             .await
             .map_err(Error::io(&folder))?;
         // Another process may have downloaded it while this one waited for the lock.
-        if is_intact(&folder, &asset.programs) {
+        if is_intact(&folder, &asset.binaries) {
             return Ok(folder);
         }
         let sum = asset.sha256.unwrap_or_default();
@@ -172,7 +172,7 @@ impl Cache {
             let folder = folder.clone();
             let url = url.clone();
             let installed = tokio::task::spawn_blocking(move || {
-                install(&staging, &url, &asset.programs, &folder)
+                install(&staging, &url, &asset.binaries, &folder)
             })
             .await;
             let installed = installed.unwrap_or_else(|error| Err(io::Error::other(error)));

@@ -17,7 +17,7 @@ pub use archive::{Loadable, full_image_name, prepare_archive};
 pub use cache::{Cache, Progress, Silent};
 pub use digest::{sha256, sha256_of_file};
 pub use image::write_image;
-pub use pause::arm64_pause_program;
+pub use pause::arm64_pause_binary;
 pub use registry::Registry;
 
 #[derive(Debug, thiserror::Error)]

@@ -47,7 +47,7 @@ const LOAD_ADDRESS: u64 = 0x40_0000;
 const ALIGNMENT: u64 = 0x1_0000;
 
 /// Returns a static ELF executable with one segment. It ignores its arguments.
-pub fn arm64_pause_program() -> Vec<u8> {
+pub fn arm64_pause_binary() -> Vec<u8> {
     let code: Vec<u8> = INSTRUCTIONS
         .iter()
         .flat_map(|instruction| instruction.to_le_bytes())

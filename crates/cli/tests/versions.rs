@@ -114,7 +114,7 @@ fn the_pause_program_for_arm64_leaves_orphans_to_the_kernel_and_exits_when_told(
     use rustix::process::{Pid, Signal, kill_process};
 
     let home = home();
-    home.write("pause", windlass_assets::arm64_pause_program());
+    home.write("pause", windlass_assets::arm64_pause_binary());
     std::fs::set_permissions(home.path("pause"), std::fs::Permissions::from_mode(0o755)).unwrap();
     for signal in [Signal::TERM, Signal::INT] {
         let mut pause = std::process::Command::new("qemu-aarch64")

@@ -19,7 +19,7 @@ pub use crate::postrender::{documents, postrender, postrender_options};
 const MESSAGE_LENGTH: usize = 1500;
 
 pub struct Helm {
-    pub program: PathBuf,
+    pub binary: PathBuf,
     /// The directory for Helm's own files, and for the charts that it has fetched.
     pub home: PathBuf,
     /// A Docker config file with the logins for charts in a registry.
@@ -30,7 +30,7 @@ impl Helm {
     /// Runs Helm with `input` on its standard input, and returns its standard output. An error
     /// holds Helm's message, with secrets redacted.
     pub async fn run(&self, arguments: &[&str], input: &str) -> Result<String> {
-        let mut command = tokio::process::Command::new(&self.program);
+        let mut command = tokio::process::Command::new(&self.binary);
         command
             .args(arguments)
             .stdout(Stdio::piped())
@@ -46,7 +46,7 @@ impl Helm {
         let mut child = command
             .stdin(Stdio::piped())
             .spawn()
-            .with_context(|| format!("can't run {}", self.program.display()))?;
+            .with_context(|| format!("can't run {}", self.binary.display()))?;
         let mut stdin = child.stdin.take().context("helm has no standard input")?;
         let (_, output) = tokio::join!(
             async move { stdin.write_all(input.as_bytes()).await },

@@ -127,7 +127,7 @@ mod tests {
                 .problem_on(machine, Some(17))
                 .unwrap_or_default()
         };
-        let static_arm64 = windlass_assets::arm64_pause_program();
+        let static_arm64 = windlass_assets::arm64_pause_binary();
         assert_eq!(problem(&static_arm64, Architecture::Arm64), "");
         assert_eq!(
             problem(&static_arm64, Architecture::Amd64),

@@ -313,7 +313,7 @@ mod tests {
             &["agents.urlArm64 is a macOS binary"],
         );
         assert_eq!(
-            problem(arm64, None, Some(&windlass_assets::arm64_pause_program())).await,
+            problem(arm64, None, Some(&windlass_assets::arm64_pause_binary())).await,
             ""
         );
     }

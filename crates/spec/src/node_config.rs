@@ -152,9 +152,9 @@ impl NodeConfig {
         let mut assets = self.assets.clone();
         let is_node_binary = |asset: &Asset| {
             asset
-                .programs
+                .binaries
                 .iter()
-                .any(|program| NODE_UNITS.contains(&program.as_str()))
+                .any(|binary| NODE_UNITS.contains(&binary.as_str()))
         };
         assets.retain(|_, asset| !is_node_binary(asset));
         assets.extend(

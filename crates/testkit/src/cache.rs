@@ -45,16 +45,16 @@ pub fn packages(version: &str) -> Vec<Asset> {
 }
 
 /// Returns the path of one of the default version's binaries.
-pub(crate) fn program(name: &str) -> PathBuf {
-    program_of(&catalog::default_version().to_string(), name)
+pub(crate) fn binary(name: &str) -> PathBuf {
+    binary_of(&catalog::default_version().to_string(), name)
 }
 
-pub(crate) fn program_of(version: &str, name: &str) -> PathBuf {
+pub(crate) fn binary_of(version: &str, name: &str) -> PathBuf {
     let assets = packages(version);
     fetch(
         assets
             .iter()
-            .find(|asset| asset.programs.iter().any(|program| program == name))
+            .find(|asset| asset.binaries.iter().any(|binary| binary == name))
             .expect("a known program"),
     )
     .join(name)

@@ -155,7 +155,7 @@ fn find(folder: &Path) -> BTreeMap<(String, String), PathBuf> {
 /// published chart. The rig's cluster must be running, and gets the charts' CRDs.
 pub fn check(rig: &Rig, folder: &Path) -> Findings {
     let helm = Helm {
-        program: crate::cache::program("helm"),
+        binary: crate::cache::binary("helm"),
         home: rig.path("helm"),
         logins: None,
     };

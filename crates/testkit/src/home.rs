@@ -10,16 +10,16 @@ use crate::{Outcome, run};
 
 pub struct Home {
     folder: TempDir,
-    program: PathBuf,
+    binary: PathBuf,
     pub variables: Vec<(String, String)>,
 }
 
 impl Home {
     /// Creates an empty home directory. `program` is the `windlass` binary.
-    pub fn new(program: &str) -> Self {
+    pub fn new(binary: &str) -> Self {
         Self {
             folder: tempfile::tempdir().expect("a folder"),
-            program: program.into(),
+            binary: binary.into(),
             variables: Vec::new(),
         }
     }
@@ -37,7 +37,7 @@ impl Home {
 
     /// Returns a `windlass` command with the arguments `words`, which are split at spaces.
     pub fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(&self.program);
+        let mut command = Command::new(&self.binary);
         let home = self.folder.path();
         command
             .env_clear()

@@ -282,17 +282,17 @@ fn watch_skew(id: &str, shared: &Shared) {
             .expect("/proc")
             .flatten()
             .map(|entry| entry.path());
-        let programs = processes
+        let binaries = processes
             .filter_map(|process| Some((fs::read_link(process.join("exe")).ok()?, process)));
         let is_ours = |process: &Path| {
             fs::read_to_string(process.join("cgroup")).is_ok_and(|text| text.contains(id))
         };
-        let programs: Vec<PathBuf> = programs
+        let binaries: Vec<PathBuf> = binaries
             .filter(|(file, process)| file.to_string_lossy().contains("/kube") && is_ours(process))
             .map(|(file, _)| file)
             .collect();
         let minors = |name: &'static str| {
-            let files = programs.iter().filter(move |file| file.ends_with(name));
+            let files = binaries.iter().filter(move |file| file.ends_with(name));
             files.map(|file| {
                 file.to_str()
                     .and_then(|path| {

@@ -18,7 +18,7 @@ use windlass_spec::{Asset, Origin};
 
 use crate::{Rig, cache};
 
-const CONTAINERD_PROGRAMS: [&str; 3] = ["containerd", "containerd-shim-runc-v2", "ctr"];
+const CONTAINERD_BINARIES: [&str; 3] = ["containerd", "containerd-shim-runc-v2", "ctr"];
 /// The start of a list of checksums that is signed.
 const SIGNED: &str = "-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n";
 
@@ -61,7 +61,7 @@ impl Mirror {
 
     /// Also serves etcd 3.4.16, from conda-forge's build.
     pub fn with_etcd_3_4(self) -> Self {
-        let programs = ["etcd", "etcdctl"].map(String::from);
+        let binaries = ["etcd", "etcdctl"].map(String::from);
         let folder = cache::fetch(&Asset {
             name: "etcd".into(),
             version: "3.4.16".into(),
@@ -69,10 +69,10 @@ impl Mirror {
                 file: "etcd-3.4.16-ha8f183a_0.tar.bz2".into(),
             },
             sha256: Some("0ecaf7feef2caa0eb0d9f7fb5054c40a54d269167020ec870f8697617361e8a4".into()),
-            programs: programs.to_vec(),
+            binaries: binaries.to_vec(),
             control_plane_only: true,
         });
-        let members = programs.map(|name| {
+        let members = binaries.map(|name| {
             (
                 folder.join(&name),
                 format!("etcd-v3.4.16-linux-amd64/{name}"),
@@ -98,7 +98,7 @@ impl Mirror {
 
     /// Serves this version of Kubernetes too.
     pub fn add_version(&self, version: &str) {
-        for program in [
+        for binary in [
             "kube-apiserver",
             "kube-controller-manager",
             "kube-scheduler",
@@ -107,7 +107,7 @@ impl Mirror {
             "kubectl",
         ] {
             let file = self.place(&format!("release/v{version}/bin/linux/amd64/{program}"));
-            fs::hard_link(cache::program_of(version, program), &file).expect("the program");
+            fs::hard_link(cache::binary_of(version, binary), &file).expect("the program");
             fs::write(
                 file.with_added_extension("sha256"),
                 sha256_of_file(&file).expect("its checksum"),
@@ -120,7 +120,7 @@ impl Mirror {
     pub(crate) fn add_containerd(&self, version: &str, folder: &Path) {
         let name = format!("containerd-{version}-linux-amd64.tar.gz");
         let members =
-            CONTAINERD_PROGRAMS.map(|program| (folder.join(program), format!("bin/{program}")));
+            CONTAINERD_BINARIES.map(|binary| (folder.join(binary), format!("bin/{program}")));
         list_checksum(
             &self.pack("containerd/containerd", version, &name, &members),
             &format!("{name}.sha256sum"),
@@ -128,11 +128,11 @@ impl Mirror {
         );
     }
 
-    pub(crate) fn add_runc(&self, version: &str, program: &Path) {
+    pub(crate) fn add_runc(&self, version: &str, binary: &Path) {
         let file = self.place(&format!(
             "opencontainers/runc/releases/download/v{version}/runc.amd64"
         ));
-        fs::copy(program, &file).expect("the program");
+        fs::copy(binary, &file).expect("the program");
         list_checksum(&file, "runc.sha256sum", SIGNED);
     }
 
@@ -143,7 +143,7 @@ impl Mirror {
         let etcd = ["etcd", "etcdctl", "etcdutl"];
         let in_bin = etcd
             .iter()
-            .chain(&CONTAINERD_PROGRAMS)
+            .chain(&CONTAINERD_BINARIES)
             .chain(&["catatonit"])
             .map(|name| format!("/usr/bin/{name}"));
         cache::extract_from_image(
@@ -182,12 +182,12 @@ impl Mirror {
             "coredns/coredns",
             "1.8.4",
             "coredns_1.8.4_linux_amd64.tgz",
-            &[(cache::program("coredns"), "coredns".into())],
+            &[(cache::binary("coredns"), "coredns".into())],
         );
         list_checksum(&file, "coredns_1.8.4_linux_amd64.tgz.sha256", "");
         let file = self.pack_at(
             "helm-v4.2.0-linux-amd64.tar.gz",
-            &[(cache::program("helm"), "linux-amd64/helm".into())],
+            &[(cache::binary("helm"), "linux-amd64/helm".into())],
         );
         list_checksum(&file, "helm-v4.2.0-linux-amd64.tar.gz.sha256sum", "");
         self.add_runc("1.1.15", &image.join("usr/sbin/runc"));

@@ -23,12 +23,12 @@ impl Registry {
     pub fn start() -> Self {
         let folder = crate::scratch();
         let address = crate::stores::free_address();
-        let program: PathBuf = folder.path().join("registry");
-        fs::copy(crate::cache().root().join("registry"), &program)
+        let binary: PathBuf = folder.path().join("registry");
+        fs::copy(crate::cache().root().join("registry"), &binary)
             .expect("the registry, which scripts/test --all installs");
         let config = json!({ "version": "0.1", "storage": { "filesystem": { "rootdirectory": "data" } }, "http": { "addr": address } });
         fs::write(folder.path().join("config.json"), config.to_string()).expect("its config");
-        let mut command = Command::new(program);
+        let mut command = Command::new(binary);
         command
             .args(["serve", "config.json"])
             .env_clear()
@@ -45,11 +45,11 @@ impl Registry {
     }
 
     /// Pushes an image of one program, behind an index, as `repository:1`.
-    pub fn push(&self, repository: &str, program: &Path) {
+    pub fn push(&self, repository: &str, binary: &Path) {
         let scratch = crate::scratch();
-        let entry = format!("/{}", program.file_name().expect("a name").display());
+        let entry = format!("/{}", binary.file_name().expect("a name").display());
         let archive = fs::File::create(scratch.path().join("image.tar")).expect("the archive");
-        windlass_assets::write_image(repository, program, &[&entry], Architecture::Amd64, archive)
+        windlass_assets::write_image(repository, binary, &[&entry], Architecture::Amd64, archive)
             .expect("the image");
         run(
             Command::new("tar")

@@ -21,7 +21,7 @@ pub struct Rig {
     pub name: String,
     /// The home folder, which holds the default store and kubeconfig.
     pub home: TempDir,
-    program: PathBuf,
+    binary: PathBuf,
     user: Option<u32>,
     variables: Vec<(String, String)>,
     /// These stores are held here, because they must outlive the cluster's deletion.
@@ -32,7 +32,7 @@ impl Rig {
     /// Creates a rig that works offline. `program` is the `windlass` binary, and `name` is the
     /// cluster's name. The first call fills the cache with the node image and the default
     /// Kubernetes version.
-    pub fn new(program: impl AsRef<Path>, name: &str) -> Self {
+    pub fn new(binary: impl AsRef<Path>, name: &str) -> Self {
         static WARM: Once = Once::new();
         let rig = |name: &str| {
             let variables = vec![(
@@ -42,7 +42,7 @@ impl Rig {
             Self {
                 name: name.into(),
                 home: crate::scratch(),
-                program: program.as_ref().into(),
+                binary: binary.as_ref().into(),
                 user: None,
                 variables,
                 stores: Vec::new(),
@@ -81,17 +81,17 @@ impl Rig {
     /// Runs every command as this user, with the program and the cache in their home folder.
     pub fn as_user(mut self, user: u32) -> Self {
         let installed = self.path("windlass");
-        fs::copy(&self.program, &installed).expect("a copy of the program");
+        fs::copy(&self.binary, &installed).expect("a copy of the program");
         chown(self.home.path(), Some(user), Some(user)).expect("the user's home");
         cache::link_cache(&self.path(".cache/windlass"), &["images", "programs"], user);
-        self.program = installed;
+        self.binary = installed;
         self.user = Some(user);
         self.with("WINDLASS_CACHE", "")
     }
 
     /// Runs later commands with another `windlass` binary.
-    pub fn use_program(&mut self, program: impl AsRef<Path>) {
-        self.program = program.as_ref().into();
+    pub fn use_binary(&mut self, binary: impl AsRef<Path>) {
+        self.binary = binary.as_ref().into();
     }
 
     /// Switches to a copy of the binary that has another checksum, and returns that checksum.
@@ -100,12 +100,12 @@ impl Rig {
         run(
             Command::new("sh")
                 .args(["-c", r#"cp "$0" "$1" && echo >>"$1""#])
-                .arg(&self.program)
+                .arg(&self.binary)
                 .arg(&copy),
             "",
         )
         .ok();
-        self.use_program(&copy);
+        self.use_binary(&copy);
         windlass_assets::sha256_of_file(&copy).expect("its checksum")
     }
 
@@ -135,8 +135,8 @@ impl Rig {
 
     /// Returns a command that runs in the home directory, with nothing from the caller's
     /// environment that could lead to a real cluster.
-    pub fn command(&self, program: impl AsRef<Path>) -> Command {
-        let mut command = Command::new(program.as_ref());
+    pub fn command(&self, binary: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(binary.as_ref());
         let passed = [
             "PATH",
             "SSL_CERT_FILE",
@@ -166,7 +166,7 @@ impl Rig {
     /// Returns a `windlass` command without `--name`. As everywhere here, `words` are the
     /// arguments, separated by spaces.
     pub fn bare(&self, words: &str) -> Command {
-        let mut command = self.command(&self.program);
+        let mut command = self.command(&self.binary);
         command.args(words.split_whitespace());
         command
     }
@@ -233,7 +233,7 @@ impl Rig {
         let mut command = self.command(if installed.exists() {
             installed
         } else {
-            cache::program("kubectl")
+            cache::binary("kubectl")
         });
         command
             .arg("--request-timeout=20s")

@@ -93,7 +93,7 @@ impl TestStore {
         let address = free_address();
         std::fs::create_dir_all(folder.path().join("data/state")).expect("the bucket");
         let checksum = "64ec235861580506d91aea596e7459afe2587322567246a35b247318606db43b";
-        let mut command = program(
+        let mut command = binary(
             "minio",
             "minio-server-2025.01.20.14.49.07-hbcca054_1.conda",
             checksum,
@@ -125,7 +125,7 @@ impl TestStore {
         let folder = crate::scratch();
         let address = free_address();
         let checksum = "c76ca68dffd0ef1a685e5261e1e4ab9b40afc7e45ddc599b39cd65eddaef3f95";
-        let mut command = program("vault", "vault-2.0.1-hfc2019e_0.conda", checksum, &folder);
+        let mut command = binary("vault", "vault-2.0.1-hfc2019e_0.conda", checksum, &folder);
         command.args([
             "server",
             "-dev",
@@ -159,13 +159,13 @@ pub(crate) fn free_address() -> String {
         .to_string()
 }
 
-fn program(name: &str, file: &str, sha256: &str, home: &TempDir) -> Command {
+fn binary(name: &str, file: &str, sha256: &str, home: &TempDir) -> Command {
     let asset = Asset {
         name: name.into(),
         version: "test".into(),
         origin: Origin::Conda { file: file.into() },
         sha256: Some(sha256.into()),
-        programs: vec![name.into()],
+        binaries: vec![name.into()],
         control_plane_only: false,
     };
     let mut command = Command::new(crate::fetch(&asset).join(name));

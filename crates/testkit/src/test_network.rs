@@ -25,7 +25,7 @@ pub(crate) const SHARED: &str = "/mnt/windlass/discovery";
 
 pub(crate) struct TestNetwork {
     /// The `windlass` binary.
-    program: PathBuf,
+    binary: PathBuf,
     /// The cluster id under which the local provider runs the network and the machines.
     pub id: String,
     pub folder: TempDir,
@@ -51,7 +51,7 @@ impl Drop for NamespaceGuard {
 impl TestNetwork {
     /// Creates the network. Its machines will boot from the archive `image`, and run `script` in
     /// the agent's place.
-    pub fn start(program: &Path, image: &Path, script: &str) -> Self {
+    pub fn start(binary: &Path, image: &Path, script: &str) -> Self {
         let folder = crate::scratch();
         let agents = folder.path().join("discovery/agents");
         let agent_checksum = windlass_assets::sha256(script);
@@ -59,7 +59,7 @@ impl TestNetwork {
             .and_then(|()| fs::write(agents.join(&agent_checksum), script))
             .expect("the script");
         let network = Self {
-            program: program.into(),
+            binary: binary.into(),
             id: Revision::of(&folder.path()).to_string(),
             folder,
             agent_checksum,
@@ -97,7 +97,7 @@ impl TestNetwork {
 
     /// Asks the local provider's privileged helper to carry out one operation.
     fn step(&self, operation: Value) {
-        let mut command = Command::new(&self.program);
+        let mut command = Command::new(&self.binary);
         let mut child = command
             .args(["local", "step"])
             .stdin(Stdio::piped())
@@ -143,7 +143,7 @@ impl TestNetwork {
 
     pub fn on(&self, name: &str, script: &str) -> Outcome {
         run(
-            Command::new(&self.program).args([
+            Command::new(&self.binary).args([
                 "local", "exec", &self.id, name, "--", "bash", "-euc", script,
             ]),
             "",

@@ -24,7 +24,7 @@ pub fn fetch(providers: &[&str]) {
 pub fn run(mut env: Command, provider: &str, folder: &Path, words: &str) -> Outcome {
     let mirror = folder.join(".mirror");
     let _ = std::fs::remove_dir_all(&mirror);
-    let (program, settings) = crate::block_on(windlass_tofu::install(
+    let (binary, settings) = crate::block_on(windlass_tofu::install(
         &crate::cache(),
         &[provider],
         &mirror,
@@ -34,5 +34,5 @@ pub fn run(mut env: Command, provider: &str, folder: &Path, words: &str) -> Outc
     env.env("TF_CLI_CONFIG_FILE", settings)
         .env("CHECKPOINT_DISABLE", "1")
         .current_dir(folder);
-    crate::run(env.arg(program).args(words.split(' ')).arg("-no-color"), "")
+    crate::run(env.arg(binary).args(words.split(' ')).arg("-no-color"), "")
 }

@@ -66,7 +66,7 @@ fn packaged(name: &str, build: &str, (version, sha256): (&str, &str), binary: &s
             file: format!("{name}-{version}-{build}.conda"),
         },
         sha256: Some(sha256.into()),
-        programs: vec![binary.into()],
+        binaries: vec![binary.into()],
         control_plane_only: false,
     }
 }

@@ -30,18 +30,18 @@ pub fn run(folder: &Path) -> Result<()> {
             );
             continue;
         };
-        let program = crate::build_with(&[
+        let binary = crate::build_with(&[
             "--target",
             target,
             "--config",
             &format!("target.{target}.rustflags=['-Ctarget-feature=+crt-static']"),
         ]);
-        let Ok(program) = program else {
+        let Ok(binary) = binary else {
             eprintln!("{key} is NOT BUILT: the build for {target} has failed");
             continue;
         };
         let file = folder.join(format!("windlass-linux-{}", key.to_lowercase()));
-        std::fs::copy(program, &file).with_context(|| format!("can't write {}", file.display()))?;
+        std::fs::copy(binary, &file).with_context(|| format!("can't write {}", file.display()))?;
         println!(
             "{}: hash{key} {}",
             file.display(),

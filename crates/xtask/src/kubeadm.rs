@@ -96,7 +96,7 @@ fn install_kubeadm(rig: &Rig) -> Result<()> {
         .context("no package of kubelet")?;
     let folder = windlass_testkit::fetch(&Asset {
         name: "kubeadm".into(),
-        programs: vec!["kubeadm".into()],
+        binaries: vec!["kubeadm".into()],
         ..package
     });
     fs::copy(folder.join("kubeadm"), rig.folder().join("cache/kubeadm"))?;

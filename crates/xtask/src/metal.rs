@@ -22,8 +22,8 @@ fn seconds(up: impl FnOnce() -> Outcome) -> Result<f64> {
 
 /// Returns the times of the first and of the second `up`. The binaries are already in the
 /// operator's cache.
-fn on_hosts(program: &Path) -> Result<[f64; 2]> {
-    let metal = Metal::start(program, "bench", &HOSTS);
+fn on_hosts(binary: &Path) -> Result<[f64; 2]> {
+    let metal = Metal::start(binary, "bench", &HOSTS);
     let up = || metal.rig.windlass("up -f cluster.yaml --yes");
     metal.write_manifest(json!({}), &HOSTS[..3], &HOSTS[3..]);
     metal.fill_cache();
@@ -40,11 +40,11 @@ fn on_hosts(program: &Path) -> Result<[f64; 2]> {
     Ok([first, second])
 }
 
-pub fn run(program: &Path, runs: u32) -> Result<()> {
+pub fn run(binary: &Path, runs: u32) -> Result<()> {
     let mut results = Vec::new();
     for number in 1..=runs {
-        let [first, second] = on_hosts(program)?;
-        let rig = Rig::new(program, "bench");
+        let [first, second] = on_hosts(binary)?;
+        let rig = Rig::new(binary, "bench");
         let local =
             seconds(|| rig.windlass("up --control-plane-count 3 --node-count 3 --isolated --yes"))?;
         eprintln!("run {number}: {first:.1} s on hosts, and {local:.1} s as a local cluster");

@@ -81,8 +81,8 @@ pub fn run(windlass: &Path, runs: u32) -> Result<()> {
     Ok(())
 }
 
-fn measure(program: &Path) -> Result<Run> {
-    let rig = Rig::new(program, "bench");
+fn measure(binary: &Path) -> Result<Run> {
+    let rig = Rig::new(binary, "bench");
     let start = Instant::now();
     let (windlass, command) = std::thread::scope(|scope| {
         let up = scope.spawn(|| {

@@ -297,12 +297,12 @@ fn backups_and_the_audit_log_outlast_wrong_dates_a_full_etcd_and_new_machines() 
 #[ignore = "needs root: see scripts/test"]
 fn an_agent_of_the_first_release_gets_no_new_kind_of_request_and_its_audit_log_survives_the_roll() {
     let mut rig = rig("old-agent");
-    rig.use_program(windlass_testkit::first_release());
+    rig.use_binary(windlass_testkit::first_release());
     rig.windlass("up --node-count 0 --isolated --yes").ok();
     rig.kubectl("create configmap before-the-roll").ok();
 
     // Without an apply, the old agent stays until its machine is replaced, as it does on a cloud.
-    rig.use_program(env!("CARGO_BIN_EXE_windlass"));
+    rig.use_binary(env!("CARGO_BIN_EXE_windlass"));
     rig.windlass("etcd defragment --yes")
         .fails_with(&["too old", "`windlass update cluster --name old-agent"]);
     rig.windlass("rolling-update cluster --force --yes").ok();

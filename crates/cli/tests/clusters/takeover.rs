@@ -27,7 +27,7 @@ fn containers(rig: &Rig) -> String {
 #[ignore = "needs root: see scripts/test"]
 fn a_cluster_of_the_first_release_is_taken_over_grown_rolled_and_restored() {
     let mut rig = rig("takeover");
-    rig.use_program(windlass_testkit::first_release());
+    rig.use_binary(windlass_testkit::first_release());
     rig.windlass("up --node-count 1 --isolated --yes").ok();
     rig.load_busybox();
     rig.deploy("web", 1, json!({}));
@@ -37,7 +37,7 @@ fn a_cluster_of_the_first_release_is_taken_over_grown_rolled_and_restored() {
     let addresses = rig.instances("address");
     let running = containers(&rig);
 
-    rig.use_program(env!("CARGO_BIN_EXE_windlass"));
+    rig.use_binary(env!("CARGO_BIN_EXE_windlass"));
     assert_eq!(
         agents(&rig),
         [(json!("0.1.0"), json!(["control-plane-1", "nodes-1"]))]

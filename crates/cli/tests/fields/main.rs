@@ -76,7 +76,7 @@ fn the_binaries_of_each_tested_minor_accept_every_flag() {
         let mut arguments = BTreeMap::<String, std::collections::BTreeSet<String>>::new();
         for sample in &samples {
             let (_, _, configs) = resolve(&sample.applied_to(documents(&version), true)).unwrap();
-            for (program, component) in configs[0]
+            for (binary, component) in configs[0]
                 .settings
                 .components
                 .iter()
@@ -86,19 +86,19 @@ fn the_binaries_of_each_tested_minor_accept_every_flag() {
                     .flag_values()
                     .into_iter()
                     .map(|(flag, value)| format!("--{flag}={value}"));
-                arguments.entry(program.clone()).or_default().extend(flags);
+                arguments.entry(binary.clone()).or_default().extend(flags);
             }
         }
         assert!(
             arguments.len() == 5
                 && arguments.values().map(|flags| flags.len()).sum::<usize>() > 180
         );
-        for (program, flags) in arguments {
+        for (binary, flags) in arguments {
             let asset = windlass_testkit::packages(&version)
                 .into_iter()
-                .find(|asset| asset.programs.contains(&program))
+                .find(|asset| asset.binaries.contains(&binary))
                 .unwrap();
-            let path = windlass_testkit::fetch(&asset).join(&program);
+            let path = windlass_testkit::fetch(&asset).join(&binary);
             assert_eq!(
                 run(Command::new(&path).args(flags).arg("--version"), "")
                     .ok()
@@ -123,12 +123,12 @@ fn what_the_catalog_calls_removed_or_locked_is_refused_by_that_minor_and_no_earl
     let versions = catalog::tested_versions();
     let mut problems = Vec::new();
     let mut count = 0;
-    let accepts = |version: &KubernetesVersion, program: &str, argument: &str| {
+    let accepts = |version: &KubernetesVersion, binary: &str, argument: &str| {
         let asset = windlass_testkit::packages(&version.to_string())
             .into_iter()
-            .find(|asset| asset.programs.iter().any(|name| name == program));
+            .find(|asset| asset.binaries.iter().any(|name| name == binary));
         let outcome = run(
-            Command::new(windlass_testkit::fetch(&asset.unwrap()).join(program))
+            Command::new(windlass_testkit::fetch(&asset.unwrap()).join(binary))
                 .args([argument, "--version"]),
             "",
         );
@@ -150,19 +150,19 @@ fn what_the_catalog_calls_removed_or_locked_is_refused_by_that_minor_and_no_earl
                 .map(move |gate| ("kube-scheduler", format!("--feature-gates={gate}={value}")))
         };
         let flags = removed["flags"].as_object().into_iter().flatten();
-        let flags = flags.flat_map(|(program, list)| {
+        let flags = flags.flat_map(|(binary, list)| {
             words(list)
                 .into_iter()
-                .map(move |flag| (program.as_str(), format!("--{flag}=1")))
+                .map(move |flag| (binary.as_str(), format!("--{flag}=1")))
         });
         let refused = gates(&removed["gates"], true).chain(gates(&removed["gates"], false));
-        for (program, argument) in refused
+        for (binary, argument) in refused
             .chain(flags)
             .chain(gates(&locked["enabled"], false))
             .chain(gates(&locked["disabled"], true))
         {
             count += 1;
-            if accepts(version, program, &argument) {
+            if accepts(version, binary, &argument) {
                 problems.push(format!("{program} {version} accepts {argument}"));
             }
         }

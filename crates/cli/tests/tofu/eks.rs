@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 use windlass_testkit::aws::Aws;
 use windlass_testkit::{Rig, eventually, host, run, tofu};
 
-use crate::{PROGRAM, assert_settled, with_program};
+use crate::{BINARY, assert_settled, with_binary};
 
 const CREATE: &str = "create cluster --cloud eks --zones us-east-1a,us-east-1b --node-count 1";
 
 fn account(name: &str) -> Aws {
     tofu::fetch(&["aws"]);
-    Aws::start(PROGRAM, name)
+    Aws::start(BINARY, name)
 }
 
 /// Counts the running processes of OpenTofu and its providers.
@@ -118,7 +118,7 @@ fn back_with_real_cluster(aws: &Aws, real: &Rig) -> String {
         "--region us-east-1 eks get-token --cluster-name {} --output json",
         aws.rig.name
     );
-    with_program(
+    with_binary(
         &aws.rig,
         "aws",
         &format!("[ \"$*\" = '{asked}' ] && printf %s '{credential}'"),
@@ -130,7 +130,7 @@ fn back_with_real_cluster(aws: &Aws, real: &Rig) -> String {
 fn a_managed_cluster_is_reached_through_its_plugin_and_upgrades_control_plane_first() {
     let aws = account("used");
     let rig = &aws.rig;
-    let real = Rig::new(PROGRAM, "real");
+    let real = Rig::new(BINARY, "real");
     let path = back_with_real_cluster(&aws, &real);
     let windlass = |words: &str| {
         run(
@@ -145,7 +145,7 @@ fn a_managed_cluster_is_reached_through_its_plugin_and_upgrades_control_plane_fi
             .ok()
             .contains("nodes-1")
     );
-    let without = with_program(&real, "aws", "exit 1");
+    let without = with_binary(&real, "aws", "exit 1");
     run(
         rig.bare("--name used validate cluster")
             .env("PATH", without),
@@ -221,7 +221,7 @@ fn a_managed_cluster_is_reached_through_its_plugin_and_upgrades_control_plane_fi
 #[ignore = "needs root: see scripts/test"]
 fn eks_keeps_other_peoples_tags_and_its_volumes_and_takes_its_load_balancers_along() {
     let aws = account("shop");
-    let real = Rig::new(PROGRAM, "real");
+    let real = Rig::new(BINARY, "real");
     let path = back_with_real_cluster(&aws, &real);
     let command = |words: &str| {
         let mut command = aws.rig.bare(&format!("--name shop {words}"));
@@ -342,7 +342,7 @@ fn pools(aws: &Aws) -> Vec<String> {
 #[ignore = "needs root: see scripts/test"]
 fn a_pool_is_deleted_only_once_its_successor_exists_and_its_disruption_budgets_have_let_it_drain() {
     let aws = account("pools");
-    let real = Rig::new(PROGRAM, "real");
+    let real = Rig::new(BINARY, "real");
     let path = back_with_real_cluster(&aws, &real);
     let windlass = |words: &str| {
         run(
@@ -390,9 +390,9 @@ fn a_pool_is_deleted_only_once_its_successor_exists_and_its_disruption_budgets_h
 #[ignore = "needs root: see scripts/test"]
 fn a_cluster_of_the_first_release_keeps_its_pool_and_gets_the_addons_that_it_asks_for() {
     let mut aws = account("older");
-    aws.rig.use_program(windlass_testkit::first_release());
+    aws.rig.use_binary(windlass_testkit::first_release());
     aws.rig.windlass(&format!("{CREATE} --yes")).ok();
-    aws.rig.use_program(PROGRAM);
+    aws.rig.use_binary(BINARY);
     let rig = &aws.rig;
     let before = pools(&aws);
     let handmade = json!({ "addonName": "aws-ebs-csi-driver" }).to_string();

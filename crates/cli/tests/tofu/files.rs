@@ -6,7 +6,7 @@ use windlass_testkit::aws::Aws;
 use windlass_testkit::gce::Gce;
 use windlass_testkit::{Rig, run, tofu};
 
-use crate::{PROGRAM, with_program};
+use crate::{BINARY, with_binary};
 
 const ID: &str = "00000000-0000-4000-8000-000000000001";
 const POOL: &str = "--set spec.minSize=0 --set spec.maxSize=5 --set spec.nodeLabels=a=b --set spec.taints=a=b:NoSchedule";
@@ -45,7 +45,7 @@ fn assert_has(text: &str, parts: &[&str]) {
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn googles_provider_plans_gce_in_a_shared_network_and_gke() {
-    let gce = Gce::start(PROGRAM, "shared");
+    let gce = Gce::start(BINARY, "shared");
     let flags = "--cloud gce --project mine --zones us-east1-b,us-east1-c --control-plane-count 3 --topology private --network-id theirs/one \
         --networking gce --api-loadbalancer-type internal --set spec.clusterAutoscaler.enabled=true --set spec.cloudConfig.gceIngressController.enabled=true";
     let pool =
@@ -65,7 +65,7 @@ fn googles_provider_plans_gce_in_a_shared_network_and_gke() {
     gce.rig.windlass("delete cluster --unregister --yes").ok();
     drop(gce);
 
-    let gke = Gce::start(PROGRAM, "managed");
+    let gke = Gce::start(BINARY, "managed");
     let text = plan(
         &gke.rig,
         "google",
@@ -90,7 +90,7 @@ fn googles_provider_plans_gce_in_a_shared_network_and_gke() {
 #[ignore = "needs root: see scripts/test"]
 fn the_providers_of_aws_and_azure_plan_eks_and_aks() {
     tofu::fetch(&["aws", "azurerm"]);
-    let aws = Aws::start(PROGRAM, "private");
+    let aws = Aws::start(BINARY, "private");
     let flags = "--cloud eks --zones us-east-1a,us-east-1b --topology private";
     let text = plan(
         &aws.rig,
@@ -111,11 +111,11 @@ fn the_providers_of_aws_and_azure_plan_eks_and_aks() {
     );
 
     // The provider only reads the claims of the token that Azure's CLI gives it.
-    let rig = Rig::new(PROGRAM, "azure");
+    let rig = Rig::new(BINARY, "azure");
     let claims =
         BASE64_URL_SAFE_NO_PAD.encode(json!({ "oid": ID, "tid": ID, "appid": ID }).to_string());
     let answer = json!({ "azure-cli": "2.80.0", "id": ID, "tenantId": ID, "isDefault": true, "user": { "name": "a", "type": "user" }, "accessToken": format!("e30.{claims}.e30"), "expiresOn": "2099-01-01 00:00:00.000000", "tokenType": "Bearer" });
-    let path = with_program(
+    let path = with_binary(
         &rig,
         "az",
         &format!("case $* in *list*) echo '[{answer}]' ;; *) echo '{answer}' ;; esac"),

@@ -5,7 +5,7 @@ use windlass_testkit::cloud::stand_in;
 use windlass_testkit::gce::{ADDRESS, API, Flaw, Gce, METADATA, PROJECT};
 use windlass_testkit::{Mirror, Rig, eventually, run};
 
-use crate::{PROGRAM, assert_settled};
+use crate::{BINARY, assert_settled};
 
 const OLD: &str = "1.33.4";
 
@@ -36,8 +36,8 @@ impl Drop for Logs<'_> {
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn machines_boot_from_their_scripts_join_by_sound_tokens_only_and_roll() {
-    drop(Rig::new(PROGRAM, "warm").with_version(OLD));
-    let mut gce = Gce::start(PROGRAM, "real");
+    drop(Rig::new(BINARY, "warm").with_version(OLD));
+    let mut gce = Gce::start(BINARY, "real");
     gce.run_machines();
     let _logs = Logs(&gce);
     let rig = &gce.rig;

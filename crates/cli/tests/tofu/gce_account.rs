@@ -3,12 +3,12 @@
 use serde_json::json;
 use windlass_testkit::gce::{API, Gce, PROJECT};
 
-use crate::{PROGRAM, assert_settled};
+use crate::{BINARY, assert_settled};
 
 #[test]
 #[ignore = "needs root: see scripts/test"]
 fn an_unfit_project_is_refused_untouched_and_takes_the_default_cluster_once_it_is_fixed() {
-    let gce = Gce::start(PROGRAM, "fit");
+    let gce = Gce::start(BINARY, "fit");
     let spec = json!({
         "cloudProvider": "gce",
         "project": PROJECT,

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use windlass_testkit::gce::{ADDRESS, API, Gce, PROJECT};
 use windlass_testkit::{Rig, fetch, packages, run, tofu, variants};
 
-use crate::PROGRAM;
+use crate::BINARY;
 
 const NAME: &str = "one.example.test";
 const API_NAME: &str = "api.one.example.test";
@@ -14,7 +14,7 @@ const THEIR_RECORD: &str = "public api.one.example.test. A 192.0.2.9";
 /// A project with a public and a private zone for the cluster's domain, and a stored manifest that
 /// was not applied.
 fn project() -> Gce {
-    let gce = Gce::start(PROGRAM, NAME);
+    let gce = Gce::start(BINARY, NAME);
     gce.project()
         .dns
         .add_zone("private", "example.test", "private");
@@ -405,11 +405,11 @@ fn a_deletion_takes_its_own_load_balancers_and_leaves_volumes_and_what_is_others
 #[ignore = "needs root: see scripts/test"]
 fn the_controllers_get_the_clusters_id_unless_they_have_drawn_one() {
     const ID: &str = "0123456789012345";
-    let rig = Rig::new(PROGRAM, "charts");
+    let rig = Rig::new(BINARY, "charts");
     rig.windlass("up --isolated --node-count 0 --yes").ok();
     let assets = packages(&Rig::default_version());
-    let program = fetch(assets.iter().find(|asset| asset.name == "helm").unwrap()).join("helm");
-    let helm = |words: &str| run(rig.command(&program).args(words.split(' ')), "").ok();
+    let binary = fetch(assets.iter().find(|asset| asset.name == "helm").unwrap()).join("helm");
+    let helm = |words: &str| run(rig.command(&binary).args(words.split(' ')), "").ok();
 
     let mut cluster =
         variants::resolve(&variants::documents(json!({ "cloudProvider": "gce" }))).unwrap();

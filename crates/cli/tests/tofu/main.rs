@@ -11,7 +11,7 @@ mod gce_ownership;
 
 use windlass_testkit::Rig;
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_windlass");
+const BINARY: &str = env!("CARGO_BIN_EXE_windlass");
 
 /// Asserts that the cluster's plan has no changes.
 #[track_caller]
@@ -20,7 +20,7 @@ fn assert_settled(rig: &Rig) {
 }
 
 /// Installs a script as the command `name`, and returns a `PATH` that finds it.
-fn with_program(rig: &Rig, name: &str, script: &str) -> String {
+fn with_binary(rig: &Rig, name: &str, script: &str) -> String {
     use std::os::unix::fs::PermissionsExt;
     std::fs::create_dir_all(rig.path("bin")).unwrap();
     std::fs::write(rig.path("bin").join(name), format!("#!/bin/sh\n{script}\n")).unwrap();

@@ -70,7 +70,7 @@ async fn read_chart(
         &AssetSettings::default(),
         windlass_protocol::architecture(),
     )?;
-    let program = session
+    let binary = session
         .cache
         .fetch(
             binaries
@@ -82,7 +82,7 @@ async fn read_chart(
         .await?
         .join("helm");
     let helm = Helm {
-        program,
+        binary,
         home: session.cache.root().join("helm"),
         logins: None,
     };

@@ -87,7 +87,7 @@ impl Local {
     fn link_kubectl(&self, lock: &Lockfile) {
         let cache = &self.context.cache;
         let mut assets = lock.assets.iter();
-        let Some(asset) = assets.find(|asset| asset.programs.iter().any(|name| name == "kubectl"))
+        let Some(asset) = assets.find(|asset| asset.binaries.iter().any(|name| name == "kubectl"))
         else {
             return;
         };

@@ -104,22 +104,22 @@ fn asset(
     version: &str,
     origin: Origin,
     sha256: Option<&String>,
-    programs: &[&str],
+    binaries: &[&str],
 ) -> Asset {
     Asset {
         name: name.into(),
         version: version.into(),
         origin,
         sha256: sha256.cloned(),
-        programs: programs.iter().map(|&program| program.into()).collect(),
-        control_plane_only: programs
+        binaries: binaries.iter().map(|&binary| binary.into()).collect(),
+        control_plane_only: binaries
             .iter()
-            .all(|program| [SERVER, ETCD, CLIENT, &["helm"]].concat().contains(program)),
+            .all(|binary| [SERVER, ETCD, CLIENT, &["helm"]].concat().contains(binary)),
     }
 }
 
 /// An asset that is installed from Debian when the image for local nodes is built.
-fn debian(name: &str, folder: &str, programs: &[&str]) -> Asset {
+fn debian(name: &str, folder: &str, binaries: &[&str]) -> Asset {
     asset(
         name,
         "debian",
@@ -127,7 +127,7 @@ fn debian(name: &str, folder: &str, programs: &[&str]) -> Asset {
             folder: folder.into(),
         },
         None,
-        programs,
+        binaries,
     )
 }
 
@@ -139,12 +139,12 @@ fn packages(set: &KubernetesPackages) -> Vec<Asset> {
         ("node", &set.node, NODE),
         ("client", &set.client, CLIENT),
     ];
-    let kubernetes = parts.map(|(part, sha256, programs)| {
+    let kubernetes = parts.map(|(part, sha256, binaries)| {
         let name = format!("kubernetes-{part}");
         let origin = Origin::Conda {
             file: format!("{name}-{version}-{}.conda", set.build),
         };
-        asset(&name, &version, origin, Some(sha256), programs)
+        asset(&name, &version, origin, Some(sha256), binaries)
     });
     let common = CATALOG.packages.common.iter().map(|package| {
         let origin = Origin::Conda {
@@ -185,7 +185,7 @@ fn upstream(
             .to_owned()
     };
     let mut assets = Vec::new();
-    for program in [SERVER, NODE, CLIENT].concat() {
+    for binary in [SERVER, NODE, CLIENT].concat() {
         let url = format!(
             "{}/release/v{version}/bin/linux/{arch}/{program}",
             root("https://dl.k8s.io")
@@ -194,13 +194,7 @@ fn upstream(
             checksum_url: format!("{url}.sha256"),
             url,
         };
-        assets.push(asset(
-            program,
-            &version.to_string(),
-            origin,
-            None,
-            &[program],
-        ));
+        assets.push(asset(binary, &version.to_string(), origin, None, &[binary]));
     }
     let helm = settings
         .versions
@@ -224,19 +218,19 @@ fn upstream(
         ("coredns", &minor.components.coredns, "coredns/coredns", "coredns_{version}_linux_{arch}.tgz", "{file}.sha256", &["coredns"]),
         ("catatonit", &CATALOG.catatonit, "openSUSE/catatonit", "catatonit.x86_64", "catatonit.sha256sum", &["catatonit"]),
     ];
-    for (name, default_version, repository, file, checksums, programs) in releases {
+    for (name, default_version, repository, file, checksums, binaries) in releases {
         // catatonit is released only for amd64. On arm64, the agent supplies a pause binary if the
         // image lacks Debian's package.
         if name == "catatonit" && arch != Architecture::Amd64 {
-            assets.push(debian(name, "/usr/bin", programs));
+            assets.push(debian(name, "/usr/bin", binaries));
             continue;
         }
         let version = settings.versions.get(name).unwrap_or(default_version);
         // Before 3.5, etcdctl does the work of etcdutl.
-        let programs = if name == "etcd" && version.starts_with("3.4.") {
-            &programs[..2]
+        let binaries = if name == "etcd" && version.starts_with("3.4.") {
+            &binaries[..2]
         } else {
-            programs
+            binaries
         };
         let folder = format!(
             "{}/{repository}/releases/download/v{version}",
@@ -254,7 +248,7 @@ fn upstream(
                 checksum_url,
             },
             None,
-            programs,
+            binaries,
         ));
     }
     assets
@@ -296,22 +290,22 @@ mod tests {
 
     #[test]
     fn both_sources_give_the_same_programs() {
-        let programs = |source| {
+        let binaries = |source| {
             let settings = AssetSettings {
                 source: Some(source),
                 ..AssetSettings::default()
             };
             let assets = assets(&default_version(), &settings, Architecture::Amd64).unwrap();
-            let mut programs: Vec<_> = assets
+            let mut binaries: Vec<_> = assets
                 .into_iter()
-                .flat_map(|asset| asset.programs)
+                .flat_map(|asset| asset.binaries)
                 .collect();
-            programs.sort();
-            programs
+            binaries.sort();
+            binaries
         };
         assert_eq!(
-            programs(AssetSource::Packages),
-            programs(AssetSource::Upstream)
+            binaries(AssetSource::Packages),
+            binaries(AssetSource::Upstream)
         );
     }
 

@@ -79,17 +79,16 @@ pub fn removals(settings: &NodeSettings, version: &KubernetesVersion) -> Vec<Rem
                 .map(|entry| format!("Kubernetes 1.{}", entry.minor))
         };
     let mut removals = Vec::new();
-    for (program, component) in &settings.components {
+    for (binary, component) in &settings.components {
         for (flag, value) in component.flag_values() {
             let mut add = |message, fix| {
                 removals.push(Removal {
-                    field: origin(component, program, flag),
+                    field: origin(component, binary, flag),
                     message,
                     fix,
                 })
             };
-            if let Some(since) =
-                first_minor_listing(flag, &|entry| entry.removed.flags.get(program))
+            if let Some(since) = first_minor_listing(flag, &|entry| entry.removed.flags.get(binary))
             {
                 add(
                     format!("the {program} flag --{flag} was removed in {since}"),
@@ -144,7 +143,7 @@ pub fn removals(settings: &NodeSettings, version: &KubernetesVersion) -> Vec<Rem
 }
 
 /// The path of the field that set a flag, or a description of the flag if no field did.
-fn origin(component: &Component, program: &str, flag: &str) -> String {
+fn origin(component: &Component, binary: &str, flag: &str) -> String {
     component
         .origins
         .0

@@ -48,7 +48,7 @@ fn account() -> Value {
 
 impl Aws {
     /// Starts the account. `program` is the `windlass` binary, and `name` is the cluster's name.
-    pub fn start(program: impl AsRef<Path>, name: &str) -> Self {
+    pub fn start(binary: impl AsRef<Path>, name: &str) -> Self {
         let variables = [
             ("AWS_ENDPOINT_URL", &*format!("http://{ENDPOINT}")),
             ("AWS_ACCESS_KEY_ID", "tester"),
@@ -59,12 +59,12 @@ impl Aws {
         ];
         let rig = variables
             .iter()
-            .fold(Rig::new(&program, name), |rig, (name, value)| {
+            .fold(Rig::new(&binary, name), |rig, (name, value)| {
                 rig.with(name, value)
             });
         let machine_variables = ["AWS_ENDPOINT_URL", "AWS_EC2_METADATA_SERVICE_ENDPOINT"]
             .map(|name| (name, format!("http://{ENDPOINT}")));
-        let environment = CloudEnvironment::start(program.as_ref(), &machine_variables);
+        let environment = CloudEnvironment::start(binary.as_ref(), &machine_variables);
 
         let source = catalog::images()
             .iter()

@@ -29,13 +29,13 @@ exec systemd-run --unit=cloud-final --collect bash -c '
 
 /// Creates the network, with no machine yet. `program` is the `windlass` binary. Every service on
 /// the machines gets the environment `variables`.
-pub(super) fn start(program: &Path, variables: &[(&str, String)]) -> TestNetwork {
+pub(super) fn start(binary: &Path, variables: &[(&str, String)]) -> TestNetwork {
     let variables: Vec<String> = variables
         .iter()
         .map(|(name, value)| format!("{name}={value}"))
         .collect();
     let network = TestNetwork::start(
-        program,
+        binary,
         &newest_image(),
         &CLOUD_INIT
             .replace("SHARED", SHARED)

@@ -31,8 +31,8 @@ pub(crate) struct CloudEnvironment {
 impl CloudEnvironment {
     /// Creates the network, and moves this thread into it. `program` is the `windlass` binary.
     /// Every service on the machines gets these environment `variables`.
-    pub fn start(program: &Path, variables: &[(&str, String)]) -> Self {
-        let hosts = Arc::new(hosts::start(program, variables));
+    pub fn start(binary: &Path, variables: &[(&str, String)]) -> Self {
+        let hosts = Arc::new(hosts::start(binary, variables));
         Self {
             _namespace_guard: hosts.enter_namespace(),
             hosts,

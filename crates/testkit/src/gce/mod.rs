@@ -53,7 +53,7 @@ pub struct Gce {
 
 impl Gce {
     /// Starts the project. `program` is the `windlass` binary, and `name` is the cluster's name.
-    pub fn start(program: impl AsRef<Path>, name: &str) -> Self {
+    pub fn start(binary: impl AsRef<Path>, name: &str) -> Self {
         crate::tofu::fetch(&["google"]);
         let shared = [
             ("STORAGE_EMULATOR_HOST", format!("http://{STORE}")),
@@ -71,7 +71,7 @@ impl Gce {
             ("RESOURCE_MANAGER", "cloudresourcemanager/v1"),
             ("STORAGE", "storage/v1"),
         ];
-        let rig = Rig::new(&program, name)
+        let rig = Rig::new(&binary, name)
             .with("GOOGLE_OAUTH_ACCESS_TOKEN", OPERATOR)
             .with("WINDLASS_STATE_STORE", "gs://state")
             // Google's provider asks who its user is, and would try for minutes unless that is
@@ -88,10 +88,8 @@ impl Gce {
             .iter()
             .fold(rig, |rig, (name, value)| rig.with(name, value));
 
-        let mut environment = CloudEnvironment::start(
-            program.as_ref(),
-            &[&shared[..], &machine_variables].concat(),
-        );
+        let mut environment =
+            CloudEnvironment::start(binary.as_ref(), &[&shared[..], &machine_variables].concat());
         let api = MockApi::new();
         run(
             Command::new("ip").args(["address", "add", METADATA, "dev", "bridge0"]),

@@ -68,11 +68,11 @@ fn image() -> PathBuf {
 impl Metal {
     /// Boots the hosts, which the operator's `ssh` then knows by their names. `program` is the
     /// `windlass` binary, and `name` is the cluster's name.
-    pub fn start(program: impl AsRef<Path>, name: &str, hosts: &[&str]) -> Self {
-        let rig = Rig::new(&program, name)
+    pub fn start(binary: impl AsRef<Path>, name: &str, hosts: &[&str]) -> Self {
+        let rig = Rig::new(&binary, name)
             .with_version("1.33.4")
             .with_version(&Rig::default_version());
-        let network = TestNetwork::start(program.as_ref(), &image(), "");
+        let network = TestNetwork::start(binary.as_ref(), &image(), "");
         let _namespace_guard = network.enter_namespace();
         let home = rig.home.path().to_owned();
         let mirror = Mirror::start();

@@ -36,7 +36,7 @@ impl Installer {
         files.write_generated(&kubeconfig)?;
         let logins = files.locate(paths::REGISTRY_LOGINS);
         let helm = Helm {
-            program: files.locate(paths::binary("helm")),
+            binary: files.locate(paths::binary("helm")),
             home: files.locate(paths::data("helm")),
             logins: Some(logins).filter(|file| file.exists()),
         };

@@ -33,7 +33,7 @@ impl Binaries for LinuxBinaries {
         } else {
             paths::BIN
         };
-        for binary in &asset.programs {
+        for binary in &asset.binaries {
             let target = folder.join(binary);
             if containerd::is_optional(&asset.name, architecture()) && !target.exists() {
                 continue;

@@ -58,7 +58,7 @@ fn substitute(
         return Ok(None);
     }
     let file = NamedTempFile::new()?;
-    std::fs::write(file.path(), windlass_assets::arm64_pause_program())?;
+    std::fs::write(file.path(), windlass_assets::arm64_pause_binary())?;
     Ok(Some(file))
 }
 
@@ -158,7 +158,7 @@ mod tests {
             .unwrap();
         assert_eq!(
             std::fs::read(file.path()).unwrap(),
-            windlass_assets::arm64_pause_program()
+            windlass_assets::arm64_pause_binary()
         );
 
         assert!(

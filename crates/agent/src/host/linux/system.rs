@@ -60,7 +60,7 @@ impl System for LinuxSystem {
         if let Some(plugins) = node.config.assets.get("cni-plugins") {
             changed.extend(
                 plugins
-                    .programs
+                    .binaries
                     .iter()
                     .map(|plugin| format!("{}/{plugin}", paths::CNI_BIN)),
             );

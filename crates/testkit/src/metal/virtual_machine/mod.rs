@@ -59,8 +59,8 @@ fn version_of(unpacked: &Path, package: &str) -> String {
 impl Metal {
     /// Downloads what a virtual machine needs. Call it before [`Metal::start`], whose network has
     /// no way out.
-    pub fn prepare_virtual_machine(program: impl AsRef<Path>) {
-        drop(crate::Rig::new(program, "warm"));
+    pub fn prepare_virtual_machine(binary: impl AsRef<Path>) {
+        drop(crate::Rig::new(binary, "warm"));
         root();
     }
 
