@@ -72,6 +72,7 @@ pub struct Asset {
     /// for binaries that are not downloaded.
     pub sha256: Option<String>,
     /// The file names of the binaries that the asset provides.
+    #[serde(rename = "programs")]
     pub binaries: Vec<String>,
     /// Whether only control planes install this asset.
     pub control_plane_only: bool,

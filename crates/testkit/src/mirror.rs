@@ -106,7 +106,7 @@ impl Mirror {
             "kube-proxy",
             "kubectl",
         ] {
-            let file = self.place(&format!("release/v{version}/bin/linux/amd64/{program}"));
+            let file = self.place(&format!("release/v{version}/bin/linux/amd64/{binary}"));
             fs::hard_link(cache::binary_of(version, binary), &file).expect("the program");
             fs::write(
                 file.with_added_extension("sha256"),
@@ -120,7 +120,7 @@ impl Mirror {
     pub(crate) fn add_containerd(&self, version: &str, folder: &Path) {
         let name = format!("containerd-{version}-linux-amd64.tar.gz");
         let members =
-            CONTAINERD_BINARIES.map(|binary| (folder.join(binary), format!("bin/{program}")));
+            CONTAINERD_BINARIES.map(|binary| (folder.join(binary), format!("bin/{binary}")));
         list_checksum(
             &self.pack("containerd/containerd", version, &name, &members),
             &format!("{name}.sha256sum"),

@@ -163,7 +163,7 @@ fn what_the_catalog_calls_removed_or_locked_is_refused_by_that_minor_and_no_earl
         {
             count += 1;
             if accepts(version, binary, &argument) {
-                problems.push(format!("{program} {version} accepts {argument}"));
+                problems.push(format!("{binary} {version} accepts {argument}"));
             }
         }
         for gate in words(&removed["gates"]).iter().filter(|_| index > 0) {

@@ -187,7 +187,7 @@ fn upstream(
     let mut assets = Vec::new();
     for binary in [SERVER, NODE, CLIENT].concat() {
         let url = format!(
-            "{}/release/v{version}/bin/linux/{arch}/{program}",
+            "{}/release/v{version}/bin/linux/{arch}/{binary}",
             root("https://dl.k8s.io")
         );
         let origin = Origin::Release {

@@ -91,7 +91,7 @@ pub fn removals(settings: &NodeSettings, version: &KubernetesVersion) -> Vec<Rem
             if let Some(since) = first_minor_listing(flag, &|entry| entry.removed.flags.get(binary))
             {
                 add(
-                    format!("the {program} flag --{flag} was removed in {since}"),
+                    format!("the {binary} flag --{flag} was removed in {since}"),
                     "remove it".to_owned(),
                 );
             }
@@ -149,5 +149,5 @@ fn origin(component: &Component, binary: &str, flag: &str) -> String {
         .0
         .get(flag)
         .cloned()
-        .unwrap_or(format!("--{flag} of {program}"))
+        .unwrap_or(format!("--{flag} of {binary}"))
 }
