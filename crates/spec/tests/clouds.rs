@@ -233,3 +233,46 @@ fn a_leader_election_lock_that_kubernetes_has_removed_is_refused() {
         );
     }
 }
+
+#[test]
+fn an_empty_string_leaves_an_optional_field_unset() {
+    // Each `@` is an empty string in one manifest, and null in the other.
+    let common = "networkID: @, channel: @, keyStore: @, secretStore: @, dnsZone: @, \
+        masterPublicName: @, networkCIDR: @, podCIDR: @, serviceClusterIPRange: @, \
+        nonMasqueradeCIDR: @, clusterDNSDomain: @, updatePolicy: @, kubelet: {cgroupDriver: @}, \
+        containerd: {configOverride: @, version: @}, \
+        assets: {containerProxy: @, containerRegistry: @, fileRepository: @}";
+    let clouds = [
+        (
+            "cloudProvider: gce, project: p, subnets: [{name: a, region: us-east1, cidr: @, id: @}]",
+            "role: Node, machineType: @",
+        ),
+        (
+            "cloudProvider: aws, networking: {calico: {}}, kubernetesApiAccess: [192.0.2.0/24], \
+             subnets: [{name: a, zone: us-east-1a, type: Public, cidr: @, id: @, egress: @}]",
+            "role: Node, machineType: @, maxPrice: @, securityGroupOverride: @",
+        ),
+    ];
+    for (cloud, workers) in clouds {
+        let [empty, unset] = ["''", "null"].map(|value| {
+            let cluster = format!("{cloud}, {common}").replace('@', value);
+            let workers = workers.replace('@', value);
+            resolve(&cluster, &["role: ControlPlane", &workers], None)
+                .unwrap_or_else(|errors| panic!("{cluster}\n{errors}"))
+                .0
+        });
+        assert_eq!(empty, unset);
+    }
+}
+
+#[test]
+fn an_empty_string_in_a_list_is_still_refused() {
+    let cluster = "cloudProvider: aws, networking: {calico: {}}, \
+        kubernetesApiAccess: [192.0.2.0/24], subnets: [{name: a, zone: us-east-1a}]";
+    let groups = [
+        "role: ControlPlane",
+        "role: Node, additionalSecurityGroups: ['']",
+    ];
+    let errors = resolve(cluster, &groups, None).unwrap_err().to_string();
+    assert!(errors.contains("additionalSecurityGroups[0]"), "{errors}");
+}

@@ -72,6 +72,15 @@ impl<'a> Field<'a> {
         self.text().filter(|text| !text.is_empty())
     }
 
+    /// This field, with an empty string read as no value, as kOps reads an optional field. It is
+    /// not for a list's items, in which an empty string is a mistake.
+    pub fn nonempty(mut self) -> Self {
+        if self.value == "" {
+            self.value = &Value::Null;
+        }
+        self
+    }
+
     /// The value, if it is a number that was written without quotes.
     pub fn number(&self) -> Option<Value> {
         self.value.is_number().then(|| self.value.clone())

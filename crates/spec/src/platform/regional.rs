@@ -72,9 +72,10 @@ pub(super) fn subnets(
             item.get("name")
                 .invalid(diagnostics, "another subnet has this name");
         }
-        let cidr = item.get("cidr");
+        let cidr = item.get("cidr").nonempty();
         let id = item
             .get("id")
+            .nonempty()
             .parse_with(diagnostics, |text| plain_name(text, 63));
         if id.is_some() && location.network_id.is_none() {
             item.get("id")
@@ -93,7 +94,7 @@ pub(super) fn subnets(
                 );
                 None
             }
-            None if !cidr.is_set() && !item.get("id").is_set() => {
+            None if !cidr.is_set() && !item.get("id").nonempty().is_set() => {
                 let range = assign(&name, inputs, &given, location);
                 if range.is_none() {
                     item.invalid(diagnostics, "networkCIDR has no free range for this subnet")

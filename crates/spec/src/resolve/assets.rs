@@ -20,7 +20,7 @@ pub(super) fn resolve(
     diagnostics: &mut Diagnostics,
 ) -> AssetSettings {
     let source = spec.get("assets.source");
-    let repository = spec.get("assets.fileRepository");
+    let repository = spec.get("assets.fileRepository").nonempty();
     let mut settings = AssetSettings {
         source: source.parse(diagnostics),
         file_repository: repository.parse_with(diagnostics, parse_url),
@@ -30,7 +30,7 @@ pub(super) fn resolve(
         .get("etcdClusters")
         .items()
         .iter()
-        .map(|cluster| cluster.get("version"))
+        .map(|cluster| cluster.get("version").nonempty())
         .filter(Field::is_set)
         .collect();
     for other in etcd.iter().filter(|other| other.text() != etcd[0].text()) {
@@ -56,8 +56,8 @@ pub(super) fn resolve(
     }
     let versions = [
         ("etcd", etcd),
-        ("containerd", spec.get("containerd.version")),
-        ("runc", spec.get("containerd.runc.version")),
+        ("containerd", spec.get("containerd.version").nonempty()),
+        ("runc", spec.get("containerd.runc.version").nonempty()),
         ("cni-plugins", spec.get("assets.cniPluginsVersion")),
         ("coredns", spec.get("kubeDNS.version")),
     ];
@@ -159,10 +159,8 @@ pub(super) fn registry(
         })
     };
     let [proxy, registry] = ["assets.containerProxy", "assets.containerRegistry"].map(|path| {
-        let field = spec.get(path);
-        let url = field
-            .nonempty_text()
-            .and(field.parse_with(diagnostics, parse))?
+        let field = spec.get(path).nonempty();
+        let url = field.parse_with(diagnostics, parse)?
             .trim_end_matches('/')
             .to_owned();
         let (scheme, rest) = url.split_once("://")?;

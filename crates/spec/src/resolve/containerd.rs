@@ -54,10 +54,9 @@ pub(super) fn resolve(settings: &mut NodeSettings, section: &Field, diagnostics:
             .map(|_| text.into())
             .map_err(|error| format!("it is not TOML: {}", error.message()))
     };
-    let config_override = section.get("configOverride");
+    let config_override = section.get("configOverride").nonempty();
     containerd.config_override = config_override
-        .nonempty_text()
-        .and(config_override.parse_with(diagnostics, check))
+        .parse_with(diagnostics, check)
         .or(containerd.config_override.take());
 
     for (path, field) in section.get("configAdditions").entries() {

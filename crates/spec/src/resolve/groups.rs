@@ -268,6 +268,7 @@ fn kubelet(group: &mut Group, section: &Field, context: Context, diagnostics: &m
     );
     settings.cgroup_driver = section
         .get("cgroupDriver")
+        .nonempty()
         .parse(diagnostics)
         .unwrap_or(settings.cgroup_driver);
     add_labels_and_taints(group, section, diagnostics);

@@ -19,8 +19,8 @@ pub(super) fn resolve(spec: &Field, diagnostics: &mut Diagnostics) -> KeySetting
     // The platform's name, if its control planes must fetch their keys without an operator.
     let unattended = platform_name.filter(|_| !rules.is_some_and(|rules| rules.come_from_operator));
     let [key_store, secret_store] = ["keyStore", "secretStore"].map(|name| {
-        let field = spec.get(name);
-        let store = field.nonempty_text().and(field.parse_with(diagnostics, parse_store))?;
+        let field = spec.get(name).nonempty();
+        let store = field.parse_with(diagnostics, parse_store)?;
         if let Some(platform) = unattended.as_ref().filter(|_| store.starts_with("file://")) {
             field
                 .invalid(

@@ -90,6 +90,7 @@ pub(super) fn resolve(
     for (index, item) in spec.get("hooks").items().iter().enumerate() {
         let name = item
             .get("name")
+            .nonempty()
             .parse_with(diagnostics, hook_name)
             .unwrap_or(format!("kops-hook-{index}{suffix}.service"));
         if name == "containerd.service" && !settings.containerd.skip_install {
@@ -118,6 +119,7 @@ pub(super) fn resolve(
     settings.packages.dedup();
     settings.update_policy = spec
         .get("updatePolicy")
+        .nonempty()
         .parse(diagnostics)
         .or(settings.update_policy);
 }
@@ -179,6 +181,7 @@ fn file_asset(item: &Field, diagnostics: &mut Diagnostics) -> Option<(String, Fi
     };
     let mode = item
         .get("mode")
+        .nonempty()
         .parse_with(diagnostics, octal)
         .unwrap_or("0440".into());
     let (blamed, path) = match path.nonempty_text() {

@@ -67,8 +67,9 @@ pub(super) fn resolve(
             .hint("use 1 or more");
     }
     let location = store
-        .nonempty_text()
-        .and(store.parse_with(diagnostics, super::keys::parse_store));
+        .clone()
+        .nonempty()
+        .parse_with(diagnostics, super::keys::parse_store);
     if location
         .as_ref()
         .is_some_and(|location| location.starts_with("vault://"))

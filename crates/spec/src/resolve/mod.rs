@@ -222,8 +222,8 @@ fn resolve(
     let platform = read_platform(&spec.get("cloudProvider"), diagnostics);
     let channel = spec
         .get("channel")
-        .nonempty_text()
-        .and(spec.get("channel").parse(diagnostics))
+        .nonempty()
+        .parse(diagnostics)
         .unwrap_or_default();
     let (version, is_portable) = version::resolve(
         &spec.get("kubernetesVersion"),

@@ -58,7 +58,7 @@ pub(super) fn resolve(
         }
         for other in names
             .iter()
-            .map(|name| spec.get(name))
+            .map(|name| spec.get(name).nonempty())
             .filter(|other| other.is_set() && other.text() != first.text())
         {
             other.invalid_with(
@@ -128,7 +128,7 @@ pub(super) fn resolve(
         refuse_change(&prefix, &node_prefix, &running.node_prefix, diagnostics);
     }
 
-    let domain = spec.get("clusterDNSDomain");
+    let domain = spec.get("clusterDNSDomain").nonempty();
     let dns_domain = (domain.parse_with(diagnostics, |name| {
         check_dns_name(name, 200).map(|()| name.to_owned())
     }))
@@ -178,9 +178,9 @@ pub(super) fn resolve(
 fn given<'a>(spec: &Field<'a>, names: &[&str]) -> Field<'a> {
     names
         .iter()
-        .map(|name| spec.get(name))
+        .map(|name| spec.get(name).nonempty())
         .find(Field::is_set)
-        .unwrap_or(spec.get(names[0]))
+        .unwrap_or(spec.get(names[0]).nonempty())
 }
 
 /// How many pod addresses a node has, with a built-in pod network. Three addresses of its range are

@@ -37,7 +37,8 @@ const SERVICE: Service = Service {
 /// against EKS's rules.
 fn read_network(inputs: &Inputs, cluster: &mut Managed, diagnostics: &mut Diagnostics) {
     let spec = inputs.root.get("spec");
-    cluster.location.network_id = aws::resolve::id(&spec.get("networkID"), &["vpc"], diagnostics);
+    cluster.location.network_id =
+        aws::resolve::id(&spec.get("networkID").nonempty(), &["vpc"], diagnostics);
     (cluster.zonal_subnets, cluster.location.region) = aws::resolve::subnets(
         &spec,
         inputs.network,
@@ -61,7 +62,7 @@ fn read_network(inputs: &Inputs, cluster: &mut Managed, diagnostics: &mut Diagno
         )
         .hint("give every subnet an id");
     }
-    if spec.get("podCIDR").is_set() {
+    if spec.get("podCIDR").nonempty().is_set() {
         spec.get("podCIDR")
             .report(
                 diagnostics,
@@ -71,7 +72,7 @@ fn read_network(inputs: &Inputs, cluster: &mut Managed, diagnostics: &mut Diagno
             )
             .hint("remove it");
     }
-    let services = spec.get("serviceClusterIPRange");
+    let services = spec.get("serviceClusterIPRange").nonempty();
     let range = inputs.network.services;
     if services.is_set() && (!range.addr().is_private() || !(12..=24).contains(&range.prefix_len()))
     {

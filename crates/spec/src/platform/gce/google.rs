@@ -46,8 +46,8 @@ pub(crate) fn resolve_location(
     };
     location.network_id = spec
         .get("networkID")
-        .nonempty_text()
-        .and(spec.get("networkID").parse_with(diagnostics, network));
+        .nonempty()
+        .parse_with(diagnostics, network);
     let subnets = subnets(inputs, &mut location, diagnostics);
     inputs.refuse_move(&location, "project", diagnostics);
     (location, subnets)

@@ -128,8 +128,8 @@ fn dns(
 ) -> Option<String> {
     let name = root.get("metadata.name").text()?;
     let kind = root.get("spec.topology.dns.type");
-    let zone = root.get("spec.dnsZone");
-    let public = root.get("spec.masterPublicName");
+    let zone = root.get("spec.dnsZone").nonempty();
+    let public = root.get("spec.masterPublicName").nonempty();
     check_choice(&kind, "Public Private None", diagnostics);
     let parent = name
         .split_once('.')
@@ -219,6 +219,7 @@ fn machine_group(
     };
     let machine_type = spec
         .get("machineType")
+        .nonempty()
         .parse_with(diagnostics, |text| plain_name(text, 63))
         .unwrap_or(default);
     let architecture = architecture_of(&machine_type);

@@ -85,9 +85,9 @@ fn dns(
 ) -> Option<String> {
     let kind = spec.get("topology.dns.type");
     check_choice(&kind, "Public Private None", diagnostics);
-    let public_name = spec.get("masterPublicName");
-    let bastion_name = spec.get("topology.bastion.bastionPublicName");
-    let zone_name = spec.get("dnsZone");
+    let public_name = spec.get("masterPublicName").nonempty();
+    let bastion_name = spec.get("topology.bastion.bastionPublicName").nonempty();
+    let zone_name = spec.get("dnsZone").nonempty();
     if kind.nonempty_text().as_deref() == Some("None")
         || name.as_str().ends_with(".k8s.local")
         || !name.as_str().contains('.') && !zone_name.is_set()
@@ -107,11 +107,8 @@ fn dns(
         return None;
     }
     let check = |text: &str| check_dns_name(text, 253).map(|()| text.to_owned());
-    let [api_name, _] = [&public_name, &bastion_name].map(|field| {
-        field
-            .nonempty_text()
-            .and(field.parse_with(diagnostics, check))
-    });
+    let [api_name, _] =
+        [&public_name, &bastion_name].map(|field| field.parse_with(diagnostics, check));
     let zone = zone_name.nonempty_text().map_or(name.to_string(), |zone| {
         zone.trim_end_matches('.').to_owned()
     });
@@ -193,7 +190,7 @@ fn load_balancer(
         .get("additionalSecurityGroups")
         .items()
         .iter()
-        .chain([&section.get("securityGroupOverride")])
+        .chain([&section.get("securityGroupOverride").nonempty()])
     {
         id(group, &["sg"], diagnostics);
     }
@@ -202,13 +199,17 @@ fn load_balancer(
     let mut by_zone = BTreeMap::new();
     for item in list.items() {
         let name = item.get("name").required(diagnostics).text();
-        id(&item.get("allocationId"), &["eipalloc"], diagnostics);
+        id(
+            &item.get("allocationId").nonempty(),
+            &["eipalloc"],
+            diagnostics,
+        );
         let unsupported_field = item.get(if is_internal {
             "allocationId"
         } else {
             "privateIPv4Address"
         });
-        if unsupported_field.is_set() {
+        if unsupported_field.nonempty_text().is_some() {
             unsupported_field.invalid(
                 diagnostics,
                 "an Internal load balancer takes privateIPv4Address, and a Public one takes allocationId",

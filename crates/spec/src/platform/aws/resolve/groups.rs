@@ -246,14 +246,14 @@ fn check(spec: &Field, role: Option<Role>, diagnostics: &mut Diagnostics) {
         .get("additionalSecurityGroups")
         .items()
         .iter()
-        .chain([&spec.get("securityGroupOverride")])
+        .chain([&spec.get("securityGroupOverride").nonempty()])
     {
         id(group, &["sg"], diagnostics);
     }
     for process in spec.get("suspendProcesses").items() {
         check_choice(&process, PROCESSES, diagnostics);
     }
-    let price = spec.get("maxPrice");
+    let price = spec.get("maxPrice").nonempty();
     price.parse::<f64>(diagnostics);
     let policy = spec.get("mixedInstancesPolicy");
     let pools = policy.get("spotInstancePools");

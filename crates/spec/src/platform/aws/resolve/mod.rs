@@ -41,7 +41,7 @@ pub(super) fn resolve(
     });
     let (subnets, region) = subnets::resolve(spec, network, &mut location.assigned, diagnostics);
     location.region = region;
-    location.network_id = id(&spec.get("networkID"), &["vpc"], diagnostics);
+    location.network_id = id(&spec.get("networkID").nonempty(), &["vpc"], diagnostics);
     if let Some(running) = running {
         let network = |location: &CloudLocation| {
             location
@@ -123,9 +123,7 @@ pub(crate) fn id(
             prefixes.join("- or ")
         )),
     };
-    field
-        .nonempty_text()
-        .and(field.parse_with(diagnostics, check))
+    field.parse_with(diagnostics, check)
 }
 
 fn check_arn(field: &Field, service: &str, diagnostics: &mut Diagnostics) {

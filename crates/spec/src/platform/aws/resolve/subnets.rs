@@ -65,7 +65,7 @@ pub(crate) fn resolve(
         let Some(mut subnet) = subnet(&item, diagnostics) else {
             continue;
         };
-        if item.get("cidr").nonempty_text().is_none() && !item.get("id").is_set() {
+        if item.get("cidr").nonempty_text().is_none() && !item.get("id").nonempty().is_set() {
             subnet.range = assign(&subnet, network.nodes, &given, assigned);
         }
         let subnet_region = region_of(&subnet.zone).unwrap_or_default();
@@ -81,7 +81,7 @@ pub(crate) fn resolve(
             item.get("id")
                 .invalid(diagnostics, "a shared subnet must be in a shared VPC")
                 .hint("set spec.networkID");
-        } else if !item.get("id").is_set() {
+        } else if !item.get("id").nonempty().is_set() {
             check_range(
                 &item.get("cidr"),
                 subnet.range,
@@ -185,8 +185,8 @@ fn subnet(item: &Field, diagnostics: &mut Diagnostics) -> Option<Subnet> {
         .get("type")
         .parse_with(diagnostics, parse_kind)
         .unwrap_or(SubnetKind::Public);
-    let egress = item.get("egress");
-    let shared_id = id(&item.get("id"), &["subnet"], diagnostics);
+    let egress = item.get("egress").nonempty();
+    let shared_id = id(&item.get("id").nonempty(), &["subnet"], diagnostics);
     let egress_target = egress
         .nonempty_text()
         .filter(|word| word == "External")
@@ -244,8 +244,8 @@ fn subnet(item: &Field, diagnostics: &mut Diagnostics) -> Option<Subnet> {
     let routes = routes.items().iter().filter_map(route).collect();
     let range = item
         .get("cidr")
-        .nonempty_text()
-        .and(item.get("cidr").parse_with(diagnostics, parse_range));
+        .nonempty()
+        .parse_with(diagnostics, parse_range);
     Some(Subnet {
         name: name?,
         zone: zone?,
@@ -325,7 +325,7 @@ pub(super) fn check_routes(
         .get("subnets")
         .items()
         .iter()
-        .any(|subnet| needs_own_route_table(subnet) && !subnet.get("id").is_set())
+        .any(|subnet| needs_own_route_table(subnet) && !subnet.get("id").nonempty().is_set())
     {
         field
             .invalid(
