@@ -114,7 +114,7 @@ pub struct Grant {
     pub certificates: Certificates,
     pub config: PublishedConfig,
     /// The id that tells this machine from an earlier one of the same name. See
-    /// [`VerifiedMachine::cloud_machine_id`](crate::VerifiedMachine::cloud_machine_id). It is empty outside a cloud.
+    /// [`crate::VerifiedMachine::cloud_machine_id`]. It is empty outside a cloud.
     #[serde(default, rename = "life")]
     pub cloud_machine_id: String,
     /// The registry logins from the secret `dockerconfig`.
@@ -181,7 +181,7 @@ pub struct Route {
 mod tests {
     use serde_json::json;
 
-    use super::Proof;
+    use super::{Grant, Proof};
 
     /// Workers join through control planes of other releases while Windlass is upgraded.
     #[test]
@@ -194,5 +194,13 @@ mod tests {
             let proof: Proof = serde_json::from_value(sent.clone()).unwrap();
             assert_eq!(json!(proof), sent);
         }
+    }
+
+    #[test]
+    fn the_cloud_machine_id_keeps_its_name_on_the_wire() {
+        let sent = json!({ "certificates": {}, "config": {}, "life": "42" });
+        let grant: Grant = serde_json::from_value(sent).unwrap();
+        assert_eq!(grant.cloud_machine_id, "42");
+        assert_eq!(json!(grant)["life"], "42");
     }
 }

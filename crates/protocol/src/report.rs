@@ -56,8 +56,8 @@ pub struct Report {
     /// the state rebuilds the worker's node record from them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub public_keys: BTreeMap<String, String>,
-    /// The [`VerifiedMachine::cloud_machine_id`](crate::VerifiedMachine::cloud_machine_id) with which the worker joined:
-    /// the id that tells its machine from an earlier one of the same name.
+    /// The [`crate::VerifiedMachine::cloud_machine_id`] with which the worker joined: the id that
+    /// tells its machine from an earlier one of the same name.
     #[serde(rename = "life", skip_serializing_if = "String::is_empty")]
     pub cloud_machine_id: String,
     /// The revision (the hash) of the NodeConfig that this machine booted with.
@@ -359,5 +359,12 @@ mod tests {
             let report: Report = serde_json::from_value(json!({ "failure": failure })).unwrap();
             assert_eq!(report.failure.unwrap().cause, expected);
         }
+    }
+
+    #[test]
+    fn the_cloud_machine_id_keeps_its_name_on_the_wire() {
+        let report: Report = serde_json::from_value(json!({ "life": "42" })).unwrap();
+        assert_eq!(report.cloud_machine_id, "42");
+        assert_eq!(json!(report)["life"], "42");
     }
 }

@@ -15,7 +15,7 @@ pub struct Home {
 }
 
 impl Home {
-    /// Creates an empty home directory. `program` is the `windlass` binary.
+    /// Creates an empty home directory. `binary` is the path of `windlass`.
     pub fn new(binary: &str) -> Self {
         Self {
             folder: tempfile::tempdir().expect("a folder"),

@@ -29,7 +29,7 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// Creates a rig that works offline. `program` is the `windlass` binary, and `name` is the
+    /// Creates a rig that works offline. `binary` is the path of `windlass`, and `name` is the
     /// cluster's name. The first call fills the cache with the node image and the default
     /// Kubernetes version.
     pub fn new(binary: impl AsRef<Path>, name: &str) -> Self {

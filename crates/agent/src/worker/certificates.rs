@@ -22,8 +22,8 @@ use crate::join::Client;
 use crate::paths;
 use crate::services::MachineFacts;
 
-/// The file that holds [`Grant::cloud_machine_id`], the id that tells this machine from an earlier one of the
-/// same name.
+/// The file that holds [`Grant::cloud_machine_id`], the id that tells this machine from an earlier
+/// one of the same name.
 const CLOUD_MACHINE_ID_FILE: &str = "life";
 
 /// What a worker has once it has joined.

@@ -1,8 +1,8 @@
 //! Carries out the plan of a [`Preview`]: stores the manifest and the lockfile, and then runs each
 //! step.
 //!
-//! `preview.lock` is the lockfile that this apply stores, and `preview.stored_lock` the one that
-//! the store had when the plan was made. The lease is the cluster's write lock.
+//! `preview.lock` is the lockfile that this apply stores, and `preview.stored_lockfile` the one
+//! that the store had when the plan was made. The lease is the cluster's write lock.
 
 use std::collections::HashSet;
 

@@ -98,7 +98,7 @@ pub fn assets(
     Ok(assets)
 }
 
-/// Builds an asset. It is only for control planes if workers need none of `programs`.
+/// Builds an asset. It is only for control planes if workers need none of `binaries`.
 fn asset(
     name: &str,
     version: &str,

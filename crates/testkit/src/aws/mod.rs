@@ -47,7 +47,7 @@ fn account() -> Value {
 }
 
 impl Aws {
-    /// Starts the account. `program` is the `windlass` binary, and `name` is the cluster's name.
+    /// Starts the account. `binary` is the path of `windlass`, and `name` is the cluster's name.
     pub fn start(binary: impl AsRef<Path>, name: &str) -> Self {
         let variables = [
             ("AWS_ENDPOINT_URL", &*format!("http://{ENDPOINT}")),

@@ -27,7 +27,7 @@ exec systemd-run --unit=cloud-final --collect bash -c '
     exec bash SHARED/user-data/"$$(cat /etc/hostname)"'
 "#;
 
-/// Creates the network, with no machine yet. `program` is the `windlass` binary. Every service on
+/// Creates the network, with no machine yet. `binary` is the path of `windlass`. Every service on
 /// the machines gets the environment `variables`.
 pub(super) fn start(binary: &Path, variables: &[(&str, String)]) -> TestNetwork {
     let variables: Vec<String> = variables

@@ -29,7 +29,7 @@ pub(crate) struct CloudEnvironment {
 }
 
 impl CloudEnvironment {
-    /// Creates the network, and moves this thread into it. `program` is the `windlass` binary.
+    /// Creates the network, and moves this thread into it. `binary` is the path of `windlass`.
     /// Every service on the machines gets these environment `variables`.
     pub fn start(binary: &Path, variables: &[(&str, String)]) -> Self {
         let hosts = Arc::new(hosts::start(binary, variables));

@@ -52,7 +52,7 @@ pub struct Gce {
 }
 
 impl Gce {
-    /// Starts the project. `program` is the `windlass` binary, and `name` is the cluster's name.
+    /// Starts the project. `binary` is the path of `windlass`, and `name` is the cluster's name.
     pub fn start(binary: impl AsRef<Path>, name: &str) -> Self {
         crate::tofu::fetch(&["google"]);
         let shared = [

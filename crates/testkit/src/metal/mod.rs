@@ -66,8 +66,8 @@ fn image() -> PathBuf {
 }
 
 impl Metal {
-    /// Boots the hosts, which the operator's `ssh` then knows by their names. `program` is the
-    /// `windlass` binary, and `name` is the cluster's name.
+    /// Boots the hosts, which the operator's `ssh` then knows by their names. `binary` is the
+    /// path of `windlass`, and `name` is the cluster's name.
     pub fn start(binary: impl AsRef<Path>, name: &str, hosts: &[&str]) -> Self {
         let rig = Rig::new(&binary, name)
             .with_version("1.33.4")
