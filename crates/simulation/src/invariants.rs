@@ -46,7 +46,8 @@ fn must_keep_serving(world: &World) -> bool {
     world.activity == Activity::Changing && !world.last_fault_at.is_some_and(is_new)
 }
 
-/// Whether Windlass has cordoned the node. A roll's limits don't count the operator's cordons.
+/// Whether Windlass has cordoned the node. A node that the operator cordoned may still run pods, so
+/// the invariants count it as available.
 fn is_cordoned(world: &World, name: &str) -> bool {
     let node = world
         .etcd

@@ -99,6 +99,7 @@ fn outdated_cluster(workers: usize) -> PlannerInput {
                 health: Health::Ready,
                 mark: None,
                 is_cordoned: false,
+                has_operators_cordon: false,
             });
         }
     }

@@ -123,6 +123,9 @@ fn a_pod_disruption_budget_and_a_broken_replacement_each_stop_a_roll_and_nothing
     rig.kubectl("create pdb keep-web --selector app=web --min-available 1")
         .ok();
     rig.kubectl("cordon nodes-3").ok();
+    // The cordoned node counts as unavailable, so it would go first if only one node could be.
+    rig.windlass("edit ig nodes --set spec.rollingUpdate.maxUnavailable=2")
+        .ok();
     let before = rig.instances("address");
 
     rig.windlass("edit ig nodes --set spec.kubelet.maxPods=42")
@@ -150,6 +153,8 @@ fn a_pod_disruption_budget_and_a_broken_replacement_each_stop_a_roll_and_nothing
     reaches(&rig, "web", "web");
     rig.kubectl("delete pdb keep-web").ok();
     rig.kubectl("uncordon nodes-3").ok();
+    rig.windlass("edit ig nodes --unset spec.rollingUpdate")
+        .ok();
 
     rig.windlass("edit ig nodes --set spec.kubelet.featureGates=NoSuchGate=true")
         .ok();

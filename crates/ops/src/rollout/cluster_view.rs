@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
-use windlass_k8s::{node_address, why_node_not_ready};
+use windlass_k8s::{has_our_cordon, is_cordoned, node_address, why_node_not_ready};
 use windlass_plan::roll::{Health, Mark};
 use windlass_protocol::{Report, Stage};
 
@@ -36,6 +36,11 @@ impl ApiView {
             pod_problems: HashMap::new(),
         }
     }
+}
+
+/// Whether somebody other than Windlass has cordoned the node.
+pub(super) fn has_operators_cordon(node: &Node) -> bool {
+    is_cordoned(node) && !has_our_cordon(node)
 }
 
 /// What it takes for a node to count as Ready.
@@ -73,6 +78,11 @@ impl<'a> ClusterView<'a> {
             Some(_) if self.why_not_ready(name).is_some() => Health::NotReady,
             Some(_) => Health::Ready,
         }
+    }
+
+    pub fn has_operators_cordon(&self, name: &str) -> bool {
+        let node = self.api.nodes.as_ref().and_then(|nodes| nodes.get(name));
+        node.is_some_and(has_operators_cordon)
     }
 
     /// Returns `None` if the node counts as Ready.

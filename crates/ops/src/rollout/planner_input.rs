@@ -150,6 +150,7 @@ impl InputBuilder<'_> {
             health,
             mark: record.mark.or(is_lost_surge_node.then_some(Mark::Removing)),
             is_cordoned: record.cordoned,
+            has_operators_cordon: self.view.has_operators_cordon(name),
             control_plane,
         })
     }

@@ -45,6 +45,9 @@ pub struct Node {
     pub mark: Option<Mark>,
     /// Whether Windlass has cordoned the node. An operator's cordon does not count.
     pub is_cordoned: bool,
+    /// Whether somebody else has cordoned the node. It may still run pods, but it can't take those
+    /// of another node.
+    pub has_operators_cordon: bool,
     /// This is `None` for a worker.
     pub control_plane: Option<ControlPlane>,
 }
@@ -168,6 +171,16 @@ impl Node {
             self.effective_action(),
             NodeAction::UpdateInPlace { drains: false, .. }
         )
+    }
+
+    /// Whether the node can take the pods of another.
+    pub(super) fn is_schedulable(&self) -> bool {
+        self.health == Health::Ready && !self.has_operators_cordon
+    }
+
+    /// Whether the node's pods must move to other nodes during its update.
+    pub(super) fn gives_up_its_pods(&self) -> bool {
+        self.is_drained_first() && !matches!(self.effective_action(), NodeAction::Restart { .. })
     }
 
     /// Whether this entry is only a name under which a surge node could be launched.

@@ -17,7 +17,7 @@ pub enum Phase {
 }
 
 /// Returns the nodes that will be replaced or restarted, in order and each with its phase. The
-/// order holds as long as no node fails meanwhile.
+/// order holds as long as no node fails meanwhile, and none is held up by an operator's cordon.
 pub fn order(input: &PlannerInput) -> Vec<(Phase, &Node)> {
     let is_updated = |node: &&Node| {
         node.is_selected

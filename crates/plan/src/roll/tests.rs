@@ -17,6 +17,7 @@ fn cluster(control_planes: usize, workers: usize) -> PlannerInput {
         health: Health::Ready,
         mark: None,
         is_cordoned: false,
+        has_operators_cordon: false,
         control_plane: None,
     };
     let members: Vec<String> = (1..=control_planes)
@@ -231,4 +232,53 @@ fn no_worker_is_touched_while_the_held_configs_are_being_released() {
         planner.next(&input, Duration::ZERO),
         starts(StepKind::Drain, "node-1")
     );
+}
+
+#[test]
+fn an_operators_cordon_holds_up_only_the_drains_of_other_nodes() {
+    let mut input = cluster(1, 3);
+    node(&mut input, "node-1").action = NodeAction::Replace;
+    node(&mut input, "node-3").has_operators_cordon = true;
+    let nodes = vec!["node-3".into()];
+    assert_eq!(
+        first_answer(&input),
+        waits("node-1", WaitReason::Cordoned { nodes })
+    );
+
+    let mut with_room = input.clone();
+    with_room.groups[1].max_unavailable = 2;
+    assert_eq!(first_answer(&with_room), starts(StepKind::Drain, "node-1"));
+
+    let mut restart = input.clone();
+    node(&mut restart, "node-1").action = NodeAction::Restart { steps_down: false };
+    assert_eq!(first_answer(&restart), starts(StepKind::Restart, "node-1"));
+
+    node(&mut input, "node-3").action = NodeAction::Replace;
+    assert_eq!(first_answer(&input), starts(StepKind::Drain, "node-3"));
+}
+
+#[test]
+fn a_group_that_is_all_cordoned_rolls_at_its_usual_pace() {
+    let mut input = cluster(1, 3);
+    for worker in &mut input.nodes[1..] {
+        worker.action = NodeAction::Replace;
+        worker.has_operators_cordon = true;
+    }
+    assert_eq!(first_answer(&input), starts(StepKind::Drain, "node-1"));
+
+    // The cordoned nodes may still run pods, so none goes before its surge node is Ready.
+    input.groups[1] = Limits {
+        max_surge: 1,
+        max_unavailable: 0,
+    };
+    let surge_node = Node {
+        name: "node-4".into(),
+        action: NodeAction::Keep,
+        is_surge: true,
+        health: Health::Absent,
+        has_operators_cordon: false,
+        ..input.nodes[1].clone()
+    };
+    input.nodes.push(surge_node);
+    assert_eq!(first_answer(&input), starts(StepKind::Launch, "node-4"));
 }

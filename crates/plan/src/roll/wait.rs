@@ -46,6 +46,11 @@ pub enum WaitReason {
         /// A node of the group that is not Ready, and is not being updated.
         missing: Option<String>,
     },
+    /// Draining the node would exceed its group's `maxUnavailable`, because the operator has
+    /// cordoned other nodes.
+    Cordoned {
+        nodes: Vec<String>,
+    },
     /// The first new worker must turn Ready before a second one is touched.
     Canary,
     /// As many workers as `maxConcurrentNodes` allows are being updated already.
@@ -125,6 +130,15 @@ impl fmt::Display for WaitReason {
                     write!(f, "; {node} is not Ready")?;
                 }
                 Ok(())
+            }
+            Self::Cordoned { nodes } => {
+                let verb = if nodes.len() == 1 { "is" } else { "are" };
+                write!(
+                    f,
+                    "{} {verb} cordoned, so draining another node of the group would exceed \
+                     maxUnavailable",
+                    nodes.join(", ")
+                )
             }
             Self::Canary => write!(
                 f,

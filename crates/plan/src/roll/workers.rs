@@ -19,6 +19,10 @@ struct GroupState<'a> {
     size: usize,
     /// How many nodes are Ready, and are not being updated.
     available: usize,
+    /// How many of those the operator has not cordoned.
+    schedulable: usize,
+    /// The names of the others.
+    cordoned: Vec<&'a str>,
     in_progress: usize,
     /// How many of the nodes that the group keeps are stale or in progress.
     unfinished: usize,
@@ -151,6 +155,11 @@ impl RollPlanner {
         if !is_in_progress {
             if node.health == Health::Ready {
                 group.available += 1;
+                if node.is_schedulable() {
+                    group.schedulable += 1;
+                } else {
+                    group.cordoned.push(&node.name);
+                }
             } else {
                 group.unavailable.get_or_insert(node);
             }
@@ -243,6 +252,7 @@ impl RollPlanner {
         };
         let least_available = group.size.saturating_sub(max_unavailable);
 
+        let mut held_by_cordons = None;
         for node in group.candidates(max_surge) {
             if !input.has_api && !self.is_cloud_only {
                 return round.wait(node, WaitReason::NoApi);
@@ -262,6 +272,16 @@ impl RollPlanner {
                 };
                 return round.wait(node, reason);
             }
+            // A cordoned node can't take evicted pods, so it counts as unavailable when another
+            // node is drained. It may still run pods, so its own update is limited like any other,
+            // by the check above. The search goes on, because that update may be what makes room.
+            if node.is_schedulable()
+                && node.gives_up_its_pods()
+                && group.schedulable <= least_available
+            {
+                held_by_cordons.get_or_insert(node);
+                continue;
+            }
             if *total_in_progress >= cluster_limit {
                 let reason = if needs_canary {
                     WaitReason::Canary
@@ -279,8 +299,15 @@ impl RollPlanner {
                 self.take_out_of_service(input, node, round);
             }
             group.available -= usize::from(is_ready);
+            group.schedulable -= usize::from(node.is_schedulable());
             group.in_progress += 1;
             *total_in_progress += 1;
+        }
+        if let Some(node) = held_by_cordons
+            && group.in_progress == 0
+        {
+            let nodes = group.cordoned.into_iter().map(str::to_owned).collect();
+            round.wait(node, WaitReason::Cordoned { nodes });
         }
     }
 }

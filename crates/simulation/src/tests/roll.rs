@@ -165,3 +165,31 @@ fn a_host_keeps_the_operators_cordon_and_taint_through_a_roll() {
     let config = world.machines["nodes-1"].node_config();
     assert_eq!(config.map(max_pods_of), Some(60));
 }
+
+#[test]
+fn a_cordoned_host_is_updated_and_then_holds_up_its_group_until_it_is_uncordoned() {
+    let spec = ClusterSpec::new(MachineKind::Hosts, 1).with(|spec| {
+        spec.groups[0].size = 3;
+        spec.groups[0].max_unavailable = 1;
+    });
+    let mut world = create(&spec);
+    let set_cordon = |world: &mut World, is_cordoned| {
+        world
+            .objects_mut()
+            .nodes
+            .get_mut("nodes-3")
+            .unwrap()
+            .is_cordoned = is_cordoned;
+    };
+    set_cordon(&mut world, true);
+    let up = Command::Up(spec.with(|spec| spec.groups[0].max_pods = 60));
+    let error = fail(&mut world, &up);
+    assert!(error.contains("because nodes-3 is cordoned"), "{error}");
+    let max_pods = ["nodes-1", "nodes-2", "nodes-3"]
+        .map(|name| world.machines[name].node_config().map(max_pods_of));
+    assert_eq!(max_pods, [FIRST_MAX_PODS, FIRST_MAX_PODS, 60].map(Some));
+
+    set_cordon(&mut world, false);
+    succeed(&mut world, &up);
+    assert_converged(&mut world);
+}

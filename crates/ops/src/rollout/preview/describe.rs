@@ -91,7 +91,7 @@ pub(super) async fn describe_roll(
     let mut warnings = warnings::collect(&facts).await?;
     let mut obstacles = Vec::new();
     if !is_restart && !options.is_cloud_only {
-        match forecast_drains(session, planned, &order).await {
+        match forecast_drains(session, planned, &order, &mut warnings).await {
             Ok(found) => obstacles = found,
             Err(error) => warnings.push(format!(
                 "can't check which pods would block a drain: {error}"
@@ -178,11 +178,12 @@ async fn list_updates(
 }
 
 /// Finds the pods that would block the roll's drains, or suffer from them. The API is not asked if
-/// no node is drained.
+/// no node is drained. Cordons that may hold up a drain are added to `warnings`.
 async fn forecast_drains(
     session: &Session,
     planned: PlannedCluster<'_>,
     order: &[NodeUpdate],
+    warnings: &mut Vec<String>,
 ) -> Result<Vec<Obstacle>> {
     let drained: Vec<&NodeUpdate> = order.iter().filter(|update| update.is_drained()).collect();
     if drained.is_empty() {
@@ -190,6 +191,7 @@ async fn forecast_drains(
     }
     let client = api(session, planned.lock).await?;
     let forecast = Forecast::read(&client).await?;
+    warnings.extend(warnings::of_cordons(planned, &forecast.nodes, &drained));
     let mut obstacles = Vec::new();
     for update in &drained {
         let record = planned.node_set.node_records.get(&update.name);

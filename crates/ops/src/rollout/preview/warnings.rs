@@ -3,10 +3,13 @@
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
 use windlass_plan::nodes::StaleNode;
 use windlass_plan::roll::{Mark, NodeAction, Phase, PlannerInput};
 
 use super::outline::NodeUpdate;
+use crate::rollout::cluster_view::has_operators_cordon;
 use crate::rollout::context::PlannedCluster;
 use crate::rollout::options::RollOptions;
 use crate::rollout::scope::Scope;
@@ -93,6 +96,34 @@ pub(super) async fn collect(facts: &RollFacts<'_>) -> Result<Vec<String>> {
         );
     }
     Ok(warnings)
+}
+
+/// Warns of each worker whose cordon counts against the drain of another node in its group.
+pub(super) fn of_cordons(
+    planned: PlannedCluster<'_>,
+    nodes: &[Node],
+    drained: &[&NodeUpdate],
+) -> Vec<String> {
+    let cordoned: BTreeSet<String> = nodes
+        .iter()
+        .filter(|node| has_operators_cordon(node))
+        .map(|node| node.name_any())
+        .collect();
+    let affected_groups: BTreeSet<&String> = drained
+        .iter()
+        .filter(|update| update.phase != Phase::ControlPlane && !cordoned.contains(&update.name))
+        .map(|update| &update.group)
+        .collect();
+    let warning = |name: &String| {
+        let group = &planned.node_set.node_records.get(name)?.group;
+        affected_groups.contains(group).then(|| {
+            format!(
+                "{name} is cordoned, so it counts against the maxUnavailable of group {group}, \
+                 whose other nodes may have to wait until it is replaced or uncordoned"
+            )
+        })
+    };
+    cordoned.iter().filter_map(warning).collect()
 }
 
 fn takes_the_api_down(facts: &RollFacts<'_>, control_plane: &NodeUpdate) -> bool {
