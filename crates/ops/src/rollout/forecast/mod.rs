@@ -15,7 +15,7 @@ use windlass_k8s::{
 };
 
 pub(super) use self::fit::{HOSTNAME, matches_node};
-use self::fit::{Placement, selects};
+use self::fit::{Misfit, Placement, selects};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -144,6 +144,14 @@ impl Forecast {
                     fix,
                 ));
             } else if let Err(cause) = placement.place(pod) {
+                // Windlass runs at most one CoreDNS pod on each node, so in a small cluster an
+                // evicted one always waits for the new node. That is harmless while another serves.
+                if cause == Misfit::AntiAffinity
+                    && is_cluster_dns(pod)
+                    && self.has_dns_outside(node)
+                {
+                    continue;
+                }
                 let problem = format!("will be Pending until a node has room for it: {cause}");
                 let fix =
                     "to avoid that, add a node that it fits on, or set rollingUpdate.maxSurge";
@@ -157,6 +165,15 @@ impl Forecast {
             }
         }
         obstacles
+    }
+
+    /// Whether a CoreDNS pod is ready on a node other than `drained`.
+    fn has_dns_outside(&self, drained: &str) -> bool {
+        self.pods
+            .iter()
+            .filter(|(node, _)| *node != drained)
+            .flat_map(|(_, pods)| pods)
+            .any(|pod| is_cluster_dns(pod) && is_pod_ready(pod))
     }
 
     /// Returns an obstacle if a PodDisruptionBudget would refuse the pod's eviction. This follows
@@ -241,6 +258,14 @@ impl Forecast {
     }
 }
 
+fn is_cluster_dns(pod: &Pod) -> bool {
+    pod.metadata.namespace.as_deref() == Some("kube-system")
+        && pod
+            .labels()
+            .get("k8s-app")
+            .is_some_and(|app| app == "kube-dns")
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
@@ -303,6 +328,29 @@ mod tests {
             kinds(vec![budget("x", 2, 1, 2), budget("y", 2, 1, 2)]),
             [(ObstacleKind::Blocked, "n/x n/y".into())]
         );
+    }
+
+    #[test]
+    fn coredns_is_warned_of_only_if_no_other_replica_serves() {
+        let apart = json!({ "labelSelector": { "matchLabels": { "k8s-app": "kube-dns" } }, "topologyKey": HOSTNAME });
+        let spec = json!({ "affinity": { "podAntiAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": [apart] } } });
+        let kinds = |namespace: &str, is_other_ready: bool| {
+            let mut pods = ["a", "b"].map(|node| {
+                let mut pod = pod(node, node, spec.clone());
+                pod.metadata.namespace = Some(namespace.into());
+                pod.labels_mut().insert("k8s-app".into(), "kube-dns".into());
+                pod
+            });
+            if !is_other_ready {
+                pods[1].status = None;
+            }
+            let nodes = vec![node("a", json!({})), node("b", json!({}))];
+            let obstacles = Forecast::new(nodes, pods.into(), Vec::new()).of_node("a", false);
+            obstacles.iter().map(|found| found.kind).collect::<Vec<_>>()
+        };
+        assert_eq!(kinds("kube-system", true), []);
+        assert_eq!(kinds("kube-system", false), [ObstacleKind::NowhereToGo]);
+        assert_eq!(kinds("team", true), [ObstacleKind::NowhereToGo]);
     }
 
     #[test]
