@@ -1,7 +1,10 @@
 //! Configs for the tests of every module.
 
+use std::collections::BTreeMap;
+
 use windlass_spec::{
-    Architecture, Cluster, ClusterId, Lockfile, MachineTraits, NodeConfig, Role, Shape, catalog,
+    Architecture, Cluster, ClusterId, Lockfile, MachineTraits, NodeConfig, Revision, Role,
+    SecretName, Shape, catalog,
 };
 
 pub(crate) fn cluster_id() -> ClusterId {
@@ -41,6 +44,15 @@ pub(crate) fn cluster_with(fields: &str) -> (Cluster, Lockfile) {
 }
 
 pub(crate) fn config_with(role: Role, fields: &str) -> NodeConfig {
+    config_with_secrets(role, fields, &BTreeMap::new())
+}
+
+/// `secrets` has the revision of each secret that is stored.
+pub(crate) fn config_with_secrets(
+    role: Role,
+    fields: &str,
+    secrets: &BTreeMap<SecretName, Revision>,
+) -> NodeConfig {
     let (cluster, lockfile) = cluster_with(fields);
     let group = cluster
         .groups
@@ -52,6 +64,6 @@ pub(crate) fn config_with(role: Role, fields: &str) -> NodeConfig {
         group,
         &lockfile,
         MachineTraits::default(),
-        &[].into(),
+        secrets,
     )
 }

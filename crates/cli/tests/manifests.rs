@@ -282,6 +282,27 @@ fn secrets_under_a_passphrase_are_not_readable_in_the_store() {
 }
 
 #[test]
+fn a_secret_is_stored_in_the_secret_store_and_not_in_the_state() {
+    let home = with_cluster();
+    let store = home.path("secrets");
+    home.windlass(&format!(
+        "edit cluster --set spec.secretStore={}",
+        store.display()
+    ))
+    .ok();
+    let logins = r#"{"auths": "SECRET"}"#;
+    run(&mut home.command("create secret dockerconfig -f -"), logins).ok();
+    let mut grep = std::process::Command::new("grep");
+    let files = run(grep.args(["-rl", "SECRET"]).arg(home.path("")), "").ok();
+    assert!(
+        files
+            .lines()
+            .all(|file| Path::new(file).starts_with(&store)),
+        "{files}"
+    );
+}
+
+#[test]
 fn a_saved_plan_holds_until_something_changes() {
     let home = with_cluster();
     let before = home.files(".local");

@@ -3,6 +3,7 @@
 //! happen, and those record each violation in the world. A helper that returns an `Option<String>`
 //! returns the violation, if there is one.
 
+use std::path::Path;
 use std::time::Duration;
 
 use windlass_plan::roll::Mark;
@@ -10,7 +11,7 @@ use windlass_state::documents;
 
 use crate::documents::{STATE, path_of};
 use crate::machine::Machine;
-use crate::manifest::MachineKind;
+use crate::manifest::{CLUSTER_NAME, MachineKind};
 use crate::objects::{WEB_MIN_AVAILABLE, Workload};
 use crate::world::{Activity, FOREIGN_DOCUMENTS, World};
 
@@ -234,12 +235,24 @@ pub fn check_data(world: &mut World) {
         }
         let inventory = world.documents.read(STATE, documents::inventory());
         let keyring = inventory.and_then(|inventory| inventory.keyring.clone());
-        let path = keyring.map(|item| path_of(STATE, documents::private(&item)));
-        if path.and_then(|path| world.documents.get(&path)).is_none() {
+        if !keyring.is_some_and(|item| is_stored(world, &item)) {
             violations.push(Some("the state has lost the keyring".into()));
         }
     }
     record(world, violations);
+}
+
+/// Whether a copy of the keys exists. A separate key store is a real folder.
+fn is_stored(world: &World, item: &documents::Item) -> bool {
+    let key = documents::private(item);
+    match &item.store {
+        Some(store) => {
+            let root = store.trim_start_matches("file://");
+            let path = path_of(&format!("{root}/windlass/_keys/{CLUSTER_NAME}/"), key);
+            Path::new(&path).exists()
+        }
+        None => world.documents.get(&path_of(STATE, key)).is_some(),
+    }
 }
 
 /// Checks that the nodes and pods can work together. It runs at every tick.

@@ -27,6 +27,7 @@ pub struct WorkerGroup {
     pub size: usize,
     pub max_surge: usize,
     pub max_unavailable: usize,
+    pub drain_and_terminate: bool,
     pub max_pods: u32,
 }
 
@@ -37,6 +38,7 @@ impl WorkerGroup {
             size,
             max_surge: 0,
             max_unavailable: 1,
+            drain_and_terminate: true,
             max_pods: FIRST_MAX_PODS,
         }
     }
@@ -52,6 +54,8 @@ pub struct ClusterSpec {
     pub control_plane_max_pods: u32,
     pub groups: Vec<WorkerGroup>,
     pub max_concurrent_nodes: usize,
+    /// Further fields of the Cluster's `spec`, which the invariants know nothing of.
+    pub other_fields: Vec<(&'static str, Value)>,
 }
 
 impl ClusterSpec {
@@ -64,6 +68,7 @@ impl ClusterSpec {
             control_plane_max_pods: FIRST_MAX_PODS,
             groups: vec![WorkerGroup::new("nodes", 2)],
             max_concurrent_nodes: 2,
+            other_fields: Vec::new(),
         }
     }
 
@@ -110,6 +115,9 @@ impl ClusterSpec {
         };
         cluster["kubernetesVersion"] = json!(self.version);
         cluster["rollingUpdate"] = json!({ "maxConcurrentNodes": self.max_concurrent_nodes });
+        for (name, value) in &self.other_fields {
+            cluster[*name] = value.clone();
+        }
 
         let mut documents = vec![document("Cluster", CLUSTER_NAME, cluster)];
         for (name, size) in self.control_plane_groups() {
@@ -125,6 +133,9 @@ impl ClusterSpec {
             spec["rollingUpdate"] = json!({ "maxUnavailable": group.max_unavailable });
             if group.max_surge > 0 {
                 spec["rollingUpdate"]["maxSurge"] = json!(group.max_surge);
+            }
+            if !group.drain_and_terminate {
+                spec["rollingUpdate"]["drainAndTerminate"] = json!(false);
             }
             documents.push(document("InstanceGroup", group.name, spec));
         }

@@ -15,24 +15,27 @@ use windlass_pki::{JoinToken, Keyring, PrivateDocument};
 use windlass_plan::etcd::{Phase, Record};
 use windlass_protocol::{Boot, Identity, InPlace, Report, Stage};
 use windlass_retry::{Pace, Poller};
-use windlass_spec::{NodeConfig, Revision, Role, Secret};
+use windlass_spec::{NodeConfig, Revision, Role, Secret, SecretName};
 use windlass_state::documents::{
     self, ActiveRevisions, JoinState, NodeRecord, discovery, key_sync,
 };
 use windlass_state::{Access, Prefix};
 
 use crate::core::{Agent, credentials};
-use crate::fixtures::{cluster_id, cluster_with, config_with};
+use crate::fixtures::{cluster_id, cluster_with, config_with_secrets};
 use crate::host::memory::{MemoryHost, MemoryNetwork};
 use crate::host::{Files, Host};
 use crate::run::run;
 
 /// This only ends a test that hangs.
-const TIMEOUT: Duration = Duration::from_secs(60);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
 pub(super) const CONTROL_PLANE: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
 /// The join service certifies the address that a request really comes from.
 pub(super) const WORKER: Ipv4Addr = Ipv4Addr::LOCALHOST;
 pub(super) const TOKEN_FILE: &str = "/etc/windlass/token.json";
+/// The secret `encryptionconfig`, which is stored whether or not the manifest asks for it.
+const ENCRYPTION_CONFIG: &str =
+    "resources: [{resources: [secrets], providers: [{aescbc: {keys: [{name: the-operators}]}}]}]";
 const REPORT_FILE: &str = "/reports/report.json";
 
 pub(super) struct TestCluster {
@@ -44,10 +47,18 @@ pub(super) struct TestCluster {
 
 impl TestCluster {
     pub async fn new() -> Self {
+        Self::with_fields("{}").await
+    }
+
+    /// `fields` is YAML for the cluster's `spec`.
+    pub async fn with_fields(fields: &str) -> Self {
+        let (resolved, lock) = cluster_with(fields);
+        let encryption_config = Revision::of(&ENCRYPTION_CONFIG);
+        let secrets = [(SecretName::EncryptionConfig, encryption_config.clone())].into();
         let folder = tempfile::tempdir().unwrap();
         let state = Prefix::in_folder(folder.path());
         let config = |role| {
-            let mut config = config_with(role, "{}");
+            let mut config = config_with_secrets(role, fields, &secrets);
             config.network.nodes = "127.0.0.0/8".parse().unwrap();
             config
         };
@@ -64,17 +75,17 @@ impl TestCluster {
             .overwrite(&documents::addons(&addons), &Vec::new())
             .await
             .unwrap();
-        let active: ActiveRevisions = serde_json::from_value(json!({
+        let mut active: ActiveRevisions = serde_json::from_value(json!({
             "groups": { "nodes": worker_config.revision() },
             "pins": { "a": control_plane_config.revision() },
             "addons": addons,
         }))
         .unwrap();
+        active.maintenance = resolved.maintenance;
         state
             .overwrite(&documents::active_revisions(), &active)
             .await
             .unwrap();
-        let (_, lock) = cluster_with("{}");
         state
             .overwrite(&documents::lockfile(), &lock)
             .await
@@ -94,6 +105,15 @@ impl TestCluster {
         state
             .below("keys")
             .overwrite(&key_sync::keyring(), &PrivateDocument::None { text })
+            .await
+            .unwrap();
+        let text = Secret::new(ENCRYPTION_CONFIG.into());
+        state
+            .below("keys")
+            .overwrite(
+                &key_sync::secret(&encryption_config),
+                &PrivateDocument::None { text },
+            )
             .await
             .unwrap();
 

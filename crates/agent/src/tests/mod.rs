@@ -3,5 +3,6 @@
 
 mod cluster;
 mod control_plane;
+mod fields;
 mod in_place;
 mod worker;

@@ -1,5 +1,5 @@
 //! The fields that change what an operation does, and not a file, a chart or a cloud resource that
-//! can be rendered.
+//! can be rendered. Each of them must name a test that shows that change.
 
 use std::fs;
 use std::path::Path;
@@ -7,32 +7,36 @@ use std::path::Path;
 use serde_json::{Value, json};
 use windlass_spec::{Cluster, Group, Host};
 use windlass_testkit::samples::samples;
+use windlass_testkit::variants;
+
+use crate::{modules, resolve};
 
 pub struct Operation {
     /// The paths below `spec`, in a cluster or in a group.
     fields: &'static [&'static str],
     /// The one value that the operation takes from these fields.
     pub input: fn(&Cluster) -> Value,
-    /// The file or the folder below `crates` whose code acts on that value, and the expression by
-    /// which it reads it.
-    reader: (&'static str, &'static str),
-    /// The file or the folder of the tests that set the field, and the name by which they do. It is
-    /// `None` if no test does.
-    shown_in: Option<(&'static str, &'static str)>,
+    /// The tests that set these fields in a manifest, and check what the operation then does. Each
+    /// is given by its file below `crates`, and its name.
+    proofs: &'static [(&'static str, &'static str)],
 }
 
 const OPERATIONS: &[Operation] = &[
     Operation {
         fields: &["rollingUpdate.maxSurge"],
         input: |cluster| of_groups(cluster, |group| json!(group.rolling_update.max_surge)),
-        reader: ("ops/src/rollout", ".max_surge"),
-        shown_in: Some(("simulation/src/tests", "max_surge")),
+        proofs: &[(
+            "simulation/src/tests/fields.rs",
+            "a_roll_launches_as_many_surge_nodes_as_the_group_allows",
+        )],
     },
     Operation {
         fields: &["rollingUpdate.maxUnavailable"],
         input: |cluster| of_groups(cluster, |group| json!(group.rolling_update.max_unavailable)),
-        reader: ("ops/src/rollout", ".max_unavailable"),
-        shown_in: Some(("simulation/src/tests", "max_unavailable")),
+        proofs: &[(
+            "simulation/src/tests/fields.rs",
+            "a_roll_takes_down_as_many_nodes_as_the_group_and_the_cluster_both_allow",
+        )],
     },
     Operation {
         fields: &["rollingUpdate.drainAndTerminate"],
@@ -41,80 +45,124 @@ const OPERATIONS: &[Operation] = &[
                 json!(group.rolling_update.drain_and_terminate)
             })
         },
-        reader: ("ops/src/rollout", ".drain_and_terminate"),
-        shown_in: None,
+        proofs: &[(
+            "simulation/src/tests/fields.rs",
+            "a_group_keeps_its_outdated_nodes_until_it_may_be_drained",
+        )],
     },
     Operation {
         fields: &["rollingUpdate.maxConcurrentNodes"],
         input: |cluster| json!(cluster.max_concurrent_nodes),
-        reader: ("ops/src/rollout", "cluster.max_concurrent_nodes"),
-        shown_in: Some(("simulation/src/tests", "max_concurrent")),
+        proofs: &[(
+            "simulation/src/tests/fields.rs",
+            "a_roll_takes_down_as_many_nodes_as_the_group_and_the_cluster_both_allow",
+        )],
     },
     Operation {
         fields: &["certificateLifetime"],
         input: |cluster| json!(cluster.maintenance.certificate_lifetime_seconds),
-        reader: ("agent/src", ".certificate_lifetime_seconds"),
-        shown_in: Some(("cli/tests/clusters", "certificateLifetime")),
+        proofs: &[
+            (
+                "simulation/src/tests/fields.rs",
+                "an_apply_gives_the_maintenance_settings_to_the_agents",
+            ),
+            (
+                "agent/src/tests/fields.rs",
+                "the_certificate_lifetime_is_that_of_every_nodes_certificates",
+            ),
+        ],
     },
     Operation {
         fields: &["etcdClusters[].manager.backupInterval"],
         input: |cluster| json!(cluster.maintenance.backup_interval_seconds),
-        reader: ("agent/src/control_plane", ".backup_interval_seconds"),
-        shown_in: Some(("cli/tests/clusters", "backupInterval")),
+        proofs: &[
+            (
+                "simulation/src/tests/fields.rs",
+                "an_apply_gives_the_maintenance_settings_to_the_agents",
+            ),
+            (
+                "agent/src/tests/fields.rs",
+                "the_backup_interval_decides_when_a_backup_is_taken",
+            ),
+        ],
     },
     Operation {
         fields: &["etcdClusters[].manager.backupRetentionDays"],
         input: |cluster| json!(cluster.maintenance.backup_retention_days),
-        reader: ("agent/src/control_plane", ".backup_retention_days"),
-        shown_in: None,
+        proofs: &[
+            (
+                "simulation/src/tests/fields.rs",
+                "an_apply_gives_the_maintenance_settings_to_the_agents",
+            ),
+            (
+                "agent/src/tests/fields.rs",
+                "the_retention_decides_which_backups_are_deleted",
+            ),
+        ],
     },
     Operation {
         fields: &["etcdClusters[].backups.backupStore"],
         input: |cluster| json!(cluster.backup_store),
-        reader: ("ops/src/backup", "lock.backup_store"),
-        shown_in: Some(("cli/tests/clusters", "backupStore")),
+        proofs: &[(
+            "cli/tests/fields/operations.rs",
+            "control_planes_write_their_backups_to_the_backup_store",
+        )],
     },
     Operation {
         fields: &["keyStore"],
         input: |cluster| json!(cluster.keys.key_store),
-        reader: ("ops/src/keys", ".key_store"),
-        shown_in: Some(("cli/tests/clusters", "keyStore")),
+        proofs: &[(
+            "simulation/src/tests/fields.rs",
+            "the_keys_move_to_the_key_store",
+        )],
     },
     Operation {
         fields: &["secretStore"],
         input: |cluster| json!(cluster.keys.secret_store),
-        reader: ("ops/src/keys", ".secret_store"),
-        shown_in: Some(("cli/tests/clusters", "secretStore")),
+        proofs: &[(
+            "cli/tests/manifests.rs",
+            "a_secret_is_stored_in_the_secret_store_and_not_in_the_state",
+        )],
     },
     Operation {
         fields: &["keyEncryption.passphrase"],
         input: |cluster| json!(cluster.keys.has_passphrase),
-        reader: ("ops/src/keys", ".has_passphrase"),
-        shown_in: Some(("cli/tests/manifests.rs", "keyEncryption.passphrase")),
+        proofs: &[(
+            "cli/tests/manifests.rs",
+            "secrets_under_a_passphrase_are_not_readable_in_the_store",
+        )],
     },
     Operation {
         fields: &["encryptionConfig"],
         input: |cluster| json!(cluster.has_encryption_config),
-        reader: ("spec/src/node_config.rs", "cluster.has_encryption_config"),
-        shown_in: Some(("cli/tests/clusters", "encryptionConfig")),
+        proofs: &[(
+            "agent/src/tests/fields.rs",
+            "the_api_server_gets_the_operators_keys_only_if_the_manifest_asks",
+        )],
     },
     Operation {
         fields: &["packages"],
         input: |cluster| of_groups(cluster, |group| json!(group.settings.packages)),
-        reader: ("agent/src/host/linux", "settings.packages"),
-        shown_in: Some(("cli/tests/clusters", "packages")),
+        proofs: &[(
+            "agent/src/host/linux/packages.rs",
+            "the_manifests_packages_are_installed",
+        )],
     },
     Operation {
         fields: &["updatePolicy"],
         input: |cluster| of_groups(cluster, |group| json!(group.settings.update_policy)),
-        reader: ("agent/src/host/linux", ".update_policy"),
-        shown_in: Some(("cli/tests/clusters", "updatePolicy")),
+        proofs: &[(
+            "agent/src/host/linux/packages.rs",
+            "the_update_policy_turns_unattended_upgrades_on_and_off",
+        )],
     },
     Operation {
         fields: &["publicKey"],
         input: |cluster| json!(cluster.ssh_keys),
-        reader: ("agent/src/host/linux", ".ssh_keys"),
-        shown_in: Some(("cli/tests/metal", "authorized_keys")),
+        proofs: &[(
+            "agent/src/host/linux/ssh_keys.rs",
+            "the_manifests_key_is_authorized_once_beside_the_machines_own",
+        )],
     },
     Operation {
         fields: &["kubeProxy.enabled"],
@@ -123,38 +171,50 @@ const OPERATIONS: &[Operation] = &[
                 json!(group.settings.components["kube-proxy"].disabled)
             })
         },
-        reader: ("agent/src/boot", "(Service::KubeProxy).disabled"),
-        shown_in: None,
+        proofs: &[(
+            "agent/src/tests/fields.rs",
+            "kube_proxy_is_started_only_if_it_is_enabled",
+        )],
     },
     Operation {
         fields: &["local.isolated"],
         input: |cluster| json!(cluster.local().map(|local| local.isolated)),
-        reader: ("providers/local/src", "local.isolated"),
-        shown_in: Some(("cli/tests/clusters", "isolated")),
+        proofs: &[(
+            "providers/local/src/model.rs",
+            "an_isolated_cluster_gets_no_outbound_access",
+        )],
     },
     Operation {
         fields: &["hosts[].address"],
         input: |cluster| of_hosts(cluster, |host| json!(host.login.address)),
-        reader: ("providers/metal/src/ssh.rs", ".address"),
-        shown_in: Some(("testkit/src/metal", "address")),
+        proofs: &[(
+            "providers/metal/src/ssh.rs",
+            "ssh_logs_in_as_the_manifest_says",
+        )],
     },
     Operation {
         fields: &["hosts[].user", "metal.sshUser"],
         input: |cluster| of_hosts(cluster, |host| json!(host.login.user)),
-        reader: ("providers/metal/src/ssh.rs", ".user"),
-        shown_in: None,
+        proofs: &[(
+            "providers/metal/src/ssh.rs",
+            "ssh_logs_in_as_the_manifest_says",
+        )],
     },
     Operation {
         fields: &["hosts[].port", "metal.sshPort"],
         input: |cluster| of_hosts(cluster, |host| json!(host.login.port)),
-        reader: ("providers/metal/src/ssh.rs", ".port"),
-        shown_in: None,
+        proofs: &[(
+            "providers/metal/src/ssh.rs",
+            "ssh_logs_in_as_the_manifest_says",
+        )],
     },
     Operation {
         fields: &["hosts[].privateAddress"],
         input: |cluster| of_hosts(cluster, |host| json!(host.private_address)),
-        reader: ("providers/metal/src", ".private_address"),
-        shown_in: None,
+        proofs: &[(
+            "providers/metal/src/inventory.rs",
+            "a_host_is_enrolled_at_the_manifests_address_or_else_at_that_of_its_default_route",
+        )],
     },
 ];
 
@@ -177,16 +237,29 @@ pub fn that_reads(field: &str) -> Option<&'static Operation> {
         .find(|operation| operation.fields.contains(&field))
 }
 
-/// Whether a file at or below `path` has `text` in it.
-fn mentions(path: &Path, text: &str) -> bool {
-    match fs::read_dir(path) {
-        Ok(entries) => entries.flatten().any(|entry| mentions(&entry.path(), text)),
-        Err(_) => fs::read_to_string(path).is_ok_and(|code| code.contains(text)),
+/// Returns the body of the test `name` in `code`, or `None` unless `cargo test` runs such a test.
+fn body_of_test<'a>(code: &'a str, name: &str) -> Option<&'a str> {
+    let (before, after) = code.split_once(&format!("fn {name}() {{"))?;
+    let (above, start_of_line) = before.rsplit_once('\n')?;
+    let attributes = above.lines().rev().map(str::trim);
+    let attributes: Vec<&str> = attributes
+        .take_while(|line| line.starts_with("#["))
+        .collect();
+    if !matches!(attributes[..], ["#[test]" | "#[tokio::test]"]) {
+        return None;
     }
+    let indent = start_of_line.trim_end_matches("async ");
+    Some(after.split_once(&format!("\n{indent}}}"))?.0)
+}
+
+/// Whether `code` has the last part of a field's path, in camel case or in snake case.
+fn names_field(code: &str, field: &str) -> bool {
+    let plain = |text: &str| text.to_lowercase().replace('_', "");
+    plain(code).contains(&plain(field.rsplit('.').next().unwrap_or(field)))
 }
 
 #[test]
-fn each_field_of_an_operation_is_honoured_and_is_read_and_tested_where_the_list_says() {
+fn each_field_of_an_operation_is_honoured_and_has_a_test_of_what_it_changes() {
     let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let samples = samples();
     let mut problems = Vec::new();
@@ -195,15 +268,54 @@ fn each_field_of_an_operation_is_honoured_and_is_read_and_tested_where_the_list_
             if !samples.iter().any(|sample| sample.path == *field) {
                 problems.push(format!("{field} is not an honoured field"));
             }
-        }
-        for (path, text) in [operation.reader].into_iter().chain(operation.shown_in) {
-            if !mentions(&crates.join(path), text) {
-                problems.push(format!(
-                    "{:?}: crates/{path} does not mention {text}",
-                    operation.fields
-                ));
+            if operation.proofs.is_empty() {
+                problems.push(format!("no test shows what {field} changes"));
+            }
+            for (file, name) in operation.proofs {
+                let code = fs::read_to_string(crates.join(file)).unwrap_or_default();
+                match body_of_test(&code, name) {
+                    None => problems.push(format!("`cargo test` runs no {name} in crates/{file}")),
+                    Some(body) if !names_field(body, field) => {
+                        problems.push(format!("{name} does not set {field}"));
+                    }
+                    Some(_) => {}
+                }
             }
         }
     }
     assert!(problems.is_empty(), "{}", problems.join("\n"));
+}
+
+#[test]
+fn only_a_test_that_always_runs_is_a_proof() {
+    let body = |attributes: &str| {
+        let code = format!("\n{attributes}\nfn proof() {{ body\n}}\nfn next() {{\n}}");
+        body_of_test(&code, "proof").map(str::to_owned)
+    };
+    assert_eq!(body("#[test]").as_deref(), Some(" body"));
+    for attributes in ["", "#[test]\n#[ignore]", "#[ignore]\n#[test]"] {
+        assert_eq!(body(attributes), None, "{attributes}");
+    }
+}
+
+#[test]
+fn control_planes_write_their_backups_to_the_backup_store() {
+    for (platform, store) in [("local", "/srv/elsewhere"), ("gce", "gs://elsewhere")] {
+        for is_set in [false, true] {
+            let mut spec = json!({ "cloudProvider": platform });
+            if is_set {
+                spec["etcdClusters"] =
+                    json!([{ "name": "main", "backups": { "backupStore": store } }]);
+            }
+            let (cluster, lock, _) = resolve(&variants::documents(spec)).unwrap();
+            let backend = modules::backend(&cluster).unwrap();
+            let storage = backend
+                .as_self_hosted()
+                .unwrap()
+                .storage
+                .node_storage(&lock);
+            let place = storage.backups.to_string();
+            assert_eq!(place.contains(store), is_set, "{place}");
+        }
+    }
 }

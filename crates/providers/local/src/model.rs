@@ -106,7 +106,32 @@ pub(crate) fn model(cluster: &Cluster, lock: &Lockfile) -> Vec<Desired> {
 
 #[cfg(test)]
 mod tests {
+    use windlass_spec::{Architecture, ClusterId, Manifest, Shape};
+
     use super::*;
+
+    #[test]
+    fn an_isolated_cluster_gets_no_outbound_access() {
+        for is_isolated in [false, true] {
+            let manifest = Shape::default().generate(&"dev".parse().unwrap(), "local");
+            let mut documents = manifest.unwrap().values();
+            documents[0]["spec"]["local"] = json!({ "isolated": is_isolated });
+            let manifest = Manifest::from_values("test", &documents).unwrap();
+            let (cluster, _) = manifest.resolve(None).unwrap();
+            let id = ClusterId::from_random([1; 8]);
+            let lock = Lockfile::new(
+                &cluster,
+                id,
+                Architecture::Amd64,
+                Vec::new(),
+                Default::default(),
+            );
+            let egress = LocalKind::Service(Service::Egress).id(&cluster.name);
+            let resources = model(&cluster, &lock);
+            let has_egress = resources.iter().any(|resource| resource.id == egress);
+            assert_eq!(has_egress, !is_isolated);
+        }
+    }
 
     #[test]
     fn each_kind_is_found_again_by_its_name_in_a_plan() {

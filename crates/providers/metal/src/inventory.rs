@@ -369,3 +369,52 @@ impl Candidate<'_> {
         resources
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use windlass_spec::{Architecture, ClusterId, Manifest};
+
+    use super::*;
+
+    #[test]
+    fn a_host_is_enrolled_at_the_manifests_address_or_else_at_that_of_its_default_route() {
+        for (field, expected) in [("", "192.0.2.5"), ("privateAddress: 10.0.0.7", "10.0.0.7")] {
+            let text = format!(
+                "apiVersion: windlass/v1\nkind: Cluster\nmetadata: {{name: a}}\n\
+                 spec: {{cloudProvider: metal}}\n---\n\
+                 apiVersion: windlass/v1\nkind: InstanceGroup\nmetadata: {{name: a}}\n\
+                 spec: {{role: ControlPlane, hosts: [{{name: one, {field}}}]}}"
+            );
+            let manifest = Manifest::parse("test", text.as_bytes()).unwrap();
+            let (cluster, _) = manifest.resolve(None).unwrap();
+            let id = ClusterId::from_random([1; 8]);
+            let lock = Lockfile::new(
+                &cluster,
+                id,
+                Architecture::Amd64,
+                Vec::new(),
+                Default::default(),
+            );
+            let group = &cluster.groups[0];
+            let mut facts = Facts::default();
+            facts.add(b"route=default via 192.0.2.1 dev eth0 src 192.0.2.5");
+            let candidate = Candidate {
+                requirements: Requirements {
+                    cluster: &cluster,
+                    lock: &lock,
+                    group,
+                },
+                listed: &group.hosts.as_ref().unwrap()[0],
+                node: cluster.instances().remove(0),
+                record: None,
+                facts: Ok(facts),
+                is_ours: false,
+                problems: Vec::new(),
+                hints: Vec::new(),
+            };
+            let host = candidate.resources().remove(0);
+            let record: HostRecord = serde_json::from_value(host.properties).unwrap();
+            assert_eq!(record.private_address.to_string(), expected);
+        }
+    }
+}

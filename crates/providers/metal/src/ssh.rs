@@ -256,7 +256,37 @@ impl SshConfig {
 
 #[cfg(test)]
 mod tests {
+    use windlass_spec::Manifest;
+
     use super::*;
+
+    #[test]
+    fn ssh_logs_in_as_the_manifest_says() {
+        let defaults = "metal: {sshUser: admin, sshPort: 2200}";
+        for (of_cluster, of_host, expected) in [
+            ("", "", "-- one"),
+            ("", "address: host.test", "-- host.test"),
+            (defaults, "", "-l admin -p 2200 -- one"),
+            (defaults, "user: me, port: 2222", "-l me -p 2222 -- one"),
+        ] {
+            let text = format!(
+                "apiVersion: windlass/v1\nkind: Cluster\nmetadata: {{name: a}}\n\
+                 spec: {{cloudProvider: metal, {of_cluster}}}\n---\n\
+                 apiVersion: windlass/v1\nkind: InstanceGroup\nmetadata: {{name: a}}\n\
+                 spec: {{role: ControlPlane, hosts: [{{name: one, {of_host}}}]}}"
+            );
+            let manifest = Manifest::parse("test", text.as_bytes()).unwrap();
+            let (cluster, _) = manifest.resolve(None).unwrap();
+            let login = &cluster.groups[0].hosts.as_ref().unwrap()[0].login;
+            let command = SshConfig(HashMap::new()).command(login, &[], &["true"]);
+            let arguments = command.as_std().get_args();
+            let mut words: Vec<&str> = arguments.map(|word| word.to_str().unwrap()).collect();
+            // The remote command and the options are the same for every host.
+            words.pop();
+            words.retain(|word| *word != "-o" && !word.contains('='));
+            assert_eq!(words.join(" "), expected);
+        }
+    }
 
     #[test]
     fn only_a_refusal_has_a_hint_and_stops_further_logins() {

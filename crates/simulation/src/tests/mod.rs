@@ -3,6 +3,7 @@
 mod create;
 mod delete;
 mod faults;
+mod fields;
 mod harness;
 mod invariants;
 mod restore;

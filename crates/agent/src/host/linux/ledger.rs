@@ -238,7 +238,8 @@ impl OriginalState {
         self.record_sysctls(node);
         if !node.config.ssh_keys.is_empty() {
             self.record_parents(Path::new(ssh_keys::AUTHORIZED_KEYS));
-            self.ssh_keys.extend(ssh_keys::missing(&node.config));
+            self.ssh_keys
+                .extend(ssh_keys::missing(&node.config, &FILES));
         }
         self.record_disabled_units(node).await;
 

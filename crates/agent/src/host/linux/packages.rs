@@ -1,13 +1,9 @@
 //! The system's packages, and its unattended upgrades.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, bail};
 use windlass_spec::{NodeSettings, UpdatePolicy};
 
-use super::files::FILES;
-use super::process::run;
-use super::systemd::systemctl;
+use crate::host::Files;
 use crate::services::File;
 
 pub(super) const UPGRADES: &str = "/etc/apt/apt.conf.d/90windlass-upgrades";
@@ -18,23 +14,29 @@ const APT: [&str; 4] = [
     "--option=DPkg::Lock::Timeout=300",
 ];
 
-pub(super) async fn install(settings: &NodeSettings) -> Result<()> {
+/// Installs the manifest's packages, and applies its `updatePolicy`. `run` runs a binary with its
+/// arguments, and returns its output.
+pub(super) async fn install(
+    settings: &NodeSettings,
+    files: &Files,
+    run: &impl AsyncFn(&str, &[&str]) -> Result<String>,
+) -> Result<()> {
     let is_automatic = settings
         .update_policy
         .map(|policy| policy == UpdatePolicy::Automatic);
     let mut packages: Vec<&str> = settings.packages.iter().map(String::as_str).collect();
     if packages.is_empty() && is_automatic.is_none() {
         Ok(())
-    } else if Path::new("/usr/bin/apt-get").exists() {
+    } else if files.exists("/usr/bin/apt-get") {
         if is_automatic == Some(true) {
             packages.push("unattended-upgrades");
         }
-        with_apt(&packages, is_automatic).await
-    } else if Path::new("/usr/bin/dnf").exists() {
+        with_apt(&packages, is_automatic, files, run).await
+    } else if files.exists("/usr/bin/dnf") {
         if is_automatic == Some(true) {
             packages.push("dnf-automatic");
         }
-        with_dnf(&packages, is_automatic).await
+        with_dnf(&packages, is_automatic, run).await
     } else {
         bail!(
             "the manifest's packages and updatePolicy need apt or dnf, and this machine has \
@@ -45,8 +47,13 @@ pub(super) async fn install(settings: &NodeSettings) -> Result<()> {
 
 /// Installs the packages, and turns unattended upgrades on or off unless `is_automatic` is `None`.
 /// apt runs only if a package is missing, so a machine that has them all boots without a network.
-async fn with_apt(packages: &[&str], is_automatic: Option<bool>) -> Result<()> {
-    if !has_debs(packages).await {
+async fn with_apt(
+    packages: &[&str],
+    is_automatic: Option<bool>,
+    files: &Files,
+    run: &impl AsyncFn(&str, &[&str]) -> Result<String>,
+) -> Result<()> {
+    if !has_debs(packages, run).await {
         // An earlier attempt may have been cut short, and one source that is down need not matter.
         let _ = run("env", &[APT[0], "dpkg", "--configure", "--pending"]).await;
         let _ = run(
@@ -71,15 +78,18 @@ async fn with_apt(packages: &[&str], is_automatic: Option<bool>) -> Result<()> {
     };
     let lines = ["Enable", "Update-Package-Lists", "Unattended-Upgrade"]
         .map(|key| format!("APT::Periodic::{key} \"{}\";\n", u8::from(is_automatic)));
-    FILES.write_generated(&File::new(UPGRADES, lines.concat()))?;
+    files.write_generated(&File::new(UPGRADES, lines.concat()))?;
     if is_automatic {
-        systemctl("start", &["apt-daily.timer", "apt-daily-upgrade.timer"]).await
-    } else {
-        Ok(())
+        run(
+            "systemctl",
+            &["start", "apt-daily.timer", "apt-daily-upgrade.timer"],
+        )
+        .await?;
     }
+    Ok(())
 }
 
-async fn has_debs(packages: &[&str]) -> bool {
+async fn has_debs(packages: &[&str], run: &impl AsyncFn(&str, &[&str]) -> Result<String>) -> bool {
     for package in packages {
         let (name, version) = package
             .split_once('=')
@@ -104,7 +114,11 @@ async fn has_debs(packages: &[&str]) -> bool {
     true
 }
 
-async fn with_dnf(packages: &[&str], is_automatic: Option<bool>) -> Result<()> {
+async fn with_dnf(
+    packages: &[&str],
+    is_automatic: Option<bool>,
+    run: &impl AsyncFn(&str, &[&str]) -> Result<String>,
+) -> Result<()> {
     if !packages.is_empty()
         && run("rpm", &[&["--query"], packages].concat())
             .await
@@ -114,11 +128,91 @@ async fn with_dnf(packages: &[&str], is_automatic: Option<bool>) -> Result<()> {
             .await
             .with_context(|| format!("can't install {}", packages.join(", ")))?;
     }
-    let switch = async |verb| systemctl(verb, &["--now", "dnf-automatic-install.timer"]).await;
+    let switch = async |verb: &str| {
+        let arguments = [verb, "--now", "dnf-automatic-install.timer"];
+        run("systemctl", &arguments).await.map(drop)
+    };
     match is_automatic {
         Some(true) => switch("enable").await,
         // The timer is not there unless somebody installed it.
         Some(false) => switch("disable").await.or(Ok(())),
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use windlass_spec::Role;
+
+    use super::*;
+    use crate::fixtures::config_with;
+
+    /// Applies a manifest's `fields` to a machine that has this package manager and no packages.
+    /// Returns the commands that were run, and then apt's settings for upgrades.
+    async fn changes(manager: &str, fields: &str) -> String {
+        let root = tempfile::tempdir().unwrap();
+        let files = Files {
+            root: Some(root.path().into()),
+        };
+        files
+            .write(format!("/usr/bin/{manager}"), b"", 0o755)
+            .unwrap();
+        let commands = RefCell::new(String::new());
+        let run = async |binary: &str, arguments: &[&str]| {
+            commands
+                .borrow_mut()
+                .push_str(&format!("{binary} {}\n", arguments.join(" ")));
+            anyhow::ensure!(binary != "rpm", "the package is not installed");
+            anyhow::Ok(String::new())
+        };
+        let settings = config_with(Role::Node, fields).settings;
+        install(&settings, &files, &run).await.unwrap();
+        commands.take() + files.read(UPGRADES).unwrap_or_default().as_str()
+    }
+
+    #[tokio::test]
+    async fn the_manifests_packages_are_installed() {
+        for (manager, command) in [
+            ("apt-get", "--force-confold jq nfs-common\n"),
+            ("dnf", "dnf install --assumeyes jq nfs-common\n"),
+        ] {
+            assert_eq!(changes(manager, "{}").await, "");
+            let changes = changes(manager, "packages: [nfs-common, jq]").await;
+            assert!(changes.ends_with(command), "{changes}");
+        }
+    }
+
+    #[tokio::test]
+    async fn the_update_policy_turns_unattended_upgrades_on_and_off() {
+        for (manager, policy, expected) in [
+            (
+                "apt-get",
+                "automatic",
+                "--force-confold unattended-upgrades\n",
+            ),
+            ("apt-get", "automatic", "systemctl start apt-daily.timer"),
+            ("apt-get", "automatic", "Unattended-Upgrade \"1\""),
+            ("apt-get", "external", "Unattended-Upgrade \"0\""),
+            (
+                "dnf",
+                "automatic",
+                "dnf install --assumeyes dnf-automatic\n",
+            ),
+            (
+                "dnf",
+                "automatic",
+                "enable --now dnf-automatic-install.timer",
+            ),
+            (
+                "dnf",
+                "external",
+                "disable --now dnf-automatic-install.timer",
+            ),
+        ] {
+            let changes = changes(manager, &format!("updatePolicy: {policy}")).await;
+            assert!(changes.contains(expected), "{manager}, {policy}: {changes}");
+        }
     }
 }

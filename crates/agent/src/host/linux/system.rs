@@ -45,14 +45,14 @@ impl System for LinuxSystem {
 
     async fn configure(&self, node: &Node) -> Result<()> {
         let settings = &node.config.settings;
-        packages::install(settings).await?;
+        packages::install(settings, &FILES, &run).await?;
         for module in &settings.kernel_modules {
             run("modprobe", &[module]).await.with_context(|| {
                 format!("can't load the kernel module {module}, which an addon needs")
             })?;
         }
         sysctls::apply(node, Path::new(sysctls::ROOT))?;
-        ssh_keys::authorize(&node.config)
+        ssh_keys::authorize(&node.config, &FILES)
     }
 
     fn paths_changed_by(&self, node: &Node) -> Vec<String> {

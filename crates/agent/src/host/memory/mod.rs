@@ -191,8 +191,12 @@ impl Binaries for MemoryHost {
         Ok(())
     }
 
-    async fn run(&self, binary: &str, _arguments: &[&str]) -> Result<String> {
-        bail!("can't run {binary}")
+    async fn run(&self, binary: &str, arguments: &[&str]) -> Result<String> {
+        let [.., "snapshot", "save", file] = arguments else {
+            bail!("can't run {binary}");
+        };
+        self.files.write(file, b"a snapshot of etcd", 0o600)?;
+        Ok(String::new())
     }
 
     fn start_command(&self, _command: &[String]) -> Result<ExecProcess> {

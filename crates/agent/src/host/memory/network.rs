@@ -117,7 +117,9 @@ impl HttpClient for LocalServices {
     async fn post(&self, url: &str, _body: &Value, _timeout: Duration) -> Result<HttpResponse> {
         let member = json!({ "ID": "1", "name": "a", "peerURLs": [etcd::MAIN.peer_url("a")] });
         let answer = match url.strip_prefix("https://127.0.0.1:2379/v3/") {
-            Some("maintenance/status") => json!({ "header": { "member_id": "1" }, "leader": "1" }),
+            Some("maintenance/status") => {
+                json!({ "header": { "member_id": "1", "revision": "100" }, "leader": "1" })
+            }
             Some("cluster/member/list") => json!({ "members": [member] }),
             Some("kv/range") => json!({}),
             _ => return self.answer_as(None, String::new()),
