@@ -18,6 +18,9 @@ pub(crate) enum Wait {
     EtcdLearner(anyhow::Error),
     #[error("waiting for etcd to start from the restored backup: {0:#}")]
     RestoredEtcd(anyhow::Error),
+    /// The disk has the data of a member that has left etcd, and that must stay out for now.
+    #[error("this member was removed from etcd, and is not joining again: {0:#}")]
+    EtcdMemberRemoved(anyhow::Error),
     /// The member is not a healthy voter yet.
     #[error("waiting for this etcd member to be a healthy voter: {0:#}")]
     EtcdVoter(anyhow::Error),

@@ -42,7 +42,7 @@ pub(super) struct TestCluster {
     folder: TempDir,
     pub state: Prefix,
     pub worker_config: NodeConfig,
-    network: Rc<MemoryNetwork>,
+    pub network: Rc<MemoryNetwork>,
 }
 
 impl TestCluster {

@@ -5,4 +5,5 @@ mod cluster;
 mod control_plane;
 mod fields;
 mod in_place;
+mod removed_member;
 mod worker;

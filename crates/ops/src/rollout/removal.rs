@@ -13,6 +13,7 @@ use windlass_state::Lease;
 use super::api_outage::await_api;
 use super::context::{LeasedCluster, OUTAGE_TIMEOUT};
 use super::driver::drive;
+use super::machines;
 use super::options::{DrainOptions, RollOptions, Selection};
 use super::scope::Scope;
 use crate::manifest::stored;
@@ -46,7 +47,9 @@ pub(crate) async fn remove_instances(
     let validation_timeout = drain.timeout.max(MIN_VALIDATION_TIMEOUT);
     // The removal of a control plane does not wait for the API here, because that control plane may
     // be why the API is down. The rollout planner decides whether it can go ahead.
-    if !roles.contains(&Role::ControlPlane) {
+    if roles.contains(&Role::ControlPlane) {
+        machines::prepare_control_plane_removal(&cluster, &mut node_set).await?;
+    } else {
         // Even with --cloudonly, a short outage is no reason to skip the check of the volumes.
         let timeout = if drain.is_cloud_only {
             OUTAGE_TIMEOUT

@@ -7,7 +7,7 @@ use std::time::Duration;
 use windlass_pki::{Keyring, PrivateDocument};
 use windlass_plan::etcd::{Disk, Phase, Record, Stamp, Start, next_start};
 use windlass_plan::etcd_maintenance::Integrity;
-use windlass_plan::roll::MemberState;
+use windlass_plan::roll::{Mark, MemberState};
 use windlass_protocol::{MemberReport, MemberStatus, Stage};
 use windlass_spec::Role;
 use windlass_state::documents::{self, JoinState, NodeRecord, backups, key_sync};
@@ -171,6 +171,12 @@ fn start_member(world: &mut World, name: &str, members: usize) -> StageResult {
                     Duration::ZERO
                 }
             }
+            Some(etcd)
+                if etcd.epoch == record.epoch && world.spec.kind == MachineKind::ScalingGroups =>
+            {
+                join_again(world, name, record.epoch)?;
+                LEARNER_CATCH_UP_TIME
+            }
             _ => return Err(failed("the member was removed from etcd")),
         },
     };
@@ -215,6 +221,29 @@ fn initialize(world: &mut World, name: &str, record: &Record) -> StageResult {
         objects,
     });
     Ok(())
+}
+
+/// Sets aside the files of a member that has left etcd, and adds it as a learner, unless its
+/// removal is meant to stand.
+fn join_again(world: &mut World, name: &str, epoch: u32) -> StageResult {
+    let member = member_of(world, name);
+    let keeps_it_out = |node: &String| {
+        world
+            .node_record(node)
+            .is_some_and(|record| match record.mark {
+                Some(Mark::Removing) => record.member.as_ref() == Some(&member),
+                Some(Mark::Terminating) => node == name,
+                _ => false,
+            })
+    };
+    let active = world.active_revisions();
+    let is_pinned = active.is_some_and(|active| active.pins.contains_key(&member));
+    if !world.has_quorum() || !is_pinned || world.node_record_names().iter().any(keeps_it_out) {
+        return Err(waiting("the member was removed from etcd"));
+    }
+    world.note(&format!("{name} sets its etcd files aside"));
+    world.etcd_disks.entry(member).or_default().stamp = None;
+    add_learner(world, name, epoch)
 }
 
 /// Adds the machine's member to etcd as a learner, in place of any earlier member of its name. etcd

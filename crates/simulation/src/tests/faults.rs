@@ -135,10 +135,7 @@ fn a_change_that_is_reverted_midway_leaves_no_etcd_member_without_a_machine() {
     for seed in seeds(3) {
         let (mut world, mut random) = random_cluster(seed);
         for _ in 0..3 {
-            // In a cloud, a member whose removal is reverted gets its old disk back, and can't
-            // start from it. Only the other kinds of machine recover from that by themselves.
-            let can_revert_removal = world.spec.kind != MachineKind::ScalingGroups;
-            let spec = if can_revert_removal && random.bool() {
+            let spec = if random.bool() {
                 random_resize(&world.spec, &mut random)
             } else {
                 let max_pods = FIRST_MAX_PODS + random.u32(..2);

@@ -1,8 +1,9 @@
 //! Adding and removing workers, groups and control planes.
 
-use super::harness::{create, survives_kills};
-use crate::command::Command;
+use super::harness::{assert_converged, create, succeed, succeed_with, survives_kills};
+use crate::command::{self, Command};
 use crate::manifest::{ClusterSpec, MachineKind, WorkerGroup};
+use crate::process::{KillPoint, Schedule};
 
 #[test]
 fn adding_and_removing_a_worker_survives_kills() {
@@ -33,4 +34,46 @@ fn going_from_three_control_planes_to_one_survives_kills() {
     let three = ClusterSpec::new(MachineKind::Named, 3);
     let one = three.with(|spec| spec.control_planes = 1);
     survives_kills(&mut create(&three), &Command::Up(one));
+}
+
+/// Kills the change from `before` control planes to one at each stage of the first member's
+/// removal, and then asks for three.
+fn revert_removal_in_a_cloud(before: usize) {
+    let spec = ClusterSpec::new(MachineKind::ScalingGroups, before);
+    let up = |count| Command::Up(spec.with(|spec| spec.control_planes = count));
+    let mut world = create(&spec);
+    let groups = world.scaling_groups.len();
+    let schedule = Schedule {
+        records_kill_points: true,
+        ..Schedule::default()
+    };
+    let kill_points = succeed_with(&mut world, &up(1), schedule).kill_points;
+    assert_converged(&mut world);
+
+    let has_left_etcd = |point: &KillPoint| point.world.etcd.as_ref().unwrap().voters() < before;
+    let is_terminated = |point: &KillPoint| point.after.starts_with("terminate ");
+    let has_no_pin =
+        |point: &KillPoint| point.world.active_revisions().unwrap().pins.len() < before;
+    let has_no_group = |point: &KillPoint| point.world.scaling_groups.len() < groups;
+    let stages: [&dyn Fn(&KillPoint) -> bool; 4] =
+        [&has_left_etcd, &is_terminated, &has_no_pin, &has_no_group];
+    for is_reached in stages {
+        let point = kill_points.iter().find(|point| is_reached(point)).unwrap();
+        let mut world = point.world.clone();
+        assert_eq!(world.etcd_disks.len(), before);
+        world.note(&format!("KILLED after {}", point.after));
+        command::expire_lease(&mut world);
+        succeed(&mut world, &up(3));
+        assert_converged(&mut world);
+    }
+}
+
+#[test]
+fn a_cloud_control_plane_whose_removal_is_reverted_joins_again_from_its_old_disk() {
+    revert_removal_in_a_cloud(3);
+}
+
+#[test]
+fn a_cloud_control_plane_comes_back_while_others_are_still_removed() {
+    revert_removal_in_a_cloud(5);
 }

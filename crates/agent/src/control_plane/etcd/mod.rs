@@ -5,6 +5,7 @@ mod corruption;
 mod defragmentation;
 pub(super) mod disks;
 mod member;
+mod rejoin;
 mod report;
 mod start;
 

@@ -15,6 +15,7 @@ use windlass_state::documents::{self, backups};
 
 use super::client::{LOCAL, ListedMember};
 use super::member::LocalMember;
+use super::rejoin;
 use crate::control_plane::context::ControlPlane;
 use crate::core::{KnownFailure, Wait, checksum, health};
 use crate::host::UnitAction;
@@ -116,15 +117,17 @@ impl Starter<'_> {
                 .run_stage(Stage::Etcd, async || self.prepare_restored_data().await)
                 .await;
         }
-        let http = health::client(self.local.host)?;
-        let is_healthy_voter = async || {
-            let promoted = self
-                .change_membership(self.local.client.promote_self())
-                .await;
-            let healthy = health::probe(&*http, cluster.service).await;
-            promoted.and(healthy).map_err(Wait::EtcdVoter)
-        };
-        status.wait_until(is_healthy_voter).await;
+        // Elsewhere a removal deletes the disk before the member's name is used again.
+        let may_have_been_removed = decision == Start::Resume
+            && record.phase == Phase::Initialized
+            && self.plane.node.config.is_in_cloud;
+        tokio::select! {
+            biased;
+            () = rejoin::until_unlisted(&self.local), if may_have_been_removed => {
+                self.join_again(&record, &stamp).await?;
+            }
+            outcome = self.await_healthy_voter() => outcome?,
+        }
 
         // From now on, a restart by systemd on an emptied disk fails, rather than start an empty
         // cluster.
@@ -144,6 +147,38 @@ impl Starter<'_> {
             .state
             .update(&documents::etcd(cluster.name), mark_initialised)
             .await?)
+    }
+
+    /// Waits until the member is healthy, and promotes it if it is a learner.
+    async fn await_healthy_voter(&self) -> Result<()> {
+        let http = health::client(self.local.host)?;
+        let is_healthy_voter = async || {
+            let promoted = self
+                .change_membership(self.local.client.promote_self())
+                .await;
+            let healthy = health::probe(&*http, self.local.cluster.service).await;
+            promoted.and(healthy).map_err(Wait::EtcdVoter)
+        };
+        self.plane.agent.status.wait_until(is_healthy_voter).await;
+        Ok(())
+    }
+
+    /// Sets the files of a member that has left etcd aside, and joins as with an empty disk. It
+    /// only ever joins the running cluster, and so can't start an empty one.
+    async fn join_again(&self, record: &Record, stamp: &Stamp) -> Result<()> {
+        let LocalMember { host, cluster, .. } = self.local;
+        // The member would exit again and again, and commands would take the node for failed.
+        host.services()
+            .control(UnitAction::Stop, &[cluster.service])
+            .await?;
+        rejoin::until_wanted(self.plane).await;
+        tracing::warn!(
+            "this member was removed from etcd {}, so it sets its files aside and joins again",
+            cluster.name
+        );
+        self.prepare(&Start::Join, record, stamp).await?;
+        self.plane.agent.start(&[cluster.service]).await?;
+        self.await_healthy_voter().await
     }
 
     /// Gets the disk and the member's environment ready for the start that was decided on.

@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use http::StatusCode;
 use serde_json::{Value, json};
@@ -23,6 +23,8 @@ pub(crate) struct MemoryNetwork {
     /// Where each listener of a machine really is.
     listeners: RefCell<HashMap<SocketAddr, SocketAddr>>,
     api: kube::Client,
+    /// etcd's members, as the member `b` lists them. While this is `None`, `b` does not answer.
+    pub etcd_members: RefCell<Option<Vec<&'static str>>>,
 }
 
 impl MemoryNetwork {
@@ -30,6 +32,7 @@ impl MemoryNetwork {
         Rc::new(Self {
             listeners: RefCell::default(),
             api,
+            etcd_members: RefCell::default(),
         })
     }
 
@@ -74,6 +77,7 @@ impl Network for MemoryHost {
     ) -> Result<Box<dyn HttpClient>> {
         Ok(Box::new(LocalServices {
             running: self.running.clone(),
+            network: self.network.clone(),
         }))
     }
 
@@ -88,16 +92,37 @@ impl Network for MemoryHost {
     }
 }
 
-/// Answers for the services that have been started. etcd is the healthy leader of a cluster of one.
+/// Answers for the services that have been started, and for the etcd member `b`. The local member
+/// `a` is a healthy leader, unless `b` does not list it.
 struct LocalServices {
     running: Rc<RefCell<BTreeSet<String>>>,
+    network: Rc<MemoryNetwork>,
 }
 
 impl LocalServices {
+    fn answer_as_peer(&self, operation: &str) -> Result<HttpResponse> {
+        let mut members = self.network.etcd_members.borrow_mut();
+        let members = members.as_mut().context("Connection refused")?;
+        match operation {
+            "cluster/member/list" => {}
+            "cluster/member/add" => members.push("a"),
+            _ => bail!("the member b does not expect {operation}"),
+        }
+        let describe = |name: &&str| json!({ "ID": name, "name": name, "peerURLs": [etcd::MAIN.peer_url(name)] });
+        let listed: Vec<Value> = members.iter().map(describe).collect();
+        Ok(HttpResponse {
+            status: StatusCode::OK,
+            body: json!({ "members": listed }).to_string(),
+        })
+    }
+
     fn answer_as(&self, service: Option<Service>, body: String) -> Result<HttpResponse> {
         let is_running =
             service.is_some_and(|service| self.running.borrow().contains(service.name()));
-        ensure!(is_running, "Connection refused");
+        let members = self.network.etcd_members.borrow();
+        let has_exited = service == Some(Service::Etcd)
+            && members.as_ref().is_some_and(|names| !names.contains(&"a"));
+        ensure!(is_running && !has_exited, "Connection refused");
         Ok(HttpResponse {
             status: StatusCode::OK,
             body,
@@ -115,6 +140,10 @@ impl HttpClient for LocalServices {
     }
 
     async fn post(&self, url: &str, _body: &Value, _timeout: Duration) -> Result<HttpResponse> {
+        let peer = format!("https://{}:2379/v3/", etcd::host_name("b"));
+        if let Some(operation) = url.strip_prefix(&peer) {
+            return self.answer_as_peer(operation);
+        }
         let member = json!({ "ID": "1", "name": "a", "peerURLs": [etcd::MAIN.peer_url("a")] });
         let answer = match url.strip_prefix("https://127.0.0.1:2379/v3/") {
             Some("maintenance/status") => {

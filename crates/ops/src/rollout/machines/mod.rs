@@ -13,6 +13,7 @@ pub(super) mod scaling_groups;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use windlass_plan::roll::Mark;
 use windlass_provider::{Launcher, Machines};
 use windlass_spec::Instance;
 use windlass_state::documents::ActiveRevisions;
@@ -22,6 +23,7 @@ use super::context::{LeasedCluster, Roll};
 use super::preview::outline::NodeUpdate;
 use super::target::{StepOutcome, StepTarget};
 use crate::nodes::configs::Configs;
+use crate::nodes::node_set::NodeSet;
 use crate::nodes::records::LaunchedBy;
 use crate::wait::OnWait;
 
@@ -35,6 +37,30 @@ pub(super) async fn resume_killed_roll(
         Machines::Named(_) | Machines::Hosts(_) => Ok(()),
         Machines::ScalingGroups(groups) => {
             scaling_groups::await_pending_replacements(cluster, &**groups, timeout).await
+        }
+    }
+}
+
+/// Lets the control planes whose removal was reverted come back before others are removed, because
+/// that removal waits until the control planes that stay are healthy.
+pub(super) async fn prepare_control_plane_removal(
+    cluster: &LeasedCluster<'_>,
+    node_set: &mut NodeSet,
+) -> Result<()> {
+    match &cluster.backend.machines {
+        // The plan has a step that replaces such a control plane.
+        Machines::Named(_) | Machines::Hosts(_) => Ok(()),
+        // A machine that still exists is replaced only by the roll that follows. Until then it
+        // keeps its mark, so that the removal does not wait for it.
+        Machines::ScalingGroups(_) => {
+            let is_gone = |name: &String| !node_set.machines.contains_key(name);
+            let records = node_set.node_records.iter_mut();
+            let terminated = records.filter(|(name, _)| is_gone(name));
+            scaling_groups::cancel_reverted_removals(cluster, terminated).await?;
+            node_set
+                .node_records
+                .retain(|name, record| !is_gone(name) || record.mark == Some(Mark::Removing));
+            Ok(())
         }
     }
 }

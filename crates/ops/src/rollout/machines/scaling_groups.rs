@@ -14,9 +14,11 @@ use anyhow::{Result, bail};
 use windlass_plan::ResourceId;
 use windlass_plan::roll::Mark;
 use windlass_provider::{Machine, ScalingGroups};
-use windlass_spec::Lockfile;
+use windlass_spec::{Group, Lockfile, Role};
 use windlass_state::documents::{self, JoinState, NodeRecord};
 
+use crate::manifest::stored;
+use crate::nodes::records::set_mark;
 use crate::rollout::context::{LeasedCluster, Roll};
 use crate::rollout::target::{StepOutcome, StepTarget};
 use crate::wait::{OnWait, Wait, wait_for_cloud};
@@ -43,7 +45,8 @@ pub(super) async fn await_pending_replacements(
     groups: &dyn ScalingGroups,
     timeout: Duration,
 ) -> Result<()> {
-    let records = documents::node_records(&cluster.state).await?;
+    let mut records = documents::node_records(&cluster.state).await?;
+    cancel_reverted_removals(cluster, records.iter_mut()).await?;
     let machines = cluster.list_machines().await?;
     let on_wait = |wait: &Wait| cluster.session.ui.doing(&wait.to_string());
     for (name, record) in &records {
@@ -59,6 +62,37 @@ pub(super) async fn await_pending_replacements(
                 .lease
                 .finish_intent(&ResourceId::instance(name).to_string())
                 .await?;
+        }
+    }
+    Ok(())
+}
+
+/// Turns the removal of each of these control planes into a replacement, if its group is in the
+/// manifest again.
+///
+/// To finish the removal would leave the group without a machine, and the member without a pin. To
+/// drop the mark would not do either, since the member may have left etcd already. The group's next
+/// machine finds out whether it has, and joins again once no record says `Removing`.
+pub(super) async fn cancel_reverted_removals<'a>(
+    cluster: &LeasedCluster<'_>,
+    records: impl Iterator<Item = (&'a String, &'a mut NodeRecord)>,
+) -> Result<()> {
+    let removals: Vec<_> = records
+        .filter(|(_, record)| {
+            record.role == Role::ControlPlane && record.mark == Some(Mark::Removing)
+        })
+        .collect();
+    if removals.is_empty() {
+        return Ok(());
+    }
+    let manifest = stored::manifest(cluster.session).await?;
+    let (wanted, _) = manifest.resolve(Some(cluster.lock))?;
+    for (name, record) in removals {
+        let is_its_group = |group: &Group| group.name == record.group && group.role == record.role;
+        if wanted.groups.iter().any(is_its_group) {
+            cluster.lease.confirm().await?;
+            set_mark(&cluster.state, name, record, Mark::Terminating).await?;
+            record.mark = Some(Mark::Terminating);
         }
     }
     Ok(())
