@@ -27,7 +27,7 @@ use crate::machines::{listing, surge};
 use crate::model::{StoreUrls, model};
 use crate::reconcile::{conflicts, execution, inventory, load_balancer_moves};
 use crate::resources::driver::Owner;
-use crate::resources::driver_of;
+use crate::resources::{driver_of, volumes};
 use crate::{kms, lookups, tags, terraform};
 
 impl AwsProvider {
@@ -116,6 +116,7 @@ impl Infrastructure for AwsProvider {
 
         let resources = &mut observation.resources;
         refuse_our_subnet_as_shared(aws, resources)?;
+        volumes::refuse_shrinking(&desired, resources)?;
         load_balancer_moves::review(&aws.subnets, &desired, resources)?;
         conflicts::review(client, &mut desired, resources).await?;
         let history = if tags::ownership::needs_history(resources) {

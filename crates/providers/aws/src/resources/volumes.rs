@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use aws_sdk_ec2::types::{VolumeState, VolumeType};
 use serde_json::{Value, json};
 use windlass_hint::hinted;
+use windlass_plan::{Condition, Desired, Observed};
 use windlass_terraform::{Block, expression};
 
 use crate::api::cluster::ClusterClient;
@@ -51,6 +52,34 @@ async fn list(client: &ClusterClient) -> Result<Vec<Found>> {
         (Kind::Volume, properties)
     });
     Ok(found.collect())
+}
+
+/// Fails if the manifest asks for a smaller volume than the one that exists, which EBS would refuse
+/// only in the middle of an apply.
+pub(crate) fn refuse_shrinking(desired: &[Desired], observed: &[Observed]) -> Result<()> {
+    for wanted in desired
+        .iter()
+        .filter(|wanted| wanted.id.kind == Kind::Volume)
+    {
+        if let Some(existing) = observed.iter().find(|existing| existing.id == wanted.id)
+            && !matches!(existing.condition, Condition::Foreign(_))
+            && let Some(size) = existing.properties.int("size")
+            && let Some(wanted_size) = wanted.properties.int("size")
+        {
+            ensure!(
+                wanted_size >= size,
+                hinted(
+                    format!(
+                        "EBS can't shrink {} from {size} to {wanted_size} GiB, so nothing was \
+                         changed",
+                        wanted.id
+                    ),
+                    format!("set the member's volumeSize in spec.etcdClusters to {size} or more")
+                )
+            );
+        }
+    }
+    Ok(())
 }
 
 pub(crate) struct Volume;
@@ -100,16 +129,6 @@ impl Driver for Volume {
     }
 
     async fn update(&self, client: &ClusterClient, want: &Value, have: &Value) -> Result<()> {
-        ensure!(
-            want.int("size") >= have.int("size"),
-            hinted(
-                format!("EBS can't shrink volume {}", id(have)),
-                format!(
-                    "set volumeSize in spec.etcdClusters back to {}",
-                    have["size"]
-                )
-            )
-        );
         if ["size", "type", "iops", "throughput"]
             .iter()
             .any(|key| !want[key].is_null() && want[key] != have[key])
@@ -142,5 +161,29 @@ impl Driver for Volume {
             .flat_map(|volume| volume.attachments())
             .filter_map(|attachment| attachment.instance_id.clone());
         blockers::foreign_instances(client, attached_instances.collect()).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_smaller_size_for_one_of_our_volumes_is_refused() {
+        let volume = Kind::Volume.id("a.etcd-main");
+        let foreign = Condition::Foreign("it has another cluster's id".into());
+        let cases = [
+            (19, volume.clone(), Condition::Sound, true),
+            (20, volume.clone(), Condition::Sound, false),
+            (21, volume.clone(), Condition::Sound, false),
+            (19, volume.clone(), foreign, false),
+            (19, Kind::Volume.id("b.etcd-main"), Condition::Sound, false),
+        ];
+        for (size, existing, condition, is_refused) in cases {
+            let desired = Desired::new(volume.clone(), json!({ "size": size }), "etcd's data");
+            let observed = Observed::new(existing, json!({ "size": 20 })).condition(condition);
+            let outcome = refuse_shrinking(&[desired], std::slice::from_ref(&observed));
+            assert_eq!(outcome.is_err(), is_refused, "{size} {observed:?}");
+        }
     }
 }
