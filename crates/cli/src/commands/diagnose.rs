@@ -81,7 +81,7 @@ pub async fn validate(environment: &Environment, command: Validate) -> Result<Ex
 }
 
 pub async fn status(environment: &Environment, flags: Status) -> Result<ExitCode> {
-    let mut session = environment.session(flags.named.cluster)?;
+    let session = environment.session(flags.named.cluster)?;
     let form = flags.format.output;
     let mut shown = String::new();
     // This gives the usual error if there is no such cluster, even with `--watch`.

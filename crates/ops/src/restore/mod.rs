@@ -78,6 +78,9 @@ async fn restore(
     keys::add_keys_of_backup(session, backup, lease).await?;
 
     tracing::info!("restore: terminating the control planes");
+    // The preview has bound the backend to the stored lockfile. A restore also applies pending
+    // edits, and that backend would overlook a DNS zone or an OIDC provider that they add.
+    session.forget_backend();
     let lock = stored::self_hosted_lockfile(session).await?;
     control_planes::start_new_epoch(session, &lock, backup, lease).await?;
 

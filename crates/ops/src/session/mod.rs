@@ -130,9 +130,9 @@ impl Session {
     }
 
     /// Drops what the backend has cached, for a command that watches while others change the
-    /// cluster.
-    pub fn forget_backend(&mut self) {
-        self.backends.get_mut().clear();
+    /// cluster, or that goes on with another lockfile than the one it began with.
+    pub fn forget_backend(&self) {
+        self.backends.borrow_mut().clear();
     }
 
     /// Returns the backend for an operation that needs the machines or their agents, and fails for
