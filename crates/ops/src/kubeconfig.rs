@@ -4,12 +4,19 @@ use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use windlass_pki::Credential;
 use windlass_pki::kubeconfig::{Endpoint, Exported, User};
-use windlass_spec::Lockfile;
+use windlass_spec::{ClusterName, Lockfile, Platform};
 
 use crate::api_client::{self, api_url, control_plane};
 use crate::keystore::{key_inventory, keyring};
 use crate::manifest::stored::{applied_lockfile, not_applied};
 use crate::session::Session;
+
+/// Kubernetes can't revoke a certificate, so one that nobody asked to last longer expires within a
+/// day. kOps has the same default.
+const DEFAULT_ADMIN_LIFETIME: SignedDuration = SignedDuration::from_hours(18);
+/// A local cluster's CA key is on the same host as the kubeconfig, so a short-lived certificate
+/// would protect nothing.
+const LOCAL_CLUSTER_ADMIN_LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
 
 /// What an export does about the context's credentials.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -18,11 +25,11 @@ pub enum Credentials {
     Untouched,
     /// The context gets a user entry that the operator made.
     User(String),
-    /// The context gets a new admin certificate with this lifetime.
-    Admin(SignedDuration),
+    /// The context gets a new admin certificate with this lifetime, or else the platform's default.
+    Admin(Option<SignedDuration>),
     /// The context gets a new admin certificate, unless the operator chose a user or the present
     /// admin certificate is still good.
-    AdminIfNeeded(SignedDuration),
+    AdminIfNeeded,
     /// kubectl asks Windlass for a short-lived admin certificate whenever it needs one.
     Plugin,
 }
@@ -64,6 +71,26 @@ pub async fn export(session: &Session, credentials: &Credentials) -> Result<Expo
     }
 }
 
+/// Tells the operator how long the context's admin certificate lasts, and how to get another. It
+/// returns `None` if the context has no such certificate.
+pub fn expiry_notice(cluster: &ClusterName, exported: &Exported, now: Timestamp) -> Option<String> {
+    let expiry = exported.admin_expiry?;
+    let verb = if expiry > now { "expires" } else { "expired" };
+    Some(format!(
+        "The kubeconfig's admin certificate {verb} on {} UTC. Get a new one with `windlass export \
+         kubeconfig --name {cluster} --admin`.",
+        expiry.strftime("%Y-%m-%d at %H:%M")
+    ))
+}
+
+fn default_admin_lifetime(platform: Platform) -> SignedDuration {
+    if platform.traits().is_local {
+        LOCAL_CLUSTER_ADMIN_LIFETIME
+    } else {
+        DEFAULT_ADMIN_LIFETIME
+    }
+}
+
 async fn export_managed(
     session: &Session,
     lock: &Lockfile,
@@ -101,12 +128,15 @@ async fn export_self_hosted(
     let Some(ca) = inventory.ca_bundle else {
         return Err(not_applied(session).await);
     };
+    let default_lifetime = default_admin_lifetime(lock.platform);
     let user = match credentials {
         Credentials::Untouched => User::Untouched,
         Credentials::User(name) => User::Named(name.clone()),
-        Credentials::Admin(lifetime) => User::Admin(admin(session, *lifetime).await?),
-        Credentials::AdminIfNeeded(lifetime) => {
-            User::AdminIfNeeded(admin(session, *lifetime).await?, Timestamp::now())
+        Credentials::Admin(lifetime) => {
+            User::Admin(admin(session, lifetime.unwrap_or(default_lifetime)).await?)
+        }
+        Credentials::AdminIfNeeded => {
+            User::AdminIfNeeded(admin(session, default_lifetime).await?, Timestamp::now())
         }
         Credentials::Plugin => User::Plugin(vec![
             "helpers".into(),
@@ -125,4 +155,41 @@ async fn export_self_hosted(
         former_cas: inventory.former_cas,
     };
     Ok(session.kubeconfigs.export(&endpoint, &user)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_local_cluster_gets_a_long_lived_admin_by_default() {
+        for &platform in Platform::ALL {
+            let hours = if platform == Platform::Local {
+                365 * 24
+            } else {
+                18
+            };
+            assert_eq!(
+                default_admin_lifetime(platform).as_hours(),
+                hours,
+                "{platform:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_operator_is_told_when_the_admin_expires_and_how_to_get_another() {
+        let exported = Exported {
+            user: Some("prod".into()),
+            is_current: true,
+            admin_expiry: "2027-01-02T03:04:05Z".parse().ok(),
+        };
+        let notice = |now| expiry_notice(&"prod".parse().unwrap(), &exported, now).unwrap();
+        assert_eq!(
+            notice(Timestamp::MIN),
+            "The kubeconfig's admin certificate expires on 2027-01-02 at 03:04 UTC. Get a new one \
+             with `windlass export kubeconfig --name prod --admin`."
+        );
+        assert!(notice(Timestamp::MAX).contains("expired on 2027-01-02"));
+    }
 }

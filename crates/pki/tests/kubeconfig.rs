@@ -136,6 +136,33 @@ fn an_admin_is_renewed_only_when_it_is_due() {
 }
 
 #[test]
+fn an_expired_admin_is_reported_and_is_replaced_when_one_is_needed() {
+    let (_folder, _path, files) = scratch("");
+    let (mut endpoint, _) = cluster("dev");
+    let now = Timestamp::from_second(Timestamp::now().as_second()).unwrap();
+    let hours = SignedDuration::from_hours;
+    let ca = CertificateAuthority::generate("test", now - hours(48)).unwrap();
+    endpoint.ca_bundle.clone_from(&ca.certificate);
+    let admin = |issued| {
+        ca.issue(&Profile::client(ADMIN_USER, None), issued, hours(18))
+            .unwrap()
+    };
+    let expiry = |user| files.export(&endpoint, &user).unwrap().admin_expiry;
+
+    assert_eq!(expiry(User::Untouched), None);
+    assert_eq!(
+        expiry(User::Admin(admin(now - hours(20)))),
+        Some(now - hours(2))
+    );
+    assert_eq!(expiry(User::Untouched), Some(now - hours(2)));
+    assert_eq!(
+        expiry(User::AdminIfNeeded(admin(now), now)),
+        Some(now + hours(18))
+    );
+    assert_eq!(expiry(User::Plugin(Vec::new())), None);
+}
+
+#[test]
 fn refusals_leave_the_file_as_it_was() {
     let named = User::Named("nobody".into());
     let k3s = "{clusters: [{name: dev, cluster: {server: 'https://127.0.0.1:6443'}}],

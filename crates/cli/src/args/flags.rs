@@ -151,7 +151,8 @@ pub struct ReviewFlags {
 
 #[derive(Debug, Args)]
 pub struct CredentialFlags {
-    /// Export an admin credential that lasts this long [default: a year for a local cluster]
+    /// Export an admin credential that lasts this long [default: 18h, or a year for a local
+    /// cluster]
     #[arg(long, num_args = 0..=1, require_equals = true, value_name = "DURATION", value_parser = lifetime)]
     pub admin: Option<Option<SignedDuration>>,
     /// Use this existing user of the kubeconfig for the cluster's context

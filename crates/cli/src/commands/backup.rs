@@ -87,12 +87,7 @@ pub async fn run(environment: &Environment, Backup { backup_store, verb }: Backu
             }
             restore::run(&session, &id, wait, delete_node_volumes, show).await?;
             if export.create_kube_config {
-                export::export(
-                    terminal,
-                    &session,
-                    &Credentials::AdminIfNeeded(export::LOCAL_ADMIN),
-                )
-                .await?;
+                export::export(terminal, &session, &Credentials::AdminIfNeeded).await?;
             }
             terminal.say(&format!("Cluster {} is restored and ready.", session.name));
             Ok(())

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use jiff::SignedDuration;
+use jiff::Timestamp;
 use windlass_ops::kubeconfig::{self, Credentials};
 use windlass_ops::session::Session;
 use windlass_pki::kubeconfig::{Exported, Kubeconfigs};
@@ -13,16 +13,11 @@ use crate::args::CredentialFlags;
 use crate::environment::Environment;
 use crate::terminal::Terminal;
 
-/// The default lifetime of an exported admin certificate, on every platform. It is chosen for local
-/// clusters, whose keys are on the same host, so that a short-lived credential would protect
-/// nothing.
-pub const LOCAL_ADMIN: SignedDuration = SignedDuration::from_hours(365 * 24);
-
 pub fn credentials(flags: &CredentialFlags, admin_by_default: bool) -> Credentials {
     match (&flags.user, flags.admin) {
         (Some(user), _) => Credentials::User(user.clone()),
-        (None, Some(lifetime)) => Credentials::Admin(lifetime.unwrap_or(LOCAL_ADMIN)),
-        (None, None) if admin_by_default => Credentials::AdminIfNeeded(LOCAL_ADMIN),
+        (None, Some(lifetime)) => Credentials::Admin(lifetime),
+        (None, None) if admin_by_default => Credentials::AdminIfNeeded,
         (None, None) => Credentials::Untouched,
     }
 }
@@ -86,5 +81,8 @@ pub fn say_exported(terminal: &Terminal, session: &Session, exported: &Exported)
             )
         }
     });
+    if let Some(notice) = kubeconfig::expiry_notice(name, exported, Timestamp::now()) {
+        terminal.say(&notice);
+    }
     Ok(())
 }

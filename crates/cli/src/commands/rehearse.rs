@@ -110,10 +110,5 @@ async fn export_kept_cluster(terminal: &Terminal, rehearsal: &Session) -> Result
     terminal.say(&format!(
         "The rehearsal cluster is kept. `windlass delete cluster {flags} --yes` deletes it."
     ));
-    export::export(
-        terminal,
-        rehearsal,
-        &Credentials::Admin(export::LOCAL_ADMIN),
-    )
-    .await
+    export::export(terminal, rehearsal, &Credentials::Admin(None)).await
 }

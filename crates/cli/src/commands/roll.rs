@@ -9,7 +9,6 @@ use windlass_ops::rotation::{self, RotationPreview};
 use windlass_ops::session::Session;
 use windlass_pki::Rotated;
 
-use super::export;
 use crate::args::{DeletedInstance, Output, Restart, RollingUpdate, Rotatable, Rotate};
 use crate::environment::Environment;
 use crate::output;
@@ -123,7 +122,7 @@ pub async fn rotate(environment: &Environment, flags: Rotate) -> Result<()> {
     let credentials = flags
         .export
         .create_kube_config
-        .then_some(Credentials::AdminIfNeeded(export::LOCAL_ADMIN));
+        .then_some(Credentials::AdminIfNeeded);
     rotation::run(&session, key, &options, credentials.as_ref(), show).await?;
     terminal.say(&format!(
         "The {key} of cluster {} is rotated.",

@@ -100,7 +100,13 @@ pub async fn rotate(
         if what == Rotated::Ca
             && let Some(credentials) = export
         {
-            kubeconfig::export(session, credentials).await?;
+            let exported = kubeconfig::export(session, credentials).await?;
+            if stage == RotationStage::DropOld
+                && let Some(notice) =
+                    kubeconfig::expiry_notice(&session.name, &exported, Timestamp::now())
+            {
+                session.ui.warn(&notice);
+            }
         }
         StageWork {
             session,

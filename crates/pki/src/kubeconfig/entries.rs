@@ -54,6 +54,8 @@ pub enum User {
 pub struct Exported {
     pub user: Option<String>,
     pub is_current: bool,
+    /// When the context's credential expires, if it is an admin certificate that Windlass issued.
+    pub admin_expiry: Option<Timestamp>,
 }
 
 /// Returns the body of a named entry, as in `clusters[name].cluster`, or null.
@@ -95,6 +97,11 @@ fn our_admin(user: &Value) -> Option<CertificateInfo> {
     CertificateInfo::from_pem(&decode(&user[CERTIFICATE])?)
         .ok()
         .filter(|info| info.common_name == ADMIN_USER)
+}
+
+/// When this user's certificate expires, if it is an admin certificate that Windlass issued.
+pub(super) fn admin_expiry(config: &Value, user: &str) -> Option<Timestamp> {
+    our_admin(body(config, "users", user)).map(|info| info.validity.not_after)
 }
 
 fn is_our_user(user: &Value) -> bool {

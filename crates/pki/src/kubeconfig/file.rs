@@ -106,7 +106,7 @@ impl Kubeconfigs {
                 .is_some_and(|name| !name.is_empty())
         })?;
         let current_path = current.as_ref().map_or(path, |(path, _)| path);
-        let (user, switch) = edit(path, |config| {
+        let (user, switch, admin_expiry) = edit(path, |config| {
             let is_new = entries::export(config, endpoint, user);
             let user = entries::body(config, "contexts", name)["user"]
                 .as_str()
@@ -115,13 +115,17 @@ impl Kubeconfigs {
             if switch && current_path == path {
                 config[CURRENT] = json!(name);
             }
-            (user, switch)
+            let admin_expiry = user
+                .as_ref()
+                .and_then(|user| entries::admin_expiry(config, user));
+            (user, switch, admin_expiry)
         })?;
         if switch && current_path != path {
             edit(current_path, |config| config[CURRENT] = json!(name))?;
         }
         Ok(Exported {
             user,
+            admin_expiry,
             is_current: switch || current.is_some_and(|(_, config)| config[CURRENT] == name),
         })
     }
