@@ -2,6 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
+use proptest::test_runner::{RngAlgorithm, RngSeed};
 use serde_json::{Value, json};
 use windlass_spec::*;
 
@@ -117,8 +118,20 @@ fn documents() -> impl Strategy<Value = Vec<Value>> {
         .prop_map(|(a, b, c)| vec![a, b, c])
 }
 
+fn config() -> ProptestConfig {
+    ProptestConfig {
+        // Each choice in a document seeds a new generator, and the default one is slow to seed in a
+        // debug build.
+        rng_algorithm: RngAlgorithm::XorShift,
+        rng_seed: RngSeed::Fixed(1),
+        cases: 1500,
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    }
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), cases: 1500, failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(config())]
 
     #[test]
     fn any_bytes(bytes in prop::collection::vec(prop_oneof![any::<u8>(), select(&b"-:[]{}&*!|>'\"#%?,\t\r\n a0\0\xff\xfe"[..])], 0..60)) {

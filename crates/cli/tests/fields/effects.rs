@@ -159,33 +159,43 @@ fn has_one_value(sample: &Sample) -> bool {
     ONLY_VALUE.contains(&sample.path.as_str())
 }
 
+/// Says what is wrong with the sample's field, if anything is.
+fn problem_with(sample: &Sample) -> Option<String> {
+    let needs_cloud = TRIED_ON_GCE.contains(&sample.path.as_str())
+        || (sample.path.ends_with("Arm64") && platform_of(sample) == "local");
+    let sample = if needs_cloud {
+        sample.on("gce")
+    } else {
+        sample.clone()
+    };
+    if !cfg!(feature = "aws") && platform_of(&sample) == "aws" {
+        return None;
+    }
+    let Sample { kind, path, .. } = &sample;
+    match has_effect(&sample) {
+        Err(error) => Some(format!("{kind} {path} is refused: {error:#}")),
+        Ok(false) if !has_one_value(&sample) => Some(format!("{kind} {path} has no effect")),
+        Ok(_) => None,
+    }
+}
+
 #[test]
 fn every_honoured_field_reaches_a_node_a_chart_a_cloud_or_an_operation() {
+    /// This is the longest test of its binary, so other cores would be idle while it ends.
+    const THREADS: usize = 4;
     let samples = samples();
     assert!(samples.len() > 450, "{}", samples.len());
-    let mut problems = Vec::new();
-    for sample in samples {
-        let needs_cloud = TRIED_ON_GCE.contains(&sample.path.as_str())
-            || (sample.path.ends_with("Arm64") && platform_of(&sample) == "local");
-        let sample = if needs_cloud {
-            sample.on("gce")
-        } else {
-            sample
-        };
-        if !cfg!(feature = "aws") && platform_of(&sample) == "aws" {
-            continue;
+    let problems = Mutex::new(Vec::new());
+    std::thread::scope(|scope| {
+        for share in samples.chunks(samples.len().div_ceil(THREADS)) {
+            scope.spawn(|| {
+                for problem in share.iter().filter_map(problem_with) {
+                    problems.lock().unwrap().push(problem);
+                }
+            });
         }
-        match has_effect(&sample) {
-            Err(error) => problems.push(format!(
-                "{} {} is refused: {error:#}",
-                sample.kind, sample.path
-            )),
-            Ok(false) if !has_one_value(&sample) => {
-                problems.push(format!("{} {} has no effect", sample.kind, sample.path))
-            }
-            Ok(_) => {}
-        }
-    }
+    });
+    let problems = problems.into_inner().unwrap();
     assert!(problems.is_empty(), "{}", problems.join("\n"));
 }
 
