@@ -10,7 +10,7 @@ use windlass_spec::{KeySettings, Revision, Secret};
 use windlass_state::documents::Item;
 use windlass_state::{Prefix, documents};
 
-use super::inventory::change_inventory;
+use super::inventory::{change_inventory, key_inventory};
 use crate::session::Session;
 
 /// How a private document is encrypted. With neither field set, it is stored as plain text.
@@ -52,7 +52,7 @@ pub(crate) async fn passphrase(session: &Session) -> Result<&Secret> {
     if let Some(passphrase) = session.passphrase.get() {
         return Ok(passphrase);
     }
-    let inventory = super::inventory::inventory(session).await?;
+    let inventory = key_inventory(session).await?;
     let earlier = inventory.items().find(|item| item.has_passphrase);
     // If nothing is encrypted yet, the passphrase is new, and the terminal asks for it twice.
     let passphrase = session.ui.passphrase(earlier.is_none())?;

@@ -10,7 +10,7 @@ use windlass_state::Lease;
 use windlass_state::documents::Inventory;
 
 use super::documents::{open, store_private_verified};
-use super::inventory::change_inventory;
+use super::inventory::{change_inventory, key_inventory};
 use crate::manifest::stored::{manifest, not_applied};
 use crate::session::Session;
 
@@ -26,7 +26,7 @@ pub(crate) async fn keyring(session: &Session) -> Result<Keyring> {
     if let Some(keyring) = session.keyring.borrow().clone() {
         return Ok(keyring);
     }
-    let Some(item) = super::inventory::inventory(session).await?.keyring else {
+    let Some(item) = key_inventory(session).await?.keyring else {
         return Err(not_applied(session).await);
     };
     let keyring = windlass_state::decode(
@@ -44,7 +44,7 @@ pub(crate) async fn switch_keyring(
     lease: &Lease,
     change: impl Fn(&mut Inventory),
 ) -> Result<()> {
-    let new = match super::inventory::inventory(session).await?.keyring {
+    let new = match key_inventory(session).await?.keyring {
         Some(old) => {
             store_private_verified(session, text_of(keyring)?, None, &old.store, (&old).into())
                 .await?

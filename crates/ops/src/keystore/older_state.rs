@@ -10,6 +10,7 @@ use windlass_pki::{Keyring, Rotated};
 use windlass_state::documents::checkpoint::Stamp;
 use windlass_state::documents::{Inventory, Rotation, RotationStage};
 
+use super::inventory::key_inventory;
 use crate::session::Session;
 
 /// Builds the error for a state that is older than the cluster. `evidence` says how that is known.
@@ -58,7 +59,7 @@ pub(crate) async fn require_all_keys_of(
             &format!("the keyring that the state names is lost, and {holder} have one"),
         ));
     };
-    match lacking_keys(&keyring, &super::inventory::inventory(session).await?, copy).first() {
+    match lacking_keys(&keyring, &key_inventory(session).await?, copy).first() {
         Some(kind) => Err(older_state(
             session,
             &format!("{holder} have a newer {kind}"),
