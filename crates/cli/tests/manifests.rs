@@ -330,6 +330,12 @@ fn a_saved_plan_holds_until_something_changes() {
     );
     home.windlass("update cluster other --plan plan.json")
         .fails_with(&["is for cluster dev"]);
+    let mut with_another_build = home.command("up --plan plan.json --yes");
+    run(with_another_build.env("WINDLASS_AGENT", "/bin/true"), "").fails_with(&[
+        "stale",
+        "create agent",
+        "the same build of Windlass",
+    ]);
     run(&mut home.command("create secret dockerconfig -f -"), "{}").ok();
     home.windlass("up --plan plan.json --yes")
         .fails_with(&["stale", "\"create config dev\" would now do something else"]);

@@ -199,7 +199,7 @@ pub async fn up(environment: &Environment, up: Up) -> Result<ExitCode> {
 
 fn read_plan(file: &Path) -> Result<SavedPlan> {
     let (name, text) = input::text(input::read(file)?)?;
-    windlass_state::decode(&name, text.as_bytes())
+    SavedPlan::decode(&name, text.as_bytes())
         .with_context(|| format!("{name} is not a plan from --save-plan"))
 }
 

@@ -36,8 +36,14 @@ fn a_cluster_of_the_first_release_is_taken_over_grown_rolled_and_restored() {
     let backup = back_up(&rig);
     let addresses = rig.instances("address");
     let running = containers(&rig);
+    rig.windlass("up --node-count 2 --save-plan first-release.json")
+        .ok();
 
     rig.use_binary(env!("CARGO_BIN_EXE_windlass"));
+    // We would also update the agents and CoreDNS, which that plan's reviewer has not seen. The
+    // assertions below show that the refusal has changed no agent and added no machine.
+    rig.windlass("up --plan first-release.json --yes")
+        .fails_with(&["the saved plan is stale", "Windlass 0.1.0 saved this plan"]);
     assert_eq!(
         agents(&rig),
         [(json!("0.1.0"), json!(["control-plane-1", "nodes-1"]))]
@@ -60,7 +66,8 @@ fn a_cluster_of_the_first_release_is_taken_over_grown_rolled_and_restored() {
     );
     assert_eq!(rig.windlass("up --yes").ok(), "No changes.\n");
 
-    rig.windlass("up --node-count 2 --yes").ok();
+    rig.windlass("up --node-count 2 --save-plan plan.json").ok();
+    rig.windlass("up --plan plan.json --yes").ok();
     let before = rig.instances("address");
     rig.windlass("rolling-update cluster --force --yes").ok();
     assert!(

@@ -68,8 +68,12 @@ fn every_document_of_format_1_can_be_read() {
             "{step}"
         );
     }
+    // The saved plan's hashes of the manifest and the lockfile still match, so a step is named.
     home.windlass(&format!("update cluster --plan plan.json --state {store}"))
-        .fails_with(&["the saved plan is stale: the "]);
+        .fails_with(&[
+            "the saved plan is stale: the step ",
+            "Windlass 0.1.0 saved this plan",
+        ]);
     home.windlass("history restore 1").ok();
 
     tokio::runtime::Builder::new_current_thread()

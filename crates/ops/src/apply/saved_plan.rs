@@ -1,15 +1,18 @@
 //! A plan in a file, to be reviewed and then carried out exactly.
 //!
 //! The file's steps are never run. The plan is made again, and is refused unless it is the one that
-//! was reviewed. Explanatory text is left out of that comparison, so that a plan saved by an
-//! earlier version of Windlass still applies after a message is reworded.
+//! was reviewed. Explanatory text is left out of that comparison, so that rewording a message
+//! never makes a plan stale.
+//!
+//! A plan that another version of Windlass saved opens, but is usually refused. This version would
+//! give the nodes its own agent and addons, and nobody has reviewed those.
 
 use std::fmt::Display;
 
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use windlass_hint::hinted;
+use windlass_hint::Hinted;
 use windlass_plan::ResourceKind;
 use windlass_spec::{ClusterName, Lockfile, Manifest, Revision};
 
@@ -18,6 +21,8 @@ use super::preview::Preview;
 use super::snapshot::Target;
 use crate::manifest::edit::{Edit, edit};
 use crate::session::Session;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The contents of the file that `--save-plan` writes. Nothing here is secret: keys and tokens are
 /// generated when a step runs, and a secret appears only as the random id of its version.
@@ -44,6 +49,15 @@ pub struct SavedPlan {
     /// The PersistentVolumes on nodes whose loss the reviewer saw.
     #[serde(default)]
     node_volumes: Vec<String>,
+    /// The version of Windlass that wrote the file, which is stored beside the plan's data.
+    #[serde(skip)]
+    saved_by: String,
+}
+
+/// The part of a stored document that says which version of Windlass wrote it.
+#[derive(Deserialize)]
+struct Writer {
+    windlass: String,
 }
 
 impl SavedPlan {
@@ -66,7 +80,18 @@ impl SavedPlan {
                 .node_volumes()
                 .map(|found| found.volume.clone())
                 .collect(),
+            saved_by: VERSION.into(),
         }
+    }
+
+    /// Reads the contents of a plan's file. `place` names the file in errors.
+    pub fn decode(place: &str, bytes: &[u8]) -> Result<Self> {
+        let plan = windlass_state::decode(place, bytes)?;
+        let writer: Writer = serde_json::from_slice(bytes)?;
+        Ok(Self {
+            saved_by: writer.windlass,
+            ..plan
+        })
     }
 
     /// Plans from the saved manifest, and fails unless that gives the saved plan.
@@ -88,10 +113,37 @@ impl SavedPlan {
         }
         edit.manifest = Manifest::from_values("the saved plan's manifest", &self.manifest)?;
         let preview = preview_for(session, &edit, Some(&self.lock), Target::Direct).await?;
-        match self.difference_from(&Self::new(session, &preview)) {
-            Some(difference) => Err(stale(difference)),
+        let now = Self::new(session, &preview);
+        match self.difference_from(&now) {
+            Some(difference) => Err(stale_with_hint(difference, self.other_build_hint(&now))),
             None => Ok((edit, preview)),
         }
+    }
+
+    /// Explains a difference that may come from Windlass itself. Without this, the operator would
+    /// look for a change in the cluster that nobody has made.
+    fn other_build_hint(&self, now: &Self) -> Option<String> {
+        if self.saved_by != now.saved_by {
+            return Some(format!(
+                "Windlass {} saved this plan, and this is Windlass {}, which has its own agent, \
+                 addons and cloud resources",
+                self.saved_by, now.saved_by
+            ));
+        }
+        if self.uploaded_agent() != now.uploaded_agent() {
+            return Some(
+                "nodes run the binary that applies a plan, so save and apply it with the same \
+                 build of Windlass"
+                    .into(),
+            );
+        }
+        None
+    }
+
+    /// Returns the name of the agent binary that the plan uploads, which is a part of its checksum.
+    fn uploaded_agent(&self) -> Option<&str> {
+        let kind = json!(ResourceKind::Agent);
+        self.steps.iter().find(|step| step["kind"] == kind)?["name"].as_str()
     }
 
     /// Fails if the preview, once its forecast and its roll are added, destroys a volume that this
@@ -172,10 +224,15 @@ fn first_step_missing_from(others: &[Value], steps: &[Value]) -> Option<String> 
 
 /// Returns the error for a saved plan that no longer matches the cluster.
 fn stale(cause: impl Display) -> anyhow::Error {
-    anyhow!(hinted(
+    stale_with_hint(cause, None)
+}
+
+fn stale_with_hint(cause: impl Display, hint: Option<String>) -> anyhow::Error {
+    let error = Hinted::new(
         format!("the saved plan is stale: {cause}"),
-        "nothing was changed; save and review a new plan"
-    ))
+        Vec::from_iter(hint),
+    );
+    anyhow!(error.and_hint("nothing was changed; save and review a new plan"))
 }
 
 #[cfg(test)]
