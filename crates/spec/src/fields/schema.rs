@@ -92,6 +92,6 @@ fn type_schema(kind: Type) -> Value {
         Type::Section => json!({ "type": ["object", "null"] }),
         Type::Anything => json!({}),
     };
-    schema["x-windlass-type"] = json!(format!("{kind:?}").to_lowercase());
+    schema["x-windlass-type"] = json!(kind.name());
     schema
 }

@@ -69,6 +69,14 @@ impl Type {
             .map(|(kind, ..)| *kind)
     }
 
+    /// The type's name in the field tables, which the JSON Schema publishes too.
+    pub fn name(self) -> &'static str {
+        NAMES
+            .iter()
+            .find(|(kind, ..)| *kind == self)
+            .map_or("", |(_, name, _)| name)
+    }
+
     pub fn describe(self) -> &'static str {
         NAMES
             .iter()
