@@ -46,6 +46,9 @@ pub fn wait(world: &mut World, duration: Duration) {
 /// machines itself, and drains none that it terminates.
 fn keep_groups_at_size(world: &mut World) {
     for (name, group) in world.scaling_groups.clone() {
+        if world.groups_without_capacity.contains(&name) {
+            continue;
+        }
         let mut present: Vec<Instance> = world
             .machines_of(&name)
             .filter(|machine| !machine.is_surge)

@@ -56,6 +56,8 @@ pub struct World {
     /// The disks by etcd member.
     pub etcd_disks: BTreeMap<String, EtcdDisk>,
     pub scaling_groups: BTreeMap<String, ScalingGroup>,
+    /// The scaling groups that can launch no machine, as when their zone is down.
+    pub groups_without_capacity: BTreeSet<String>,
     /// The cluster's resources that are none of the above, such as its network.
     pub resources: BTreeSet<ResourceId>,
     /// The cloud disks of PersistentVolumes, each with the cluster whose id it carries.
@@ -104,6 +106,7 @@ impl World {
             machines: BTreeMap::new(),
             etcd_disks: BTreeMap::new(),
             scaling_groups: BTreeMap::new(),
+            groups_without_capacity: BTreeSet::new(),
             resources: BTreeSet::new(),
             cloud_disks: BTreeMap::new(),
             staged_configs: BTreeSet::new(),

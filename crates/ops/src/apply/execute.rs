@@ -4,13 +4,11 @@
 //! `preview.lock` is the lockfile that this apply stores, and `preview.stored_lockfile` the one
 //! that the store had when the plan was made. The lease is the cluster's write lock.
 
-use std::collections::HashSet;
-
 use anyhow::{Context, Result, ensure};
 use tokio::sync::Mutex;
 use windlass_plan::{Action, ResourceKind, Step};
 use windlass_provider::Backend;
-use windlass_spec::Revision;
+use windlass_spec::{Instance, Revision};
 use windlass_state::Lease;
 use windlass_state::documents::{self, checkpoint, discovery};
 
@@ -263,19 +261,20 @@ impl StepRunner<'_> {
             !*has_failed,
             "skipped because the removal of another instance failed"
         );
-        let mut names = HashSet::from([step.resource.name.clone()]);
         // All control planes go in one roll, which removes the broken ones first and so keeps
         // etcd's quorum.
-        if deletes_control_plane(step) {
-            let peers = self
-                .preview
-                .plan
-                .steps
-                .iter()
-                .filter(|other| deletes_control_plane(other));
-            names.extend(peers.map(|peer| peer.resource.name.clone()));
-        }
-        let outcome = rollout::remove_instances(self.session, names, self.drain, self.lease).await;
+        let outcome = if deletes_control_plane(step) {
+            let steps = self.preview.plan.steps.iter();
+            let control_planes: Vec<&Instance> = steps
+                .filter(|other| deletes_control_plane(other))
+                .filter_map(|other| other.facts.instance.as_ref())
+                .collect();
+            rollout::remove_control_planes(self.session, &control_planes, self.drain, self.lease)
+                .await
+        } else {
+            rollout::remove_instance(self.session, &step.resource.name, self.drain, self.lease)
+                .await
+        };
         *has_failed = outcome.is_err();
         outcome
     }

@@ -15,6 +15,8 @@ use windlass_plan::cluster::{
     self, BastionState, MachineKind, ManagedSnapshot, Resources, SelfHostedSnapshot, UpgradeAnswer,
 };
 use windlass_plan::configs::ConfigSet;
+use windlass_plan::etcd::Phase;
+use windlass_plan::revisions::ActiveRevisions;
 use windlass_plan::{Desired, ResourceId, diff};
 use windlass_provider::{Backend, InventoryRequest, Machine, ResourceInventory, SelfHosted};
 use windlass_spec::{Cluster, Lockfile};
@@ -25,6 +27,7 @@ use super::image_checks::check_images;
 use crate::keys::observe_keys;
 use crate::keys::synced_keys;
 use crate::keystore::key_inventory;
+use crate::nodes::configs::Configs;
 use crate::nodes::node_set::NodeSet;
 use crate::session::Session;
 
@@ -124,7 +127,7 @@ impl Collector<'_> {
             mut observation,
         } = provider_inventory;
         set_next_templates(backend, &desired, &mut observation.machines);
-        let node_set = NodeSet::new(
+        let mut node_set = NodeSet::new(
             node_records,
             observation.machines,
             self.stored_lockfile,
@@ -134,6 +137,20 @@ impl Collector<'_> {
         // etcd's record says whether the main etcd cluster has been initialised. The snapshot has
         // it twice: as the machines see it, and as the state store has it.
         let etcd_key = documents::etcd(ETCD_CLUSTERS[0]);
+        let etcd_record = machines_state.read(&etcd_key).await?;
+        let stored_etcd_record = state.read(&etcd_key).await?;
+        // Before etcd's first start, and during a restore, there are no members to remove.
+        let has_members = etcd_record
+            .as_ref()
+            .is_some_and(|record| record.phase == Phase::Initialized);
+        if backend.machines.scaling_groups().is_some()
+            && self.target == Target::Direct
+            && has_members
+            && let Some(active_revisions) = &active_revisions
+        {
+            self.add_unwanted_members(&mut node_set, active_revisions)
+                .await?;
+        }
         let desired_ids = desired.iter().map(|resource| &resource.id);
         let mut snapshot = SelfHostedSnapshot {
             lock: self.lock.clone(),
@@ -152,8 +169,8 @@ impl Collector<'_> {
             // `read_needed_documents` fills in this field and the next.
             configs: ConfigSet::default(),
             addon_lists: BTreeMap::new(),
-            etcd_record: machines_state.read(&etcd_key).await?,
-            stored_etcd_record: state.read(&etcd_key).await?,
+            etcd_record,
+            stored_etcd_record,
             keys: observe_keys(
                 self.session,
                 &inventory,
@@ -172,6 +189,28 @@ impl Collector<'_> {
         };
         read_needed_documents(&state, self.cluster, &mut snapshot).await?;
         Ok((snapshot, node_set))
+    }
+
+    /// Adds a node for each etcd member that has left the manifest and has no machine. Without one,
+    /// the plan would delete the member's group and disk, and etcd would go on counting it as a
+    /// voter. A member has a pin until its removal has finished.
+    async fn add_unwanted_members(
+        &self,
+        node_set: &mut NodeSet,
+        active_revisions: &ActiveRevisions,
+    ) -> Result<()> {
+        let configs = Configs::new(self.session.state());
+        for (member, pin) in &active_revisions.pins {
+            let is_wanted = self
+                .cluster
+                .etcd_members
+                .values()
+                .any(|wanted| wanted == member);
+            if !is_wanted && node_set.names_with_member(member).next().is_none() {
+                node_set.add_member_without_machine(&configs.get(pin).await?.group, member);
+            }
+        }
+        Ok(())
     }
 
     /// Asks the provider which resources the cluster needs, and which exist. With the Terraform

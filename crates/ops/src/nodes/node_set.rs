@@ -18,7 +18,7 @@ use windlass_plan::roll::{Mark, ReplacementReason, ReplacementRequest};
 use windlass_plan::{Change, InPlaceUpdate, diff};
 use windlass_protocol::{CgroupVersion, Report, Stage};
 use windlass_provider::{Backend, Machine};
-use windlass_spec::{Instance, Lockfile, Revision};
+use windlass_spec::{Instance, Lockfile, Revision, Role};
 use windlass_state::documents::{JoinState, NodeRecord};
 
 use super::configs::Configs;
@@ -78,6 +78,32 @@ impl NodeSet {
         };
         node_set.set_machines(machines);
         node_set
+    }
+
+    /// Returns the names of the nodes that run this etcd member.
+    pub fn names_with_member<'a>(&'a self, member: &'a str) -> impl Iterator<Item = &'a String> {
+        self.node_records
+            .iter()
+            .filter(move |(_, record)| record.member.as_deref() == Some(member))
+            .map(|(name, _)| name)
+    }
+
+    /// Adds a node for an etcd member whose scaling group has no machine, as when its zone is down.
+    /// Only the cloud names machines, so the node is named after the member. Returns its name and
+    /// its record, which is not stored.
+    pub fn add_member_without_machine(
+        &mut self,
+        group: &str,
+        member: &str,
+    ) -> (String, NodeRecord) {
+        let name = format!("etcd-member-{member}");
+        let record = NodeRecord {
+            member: Some(member.into()),
+            mark: Some(Mark::Removing),
+            ..NodeRecord::new(group, Role::ControlPlane, JoinState::Closed)
+        };
+        self.node_records.insert(name.clone(), record.clone());
+        (name, record)
     }
 
     /// Replaces the machines with a newer listing.

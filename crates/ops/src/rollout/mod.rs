@@ -41,7 +41,7 @@ pub(crate) use self::options::KeyRevisions;
 pub use self::options::{DrainOptions, GroupRole, Restarting, RollOptions, Selection};
 pub use self::preview::{InPlace, NodeUpdate, RollPreview, preview_roll};
 pub(crate) use self::preview::{forecast_removals, preview_roll_after_plan};
-pub(crate) use self::removal::remove_instances;
+pub(crate) use self::removal::{remove_control_planes, remove_instance};
 pub(crate) use self::volumes::check_volumes_of_plan;
 pub use self::volumes::{NodeVolume, VolumeCheck, VolumeKind};
 use crate::lease::leased;

@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use windlass_hint::hinted;
 use windlass_plan::roll::Mark;
 use windlass_provider::TerminateRequest;
-use windlass_spec::Role;
+use windlass_spec::{Instance, Role};
 use windlass_state::Lease;
 
 use super::api_outage::await_api;
@@ -18,6 +18,7 @@ use super::options::{DrainOptions, RollOptions, Selection};
 use super::scope::Scope;
 use crate::manifest::stored;
 use crate::nodes::node_set::NodeSet;
+use crate::nodes::revisions::active_revisions;
 use crate::nodes::{read_node_set, records};
 use crate::session::Session;
 
@@ -25,48 +26,93 @@ use crate::session::Session;
 /// short `--drain-timeout` is.
 const MIN_VALIDATION_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// Drains the instances, takes them out of etcd and terminates them. This is a rolling update in
-/// which no machine is replaced.
-pub(crate) async fn remove_instances(
+/// Drains the control planes, takes them out of etcd and terminates them. This is a rolling update
+/// in which no machine is replaced.
+pub(crate) async fn remove_control_planes(
     session: &Session,
-    names: HashSet<String>,
+    control_planes: &[&Instance],
     drain: DrainOptions,
     lease: &Lease,
 ) -> Result<()> {
     let lock = stored::self_hosted_lockfile(session).await?;
     let cluster = LeasedCluster::new(session, &lock, lease)?;
     let mut node_set = read_node_set(session, &lock).await?;
-    let roles: Vec<Role> = names
-        .iter()
-        .filter_map(|name| node_set.node_records.get(name))
-        .map(|record| record.role)
-        .collect();
-    if roles.is_empty() {
+    let names =
+        machines::prepare_control_plane_removal(&cluster, &mut node_set, control_planes).await?;
+    if names.is_empty() {
         return Ok(());
     }
-    let validation_timeout = drain.timeout.max(MIN_VALIDATION_TIMEOUT);
-    // The removal of a control plane does not wait for the API here, because that control plane may
-    // be why the API is down. The rollout planner decides whether it can go ahead.
-    if roles.contains(&Role::ControlPlane) {
-        machines::prepare_control_plane_removal(&cluster, &mut node_set).await?;
-    } else {
+    // This does not wait for the API, because one of these control planes may be why the API is
+    // down. The rollout planner decides whether the removal can go ahead.
+    remove_in_roll(cluster, node_set, names, drain).await?;
+
+    // The steps that follow delete the members' disks. The roll may have missed a member whose
+    // machine the cloud has replaced meanwhile, and such a member still has its pin.
+    let pins = active_revisions(session).await?.pins;
+    for member in control_planes
+        .iter()
+        .flat_map(|instance| &instance.etcd_member)
+    {
+        ensure!(
+            !pins.contains_key(member),
+            hinted(
+                format!(
+                    "etcd member {member} was not removed, because its machine was replaced meanwhile"
+                ),
+                "run the same command again"
+            )
+        );
+    }
+    Ok(())
+}
+
+/// Drains an instance that the plan does not delete as a control plane, and terminates it.
+pub(crate) async fn remove_instance(
+    session: &Session,
+    name: &str,
+    drain: DrainOptions,
+    lease: &Lease,
+) -> Result<()> {
+    let lock = stored::self_hosted_lockfile(session).await?;
+    let cluster = LeasedCluster::new(session, &lock, lease)?;
+    let mut node_set = read_node_set(session, &lock).await?;
+    let Some(record) = node_set.node_records.get(name) else {
+        return Ok(());
+    };
+    let names = HashSet::from([name.to_string()]);
+    // A step that replaces a half-removed control plane finishes that removal here, and it must not
+    // wait for the API either.
+    if record.role == Role::Node {
         // Even with --cloudonly, a short outage is no reason to skip the check of the volumes.
         let timeout = if drain.is_cloud_only {
             OUTAGE_TIMEOUT
         } else {
-            validation_timeout
+            validation_timeout(drain)
         };
         if let Err(cause) = await_api(session, &lock, timeout).await {
             return remove_without_api(&cluster, &node_set, &names, drain, &cause).await;
         }
         node_set.set_machines(cluster.list_machines().await?);
     }
+    remove_in_roll(cluster, node_set, names, drain).await
+}
+
+fn validation_timeout(drain: DrainOptions) -> Duration {
+    drain.timeout.max(MIN_VALIDATION_TIMEOUT)
+}
+
+async fn remove_in_roll(
+    cluster: LeasedCluster<'_>,
+    node_set: NodeSet,
+    names: HashSet<String>,
+    drain: DrainOptions,
+) -> Result<()> {
     let options = RollOptions {
         selection: Selection::Removal(names),
         is_cloud_only: drain.is_cloud_only,
         deletes_node_volumes: drain.deletes_node_volumes,
         drain_timeout: drain.timeout,
-        validation_timeout,
+        validation_timeout: validation_timeout(drain),
         ..RollOptions::default()
     };
     drive(cluster, node_set, &Scope::new(&options), &options).await

@@ -1,9 +1,13 @@
 //! Adding and removing workers, groups and control planes.
 
-use super::harness::{assert_converged, create, succeed, succeed_with, survives_kills};
+use std::time::Duration;
+
+use super::harness::{assert_converged, create, fail, succeed, succeed_with, survives_kills};
+use crate::clock;
 use crate::command::{self, Command};
 use crate::manifest::{ClusterSpec, MachineKind, WorkerGroup};
 use crate::process::{KillPoint, Schedule};
+use crate::world::World;
 
 #[test]
 fn adding_and_removing_a_worker_survives_kills() {
@@ -76,4 +80,44 @@ fn a_cloud_control_plane_whose_removal_is_reverted_joins_again_from_its_old_disk
 #[test]
 fn a_cloud_control_plane_comes_back_while_others_are_still_removed() {
     revert_removal_in_a_cloud(5);
+}
+
+/// Returns a cluster with three control planes in a cloud, the last `lost` of which have lost
+/// their zones.
+fn cloud_with_lost_zones(lost: usize) -> (ClusterSpec, World) {
+    let spec = ClusterSpec::new(MachineKind::ScalingGroups, 3);
+    let mut world = create(&spec);
+    for (group, _) in spec.control_plane_groups().into_iter().rev().take(lost) {
+        world
+            .machines
+            .retain(|_, machine| machine.instance.group != group);
+        world.groups_without_capacity.insert(group);
+    }
+    world.last_fault_at = Some(world.now);
+    clock::wait(&mut world, Duration::from_secs(120));
+    (spec, world)
+}
+
+#[test]
+fn a_cloud_control_plane_without_a_machine_leaves_etcd_before_its_group_is_deleted() {
+    let (spec, mut world) = cloud_with_lost_zones(1);
+    survives_kills(
+        &mut world,
+        &Command::Up(spec.with(|spec| spec.control_planes = 1)),
+    );
+}
+
+#[test]
+fn the_disks_of_cloud_control_planes_without_machines_stay_while_etcd_has_no_quorum() {
+    let (spec, mut world) = cloud_with_lost_zones(2);
+    fail(
+        &mut world,
+        &Command::Up(spec.with(|spec| spec.control_planes = 1)),
+    );
+    assert_eq!(world.etcd_disks.len(), 3);
+
+    world.groups_without_capacity.clear();
+    clock::wait(&mut world, Duration::from_secs(120));
+    succeed(&mut world, &Command::Up(spec));
+    assert_converged(&mut world);
 }

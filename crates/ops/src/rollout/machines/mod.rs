@@ -10,10 +10,11 @@ mod launch;
 mod named;
 pub(super) mod scaling_groups;
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use windlass_plan::roll::Mark;
+
 use windlass_provider::{Launcher, Machines};
 use windlass_spec::Instance;
 use windlass_state::documents::ActiveRevisions;
@@ -41,26 +42,23 @@ pub(super) async fn resume_killed_roll(
     }
 }
 
-/// Lets the control planes whose removal was reverted come back before others are removed, because
-/// that removal waits until the control planes that stay are healthy.
+/// Prepares the removal of these control planes, and returns the names of the nodes that are still
+/// to be removed.
 pub(super) async fn prepare_control_plane_removal(
     cluster: &LeasedCluster<'_>,
     node_set: &mut NodeSet,
-) -> Result<()> {
+    control_planes: &[&Instance],
+) -> Result<HashSet<String>> {
     match &cluster.backend.machines {
-        // The plan has a step that replaces such a control plane.
-        Machines::Named(_) | Machines::Hosts(_) => Ok(()),
-        // A machine that still exists is replaced only by the roll that follows. Until then it
-        // keeps its mark, so that the removal does not wait for it.
+        // A control plane keeps its name and its record, even while it has no machine.
+        Machines::Named(_) | Machines::Hosts(_) => Ok(control_planes
+            .iter()
+            .map(|instance| instance.name.clone())
+            .filter(|name| node_set.node_records.contains_key(name))
+            .collect()),
         Machines::ScalingGroups(_) => {
-            let is_gone = |name: &String| !node_set.machines.contains_key(name);
-            let records = node_set.node_records.iter_mut();
-            let terminated = records.filter(|(name, _)| is_gone(name));
-            scaling_groups::cancel_reverted_removals(cluster, terminated).await?;
-            node_set
-                .node_records
-                .retain(|name, record| !is_gone(name) || record.mark == Some(Mark::Removing));
-            Ok(())
+            scaling_groups::restore_wanted_control_planes(cluster, node_set).await?;
+            scaling_groups::find_nodes_of_members(cluster, node_set, control_planes).await
         }
     }
 }

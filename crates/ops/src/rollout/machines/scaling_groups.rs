@@ -8,17 +8,20 @@
 //! a rolling update has come with the node. A *surge node* is an extra worker that a group has only
 //! during its rolling update.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use windlass_plan::ResourceId;
 use windlass_plan::roll::Mark;
 use windlass_provider::{Machine, ScalingGroups};
-use windlass_spec::{Group, Lockfile, Role};
+use windlass_spec::{Group, Instance, Lockfile, Role};
 use windlass_state::documents::{self, JoinState, NodeRecord};
 
 use crate::manifest::stored;
+use crate::nodes::node_set::NodeSet;
 use crate::nodes::records::set_mark;
+use crate::nodes::revisions::active_revisions;
 use crate::rollout::context::{LeasedCluster, Roll};
 use crate::rollout::target::{StepOutcome, StepTarget};
 use crate::wait::{OnWait, Wait, wait_for_cloud};
@@ -67,13 +70,55 @@ pub(super) async fn await_pending_replacements(
     Ok(())
 }
 
+/// Lets the control planes whose removal was reverted come back before others are removed, because
+/// that removal waits until the control planes that stay are healthy.
+///
+/// A machine that still exists is replaced only by the roll that follows. Until then it keeps its
+/// mark, so that the removal does not wait for it.
+pub(super) async fn restore_wanted_control_planes(
+    cluster: &LeasedCluster<'_>,
+    node_set: &mut NodeSet,
+) -> Result<()> {
+    let is_gone = |name: &String| !node_set.machines.contains_key(name);
+    let records = node_set.node_records.iter_mut();
+    cancel_reverted_removals(cluster, records.filter(|(name, _)| is_gone(name))).await?;
+    node_set
+        .node_records
+        .retain(|name, record| !is_gone(name) || record.mark == Some(Mark::Removing));
+    Ok(())
+}
+
+/// Returns the nodes that now stand for the etcd members of these control planes. The cloud may
+/// have terminated or replaced a machine since the plan was made. A member that has no machine gets
+/// a record of its own, so that it leaves etcd all the same.
+pub(super) async fn find_nodes_of_members(
+    cluster: &LeasedCluster<'_>,
+    node_set: &mut NodeSet,
+    control_planes: &[&Instance],
+) -> Result<HashSet<String>> {
+    let pins = active_revisions(cluster.session).await?.pins;
+    let mut names = HashSet::new();
+    for instance in control_planes {
+        let Some(member) = &instance.etcd_member else {
+            continue;
+        };
+        if pins.contains_key(member) && node_set.names_with_member(member).next().is_none() {
+            let (name, record) = node_set.add_member_without_machine(&instance.group, member);
+            cluster.lease.confirm().await?;
+            set_mark(&cluster.state, &name, &record, Mark::Removing).await?;
+        }
+        names.extend(node_set.names_with_member(member).cloned());
+    }
+    Ok(names)
+}
+
 /// Turns the removal of each of these control planes into a replacement, if its group is in the
 /// manifest again.
 ///
 /// To finish the removal would leave the group without a machine, and the member without a pin. To
 /// drop the mark would not do either, since the member may have left etcd already. The group's next
 /// machine finds out whether it has, and joins again once no record says `Removing`.
-pub(super) async fn cancel_reverted_removals<'a>(
+async fn cancel_reverted_removals<'a>(
     cluster: &LeasedCluster<'_>,
     records: impl Iterator<Item = (&'a String, &'a mut NodeRecord)>,
 ) -> Result<()> {
