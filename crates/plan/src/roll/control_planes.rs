@@ -96,7 +96,8 @@ impl RollPlanner {
     /// help, so it waits for nothing. Even one that is to be terminated comes back, if the quorum
     /// may depend on its etcd member.
     fn bring_back_missing(&self, input: &PlannerInput, selected: &[&Node], round: &mut Round) {
-        let has_quorum = input.etcd.iter().all(Etcd::has_quorum);
+        // etcd is not asked while a step runs, and its silence then is no sign of a lost quorum.
+        let has_quorum = self.has_running_steps() || input.etcd.iter().all(Etcd::has_quorum);
         for node in selected
             .iter()
             .filter(|node| self.is_idle(node) && !node.is_running())

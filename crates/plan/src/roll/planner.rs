@@ -236,7 +236,7 @@ impl RollPlanner {
         }
     }
 
-    fn has_running_steps(&self) -> bool {
+    pub(super) fn has_running_steps(&self) -> bool {
         self.is_releasing_configs || !self.busy_nodes.is_empty()
     }
 
