@@ -95,6 +95,7 @@ pub(super) async fn check_services(
             (_, UnitPhase::Failed) => Some(format!(
                 "{name} has failed, and systemd will not restart it"
             )),
+            (_, UnitPhase::Starting) => Some(format!("{name} is still starting")),
             (_, UnitPhase::Other(state)) => Some(format!(
                 "{name} is not running: its systemd state is {state}"
             )),
@@ -115,8 +116,9 @@ pub(super) async fn check_services(
         let is_starting = unit.phase == UnitPhase::Running
             && exits == 0
             && history.healthy_at.elapsed() <= STARTUP_GRACE;
-        // The API server fails some of its checks during every start, which would read as a fault.
-        if problem.is_some() && is_starting && is_booting && *service == Service::ApiServer {
+        // A Kubernetes component refuses connections and fails some of its checks during every
+        // start, which would read as a fault. etcd's answer is kept, because it may name an alarm.
+        if problem.is_some() && is_starting && is_booting && name.starts_with("kube") {
             problem = Some(format!("{name} is still starting"));
         }
         let log = if problem.is_some() && !is_starting {

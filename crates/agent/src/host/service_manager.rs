@@ -20,6 +20,7 @@ pub(crate) enum UnitAction {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum UnitPhase {
+    Starting,
     Running,
     Stopped,
     /// It has exited, and will be started again.

@@ -104,11 +104,12 @@ fn summary(status: &Status) -> String {
         .last_backup
         .as_ref()
         .map(|backup| format!("{}, {}", backup.id, relative(backup.when)));
+    let mut outdated_nodes = list(status.stale_nodes.iter().map(|node| node.name.clone()));
+    if !status.stale_nodes.is_empty() {
+        outdated_nodes += " (waiting for a rolling update to the applied manifest)";
+    }
     let lines = [
-        (
-            "Outdated nodes",
-            list(status.stale_nodes.iter().map(|node| node.name.clone())),
-        ),
+        ("Outdated nodes", outdated_nodes),
         (
             "Unapplied changes",
             list(

@@ -58,13 +58,12 @@ pub(crate) fn of_pod(pod: &Pod) -> Option<Failure> {
     if !is_critical || is_leaving || is_pod_ready(pod) {
         return None;
     }
-    let place = match &spec.node_name {
-        Some(node) => format!(" on {node}"),
-        None => String::new(),
-    };
     let reason = why_pod_not_ready(pod);
     let cause = program_output::in_message(&reason);
-    let message = format!("the critical pod{place} is not ready: {reason}");
+    let message = match &spec.node_name {
+        Some(node) => format!("the critical pod on {node} is not ready: {reason}"),
+        None => format!("the critical pod is waiting for a node that it can run on: {reason}"),
+    };
     Some(Failure::new(
         FailureKind::Pod,
         &pod_name(pod),

@@ -122,8 +122,9 @@ fn of_boot(node: &str, report: &Report) -> Option<Failure> {
             .find(|service| NEEDED_TO_BOOT.contains(&service.name.as_str()))
     {
         let name = &service.name;
-        failure.message =
-            format!("the boot, in stage {stage}, is blocked by {name}, which keeps crashing");
+        failure.message = format!("the node can't finish booting, because {name} keeps crashing");
+        // The next move is then to read that service's log, and not the agent's.
+        failure.service = Some(name.clone());
     }
     Some(failure)
 }

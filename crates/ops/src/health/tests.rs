@@ -107,7 +107,7 @@ fn a_boot_is_blocked_only_by_a_service_that_it_needs_and_that_keeps_crashing() {
     };
     assert_eq!(
         boot("kubelet", 4),
-        "the boot, in stage kubelet, is blocked by kubelet, which keeps crashing"
+        "the node can't finish booting, because kubelet keeps crashing"
     );
     let waiting = "still booting, in stage kubelet: waiting for a pod CIDR";
     assert_eq!(boot("kubelet", 1), waiting);

@@ -89,8 +89,9 @@ impl BlockedNode {
         let restore = format!("`windlass backup restore latest --name {cluster}`");
         Some(match &self.reason {
             WaitReason::NotReady => format!(
-                "run {status} to see what is wrong; if a change to the manifest is the cause, \
-                 correct or revert the manifest, and run {up}"
+                "if a change to the manifest is the cause, correct or revert the manifest \
+                 (`windlass history --name {cluster}` lists the changes), and run {up}; otherwise \
+                 run {status} to see what is wrong"
             ),
             WaitReason::MemberLags { .. } => format!(
                 "run {status} to see the etcd member of {name} and any alarm; if it is only slow \
@@ -170,7 +171,7 @@ pub(super) fn stopped_by(failure: anyhow::Error) -> anyhow::Error {
     let last = if hints.is_empty() {
         "run the same command again to continue from here"
     } else {
-        "fix the cause first; only then run the same command again to continue from here"
+        "once the cause is fixed, run the failed command again to continue the rolling update"
     };
     hints.push(last.into());
     Hinted::new("the rolling update has stopped", hints).caused_by(failure)

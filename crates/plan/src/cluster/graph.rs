@@ -85,7 +85,7 @@ impl Graph<'_> {
         let key_sync = Desired::new(
             self.id(ResourceKind::KeySync),
             json!({}),
-            "the control planes' copy of the keys",
+            "a copy of the keys, which control planes read at boot",
         );
 
         let mut desired = vec![keys, config.needs([self.id(ResourceKind::Keys)])];

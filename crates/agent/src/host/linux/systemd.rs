@@ -73,6 +73,7 @@ fn parse_state(block: &str) -> UnitState {
         .collect();
     let phase = match properties.get("SubState").copied().unwrap_or("unknown") {
         "running" => UnitPhase::Running,
+        "start-pre" | "start" | "start-post" => UnitPhase::Starting,
         "dead" => UnitPhase::Stopped,
         "failed" => UnitPhase::Failed,
         // Newer versions of systemd also have `auto-restart-queued`.
@@ -106,6 +107,7 @@ mod tests {
             parse_state("Result=exit-code\nNRestarts=4\nSubState=auto-restart-queued"),
             expected
         );
+        assert_eq!(parse_state("SubState=start-pre").phase, UnitPhase::Starting);
         assert_eq!(parse_state("SubState=dead").phase, UnitPhase::Stopped);
         assert_eq!(parse_state("").phase, UnitPhase::Other("unknown".into()));
     }

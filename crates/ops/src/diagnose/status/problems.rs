@@ -119,8 +119,8 @@ fn next_move(failure: &Failure, cluster: &ClusterName, has_shell: bool) -> Strin
         (_, _, Some(service)) => look_at("the whole log", &format!("journalctl -u {service}")),
         _ if failure.kind == FailureKind::Machine => agent_log,
         _ => format!(
-            "fix any problems listed above first, since they may cause this one; run {dump} \
-             to collect all logs"
+            "fix any problems listed above first, since they may cause this one; if it remains, \
+             run {dump} to collect all logs"
         ),
     }
 }
