@@ -52,7 +52,7 @@ impl Addons {
 
 /// A placeholder for the cloud account's id in a release's values. The control plane that installs
 /// the release fills it in.
-pub const ACCOUNT: &str = "WINDLASS-ACCOUNT";
+pub const ACCOUNT_PLACEHOLDER: &str = "WINDLASS-ACCOUNT";
 
 /// An item of `spec.addons`: either the operator's own release, or changes to a built-in one.
 #[derive(Debug, Clone, PartialEq, Eq, Default)]

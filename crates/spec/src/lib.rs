@@ -27,7 +27,7 @@ mod ssh_key;
 mod taint;
 pub mod yaml;
 
-pub use addons::{ACCOUNT, AddonItem, Addons};
+pub use addons::{ACCOUNT_PLACEHOLDER, AddonItem, Addons};
 pub use asset::{Architecture, Asset, AssetSettings, AssetSource, Download, Origin};
 pub use cluster::{Cluster, KeySettings, MaintenanceSettings};
 pub use diagnostic::{Code, Diagnostic, Diagnostics, Severity};

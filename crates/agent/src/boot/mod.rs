@@ -1,4 +1,7 @@
 //! The stages of a boot that every node goes through, and the tasks that follow them.
+//!
+//! In order, `install` puts the binaries, files and units in place, `start_runtime` starts
+//! containerd and loads the images, and `run_node` starts kubelet and then keeps the node current.
 
 mod hooks;
 mod images;

@@ -22,6 +22,8 @@ use crate::join::{self, CertificateIssuer, DeletedNodes, JoinService, Registrar}
 use crate::services::{self, MachineFacts, Member, Service};
 use crate::{boot, metrics, paths};
 
+/// Returns `Ok` when the node's certificates are due for renewal. The agent then exits, systemd
+/// starts it again, and the new boot issues new certificates.
 pub(crate) async fn run(
     agent: &Agent,
     facts: MachineFacts,
@@ -30,7 +32,11 @@ pub(crate) async fn run(
 ) -> Result<()> {
     let status = &agent.status;
     let host = &*agent.host;
-    let (views, view) = watch::channel(View::default());
+    // The view is what this node knows of the rest of the cluster, such as the control planes'
+    // addresses and the routes to the pods. Two tasks keep it current, and the others follow it.
+    let (view_sender, view) = watch::channel(View::default());
+    // In a cloud, the control planes keep a copy of the state's essential documents. It shows when
+    // the state bucket has been restored to an older version, from which no node may boot.
     let checkpoints = CheckpointSync {
         cluster_id: &agent.boot.cluster_id,
         state: &storage.state,
@@ -54,7 +60,7 @@ pub(crate) async fn run(
         }
         None => status.disks.borrow_mut().push(member.disk.clone()),
     }
-    let certify = async || preparation.certify(&views).await;
+    let certify = async || preparation.certify(&view_sender).await;
     let Prepared {
         node,
         published,
@@ -85,6 +91,7 @@ pub(crate) async fn run(
             nodes: node.config.network.nodes,
             cloud: agent.cloud.clone(),
         },
+        // SSH hosts reach no backup store, so their control planes copy each other's backups.
         backups: agent
             .boot
             .in_place
@@ -110,7 +117,7 @@ pub(crate) async fn run(
             return pending().await;
         };
         tokio::select! {
-            never = in_cloud::run(plane, cloud, &api, view.clone()) => never,
+            never = in_cloud::maintain_dns_and_state(plane, cloud, &api, view.clone()) => never,
             never = checkpoints.run(status) => never,
             never = agent_update::follow(agent, &checkpoints, &member.name, &view) => never,
         }
@@ -127,8 +134,8 @@ pub(crate) async fn run(
         never = requests.run(&api) => never,
         never = audit_log.keep_copying(status) => never,
         result = join::serve(join_service, join_listener, &ca_bundle, &join_credential) => result.map(drop),
-        never = view::follow_store(agent, &storage.state, &views) => never,
-        never = view::follow_nodes(&api, &views, &registrar.deleted) => never,
+        never = view::follow_store(agent, &storage.state, &view_sender) => never,
+        never = view::follow_nodes(&api, &view_sender, &registrar.deleted) => never,
         never = addons::keep_applied(agent, &storage.state, &api, view.clone()) => never,
     }
 }
@@ -161,7 +168,7 @@ impl Stages<'_> {
             .await;
 
         // Everything else waits for the API server, so nothing competes with its start. The view
-        // gets its routes once the API server has listed the Nodes.
+        // has routes to the pods only after a list of the Nodes, so they show that the API answers.
         status.enter(Stage::ApiServer);
         let answers = async || {
             if self.view.borrow().routes.is_some() {
@@ -173,7 +180,8 @@ impl Stages<'_> {
         status.wait_until(answers).await;
 
         status.enter(Stage::Register);
-        // In a cloud a new machine gets a new Node, which must not happen under a running kubelet.
+        // In a cloud, registering a new machine may delete and recreate an old Node of the same name.
+        // A machine whose kubelet runs is never taken for new, since its pods would lose their Node.
         let has_kubelet = node.config.is_in_cloud
             && agent
                 .host
@@ -192,6 +200,7 @@ impl Stages<'_> {
 
         let (started, ()) =
             tokio::join!(self.start_controllers(), boot::start_runtime(agent, node));
+        // The report shows a failure only inside a stage, which also retries it.
         if started.is_err() {
             status
                 .run_stage(Stage::ApiServer, async || self.start_controllers().await)
@@ -245,6 +254,7 @@ async fn keep_address_published(plane: ControlPlane<'_>, view: Receiver<View>) -
             .control_planes
             .get(&member.name)
             .is_some_and(|listed| *listed != address);
+        // An SSH host's copy of the list is written by the operator's command alone.
         if is_wrong && agent.boot.in_place.is_none() {
             let outcome = publish_address(&agent.discovery, member, address).await;
             agent.status.record(BackgroundTask::Address, outcome);

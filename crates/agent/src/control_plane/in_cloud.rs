@@ -38,7 +38,7 @@ pub(super) async fn leave_load_balancer(host: &dyn Host) -> Result<()> {
 
 /// While the API server answers, keeps the API's DNS record current, publishes the OIDC documents,
 /// and removes what terminated machines have left in the state.
-pub(super) async fn run(
+pub(super) async fn maintain_dns_and_state(
     plane: ControlPlane<'_>,
     cloud: &dyn CloudMachine,
     api: &kube::Client,

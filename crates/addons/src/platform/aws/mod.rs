@@ -8,7 +8,7 @@ mod termination_handler;
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use windlass_spec::{ACCOUNT, Cluster, ClusterName, Group, shortened};
+use windlass_spec::{ACCOUNT_PLACEHOLDER, Cluster, ClusterName, Group, shortened};
 
 use super::{Autoscaler, Grant, PlatformAddons, ScalingGroup};
 use crate::definition::Definition;
@@ -38,6 +38,7 @@ pub(super) static ADDONS: PlatformAddons = PlatformAddons {
     // AWS drops a packet whose source is a pod's address, unless the check is off.
     calico_source_destination_check: "Disable",
     cilium_ipam: pod_addresses::cilium_eni,
+    // Cilium needs no other values on AWS when it replaces kube-proxy.
     cilium_without_kube_proxy: |_| {},
     service_role,
 };
@@ -113,7 +114,7 @@ fn service_role(cluster: &Cluster, definition: &Definition) -> Option<ServiceRol
     Some(ServiceRole {
         account: account.to_string(),
         arn: format!(
-            "arn:{}:iam::{ACCOUNT}:role{}{name}",
+            "arn:{}:iam::{ACCOUNT_PLACEHOLDER}:role{}{name}",
             partition(cluster).0,
             role_path(&cluster.name)
         ),
@@ -189,6 +190,8 @@ fn cert_manager(draft: &mut Draft) {
             "extraEnv",
             json!([{ "name": "AWS_REGION", "value": region(draft.cluster) }]),
         );
+        // cert-manager uses a control plane's IAM role, which only the host network can reach. Its
+        // chart has `nodeSelector` and `tolerations` at the top, so they need no prefix.
         draft.pin_to_control_planes("");
         draft.on_host_network = vec!["cert-manager".into()];
     }

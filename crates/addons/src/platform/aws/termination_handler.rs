@@ -1,7 +1,7 @@
 //! Defines the AWS Node Termination Handler, which drains a node before AWS terminates its machine.
 
 use serde_json::json;
-use windlass_spec::ACCOUNT;
+use windlass_spec::ACCOUNT_PLACEHOLDER;
 
 use super::{partition, queue_name, region};
 use crate::definition::{ANY_MINOR, Definition, Source};
@@ -39,7 +39,7 @@ fn termination_handler(draft: &mut Draft) {
     let queue = queue_name(&draft.cluster.name);
     let region = region(draft.cluster);
     let url = format!(
-        "https://sqs.{region}.{}/{ACCOUNT}/{queue}",
+        "https://sqs.{region}.{}/{ACCOUNT_PLACEHOLDER}/{queue}",
         partition(draft.cluster).1
     );
     draft.add(json!({ "enableSqsTerminationDraining": true, "awsRegion": region, "queueURL": url, "useProviderId": true, "probes": { "httpGet": { "port": 8089 } } }));

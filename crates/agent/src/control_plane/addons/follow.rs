@@ -74,7 +74,8 @@ async fn follow(
                     .require(&documents::addons(&revision))
                     .await
                     .inspect_err(forget)?;
-                let list = serde_json::to_string(&list)?.replace(windlass_spec::ACCOUNT, account);
+                let list = serde_json::to_string(&list)?
+                    .replace(windlass_spec::ACCOUNT_PLACEHOLDER, account);
                 let (objects, releases) = Release::split(serde_json::from_str(&list)?)?;
                 wanted.send_if_modified(|known| {
                     known.replace(releases.clone()).as_ref() != Some(&releases)

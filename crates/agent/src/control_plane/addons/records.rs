@@ -46,7 +46,8 @@ impl Records {
     }
 }
 
-/// Reads the records for a control plane's report, which happens twice a second.
+/// Reads the records for a control plane's report. While the cluster has Helm releases, that
+/// happens twice a second.
 pub(super) struct RecordReader {
     records: Records,
     watch: Watch<ConfigMap>,
@@ -82,15 +83,16 @@ fn parse(config_map: Option<ConfigMap>) -> BTreeMap<String, ReleaseReport> {
         .collect()
 }
 
-/// Builds the report of each release. A record with another hash than the wanted release's is about
-/// an earlier chart or earlier values, and is ignored. A record of a release that is no longer
-/// wanted is reported as being removed.
+/// Builds the report of each release. A record's `revision` is a hash of its chart and values, and
+/// not Helm's revision number. A record whose hash is not the wanted one is ignored. A record of a
+/// release that is no longer wanted is reported as being removed.
 pub(super) fn report(
     wanted: &[Release],
     mut records: BTreeMap<String, ReleaseReport>,
 ) -> BTreeMap<String, ReleaseReport> {
     let mut report = BTreeMap::new();
     for release in wanted {
+        // Nothing has been tried for a pending release, so it has no time of its own.
         let pending = ReleaseReport::new(release, ReleaseState::Pending, Timestamp::UNIX_EPOCH);
         let record = records
             .remove(&release.name)

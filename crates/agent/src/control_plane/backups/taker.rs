@@ -55,7 +55,7 @@ impl<'a> BackupTaker<'a> {
             sleep(SCHEDULE_CHECK_INTERVAL).await;
             if listed_at.is_none_or(|at| at.elapsed() >= LISTING_INTERVAL) {
                 listed_at = Some(Instant::now());
-                // The leader reports a store that fails, once a backup is due.
+                // An error can wait. Once a backup is due, the leader meets it again and reports it.
                 let _ = self.look_for_new_backups().await;
             }
             let report = status.report();
@@ -151,6 +151,7 @@ impl<'a> BackupTaker<'a> {
             .look_for_new_backups(&storage.backups, cluster_id)
             .await?;
         let revision = client.revision().await?;
+        // The position orders the cluster's backups without trusting any machine's date.
         let position = backups::next_position(
             &earlier,
             cluster_id,
@@ -164,8 +165,8 @@ impl<'a> BackupTaker<'a> {
 
         let mut kubernetes_version = node.config.kubernetes_version.clone();
         let mut encryption_configs = Vec::new();
-        // The pins name each control plane's config. During a rolling update they differ, and any
-        // of those API servers may have written to etcd.
+        // Each control plane is pinned to one node config. During a rolling update those differ, and
+        // any of their API servers may have written to etcd.
         for pin in documents::require_active_revisions(&storage.state)
             .await?
             .pins
@@ -179,6 +180,7 @@ impl<'a> BackupTaker<'a> {
             list.sort();
             list.dedup();
         }
+        // Four random characters keep two backups of the same second apart.
         let id = format!(
             "{}-{:.4}",
             when.strftime("%Y%m%d-%H%M%S"),
@@ -193,6 +195,7 @@ impl<'a> BackupTaker<'a> {
             sha256: checksum(&file).await?,
             bytes: file.metadata()?.len(),
             cluster_id: cluster_id.clone(),
+            // The epoch counts how often the cluster has been restored.
             epoch: storage
                 .state
                 .require(&documents::etcd(etcd::MAIN.name))

@@ -26,9 +26,9 @@ struct Upload {
     name: String,
 }
 
-/// Lists the finished uploads of the `awaited` nodes for the dump `id`. A local machine has a
-/// directory to itself. All other machines upload into one directory, so that one listing finds
-/// them all.
+/// Lists the finished uploads of the `awaited` nodes for the dump `id`. Each machine of a local
+/// cluster has a directory to itself. All other machines upload into one directory, so that one
+/// listing finds them all.
 async fn uploads(dumps: &Prefix, id: &Revision, awaited: &BTreeSet<String>) -> Result<Vec<Upload>> {
     let has_private_folder = |node: &str| {
         dumps

@@ -82,6 +82,7 @@ pub(super) fn require_valid(
             );
         }
         Selection::Restart(restarting) => restarting.groups.iter().try_for_each(require_group)?,
+        // The plan names the instances to remove, so the operator can't have mistyped one.
         Selection::Removal(_) => {}
     }
     Ok(())
@@ -102,6 +103,8 @@ pub(super) async fn request_replacements(
             node_set.request(name, ReplacementReason::DeletionRequested)
         }
         Selection::Stale { force, .. } => {
+            // A Node may ask to be replaced, with the annotation `kops.k8s.io/needs-update`. If the
+            // API is down, the rolling update itself says so.
             if !options.is_cloud_only
                 && let Ok(nodes) = list_nodes(&api(session, lock).await?).await
             {
@@ -132,6 +135,7 @@ async fn request_all(
         .iter()
         .filter(|(name, record)| !record.is_surge && scope.selects(name, record))
         .map(|(name, record)| (name.clone(), record.generation));
+    // A bastion's name is never used again, so it has only one generation.
     let bastions = bastions
         .iter()
         .filter(|bastion| scope.includes_group(&bastion.group, GroupRole::Bastion))
@@ -206,6 +210,7 @@ fn stale_bastion(bastion: &Bastion, request: Option<ReplacementReason>) -> Optio
     if let Some(reason) = request {
         reasons.push(reason.to_change());
     }
+    // The template is null if the launch settings of the group are not known.
     if !bastion.template.is_null() {
         reasons.extend(diff("", &bastion.launched_with, &bastion.template));
     }

@@ -36,6 +36,7 @@ pub(super) async fn inspect_project(
     if let Err(error) = compute.token().await {
         return (refused(&error), None);
     }
+    // The empty path is the project itself.
     let project = compute.get("").await;
     match &project {
         Err(error) if has_status(error, StatusCode::UNAUTHORIZED) => return (refused(error), None),

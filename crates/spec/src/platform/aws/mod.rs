@@ -80,7 +80,7 @@ fn check_key_name(name: &str) -> Result<(), String> {
     match name.split(':').collect::<Vec<_>>()[..] {
         ["arn", _, "kms", _, _, key] if key.starts_with("key/") => Ok(()),
         _ => Err(format!(
-            "{name:?} is not a KMS key ARN such as arn:aws:kms:REGION:ACCOUNT:key/ID"
+            "{name:?} is not a KMS key ARN such as arn:aws:kms:REGION:ACCOUNT_PLACEHOLDER:key/ID"
         )),
     }
 }
