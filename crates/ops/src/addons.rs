@@ -53,28 +53,34 @@ pub struct Pods {
 
 /// Lists the addons of the stored manifest.
 pub async fn addons(session: &Session) -> Result<Vec<ListedAddon>> {
-    let lock = session.stored_lockfile().await?;
+    let lockfile = session.stored_lockfile().await?;
     let active = documents::read_active_revisions(&session.state()).await?;
-    let (mut cluster, _) = manifest(session).await?.resolve(lock.as_ref())?;
+    let (mut cluster, _) = manifest(session).await?.resolve(lockfile.as_ref())?;
     // Some releases have the cluster's id among their Helm values. Without it their hash would
     // differ, and they would not match their reports.
-    cluster.addons.dns_owner = lock.as_ref().and_then(|lock| lock.dns_owner.clone());
-    cluster.addons.id = lock
+    cluster.addons.dns_owner = lockfile
         .as_ref()
-        .map(|lock| lock.id.to_string())
+        .and_then(|lockfile| lockfile.dns_owner.clone());
+    cluster.addons.id = lockfile
+        .as_ref()
+        .map(|lockfile| lockfile.id.to_string())
         .unwrap_or_default();
 
     let mut minor = cluster.kubernetes_version.minor();
     let mut reports = BTreeMap::new();
     let mut pods = None;
-    if let (Some(lock), Some(active)) = (&lock, &active) {
+    if let (Some(lockfile), Some(active)) = (&lockfile, &active) {
         minor = Configs::new(session.state())
             .lowest_minor(active)
             .await?
             .unwrap_or(minor);
-        let machines = session.self_hosted(lock)?.machines.list(lock).await?;
+        let machines = session
+            .self_hosted(lockfile)?
+            .machines
+            .list(lockfile)
+            .await?;
         reports = reported(&machines, active).cloned().unwrap_or_default();
-        pods = count_pods(session, lock).await.ok();
+        pods = count_pods(session, lockfile).await.ok();
     }
     let listed = |Addon { release, needs, .. }| {
         let report = reports
@@ -123,8 +129,8 @@ pub(crate) fn reported<'a>(
 }
 
 /// Counts the pods by release.
-async fn count_pods(session: &Session, lock: &Lockfile) -> Result<BTreeMap<String, Pods>> {
-    let client = api(session, lock).await?;
+async fn count_pods(session: &Session, lockfile: &Lockfile) -> Result<BTreeMap<String, Pods>> {
+    let client = api(session, lockfile).await?;
     let deployments = Api::<Deployment>::all(client.clone());
     let daemon_sets = Api::<DaemonSet>::all(client.clone());
     let stateful_sets = Api::<StatefulSet>::all(client);

@@ -17,28 +17,31 @@ const CREDENTIAL_LIFETIME: SignedDuration = SignedDuration::from_hours(24);
 /// Returns a client for the cluster's Kubernetes API. The operator's kubeconfig plays no part: a
 /// self-hosted cluster gets an admin certificate that is never stored, and a managed cluster gets
 /// its credential from the cloud's own tool.
-pub(crate) async fn api(session: &Session, lock: &Lockfile) -> Result<kube::Client> {
-    match &*session.backend(lock.platform)? {
-        Backend::Managed(_) => control_plane(session, lock).await?.client(),
+pub(crate) async fn api(session: &Session, lockfile: &Lockfile) -> Result<kube::Client> {
+    match &*session.backend(lockfile.platform)? {
+        Backend::Managed(_) => control_plane(session, lockfile).await?.client(),
         Backend::SelfHosted(backend) => {
             let keyring = keyring(session).await?;
             let login = ApiLogin {
                 ca_bundle: &keyring.bundle(),
                 credential: &admin(&keyring, CREDENTIAL_LIFETIME)?,
             };
-            backend.api.connect(lock, login).await
+            backend.api.connect(lockfile, login).await
         }
     }
 }
 
 /// Where the operator reaches the API of a self-hosted cluster.
-pub(crate) async fn api_url(session: &Session, lock: &Lockfile) -> Result<ApiAddress> {
-    api_address(&*session.self_hosted(lock)?.api, lock).await
+pub(crate) async fn api_url(session: &Session, lockfile: &Lockfile) -> Result<ApiAddress> {
+    api_address(&*session.self_hosted(lockfile)?.api, lockfile).await
 }
 
 /// The control plane of a managed cluster.
-pub(crate) async fn control_plane(session: &Session, lock: &Lockfile) -> Result<ControlPlane> {
-    let found = session.backend(lock.platform)?.control_plane(lock).await?;
+pub(crate) async fn control_plane(session: &Session, lockfile: &Lockfile) -> Result<ControlPlane> {
+    let found = session
+        .backend(lockfile.platform)?
+        .control_plane(lockfile)
+        .await?;
     found.context_with_hint(|| {
         hinted(
             format!("cluster {} has no control plane yet", session.name),

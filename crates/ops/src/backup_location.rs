@@ -24,16 +24,20 @@ pub(crate) fn backups_in(session: &Session, location: Option<&String>) -> Result
 
 /// Returns the copies of the cluster's recovery bundle that can be read now. An unreadable copy is
 /// checked when it is about to be overwritten.
-pub(crate) async fn bundles_of(session: &Session, lock: &Lockfile) -> Result<Vec<RecoveryBundle>> {
+pub(crate) async fn bundles_of(
+    session: &Session,
+    lockfile: &Lockfile,
+) -> Result<Vec<RecoveryBundle>> {
     let mut bundles = Vec::new();
     for location in [None].into_iter().chain(
-        lock.backup_store
+        lockfile
+            .backup_store
             .iter()
             .chain(&session.backup_store)
             .map(Some),
     ) {
         let store = backups_in(session, location)?;
-        if let Ok(Some(bundle)) = store.read(&backups::bundle(&lock.id)).await {
+        if let Ok(Some(bundle)) = store.read(&backups::bundle(&lockfile.id)).await {
             bundles.push(bundle);
         }
     }

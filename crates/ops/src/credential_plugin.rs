@@ -37,7 +37,7 @@ pub async fn exec_credential(session: &Session, id: &ClusterId) -> Result<String
     let is_same = session
         .stored_lockfile()
         .await?
-        .is_some_and(|lock| lock.id == *id);
+        .is_some_and(|lockfile| lockfile.id == *id);
     ensure!(
         is_same,
         hinted(
@@ -66,8 +66,8 @@ pub async fn exec_credential(session: &Session, id: &ClusterId) -> Result<String
 
 /// Deletes the cached credential, which a rotation of the CA makes invalid.
 pub(crate) async fn forget_cached(session: &Session) -> Result<()> {
-    if let Some(lock) = session.stored_lockfile().await? {
-        let _ = std::fs::remove_file(cache_file(session, &lock.id));
+    if let Some(lockfile) = session.stored_lockfile().await? {
+        let _ = std::fs::remove_file(cache_file(session, &lockfile.id));
     }
     Ok(())
 }

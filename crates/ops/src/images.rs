@@ -48,17 +48,17 @@ pub(crate) async fn load_image(
     limit: Duration,
     _lease: &Lease,
 ) -> Result<Vec<String>> {
-    let lock = stored::self_hosted_lockfile(session).await?;
-    let prefix = session.machines_state(&lock)?.discovery();
+    let lockfile = stored::self_hosted_lockfile(session).await?;
+    let prefix = session.machines_state(&lockfile)?.discovery();
     session.ui.doing(&format!("reading {}", archive.display()));
     let loadable = windlass_assets::prepare_archive(archive, session.cache.root())?;
     prefix
         .put_file(&discovery::image(&loadable.sha256), loadable.file.path())
         .await?;
 
-    let machines = session.self_hosted(&lock)?.machines;
+    let machines = session.self_hosted(&lockfile)?.machines;
     let listed = prefix.read(&discovery::images()).await?.unwrap_or_default();
-    let before = drop_refused_images(session, &listed, &machines.list(&lock).await?);
+    let before = drop_refused_images(session, &listed, &machines.list(&lockfile).await?);
     // The number is based on the clock, so that the number of a load that was undone is never used
     // again.
     let now = jiff::Timestamp::now().as_millisecond().unsigned_abs();
@@ -79,7 +79,7 @@ pub(crate) async fn load_image(
         .update(&discovery::images(), |_| Some(after.clone()))
         .await?;
 
-    let check = async || load_outcome(machines.list(&lock).await?, sequence);
+    let check = async || load_outcome(machines.list(&lockfile).await?, sequence);
     let outcome = wait_until(limit, &|wait| session.ui.waiting(wait), check)
         .await
         .context(

@@ -38,10 +38,13 @@ pub enum Credentials {
 /// fail before it changes the cluster.
 pub async fn check_export(session: &Session, credentials: &Credentials) -> Result<()> {
     let mut ca = key_inventory(session).await?.all_ca_certificates();
-    if let Some(lock) = session.stored_lockfile().await?
-        && lock.platform.is_managed()
+    if let Some(lockfile) = session.stored_lockfile().await?
+        && lockfile.platform.is_managed()
     {
-        let control_plane = session.backend(lock.platform)?.control_plane(&lock).await?;
+        let control_plane = session
+            .backend(lockfile.platform)?
+            .control_plane(&lockfile)
+            .await?;
         ca = control_plane.map(|control_plane| control_plane.ca);
     }
     let user = match credentials {
@@ -62,12 +65,12 @@ pub(crate) async fn admin(session: &Session, lifetime: SignedDuration) -> Result
 /// Writes the cluster's address, its CA certificates and the chosen credentials into the operator's
 /// kubeconfig.
 pub async fn export(session: &Session, credentials: &Credentials) -> Result<Exported> {
-    let lock = applied_lockfile(session).await?;
+    let lockfile = applied_lockfile(session).await?;
     tracing::info!("exporting the kubeconfig");
-    if lock.platform.is_managed() {
-        export_managed(session, &lock, credentials).await
+    if lockfile.platform.is_managed() {
+        export_managed(session, &lockfile, credentials).await
     } else {
-        export_self_hosted(session, &lock, credentials).await
+        export_self_hosted(session, &lockfile, credentials).await
     }
 }
 
@@ -93,10 +96,10 @@ fn default_admin_lifetime(platform: Platform) -> SignedDuration {
 
 async fn export_managed(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     credentials: &Credentials,
 ) -> Result<Exported> {
-    let control_plane = control_plane(session, lock).await?;
+    let control_plane = control_plane(session, lockfile).await?;
     if matches!(credentials, Credentials::Admin(_) | Credentials::Plugin) {
         session.ui.warn(&format!(
             "warning: Windlass can't issue credentials for a managed cluster, so kubectl will \
@@ -120,7 +123,7 @@ async fn export_managed(
 
 async fn export_self_hosted(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     credentials: &Credentials,
 ) -> Result<Exported> {
     // The key inventory has the CA certificates, and can be read without decrypting any key.
@@ -128,7 +131,7 @@ async fn export_self_hosted(
     let Some(ca) = inventory.ca_bundle else {
         return Err(not_applied(session).await);
     };
-    let default_lifetime = default_admin_lifetime(lock.platform);
+    let default_lifetime = default_admin_lifetime(lockfile.platform);
     let user = match credentials {
         Credentials::Untouched => User::Untouched,
         Credentials::User(name) => User::Named(name.clone()),
@@ -143,10 +146,10 @@ async fn export_self_hosted(
             "kubectl-auth".into(),
             format!("--name={}", session.name),
             format!("--state={}", session.store),
-            format!("--id={}", lock.id),
+            format!("--id={}", lockfile.id),
         ]),
     };
-    let address = api_url(session, lock).await?;
+    let address = api_url(session, lockfile).await?;
     let endpoint = Endpoint {
         name: session.name.clone(),
         server: address.url,

@@ -175,7 +175,7 @@ mod tests {
         assets
             .iter_mut()
             .for_each(|asset| asset.sha256 = Some(asset.version.clone()));
-        let lock = Lockfile::new(
+        let lockfile = Lockfile::new(
             &cluster,
             ClusterId::from_random([1; 8]),
             Architecture::Amd64,
@@ -185,7 +185,7 @@ mod tests {
         NodeConfig::new(
             &cluster,
             &cluster.groups[0],
-            &lock,
+            &lockfile,
             MachineTraits::default(),
             &[].into(),
         )

@@ -377,7 +377,7 @@ mod tests {
             Architecture::Amd64,
         )
         .unwrap();
-        let lock = Lockfile::new(
+        let lockfile = Lockfile::new(
             &cluster,
             ClusterId::from_random([1; 8]),
             Architecture::Amd64,
@@ -388,7 +388,7 @@ mod tests {
             NodeConfig::new(
                 &cluster,
                 group,
-                &lock,
+                &lockfile,
                 MachineTraits::default(),
                 &Default::default(),
             )

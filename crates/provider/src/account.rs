@@ -13,7 +13,7 @@ use windlass_spec::{Cluster, Lockfile};
 #[async_trait(?Send)]
 pub trait AccountChecker {
     /// Checks that the cloud account can hold the cluster. It only reads.
-    async fn check_account(&self, cluster: &Cluster, lock: &Lockfile) -> Vec<AccountCheck>;
+    async fn check_account(&self, cluster: &Cluster, lockfile: &Lockfile) -> Vec<AccountCheck>;
 }
 
 /// The part of the account that a check looks at.

@@ -24,7 +24,7 @@ const COMMON_GLIBC: u32 = 34;
 #[async_trait(?Send)]
 pub trait ImageLookup {
     /// Returns the name of the image, if the cloud knows one.
-    async fn image_name(&self, lock: &Lockfile, image: &str) -> Result<Option<String>>;
+    async fn image_name(&self, lockfile: &Lockfile, image: &str) -> Result<Option<String>>;
 }
 
 /// Returns the shell command that builds a static agent for this architecture.
@@ -93,12 +93,12 @@ impl AgentBinaries {
     /// `WINDLASS_AGENT`, or else this binary.
     pub async fn read(
         cluster: &Cluster,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         cache: &Cache,
         progress: &dyn Progress,
     ) -> Result<Self> {
         let mut agents = Self::default();
-        let unpinned = unpinned_architectures(cluster, lock);
+        let unpinned = unpinned_architectures(cluster, lockfile);
         for &architecture in &unpinned {
             let name = match cache.chosen_agent() {
                 Some(file) => format!("the agent {} in WINDLASS_AGENT", file.display()),
@@ -109,7 +109,8 @@ impl AgentBinaries {
             // manifest.
             let needs_second_binary = unpinned.iter().any(|other| {
                 *other != architecture
-                    && (*other == lock.architecture || binary.problem_on(*other, None).is_none())
+                    && (*other == lockfile.architecture
+                        || binary.problem_on(*other, None).is_none())
                     && binary.problem_on(architecture, None).is_some()
             });
             let hint = if needs_second_binary {
@@ -125,7 +126,7 @@ impl AgentBinaries {
             let is_used = cluster
                 .groups
                 .iter()
-                .any(|group| lock.architecture_of(group) == architecture);
+                .any(|group| lockfile.architecture_of(group) == architecture);
             let Some(pinned) = cluster.pinned_agent(architecture).filter(|_| is_used) else {
                 continue;
             };
@@ -161,13 +162,14 @@ impl AgentBinaries {
     }
 
     /// Returns why a machine of this group can't run its agent or its containerd, if it can't.
-    pub fn fault(&self, lock: &Lockfile, group: &Group, glibc: Option<u32>) -> Option<Hinted> {
-        let architecture = lock.architecture_of(group);
+    pub fn fault(&self, lockfile: &Lockfile, group: &Group, glibc: Option<u32>) -> Option<Hinted> {
+        let architecture = lockfile.architecture_of(group);
         let agent_problem = self.readable.get(&architecture).and_then(|agent| {
             let problem = agent.binary.problem_on(architecture, glibc)?;
             Some(hinted(format!("{} {problem}", agent.name), &agent.hint))
         });
-        let containerd_problem = glibc.and_then(|glibc| lock.containerd_glibc_error(group, glibc));
+        let containerd_problem =
+            glibc.and_then(|glibc| lockfile.containerd_glibc_error(group, glibc));
         match (agent_problem, containerd_problem) {
             (Some(agent), Some(containerd)) => Some(Hinted::new(
                 format!("{agent}; {containerd}"),
@@ -245,7 +247,7 @@ mod tests {
             Architecture::Amd64,
         )
         .unwrap();
-        let lock = Lockfile::new(
+        let lockfile = Lockfile::new(
             &cluster,
             ClusterId::from_random([1; 8]),
             Architecture::Amd64,
@@ -253,7 +255,7 @@ mod tests {
             Default::default(),
         );
         let cache = Cache::new(folder.path().into(), true).with_agent(chosen);
-        let agents = AgentBinaries::read(&cluster, &lock, &cache, &Silent)
+        let agents = AgentBinaries::read(&cluster, &lockfile, &cache, &Silent)
             .await
             .unwrap();
         let glibc = windlass_spec::catalog::glibc_of_image(cluster.image_of("nodes").unwrap());
@@ -263,7 +265,7 @@ mod tests {
             .find(|group| group.name == "nodes")
             .unwrap();
         agents
-            .fault(&lock, group, glibc)
+            .fault(&lockfile, group, glibc)
             .map(|problem| format!("{problem}\n{}", problem.hints().join("\n")))
             .unwrap_or_default()
     }

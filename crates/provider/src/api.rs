@@ -11,16 +11,16 @@ const NAME_IN_EVERY_CERTIFICATE: &str = "kubernetes";
 /// A platform's way of exposing the Kubernetes API.
 #[async_trait(?Send)]
 pub trait ApiAccess {
-    /// Chooses the address at which the operator will reach the API. `lock` is absent for a new
+    /// Chooses the address at which the operator will reach the API. `lockfile` is absent for a new
     /// cluster.
-    fn endpoint(&self, cluster: &Cluster, lock: Option<&Lockfile>) -> Result<ApiEndpoint>;
+    fn endpoint(&self, cluster: &Cluster, lockfile: Option<&Lockfile>) -> Result<ApiEndpoint>;
 
     /// Looks up the API's host name. This is called only if the lockfile has none.
-    async fn find_host(&self, lock: &Lockfile) -> Result<String>;
+    async fn find_host(&self, lockfile: &Lockfile) -> Result<String>;
 
     /// Returns the client that the command itself uses. It may take another route than the
     /// operator's kubeconfig does, such as a tunnel.
-    async fn connect(&self, lock: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client>;
+    async fn connect(&self, lockfile: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client>;
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -61,13 +61,13 @@ impl ApiAddress {
 }
 
 /// Returns the address for the operator's kubeconfig.
-pub async fn api_address(api: &dyn ApiAccess, lock: &Lockfile) -> Result<ApiAddress> {
-    if lock.api_host.is_empty() {
-        let host = api.find_host(lock).await?;
-        return Ok(ApiAddress::not_in_certificate(&host, lock.api_port));
+pub async fn api_address(api: &dyn ApiAccess, lockfile: &Lockfile) -> Result<ApiAddress> {
+    if lockfile.api_host.is_empty() {
+        let host = api.find_host(lockfile).await?;
+        return Ok(ApiAddress::not_in_certificate(&host, lockfile.api_port));
     }
     Ok(ApiAddress {
-        url: format!("https://{}:{}", lock.api_host, lock.api_port),
+        url: format!("https://{}:{}", lockfile.api_host, lockfile.api_port),
         tls_name: None,
     })
 }

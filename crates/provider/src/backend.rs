@@ -1,6 +1,6 @@
 //! Everything that one command can ask of one platform.
 //!
-//! `lock` is always the cluster's lockfile, which has its id, its exact versions and its API
+//! `lockfile` is always the cluster's lockfile, which has its id, its exact versions and its API
 //! address. An optional field is a capability that only some platforms have.
 
 use std::path::Path;
@@ -120,13 +120,13 @@ impl SelfHosted {
     /// See [`UploadVerifier::verify_upload`].
     pub async fn verify_upload(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         id: &Revision,
         node: &str,
         upload: &[u8],
     ) -> Result<Result<()>> {
         match &self.uploads {
-            Some(verifier) => verifier.verify_upload(lock, id, node, upload).await,
+            Some(verifier) => verifier.verify_upload(lockfile, id, node, upload).await,
             None => Ok(Ok(())),
         }
     }
@@ -141,7 +141,7 @@ impl SelfHosted {
 
     async fn execute(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         step: &Step,
         agent_checksum: Option<&str>,
     ) -> Result<()> {
@@ -149,18 +149,18 @@ impl SelfHosted {
         match (step.resource.kind, step.action, self.machines.launcher()) {
             (ResourceKind::Instance, Action::Delete, _) => {
                 self.machines
-                    .terminate(lock, TerminateRequest::by_name(name))
+                    .terminate(lockfile, TerminateRequest::by_name(name))
                     .await
             }
             (ResourceKind::EtcdDisk, Action::Delete, Some(launcher)) => {
-                launcher.delete_etcd_disk(lock, name).await
+                launcher.delete_etcd_disk(lockfile, name).await
             }
             (ResourceKind::EtcdDisk, _, Some(launcher)) => {
-                launcher.create_etcd_disk(lock, name).await
+                launcher.create_etcd_disk(lockfile, name).await
             }
             _ => {
                 self.infrastructure
-                    .execute(lock, step, agent_checksum)
+                    .execute(lockfile, step, agent_checksum)
                     .await
             }
         }
@@ -205,9 +205,13 @@ impl Backend {
     }
 
     /// See [`ApiAccess::endpoint`].
-    pub fn api_endpoint(&self, cluster: &Cluster, lock: Option<&Lockfile>) -> Result<ApiEndpoint> {
+    pub fn api_endpoint(
+        &self,
+        cluster: &Cluster,
+        lockfile: Option<&Lockfile>,
+    ) -> Result<ApiEndpoint> {
         match self {
-            Self::SelfHosted(backend) => backend.api.endpoint(cluster, lock),
+            Self::SelfHosted(backend) => backend.api.endpoint(cluster, lockfile),
             Self::Managed(_) => Ok(ApiEndpoint {
                 host: String::new(),
                 port: HTTPS_PORT,
@@ -216,26 +220,26 @@ impl Backend {
     }
 
     /// Returns the control plane of a managed cluster, once it exists.
-    pub async fn control_plane(&self, lock: &Lockfile) -> Result<Option<ControlPlane>> {
+    pub async fn control_plane(&self, lockfile: &Lockfile) -> Result<Option<ControlPlane>> {
         match self {
             Self::SelfHosted(_) => Ok(None),
-            Self::Managed(backend) => backend.api.control_plane(lock).await,
+            Self::Managed(backend) => backend.api.control_plane(lockfile).await,
         }
     }
 
     /// Returns where the machines find the state and the keys. A managed cluster has no such place,
     /// because its nodes run no agent.
-    pub fn node_storage(&self, lock: &Lockfile) -> Option<NodeStorage> {
-        Some(self.as_self_hosted()?.storage.node_storage(lock))
+    pub fn node_storage(&self, lockfile: &Lockfile) -> Option<NodeStorage> {
+        Some(self.as_self_hosted()?.storage.node_storage(lockfile))
     }
 
-    pub async fn check_account(&self, cluster: &Cluster, lock: &Lockfile) -> Vec<AccountCheck> {
+    pub async fn check_account(&self, cluster: &Cluster, lockfile: &Lockfile) -> Vec<AccountCheck> {
         let account = match self {
             Self::SelfHosted(backend) => backend.account.as_ref(),
             Self::Managed(backend) => Some(&backend.account),
         };
         match account {
-            Some(account) => account.check_account(cluster, lock).await,
+            Some(account) => account.check_account(cluster, lockfile).await,
             None => Vec::new(),
         }
     }
@@ -250,12 +254,12 @@ impl Backend {
         }
     }
 
-    pub async fn download_for(&self, lock: &Lockfile, plan: &Plan) -> Result<()> {
+    pub async fn download_for(&self, lockfile: &Lockfile, plan: &Plan) -> Result<()> {
         match self
             .as_self_hosted()
             .and_then(|backend| backend.downloads.as_ref())
         {
-            Some(downloads) => downloads.download_for(lock, plan).await,
+            Some(downloads) => downloads.download_for(lockfile, plan).await,
             None => Ok(()),
         }
     }
@@ -269,16 +273,16 @@ impl Backend {
     /// `agent_checksum` is `None` while the cluster is being deleted.
     pub async fn execute(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         step: &Step,
         agent_checksum: Option<&str>,
     ) -> Result<()> {
         match self {
-            Self::SelfHosted(backend) => backend.execute(lock, step, agent_checksum).await,
+            Self::SelfHosted(backend) => backend.execute(lockfile, step, agent_checksum).await,
             Self::Managed(backend) => {
                 backend
                     .infrastructure
-                    .execute(lock, step, agent_checksum)
+                    .execute(lockfile, step, agent_checksum)
                     .await
             }
         }
@@ -298,37 +302,37 @@ impl Backend {
         }
     }
 
-    pub async fn list_disks(&self, lock: &Lockfile) -> Result<Vec<Volume>> {
+    pub async fn list_disks(&self, lockfile: &Lockfile) -> Result<Vec<Volume>> {
         match self.persistent_disks() {
-            Some(disks) => disks.list_disks(lock).await,
+            Some(disks) => disks.list_disks(lockfile).await,
             None => Ok(Vec::new()),
         }
     }
 
-    pub async fn delete_disk(&self, lock: &Lockfile, volume: &Volume) -> Result<()> {
+    pub async fn delete_disk(&self, lockfile: &Lockfile, volume: &Volume) -> Result<()> {
         let disks = self.persistent_disks().with_context(|| {
             format!(
                 "{} clusters have no cloud disks, so {} can't be deleted",
-                lock.platform, volume.id
+                lockfile.platform, volume.id
             )
         })?;
-        disks.delete_disk(lock, volume).await
+        disks.delete_disk(lockfile, volume).await
     }
 
-    pub async fn check_disks_can_stay(&self, lock: &Lockfile) -> Result<()> {
+    pub async fn check_disks_can_stay(&self, lockfile: &Lockfile) -> Result<()> {
         let check = match self {
             Self::SelfHosted(_) => None,
             Self::Managed(backend) => backend.disk_loss_check.as_ref(),
         };
         match check {
-            Some(check) => check.check_disks_can_stay(lock).await,
+            Some(check) => check.check_disks_can_stay(lockfile).await,
             None => Ok(()),
         }
     }
 
     pub async fn record_ownership(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         plan: &Plan,
         volumes: &[Volume],
     ) -> Result<()> {
@@ -337,7 +341,7 @@ impl Backend {
             Self::Managed(backend) => &backend.ownership,
         };
         match recorder {
-            Some(recorder) => recorder.record_ownership(lock, plan, volumes).await,
+            Some(recorder) => recorder.record_ownership(lockfile, plan, volumes).await,
             None => Ok(()),
         }
     }

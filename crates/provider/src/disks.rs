@@ -22,18 +22,18 @@ pub trait PersistentDisks {
     /// Lists the disks, which [`Infrastructure::observe`](crate::Infrastructure::observe) must
     /// leave out. This needs only the lockfile, because it is also called after the cluster's state
     /// has been deleted.
-    async fn list_disks(&self, lock: &Lockfile) -> Result<Vec<Volume>>;
+    async fn list_disks(&self, lockfile: &Lockfile) -> Result<Vec<Volume>>;
 
     /// Deletes a listed disk, after the cluster's machines have been terminated. This is safe to
     /// repeat.
-    async fn delete_disk(&self, lock: &Lockfile, volume: &Volume) -> Result<()>;
+    async fn delete_disk(&self, lockfile: &Lockfile, volume: &Volume) -> Result<()>;
 }
 
 /// A cloud implements this if it deletes some disks together with their cluster.
 #[async_trait(?Send)]
 pub trait DiskLossCheck {
     /// Fails if the deletion of the cluster would delete the disk of a PersistentVolume.
-    async fn check_disks_can_stay(&self, lock: &Lockfile) -> Result<()>;
+    async fn check_disks_can_stay(&self, lockfile: &Lockfile) -> Result<()>;
 }
 
 /// A cloud implements this if the proof that a resource belongs to the cluster is lost during the
@@ -44,7 +44,7 @@ pub trait OwnershipRecorder {
     /// first step of a deletion, so that one which is interrupted can still be finished.
     async fn record_ownership(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         plan: &Plan,
         volumes: &[Volume],
     ) -> Result<()>;

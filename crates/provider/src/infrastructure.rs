@@ -12,7 +12,7 @@ use crate::machine::Machine;
 #[derive(Clone, Copy)]
 pub struct InventoryRequest<'a> {
     pub cluster: &'a Cluster,
-    pub lock: &'a Lockfile,
+    pub lockfile: &'a Lockfile,
     /// The checksum of the agent that new machines run. It is empty for a managed cluster.
     pub agent_checksum: &'a str,
 }
@@ -53,14 +53,14 @@ pub trait Infrastructure {
 
     /// Returns everything that would be deleted with the cluster. This needs only read permissions
     /// and no manifest, so that a cluster whose manifest is no longer valid can still be deleted.
-    async fn observe(&self, lock: &Lockfile) -> Result<Observation>;
+    async fn observe(&self, lockfile: &Lockfile) -> Result<Observation>;
 
     /// Applies a step to one of the provider's own kinds of resource. This is safe to repeat.
     /// `agent_checksum` names the agent binary that nodes download from the state store, and is
     /// absent while the cluster is being deleted.
     async fn execute(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         step: &Step,
         agent_checksum: Option<&str>,
     ) -> Result<()>;
@@ -77,7 +77,7 @@ pub trait PlanCheck {
 #[async_trait(?Send)]
 pub trait Downloads {
     /// Fetches what the plan's steps will need. It touches no machine.
-    async fn download_for(&self, lock: &Lockfile, plan: &Plan) -> Result<()>;
+    async fn download_for(&self, lockfile: &Lockfile, plan: &Plan) -> Result<()>;
 }
 
 /// A cloud implements this if it reacts to some changes by terminating machines that Windlass has

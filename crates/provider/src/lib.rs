@@ -36,7 +36,9 @@ pub use infrastructure::{
     Disruptions, Downloads, Infrastructure, InventoryRequest, Observation, PlanCheck,
     ResourceInventory, Unproven,
 };
-pub use machine::{Bastion, BastionProblem, InGroup, Machine, ReadFailure, with_reports};
+pub use machine::{
+    Bastion, BastionProblem, Machine, ReadFailure, ScalingGroupMember, with_reports,
+};
 pub use machines::{
     Bastions, Hosts, LaunchRequest, Launcher, MachineSet, Machines, NamedMachines, ScalingGroups,
     StartRequest, TerminateRequest,

@@ -23,7 +23,7 @@ pub struct Machine {
     /// The last lines of the machine's console, which may show why it has not reported.
     pub console: Vec<String>,
     /// This is present only for the machines of scaling groups.
-    pub in_group: Option<InGroup>,
+    pub scaling_group: Option<ScalingGroupMember>,
     /// Why nothing is known about a machine that may well be running.
     pub read_failure: Option<ReadFailure>,
 }
@@ -44,21 +44,21 @@ impl Machine {
             address: None,
             report: None,
             console: Vec::new(),
-            in_group: None,
+            scaling_group: None,
             read_failure: None,
         }
     }
 
     pub fn is_terminating(&self) -> bool {
-        self.in_group
+        self.scaling_group
             .as_ref()
-            .is_some_and(|in_group| in_group.is_terminating)
+            .is_some_and(|scaling_group| scaling_group.is_terminating)
     }
 }
 
 /// What a cloud knows about a machine that one of its scaling groups has launched.
 #[derive(Debug, Clone)]
-pub struct InGroup {
+pub struct ScalingGroupMember {
     /// The revision (the hash) of the NodeConfig that this machine booted with.
     pub revision: Option<Revision>,
     /// Whether a rolling update has launched the machine in addition to its group's size.

@@ -28,12 +28,16 @@ pub enum Machines {
 }
 
 impl Machines {
-    pub async fn list(&self, lock: &Lockfile) -> Result<Vec<Machine>> {
-        self.machine_set().list(lock).await
+    pub async fn list(&self, lockfile: &Lockfile) -> Result<Vec<Machine>> {
+        self.machine_set().list(lockfile).await
     }
 
-    pub async fn terminate(&self, lock: &Lockfile, request: TerminateRequest<'_>) -> Result<()> {
-        self.machine_set().terminate(lock, request).await
+    pub async fn terminate(
+        &self,
+        lockfile: &Lockfile,
+        request: TerminateRequest<'_>,
+    ) -> Result<()> {
+        self.machine_set().terminate(lockfile, request).await
     }
 
     fn machine_set(&self) -> &dyn MachineSet {
@@ -119,25 +123,25 @@ impl<'a> TerminateRequest<'a> {
 #[async_trait(?Send)]
 pub trait MachineSet {
     /// Returns the cluster's machines, with their reports.
-    async fn list(&self, lock: &Lockfile) -> Result<Vec<Machine>>;
+    async fn list(&self, lockfile: &Lockfile) -> Result<Vec<Machine>>;
 
     /// Terminates a machine. On a host, this uninstalls the node instead. The etcd disk is kept.
-    async fn terminate(&self, lock: &Lockfile, request: TerminateRequest<'_>) -> Result<()>;
+    async fn terminate(&self, lockfile: &Lockfile, request: TerminateRequest<'_>) -> Result<()>;
 }
 
 /// Creates the machines that Windlass launches itself, and their etcd disks.
 #[async_trait(?Send)]
 pub trait Launcher: MachineSet {
     /// Launches a new node. Of an earlier node with the same name, only the etcd disk is kept.
-    async fn launch(&self, lock: &Lockfile, request: LaunchRequest<'_>) -> Result<()>;
+    async fn launch(&self, lockfile: &Lockfile, request: LaunchRequest<'_>) -> Result<()>;
 
     /// Makes an existing node run again, with its files and with the request's agent.
-    async fn start(&self, lock: &Lockfile, request: StartRequest<'_>) -> Result<()>;
+    async fn start(&self, lockfile: &Lockfile, request: StartRequest<'_>) -> Result<()>;
 
     /// Creates a blank disk for an etcd member, unless it has one.
-    async fn create_etcd_disk(&self, lock: &Lockfile, member: &str) -> Result<()>;
+    async fn create_etcd_disk(&self, lockfile: &Lockfile, member: &str) -> Result<()>;
 
-    async fn delete_etcd_disk(&self, lock: &Lockfile, member: &str) -> Result<()>;
+    async fn delete_etcd_disk(&self, lockfile: &Lockfile, member: &str) -> Result<()>;
 }
 
 /// Machines that Windlass names and launches itself, such as the containers of a local cluster.
@@ -153,11 +157,16 @@ pub trait NamedMachines: Launcher {
 pub trait Hosts: Launcher {
     /// Copies the binaries of a config to an instance's host, and changes nothing that runs there.
     /// It fails if the host is unreachable.
-    async fn stage(&self, lock: &Lockfile, instance: &str, config: &NodeConfig) -> Result<()>;
+    async fn stage(&self, lockfile: &Lockfile, instance: &str, config: &NodeConfig) -> Result<()>;
 
     /// Restarts the host's agent with an assignment, which is a NodeConfig with a random id.
     /// [`Hosts::stage`] must have copied that config's binaries first.
-    async fn assign(&self, lock: &Lockfile, instance: &str, assignment: &Assignment) -> Result<()>;
+    async fn assign(
+        &self,
+        lockfile: &Lockfile,
+        instance: &str,
+        assignment: &Assignment,
+    ) -> Result<()>;
 }
 
 /// Machines that a cloud launches, to keep each group at its size.
@@ -168,20 +177,20 @@ pub trait ScalingGroups: MachineSet {
     /// existing resources includes the machines that must be terminated first.
     fn resource(&self, group: &str) -> Option<ResourceId>;
 
-    /// Returns what [`InGroup::template`](crate::InGroup::template) will be once `desired` is
+    /// Returns what [`ScalingGroupMember::template`](crate::ScalingGroupMember::template) will be once `desired` is
     /// applied.
     fn template(&self, desired: &[Desired], group: &str) -> Option<Value>;
 
     /// Returns why the group has fewer machines than it should, or `None` if it is full.
-    async fn shortfall(&self, lock: &Lockfile, group: &str) -> Result<Option<Shortfall>>;
+    async fn shortfall(&self, lockfile: &Lockfile, group: &str) -> Result<Option<Shortfall>>;
 
     /// Launches a machine in addition to the group's size, and returns its name.
-    async fn launch_surge_node(&self, lock: &Lockfile, group: &str) -> Result<String>;
+    async fn launch_surge_node(&self, lockfile: &Lockfile, group: &str) -> Result<String>;
 }
 
 /// Lists a cloud's bastions. They are in scaling groups, and are terminated like any other machine.
 #[async_trait(?Send)]
 pub trait Bastions {
     /// Returns the bastions that count toward the sizes of their groups.
-    async fn list_bastions(&self, lock: &Lockfile) -> Result<Vec<Bastion>>;
+    async fn list_bastions(&self, lockfile: &Lockfile) -> Result<Vec<Bastion>>;
 }

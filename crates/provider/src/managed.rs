@@ -15,7 +15,7 @@ use crate::infrastructure::Observation;
 #[async_trait(?Send)]
 pub trait ManagedApi {
     /// Returns the cluster's control plane, once the cloud has created it.
-    async fn control_plane(&self, lock: &Lockfile) -> Result<Option<ControlPlane>>;
+    async fn control_plane(&self, lockfile: &Lockfile) -> Result<Option<ControlPlane>>;
 }
 
 /// A control plane that a cloud runs.
@@ -54,34 +54,34 @@ pub struct ManagedRemains {
 #[async_trait(?Send)]
 pub trait CloudAccount {
     /// Checks that the account can hold this cluster. It changes nothing.
-    async fn check_account(&self, cluster: &Cluster, lock: &Lockfile) -> Vec<AccountCheck>;
+    async fn check_account(&self, cluster: &Cluster, lockfile: &Lockfile) -> Vec<AccountCheck>;
 
     /// Finds the load balancers that the cluster's controllers have created, with their target
     /// groups and security groups.
     async fn find_load_balancers(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         cluster: &ManagedRemains,
     ) -> Result<Observation>;
 
     /// Deletes one of the resources that were found. This is safe to repeat.
-    async fn delete_load_balancer(&self, lock: &Lockfile, step: &Step) -> Result<()>;
+    async fn delete_load_balancer(&self, lockfile: &Lockfile, step: &Step) -> Result<()>;
 
     /// Finds the disks that are tagged with the cluster's id or `name`, and those of `in_api` that
     /// exist. `in_api` lists the disks that the cluster's PersistentVolumes name.
     async fn find_volumes(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         name: &str,
         in_api: &[Volume],
     ) -> Result<Vec<Volume>>;
 
-    async fn delete_disk(&self, lock: &Lockfile, volume: &Volume) -> Result<()>;
+    async fn delete_disk(&self, lockfile: &Lockfile, volume: &Volume) -> Result<()>;
 
     /// Tags the plan's load balancers and these disks with the cluster's id.
     async fn tag_with_cluster_id(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         plan: &Plan,
         volumes: &[Volume],
     ) -> Result<()>;

@@ -11,7 +11,7 @@ use windlass_spec::{Asset, Lockfile, Revision};
 #[async_trait(?Send)]
 pub trait Shell {
     /// Runs a command on a machine with this process's standard streams, and returns its exit code.
-    async fn exec(&self, lock: &Lockfile, instance: &str, command: &[String]) -> Result<u8>;
+    async fn exec(&self, lockfile: &Lockfile, instance: &str, command: &[String]) -> Result<u8>;
 }
 
 /// A platform implements this if its store lets one node write under another node's name.
@@ -22,7 +22,7 @@ pub trait UploadVerifier {
     /// the outer error why it could not be checked.
     async fn verify_upload(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         id: &Revision,
         node: &str,
         upload: &[u8],

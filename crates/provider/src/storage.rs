@@ -9,7 +9,7 @@ use windlass_state::{Prefix, Store};
 use crate::context::ProviderContext;
 
 pub trait Storage {
-    fn node_storage(&self, lock: &Lockfile) -> NodeStorage;
+    fn node_storage(&self, lockfile: &Lockfile) -> NodeStorage;
 }
 
 /// The locations that the machines read from and write to.
@@ -68,15 +68,19 @@ impl StateStoreStorage {
 }
 
 impl Storage for StateStoreStorage {
-    fn node_storage(&self, lock: &Lockfile) -> NodeStorage {
-        node_storage_in_store(&self.store, &self.name, lock)
+    fn node_storage(&self, lockfile: &Lockfile) -> NodeStorage {
+        node_storage_in_store(&self.store, &self.name, lockfile)
     }
 }
 
 /// Returns the locations that machines use if they can reach the state store.
-pub fn node_storage_in_store(store: &Store, name: &ClusterName, lock: &Lockfile) -> NodeStorage {
+pub fn node_storage_in_store(
+    store: &Store,
+    name: &ClusterName,
+    lockfile: &Lockfile,
+) -> NodeStorage {
     let state = store.cluster(name);
-    let backup_store = lock
+    let backup_store = lockfile
         .backup_store
         .as_ref()
         .and_then(|location| store.open_other(location).ok());

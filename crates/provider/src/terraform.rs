@@ -12,7 +12,7 @@ use windlass_terraform::Module;
 #[derive(Clone, Copy)]
 pub struct TerraformRequest<'a> {
     pub cluster: &'a Cluster,
-    pub lock: &'a Lockfile,
+    pub lockfile: &'a Lockfile,
     /// The checksum of the agent that new machines run.
     pub agent_checksum: &'a str,
     /// The text of the proposal: the document that Terraform writes into the state store to put the

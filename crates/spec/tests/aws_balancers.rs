@@ -7,7 +7,7 @@ use windlass_spec::*;
 fn resolve(
     more: &str,
     bastion_subnets: &str,
-    lock: Option<&Lockfile>,
+    lockfile: Option<&Lockfile>,
 ) -> Result<(Cluster, Diagnostics), Diagnostics> {
     let cluster = format!(
         "cloudProvider: aws, networking: {{calico: {{}}}}, kubernetesApiAccess: [192.0.2.0/24], subnets: [\
@@ -29,7 +29,7 @@ fn resolve(
             &format!("role: Bastion, subnets: [{bastion_subnets}]"),
         ),
     ];
-    Manifest::from_values("sample", &documents)?.resolve(lock)
+    Manifest::from_values("sample", &documents)?.resolve(lockfile)
 }
 
 fn chosen(more: &str, bastion_subnets: &str) -> Vec<String> {
@@ -58,7 +58,7 @@ fn the_bastions_load_balancer_is_in_public_subnets_unless_it_is_internal() {
 #[test]
 fn an_internet_facing_load_balancer_in_a_private_subnet_is_refused_unless_the_cluster_exists() {
     let cluster = resolve("", "a", None).unwrap().0;
-    let lock = Lockfile::new(
+    let lockfile = Lockfile::new(
         &cluster,
         ClusterId::from_random([1; 8]),
         Architecture::Amd64,
@@ -76,7 +76,7 @@ fn an_internet_facing_load_balancer_in_a_private_subnet_is_refused_unless_the_cl
     for (more, bastion_subnets, words) in cases {
         let errors = resolve(more, bastion_subnets, None).map(drop).unwrap_err();
         assert!(errors.to_string().contains(words), "{errors}");
-        let (cluster, warnings) = resolve(more, bastion_subnets, Some(&lock)).unwrap();
+        let (cluster, warnings) = resolve(more, bastion_subnets, Some(&lockfile)).unwrap();
         assert!(warnings.to_string().contains(words), "{warnings}");
         assert_eq!(
             cluster.aws().cloned().unwrap().bastion_subnets,

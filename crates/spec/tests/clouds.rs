@@ -14,7 +14,7 @@ const AZURE: &str = "cloudProvider: aks, subnets: [{name: a, region: westeurope}
 fn resolve(
     cluster: &str,
     groups: &[&str],
-    lock: Option<&Lockfile>,
+    lockfile: Option<&Lockfile>,
 ) -> Result<(Cluster, Diagnostics), Diagnostics> {
     let document = |kind: &str, name: String, spec: &str| {
         let spec: Value = yaml::from_str(&format!("{{{spec}}}")).unwrap();
@@ -28,18 +28,18 @@ fn resolve(
         .into_iter()
         .chain(groups)
         .collect();
-    Manifest::from_values("sample", &documents)?.resolve(lock)
+    Manifest::from_values("sample", &documents)?.resolve(lockfile)
 }
 
 fn on_gce(
     cluster: &str,
     workers: &str,
-    lock: Option<&Lockfile>,
+    lockfile: Option<&Lockfile>,
 ) -> Result<(Cluster, Diagnostics), Diagnostics> {
     resolve(
         &format!("cloudProvider: gce, {GOOGLE}, {cluster}"),
         &["role: ControlPlane", &format!("role: Node, {workers}")],
-        lock,
+        lockfile,
     )
 }
 
@@ -55,9 +55,11 @@ fn lock(cluster: &Cluster) -> Lockfile {
 
 #[test]
 fn ranges_and_control_planes_are_sized_from_the_node_count_and_never_shrink() {
-    let sizes = |max_size: u32, lock: Option<&Lockfile>| {
+    let sizes = |max_size: u32, lockfile: Option<&Lockfile>| {
         let workers = format!("maxSize: {max_size}, zones: [us-east1-b, us-east1-c, us-east1-d]");
-        let cluster = on_gce("networking: {gce: {}}", &workers, lock).unwrap().0;
+        let cluster = on_gce("networking: {gce: {}}", &workers, lockfile)
+            .unwrap()
+            .0;
         let gce = cluster.gce().unwrap();
         let first = &gce.groups[0];
         let subnet = gce.subnets[0].range.unwrap();
@@ -186,8 +188,8 @@ fn portable_is_one_behind_the_newest_of_all_three_and_stays_as_it_is_locked() {
 
 #[test]
 fn an_eks_cluster_that_was_made_without_addons_gets_only_those_that_its_manifest_asks_for() {
-    let addons = |more: &str, lock: &Lockfile| {
-        resolve(&format!("{AMAZON}, {more}"), &[], Some(lock))
+    let addons = |more: &str, lockfile: &Lockfile| {
+        resolve(&format!("{AMAZON}, {more}"), &[], Some(lockfile))
             .unwrap()
             .0
             .managed()
@@ -195,12 +197,12 @@ fn an_eks_cluster_that_was_made_without_addons_gets_only_those_that_its_manifest
             .unwrap()
             .eks_addons
     };
-    let mut lock = lock(&resolve(AMAZON, &[], None).unwrap().0);
-    let new_cluster = addons("", &lock);
+    let mut lockfile = lock(&resolve(AMAZON, &[], None).unwrap().0);
+    let new_cluster = addons("", &lockfile);
     assert!(new_cluster.vpc_cni && new_cluster.ebs_csi_driver && new_cluster.undecided.is_empty());
 
-    lock.location.as_mut().unwrap().has_eks_addons = false;
-    let old_cluster = addons("eksAddons: {coreDNS: true, vpcCNI: false}", &lock);
+    lockfile.location.as_mut().unwrap().has_eks_addons = false;
+    let old_cluster = addons("eksAddons: {coreDNS: true, vpcCNI: false}", &lockfile);
     assert!(
         old_cluster.core_dns
             && !old_cluster.vpc_cni
@@ -217,16 +219,16 @@ fn a_leader_election_lock_that_kubernetes_has_removed_is_refused() {
         "kubeScheduler",
         "cloudControllerManager",
     ] {
-        let with_lock = |kind| {
+        let with_lockfile = |kind| {
             on_gce(
                 &format!("{section}: {{leaderElection: {{leaderElectResourceLock: {kind}}}}}"),
                 "",
                 None,
             )
         };
-        assert!(with_lock("leases").is_ok());
+        assert!(with_lockfile("leases").is_ok());
         assert!(
-            with_lock("endpoints")
+            with_lockfile("endpoints")
                 .unwrap_err()
                 .to_string()
                 .contains("only the lock type leases")

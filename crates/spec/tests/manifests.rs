@@ -11,10 +11,10 @@ fn text(cluster: &str, control_plane: &str, workers: &str) -> String {
     format!("{CLUSTER}{cluster}---\n{CONTROL_PLANE}{control_plane}---\n{WORKERS}{workers}")
 }
 
-fn resolve(text: &str, lock: Option<&Lockfile>) -> Result<Cluster, Diagnostics> {
+fn resolve(text: &str, lockfile: Option<&Lockfile>) -> Result<Cluster, Diagnostics> {
     Ok(without_raw_spec(
         Manifest::parse_all(&[("cluster.yaml".into(), text.into())])?
-            .resolve(lock)?
+            .resolve(lockfile)?
             .0,
     ))
 }
@@ -265,8 +265,8 @@ fn a_running_cluster_keeps_what_it_was_made_with() {
         None,
     )
     .unwrap();
-    let lock = lock(&made);
-    assert_eq!(resolve(&text("", "", ""), Some(&lock)).unwrap(), made);
+    let lockfile = lock(&made);
+    assert_eq!(resolve(&text("", "", ""), Some(&lockfile)).unwrap(), made);
     let changes = [
         text("  podCIDR: 10.9.0.0/16\n", "", ""),
         text(
@@ -277,7 +277,7 @@ fn a_running_cluster_keeps_what_it_was_made_with() {
     ];
     for changed in changes {
         assert!(
-            resolve(&changed, Some(&lock))
+            resolve(&changed, Some(&lockfile))
                 .unwrap_err()
                 .to_string()
                 .contains("can't change"),

@@ -272,9 +272,9 @@ impl Rig {
 
     /// Returns the cluster's id, or `None` until its lockfile is stored.
     pub fn try_id(&self) -> Option<String> {
-        let lock: Value =
+        let lockfile: Value =
             serde_json::from_slice(&fs::read(self.state().join("lock.json")).ok()?).ok()?;
-        lock["data"]["id"].as_str().map(str::to_owned)
+        lockfile["data"]["id"].as_str().map(str::to_owned)
     }
 
     pub fn id(&self) -> String {

@@ -4,14 +4,14 @@ use serde_json::json;
 use windlass_spec::{Architecture, Cluster, ClusterId, Lockfile, Manifest};
 use windlass_testkit::variants;
 
-fn resolve(store: &str, lock: Option<&Lockfile>) -> Cluster {
+fn resolve(store: &str, lockfile: Option<&Lockfile>) -> Cluster {
     let discovery = json!({ "discoveryStore": store, "enableAWSOIDCProvider": true, "additionalAudiences": ["vault"] });
     let documents = variants::documents(
         json!({ "cloudProvider": "aws", "serviceAccountIssuerDiscovery": discovery }),
     );
     Manifest::from_values("sample", &documents)
         .unwrap()
-        .resolve(lock)
+        .resolve(lockfile)
         .unwrap()
         .0
 }
@@ -34,22 +34,22 @@ fn the_lock_keeps_the_region_of_the_issuers_bucket_until_the_manifest_names_anot
         assert_eq!(located.aws().unwrap().issuer.as_ref().unwrap().url, url);
 
         let id = ClusterId::from_random([0; 8]);
-        let lock = Lockfile::new(
+        let lockfile = Lockfile::new(
             &located,
             id,
             Architecture::Amd64,
             Vec::new(),
             (String::new(), 443),
         );
-        let lock: Lockfile = serde_json::from_value(json!(lock)).unwrap();
-        let again = resolve(store, Some(&lock));
+        let lockfile: Lockfile = serde_json::from_value(json!(lockfile)).unwrap();
+        let again = resolve(store, Some(&lockfile));
         assert_eq!(again.unlocated_issuer(), None);
         assert_eq!(
             (again.aws(), &again.groups),
             (located.aws(), &located.groups)
         );
         assert_eq!(
-            resolve("s3://other", Some(&lock))
+            resolve("s3://other", Some(&lockfile))
                 .unlocated_issuer()
                 .unwrap()
                 .region,

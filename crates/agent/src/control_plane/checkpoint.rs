@@ -63,7 +63,7 @@ impl CheckpointSync<'_> {
                     .state
                     .read(&documents::lockfile())
                     .await?
-                    .is_some_and(|lock| lock.id == *self.cluster_id);
+                    .is_some_and(|lockfile| lockfile.id == *self.cluster_id);
                 let inventory = self.state.read(&documents::inventory()).await?;
                 if is_ours && inventory.is_some_and(|inventory| !inventory.is_being_erased) {
                     let newest = |found: Option<Checkpoint>| {
@@ -118,7 +118,7 @@ mod tests {
             .unwrap()
             .resolve(None)
             .unwrap();
-        let lock = Lockfile::new(
+        let lockfile = Lockfile::new(
             &cluster,
             cluster_id.clone(),
             Architecture::Amd64,
@@ -126,7 +126,7 @@ mod tests {
             (String::new(), 1),
         );
         state
-            .create_once(&documents::lockfile(), &lock)
+            .create_once(&documents::lockfile(), &lockfile)
             .await
             .unwrap();
         state

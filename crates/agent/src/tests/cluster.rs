@@ -52,7 +52,7 @@ impl TestCluster {
 
     /// `fields` is YAML for the cluster's `spec`.
     pub async fn with_fields(fields: &str) -> Self {
-        let (resolved, lock) = cluster_with(fields);
+        let (resolved, lockfile) = cluster_with(fields);
         let encryption_config = Revision::of(&ENCRYPTION_CONFIG);
         let secrets = [(SecretName::EncryptionConfig, encryption_config.clone())].into();
         let folder = tempfile::tempdir().unwrap();
@@ -87,7 +87,7 @@ impl TestCluster {
             .await
             .unwrap();
         state
-            .overwrite(&documents::lockfile(), &lock)
+            .overwrite(&documents::lockfile(), &lockfile)
             .await
             .unwrap();
 

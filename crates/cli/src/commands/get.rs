@@ -189,19 +189,22 @@ async fn cluster_names(
 const CLUSTER_COLUMNS: [&str; 4] = ["NAME", "CLOUD", "VERSION", "API"];
 
 async fn cluster_row(session: &Session, manifest: &Manifest) -> Result<[String; 4]> {
-    let lock = session.stored_lockfile().await?;
+    let lockfile = session.stored_lockfile().await?;
     let cloud = manifest
         .of_kind(Kind::Cluster)
         .find_map(|cluster| cluster.value()["spec"]["cloudProvider"].as_str());
-    let version = lock.as_ref().map(|lock| &lock.kubernetes_version);
+    let version = lockfile
+        .as_ref()
+        .map(|lockfile| &lockfile.kubernetes_version);
     Ok([
         session.name.to_string(),
         or_dash(cloud),
         or_dash(version),
         or_dash(
-            lock.as_ref()
-                .filter(|lock| !lock.api_host.is_empty())
-                .map(|lock| lock.api_url()),
+            lockfile
+                .as_ref()
+                .filter(|lockfile| !lockfile.api_host.is_empty())
+                .map(|lockfile| lockfile.api_url()),
         ),
     ])
 }

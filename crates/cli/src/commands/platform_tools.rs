@@ -27,8 +27,8 @@ async fn give_up_host(session: &Session, host: &str, yes: bool) -> Result<()> {
     // A cluster that does not exist gets the usual message for that, and not one about hosts.
     manifest::manifest(session).await?;
     let context = session.context();
-    let lock = session.stored_lockfile().await?;
-    let lock = windlass_metal::check_can_give_up(&context, lock.as_ref(), host).await?;
+    let lockfile = session.stored_lockfile().await?;
+    let lockfile = windlass_metal::check_can_give_up(&context, lockfile.as_ref(), host).await?;
     if !yes {
         context
             .ui
@@ -37,7 +37,8 @@ async fn give_up_host(session: &Session, host: &str, yes: bool) -> Result<()> {
     }
     // This is the only command that takes the lease outside `ops`, which can't call a provider's
     // crate.
-    let give_up = async |lease: &Lease| windlass_metal::give_up(&context, lock, host, lease).await;
+    let give_up =
+        async |lease: &Lease| windlass_metal::give_up(&context, lockfile, host, lease).await;
     leased(session, LeaseTerm::LONG, give_up).await?;
     context.ui.warn(&format!("Host {host} is given up."));
     Ok(())

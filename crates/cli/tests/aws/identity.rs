@@ -96,13 +96,13 @@ fn a_new_issuer_has_its_buckets_region_and_one_in_use_never_changes() {
     )
     .unwrap();
     let path = "/state/windlass/issuer/lock.json";
-    let mut lock: Value = aws
+    let mut lockfile: Value = aws
         .request("s3", "GET", path, &[], "")
         .unwrap()
         .parse()
         .unwrap();
     assert_eq!(
-        lock["data"]["place"]
+        lockfile["data"]["place"]
             .as_object_mut()
             .unwrap()
             .remove("issuer")
@@ -114,7 +114,7 @@ fn a_new_issuer_has_its_buckets_region_and_one_in_use_never_changes() {
         "PUT",
         path,
         &[("content-type", "application/json")],
-        &lock.to_string(),
+        &lockfile.to_string(),
     )
     .unwrap();
     assert_settled(&aws);

@@ -47,8 +47,8 @@ struct Effects {
 
 impl Effects {
     fn of(documents: &[Value]) -> Result<Self> {
-        let (cluster, lock, configs) = resolve(documents)?;
-        Self::of_resolved(&cluster, &lock, &configs)
+        let (cluster, lockfile, configs) = resolve(documents)?;
+        Self::of_resolved(&cluster, &lockfile, &configs)
     }
 
     /// As [`Self::of`], but each manifest is rendered once. Most samples start from one of a few.
@@ -63,12 +63,12 @@ impl Effects {
         Ok(effects)
     }
 
-    fn of_resolved(cluster: &Cluster, lock: &Lockfile, configs: &[NodeConfig]) -> Result<Self> {
-        let endpoint = modules::backend(cluster)?.api_endpoint(cluster, Some(lock))?;
+    fn of_resolved(cluster: &Cluster, lockfile: &Lockfile, configs: &[NodeConfig]) -> Result<Self> {
+        let endpoint = modules::backend(cluster)?.api_endpoint(cluster, Some(lockfile))?;
         let mut effects = Self {
             nodes: BTreeMap::new(),
             addons: Value::Null,
-            terraform: modules::of(cluster, lock)?,
+            terraform: modules::of(cluster, lockfile)?,
             api_endpoint: format!("{}:{}", endpoint.host, endpoint.port),
         };
         // A managed cluster has neither our agent nor our addons.
@@ -252,22 +252,22 @@ fn on_gce_and_in_managed_clusters_every_field_has_an_effect_or_a_diagnostic() {
 #[test]
 fn a_value_that_is_only_carried_along_is_no_effect() {
     let documents = variants::documents(json!({ "cloudProvider": "gce" }));
-    let (mut cluster, lock, mut configs) = resolve(&documents).unwrap();
-    let effects = Effects::of_resolved(&cluster, &lock, &configs).unwrap();
+    let (mut cluster, lockfile, mut configs) = resolve(&documents).unwrap();
+    let effects = Effects::of_resolved(&cluster, &lockfile, &configs).unwrap();
 
     cluster.addons.spec["cloudControllerManager"] = json!({ "unread": true });
     cluster.max_concurrent_nodes += 1;
     let unread = configs[0].settings.component_mut("kube-scheduler");
     unread.config.insert("unread".into(), json!(true));
     assert_eq!(
-        Effects::of_resolved(&cluster, &lock, &configs).unwrap(),
+        Effects::of_resolved(&cluster, &lockfile, &configs).unwrap(),
         effects
     );
 
     let read = configs[0].settings.component_mut("kube-scheduler");
     read.flags.insert("v".into(), json!("7"));
     assert_ne!(
-        Effects::of_resolved(&cluster, &lock, &configs).unwrap(),
+        Effects::of_resolved(&cluster, &lockfile, &configs).unwrap(),
         effects
     );
 }

@@ -9,8 +9,8 @@ use windlass_testkit::{samples, variants};
 use crate::{modules, resolve};
 
 fn module(documents: &[Value]) -> String {
-    let (cluster, lock, _) = resolve(documents).unwrap();
-    let module = modules::of(&cluster, &lock).unwrap().unwrap();
+    let (cluster, lockfile, _) = resolve(documents).unwrap();
+    let module = modules::of(&cluster, &lockfile).unwrap().unwrap();
     assert!(module.contains("resource \"google_"), "{module}");
     module
 }

@@ -40,7 +40,7 @@ fn resolve(documents: &[Value]) -> Result<(Cluster, Lockfile, Vec<NodeConfig>), 
     windlass_addons::meet_needs_of_nodes(&mut cluster);
     let assets =
         |architecture| catalog::assets(&cluster.kubernetes_version, &cluster.assets, architecture);
-    let mut lock = Lockfile::new(
+    let mut lockfile = Lockfile::new(
         &cluster,
         ClusterId::from_random([1; 8]),
         Architecture::Amd64,
@@ -48,12 +48,19 @@ fn resolve(documents: &[Value]) -> Result<(Cluster, Lockfile, Vec<NodeConfig>), 
         ("127.0.0.1".into(), 1),
     );
     // The source `packages` has nothing for arm64.
-    lock.other_assets = assets(Architecture::Arm64).unwrap_or_default();
+    lockfile.other_assets = assets(Architecture::Arm64).unwrap_or_default();
     let secrets = [(SecretName::EncryptionConfig, Revision::of(&1))].into();
-    let config =
-        |group| NodeConfig::new(&cluster, group, &lock, MachineTraits::default(), &secrets);
+    let config = |group| {
+        NodeConfig::new(
+            &cluster,
+            group,
+            &lockfile,
+            MachineTraits::default(),
+            &secrets,
+        )
+    };
     let configs = cluster.groups.iter().map(config).collect();
-    Ok((cluster, lock, configs))
+    Ok((cluster, lockfile, configs))
 }
 
 /// A binary parses all its flags before it prints its version, so `--version` checks their names

@@ -9,8 +9,8 @@ use crate::{modules, resolve};
 fn resources(cloud: &str, network: &str, kind: &str) -> Vec<String> {
     let documents =
         variants::documents(json!({ "cloudProvider": cloud, "networking": { network: {} } }));
-    let (cluster, lock, _) = resolve(&documents).unwrap();
-    let module = modules::of(&cluster, &lock).unwrap().unwrap();
+    let (cluster, lockfile, _) = resolve(&documents).unwrap();
+    let module = modules::of(&cluster, &lockfile).unwrap().unwrap();
     let blocks = module
         .split("\nresource ")
         .filter(|block| block.starts_with(&format!("\"{kind}\"")));

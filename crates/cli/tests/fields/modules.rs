@@ -96,14 +96,14 @@ pub fn backend(cluster: &Cluster) -> Result<Backend> {
 }
 
 /// The cluster's Terraform file, or `None` if its platform has no cloud resources.
-pub fn of(cluster: &Cluster, lock: &Lockfile) -> Result<Option<String>> {
+pub fn of(cluster: &Cluster, lockfile: &Lockfile) -> Result<Option<String>> {
     let backend = backend(cluster)?;
     let Some(terraform) = backend.terraform() else {
         return Ok(None);
     };
     let request = TerraformRequest {
         cluster,
-        lock,
+        lockfile,
         agent_checksum: "",
         proposal: "",
     };

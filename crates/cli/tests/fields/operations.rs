@@ -307,13 +307,13 @@ fn control_planes_write_their_backups_to_the_backup_store() {
                 spec["etcdClusters"] =
                     json!([{ "name": "main", "backups": { "backupStore": store } }]);
             }
-            let (cluster, lock, _) = resolve(&variants::documents(spec)).unwrap();
+            let (cluster, lockfile, _) = resolve(&variants::documents(spec)).unwrap();
             let backend = modules::backend(&cluster).unwrap();
             let storage = backend
                 .as_self_hosted()
                 .unwrap()
                 .storage
-                .node_storage(&lock);
+                .node_storage(&lockfile);
             let place = storage.backups.to_string();
             assert_eq!(place.contains(store), is_set, "{place}");
         }

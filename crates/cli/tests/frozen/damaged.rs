@@ -134,7 +134,7 @@ fn a_damaged_revision_hides_no_other() {
 #[test]
 fn a_missing_lock_stops_every_command_before_it_writes_and_comes_back_from_the_bundle() {
     let home = cluster();
-    let lock = data(&home, "lock.json");
+    let lockfile = data(&home, "lock.json");
     write_bundle(&home, json!({}));
     remove(&home, "lock.json");
     let before = home.files("store");
@@ -154,7 +154,7 @@ fn a_missing_lock_stops_every_command_before_it_writes_and_comes_back_from_the_b
     );
     assert_eq!(home.files("store"), before);
     home.windlass(&suggested_command(&refusals[0].stderr)).ok();
-    assert_eq!(data(&home, "lock.json"), lock);
+    assert_eq!(data(&home, "lock.json"), lockfile);
 }
 
 #[test]

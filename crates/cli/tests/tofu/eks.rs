@@ -186,15 +186,15 @@ fn a_managed_cluster_is_reached_through_its_plugin_and_upgrades_control_plane_fi
 
     // The lockfile is as if an earlier catalog had resolved `portable` to the minor that runs.
     const LOCK: &str = "/state/windlass/used/lock.json";
-    let mut lock: Value =
+    let mut lockfile: Value =
         serde_json::from_str(&aws.request("s3", "GET", LOCK, &[], "").unwrap()).unwrap();
-    lock["data"]["portable"] = json!("1.34.0");
+    lockfile["data"]["portable"] = json!("1.34.0");
     aws.request(
         "s3",
         "PUT",
         LOCK,
         &[("content-type", "application/json")],
-        &lock.to_string(),
+        &lockfile.to_string(),
     )
     .unwrap();
     windlass("edit cluster --set spec.kubernetesVersion=portable").ok();

@@ -25,13 +25,13 @@ pub async fn check_account(
     let stored = async { anyhow::Ok((edit(session).await?, session.stored_lockfile().await?)) };
     let (manifest, stored_lockfile) = match (given, stored.await) {
         (None, stored) => {
-            let (edit, lock) = stored?;
+            let (edit, lockfile) = stored?;
             ensure!(!edit.is_new(), session.not_found());
-            (edit.manifest, lock)
+            (edit.manifest, lockfile)
         }
-        (Some(given), Ok((mut edit, lock))) => {
+        (Some(given), Ok((mut edit, lockfile))) => {
             overlay(session, &mut edit, given, Storing::Either)?;
-            (edit.manifest, lock)
+            (edit.manifest, lockfile)
         }
         // A bucket that does not exist yet must not hide the account's other problems.
         (Some(given), Err(error)) => {
@@ -49,7 +49,7 @@ pub async fn check_account(
     let backend = session.backend(cluster.platform)?;
     let endpoint = backend.api_endpoint(&cluster, stored_lockfile.as_ref())?;
     let (id, architecture) = match stored_lockfile {
-        Some(lock) => (lock.id, lock.architecture),
+        Some(lockfile) => (lockfile.id, lockfile.architecture),
         None => (
             ClusterId::from_random(windlass_pki::random()),
             windlass_protocol::architecture(),
@@ -57,14 +57,14 @@ pub async fn check_account(
     };
     // This lockfile is only for the checks, and is never stored. They need no release files, so it
     // lists none.
-    let lock = Lockfile::new(
+    let lockfile = Lockfile::new(
         &cluster,
         id,
         architecture,
         Vec::new(),
         (endpoint.host, endpoint.port),
     );
-    checks.extend(backend.check_account(&cluster, &lock).await);
+    checks.extend(backend.check_account(&cluster, &lockfile).await);
     checks.sort_by_key(|check| check.subject);
     Ok(checks)
 }
@@ -93,10 +93,10 @@ pub(super) async fn require_usable_account(session: &Session, preview: &Preview)
         return Ok(());
     }
     tracing::info!("checking the cloud account");
-    let backend = session.backend(preview.lock.platform)?;
+    let backend = session.backend(preview.lockfile.platform)?;
     let mut failures = Vec::new();
     for check in backend
-        .check_account(&preview.resolved, &preview.lock)
+        .check_account(&preview.resolved, &preview.lockfile)
         .await
     {
         match check.outcome {

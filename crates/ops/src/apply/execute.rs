@@ -1,7 +1,7 @@
 //! Carries out the plan of a [`Preview`]: stores the manifest and the lockfile, and then runs each
 //! step.
 //!
-//! `preview.lock` is the lockfile that this apply stores, and `preview.stored_lockfile` the one
+//! `preview.lockfile` is the lockfile that this apply stores, and `preview.stored_lockfile` the one
 //! that the store had when the plan was made. The lease is the cluster's write lock.
 
 use anyhow::{Context, Result, ensure};
@@ -65,7 +65,7 @@ pub(crate) async fn apply_plan(
     lease: &Lease,
 ) -> Result<()> {
     let plan = &preview.plan;
-    let backend = session.backend(preview.lock.platform)?;
+    let backend = session.backend(preview.lockfile.platform)?;
     if !plan.steps.is_empty() {
         unlock_keys(session, preview).await?;
     }
@@ -73,10 +73,10 @@ pub(crate) async fn apply_plan(
     write_manifest(session, edit, lease).await?;
     // The downloads come before the lockfile is stored, so that it never records a version that
     // can't be downloaded.
-    backend.download_for(&preview.lock, plan).await?;
+    backend.download_for(&preview.lockfile, plan).await?;
     // The lockfile comes before any step, because its id is what marks a resource as this
     // cluster's.
-    store_lock(session, preview, lease).await?;
+    store_lockfile(session, preview, lease).await?;
     // An intent is a note in the lease that a destructive step was begun. Only a complete plan can
     // show that an earlier command's step is no longer needed.
     if !preview.is_narrowed {
@@ -119,7 +119,7 @@ async fn unlock_keys(session: &Session, preview: &Preview) -> Result<()> {
 
 /// Stores the new lockfile and its spare copy. It fails if the stored lockfile has changed since
 /// the plan was made.
-async fn store_lock(session: &Session, preview: &Preview, lease: &Lease) -> Result<()> {
+async fn store_lockfile(session: &Session, preview: &Preview, lease: &Lease) -> Result<()> {
     let state = session.state();
     lease.confirm().await?;
     let stored = state.read_versioned(&documents::lockfile()).await?;
@@ -128,13 +128,13 @@ async fn store_lock(session: &Session, preview: &Preview, lease: &Lease) -> Resu
         stored_lockfile == preview.stored_lockfile.as_ref(),
         "another command has applied the cluster since this plan was made"
     );
-    if stored_lockfile != Some(&preview.lock) {
+    if stored_lockfile != Some(&preview.lockfile) {
         let version = stored.as_ref().map(|stored| &stored.version);
         state
-            .write(&documents::lockfile(), &preview.lock, version)
+            .write(&documents::lockfile(), &preview.lockfile, version)
             .await?;
     }
-    keep_lockfile_copy(session, &preview.lock).await
+    keep_lockfile_copy(session, &preview.lockfile).await
 }
 
 /// Records which manifest was applied, as opposed to only stored.
@@ -143,7 +143,8 @@ async fn record_applied_manifest(session: &Session, preview: &Preview) -> Result
     // For a managed cluster, writing Terraform files creates nothing, so OpenTofu has no state file
     // yet. If the manifest were recorded as applied, the next command would conclude that this file
     // has been lost.
-    if preview.lock.platform.is_managed() && state.bytes(checkpoint::OPENTOFU).await?.is_none() {
+    if preview.lockfile.platform.is_managed() && state.bytes(checkpoint::OPENTOFU).await?.is_none()
+    {
         return Ok(());
     }
     let manifest = &preview.manifest;
@@ -177,11 +178,15 @@ struct StepRunner<'a> {
 impl StepRunner<'_> {
     async fn run(&self, step: &Step) -> Result<()> {
         let session = self.session;
-        let lock = &self.preview.lock;
+        let lockfile = &self.preview.lockfile;
         match step.resource.kind {
-            ResourceKind::Keys => reconcile_keys(session, &self.preview.resolved.keys, lock).await,
+            ResourceKind::Keys => {
+                reconcile_keys(session, &self.preview.resolved.keys, lockfile).await
+            }
             ResourceKind::Config => self.publish_config().await,
-            ResourceKind::KeySync => sync_keys(session, &session.node_storage(lock)?, lock).await,
+            ResourceKind::KeySync => {
+                sync_keys(session, &session.node_storage(lockfile)?, lockfile).await
+            }
             ResourceKind::Agent => self.upload_agent().await,
             ResourceKind::Agents => self.update_agents().await,
             ResourceKind::Instance if step.action == Action::Delete => {
@@ -191,7 +196,7 @@ impl StepRunner<'_> {
             ResourceKind::PoolNodes => self.drain_pool(step).await,
             _ => {
                 self.backend
-                    .execute(lock, step, Some(&self.preview.agent_checksum))
+                    .execute(lockfile, step, Some(&self.preview.agent_checksum))
                     .await
             }
         }
@@ -212,7 +217,10 @@ impl StepRunner<'_> {
 
     /// Uploads the agent binary to the discovery prefix, the part of the state that nodes may read.
     async fn upload_agent(&self) -> Result<()> {
-        let prefix = self.session.machines_state(&self.preview.lock)?.discovery();
+        let prefix = self
+            .session
+            .machines_state(&self.preview.lockfile)?
+            .discovery();
         let binary = self.session.cache.agent_file()?;
         Ok(prefix
             .put_file(&discovery::agent(&self.preview.agent_checksum), &binary)
@@ -223,7 +231,7 @@ impl StepRunner<'_> {
         let nodes = self.preview.nodes()?;
         update_agents(
             self.session,
-            &self.preview.lock,
+            &self.preview.lockfile,
             &nodes.node_set,
             &nodes.outdated_agents,
             &nodes.wanted_agents,
@@ -288,7 +296,7 @@ impl StepRunner<'_> {
         let Preview {
             plan,
             resolved,
-            lock,
+            lockfile,
             ..
         } = self.preview;
         let outcome = drain_pool(
@@ -296,7 +304,7 @@ impl StepRunner<'_> {
             step,
             plan,
             resolved,
-            lock,
+            lockfile,
             self.drain,
             self.lease,
         )

@@ -15,11 +15,11 @@ use crate::session::Session;
 pub(super) async fn check_images(
     session: &Session,
     cluster: &Cluster,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     backend: &SelfHosted,
     asks_cloud: bool,
 ) -> Result<()> {
-    let agents = AgentBinaries::read(cluster, lock, &session.cache, &*session.ui).await?;
+    let agents = AgentBinaries::read(cluster, lockfile, &session.cache, &*session.ui).await?;
     let mut warnings: BTreeSet<String> = agents.warnings().iter().cloned().collect();
     let mut glibc_by_image = BTreeMap::new();
     for group in &cluster.groups {
@@ -28,17 +28,17 @@ pub(super) async fn check_images(
         };
         let glibc = match glibc_by_image.get(image) {
             Some(known) => *known,
-            None => glibc_of(image, lock, backend, asks_cloud).await?,
+            None => glibc_of(image, lockfile, backend, asks_cloud).await?,
         };
         glibc_by_image.insert(image, glibc);
-        if let Some(problem) = agents.fault(lock, group, glibc) {
+        if let Some(problem) = agents.fault(lockfile, group, glibc) {
             return Err(anyhow::Error::from(problem).context(format!(
                 "the machines of group {} would not start on the image {image}",
                 group.name
             )));
         }
         if glibc.is_none() {
-            warnings.extend(agents.risk(lock.architecture_of(group), image));
+            warnings.extend(agents.risk(lockfile.architecture_of(group), image));
         }
     }
     for warning in warnings {
@@ -50,7 +50,7 @@ pub(super) async fn check_images(
 /// The minor version of the image's glibc, if the catalog knows the image by its name.
 async fn glibc_of(
     image: &str,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     backend: &SelfHosted,
     asks_cloud: bool,
 ) -> Result<Option<u32>> {
@@ -58,7 +58,7 @@ async fn glibc_of(
     if known.is_none()
         && asks_cloud
         && let Some(images) = &backend.images
-        && let Some(name) = images.image_name(lock, image).await?
+        && let Some(name) = images.image_name(lockfile, image).await?
     {
         return Ok(catalog::glibc_of_image(&name));
     }

@@ -82,7 +82,7 @@ async fn make_plan(
     let stored_lockfile = session.stored_lockfile().await?;
     let mut cluster = resolve(session, edit, stored_lockfile.as_ref()).await?;
     let backend = session.backend(cluster.platform)?;
-    let lock = next_lockfile(
+    let lockfile = next_lockfile(
         session,
         &cluster,
         stored_lockfile.as_ref().or(reviewed_lockfile),
@@ -93,8 +93,8 @@ async fn make_plan(
     let mut agent_checksum = String::new();
     if let Backend::SelfHosted(self_hosted) = &*backend {
         agent_checksum = self_hosted.agent_checksum(&session.cache)?;
-        cluster.addons.id = lock.id.to_string();
-        cluster.addons.dns_owner.clone_from(&lock.dns_owner);
+        cluster.addons.id = lockfile.id.to_string();
+        cluster.addons.dns_owner.clone_from(&lockfile.dns_owner);
     }
 
     tracing::info!(platform = %cluster.platform, "collecting a snapshot of the cluster");
@@ -103,7 +103,7 @@ async fn make_plan(
         backend: &backend,
         cluster: &cluster,
         stored_lockfile: stored_lockfile.as_ref(),
-        lock: &lock,
+        lockfile: &lockfile,
         agent_checksum: &agent_checksum,
         target,
     };
@@ -118,7 +118,7 @@ async fn make_plan(
     if let Some(question) = cluster::upgrade_question(&cluster, &snapshot).map_err(explain)? {
         tracing::info!(from = %question.from, to = %question.to, "asking the API about the upgrade");
         snapshot.set_upgrade_answer(
-            preflight::answer(session, &lock, &question, node_set.as_ref()).await?,
+            preflight::answer(session, &lockfile, &question, node_set.as_ref()).await?,
         );
     }
 
@@ -145,7 +145,7 @@ async fn make_plan(
         stored_manifest: Revision::of(&edit.stored()),
         resolved: cluster,
         stored_lockfile,
-        lock,
+        lockfile,
         agent_checksum,
         nodes: nodes.map(|(planned, node_set)| node_changes(session, planned, node_set)),
         is_narrowed: false,
@@ -159,13 +159,15 @@ async fn resolve(
     stored_lockfile: Option<&Lockfile>,
 ) -> Result<Cluster> {
     let channel = channel_of_new(&edit.manifest, stored_lockfile.is_none())?;
-    let mut lock = stored_lockfile.cloned();
-    if let Some(lock) = &mut lock
+    let mut lockfile = stored_lockfile.cloned();
+    if let Some(lockfile) = &mut lockfile
         && edit.portable.is_some()
     {
-        lock.portable.clone_from(&edit.portable);
+        lockfile.portable.clone_from(&edit.portable);
     }
-    let (mut cluster, warnings) = edit.manifest.resolve_in(lock.as_ref(), channel.as_ref())?;
+    let (mut cluster, warnings) = edit
+        .manifest
+        .resolve_in(lockfile.as_ref(), channel.as_ref())?;
     let end_of_life = catalog::end_of_life_warnings(
         &cluster.kubernetes_version,
         cluster.platform,
@@ -238,12 +240,12 @@ pub(super) async fn add_forecast(session: &Session, preview: &mut Preview) -> Re
     preview.volumes = rollout::check_volumes_of_plan(
         session,
         &preview.resolved,
-        &preview.lock,
+        &preview.lockfile,
         node_set,
         &preview.plan,
     )
     .await?;
-    preview.obstacles = rollout::forecast_removals(session, &preview.lock, &preview.plan).await;
+    preview.obstacles = rollout::forecast_removals(session, &preview.lockfile, &preview.plan).await;
     Ok(())
 }
 

@@ -62,7 +62,7 @@ pub struct Preview {
     pub(super) stored_lockfile: Option<Lockfile>,
     /// The lockfile that the apply stores.
     #[serde(skip)]
-    pub(crate) lock: Lockfile,
+    pub(crate) lockfile: Lockfile,
     /// The checksum of the agent that new machines run. It is empty for a managed cluster.
     #[serde(skip)]
     pub(super) agent_checksum: String,
@@ -98,7 +98,7 @@ impl Preview {
         let nodes = self.nodes()?;
         Ok(PlannedCluster {
             cluster: &self.resolved,
-            lock: &self.lock,
+            lockfile: &self.lockfile,
             node_set: &nodes.node_set,
             active_revisions: &nodes.active_revisions,
             configs: &nodes.configs,
@@ -161,7 +161,7 @@ impl Preview {
                 // A pending upgrade is left out too, so it must not reach the lockfile.
                 self.findings.clear();
                 if let Some(stored) = &self.stored_lockfile {
-                    self.lock.clone_from(stored);
+                    self.lockfile.clone_from(stored);
                 }
             }
         }

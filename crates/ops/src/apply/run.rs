@@ -109,7 +109,7 @@ pub async fn run(
                 tracing::info!("checking etcd for corrupt members");
                 etcd::repair_etcd(
                     session,
-                    &preview.lock,
+                    &preview.lockfile,
                     &preview.plan,
                     &preview.etcd_repairs,
                     lease,
@@ -213,7 +213,7 @@ async fn add_etcd_repairs(session: &Session, preview: &mut Preview) -> Result<()
     let nodes = preview.nodes()?;
     preview.etcd_repairs = etcd::find_repairs(
         session,
-        &preview.lock,
+        &preview.lockfile,
         &nodes.active_revisions,
         &nodes.node_set,
     )

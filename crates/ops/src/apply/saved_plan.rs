@@ -40,7 +40,8 @@ pub struct SavedPlan {
     /// The documents of the manifest to apply.
     manifest: Vec<Value>,
     /// The lockfile that the apply will store.
-    lock: Lockfile,
+    #[serde(rename = "lock")]
+    lockfile: Lockfile,
     steps: Vec<Value>,
     stale_nodes: Value,
     /// Whether the reviewer saw a roll of the stale nodes too.
@@ -69,9 +70,9 @@ impl SavedPlan {
             stored_lockfile: Revision::of(&preview.stored_lockfile),
             manifest: preview.manifest.clone(),
             // The plan may be applied on another host than the one that it was made on.
-            lock: Lockfile {
+            lockfile: Lockfile {
                 host: None,
-                ..preview.lock.clone()
+                ..preview.lockfile.clone()
             },
             steps: preview.plan.steps.iter().map(|step| json!(step)).collect(),
             stale_nodes: json!(preview.stale_nodes),
@@ -112,7 +113,7 @@ impl SavedPlan {
             ));
         }
         edit.manifest = Manifest::from_values("the saved plan's manifest", &self.manifest)?;
-        let preview = preview_for(session, &edit, Some(&self.lock), Target::Direct).await?;
+        let preview = preview_for(session, &edit, Some(&self.lockfile), Target::Direct).await?;
         let now = Self::new(session, &preview);
         match self.difference_from(&now) {
             Some(difference) => Err(stale_with_hint(difference, self.other_build_hint(&now))),
@@ -173,7 +174,7 @@ impl SavedPlan {
             }
             (Some(new), _) => format!("the cluster now needs the step \"{new}\""),
             (None, Some(old)) => format!("the step \"{old}\" is no longer needed"),
-            (None, None) if now.lock == self.lock && has_same_nodes => {
+            (None, None) if now.lockfile == self.lockfile && has_same_nodes => {
                 return None;
             }
             (None, None) => "the nodes to update or the release files have changed".into(),

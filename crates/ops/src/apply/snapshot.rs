@@ -52,7 +52,7 @@ pub(super) struct Collector<'a> {
     /// `None` before the first apply.
     pub stored_lockfile: Option<&'a Lockfile>,
     /// The lockfile that this apply will store in its place.
-    pub lock: &'a Lockfile,
+    pub lockfile: &'a Lockfile,
     /// The SHA-256 of the binary that new machines run as their agent. It is empty for a managed
     /// cluster.
     pub agent_checksum: &'a str,
@@ -65,14 +65,14 @@ impl Collector<'_> {
         let provider_inventory = self.inventory().await?;
         let locked_version = self
             .stored_lockfile
-            .map(|lock| lock.kubernetes_version.clone());
+            .map(|lockfile| lockfile.kubernetes_version.clone());
         let is_upgrade = locked_version
             .as_ref()
             .is_some_and(|locked| *locked != self.cluster.kubernetes_version);
         // With the Terraform target, the cloud is called only for an upgrade, whose pre-flight
         // checks need the version that the control plane runs.
         let control_plane = if self.target == Target::Direct || is_upgrade {
-            self.backend.control_plane(self.lock).await?
+            self.backend.control_plane(self.lockfile).await?
         } else {
             None
         };
@@ -94,7 +94,7 @@ impl Collector<'_> {
     /// node records and the agents' reports in full, which a rolling update after the plan needs.
     pub async fn self_hosted(&self, backend: &SelfHosted) -> Result<(SelfHostedSnapshot, NodeSet)> {
         let state = self.session.state();
-        let storage = backend.storage.node_storage(self.lock);
+        let storage = backend.storage.node_storage(self.lockfile);
         // Machines that can't reach the state store have their own copy of the state. What they
         // write, such as etcd's record, is then only in that copy.
         let machines_state = storage.copy.as_ref().unwrap_or(&state);
@@ -115,7 +115,7 @@ impl Collector<'_> {
             check_images(
                 self.session,
                 self.cluster,
-                self.lock,
+                self.lockfile,
                 backend,
                 self.target == Target::Direct,
             )
@@ -153,7 +153,7 @@ impl Collector<'_> {
         }
         let desired_ids = desired.iter().map(|resource| &resource.id);
         let mut snapshot = SelfHostedSnapshot {
-            lock: self.lock.clone(),
+            lockfile: self.lockfile.clone(),
             machine_kind: machine_kind(backend, &node_set),
             machine_traits: backend.machine_traits,
             node_storage: desired_ids
@@ -221,7 +221,7 @@ impl Collector<'_> {
         }
         let request = InventoryRequest {
             cluster: self.cluster,
-            lock: self.lock,
+            lockfile: self.lockfile,
             agent_checksum: self.agent_checksum,
         };
         self.backend.infrastructure().inventory(request).await
@@ -238,7 +238,7 @@ impl Collector<'_> {
         machines_state: &Prefix,
     ) -> Result<bool> {
         if backend.machines.hosts().is_some()
-            || cluster::unpinned_architectures(self.cluster, self.lock).is_empty()
+            || cluster::unpinned_architectures(self.cluster, self.lockfile).is_empty()
         {
             return Ok(true);
         }
@@ -267,7 +267,7 @@ impl Collector<'_> {
             return Ok(Vec::new());
         }
         let mut states = Vec::new();
-        for bastion in bastions.list_bastions(self.lock).await? {
+        for bastion in bastions.list_bastions(self.lockfile).await? {
             let template_changes = match groups.template(desired, &bastion.group) {
                 Some(template) if !template.is_null() => {
                     diff("", &bastion.launched_with, &template)
@@ -318,10 +318,10 @@ fn set_next_templates(backend: &SelfHosted, desired: &[Desired], machines: &mut 
         return;
     };
     for machine in machines {
-        if let Some(in_group) = &mut machine.in_group
+        if let Some(scaling_group) = &mut machine.scaling_group
             && let Some(template) = groups.template(desired, &machine.instance.group)
         {
-            in_group.template = template;
+            scaling_group.template = template;
         }
     }
 }

@@ -52,19 +52,19 @@ async fn export(session: &Session, mut preview: Preview, lease: &Lease) -> Resul
     let proposal = proposal(&preview, active.as_ref())?;
 
     tracing::info!("rendering the Terraform module");
-    let backend = session.backend(preview.lock.platform)?;
+    let backend = session.backend(preview.lockfile.platform)?;
     let exporter = backend.terraform().context_with_hint(|| {
         hinted(
             format!(
                 "{} clusters have no Terraform target",
-                preview.lock.platform
+                preview.lockfile.platform
             ),
             "review changes with --save-plan FILE and -o json",
         )
     })?;
     let request = TerraformRequest {
         cluster: &preview.resolved,
-        lock: &preview.lock,
+        lockfile: &preview.lockfile,
         agent_checksum: &preview.agent_checksum,
         proposal: &proposal,
     };

@@ -85,7 +85,7 @@ async fn plan_and_show(
                 planned
                     .stored_lockfile
                     .as_ref()
-                    .map(|lock| &lock.kubernetes_version)
+                    .map(|lockfile| &lockfile.kubernetes_version)
             ),
             to: json!(version),
         });

@@ -22,12 +22,12 @@ struct File {
 pub(super) async fn list(
     session: &Session,
     cluster: &Cluster,
-    lock: Option<&Lockfile>,
+    lockfile: Option<&Lockfile>,
     origin: &AssetSettings,
     mirror: Option<&FileMirror>,
 ) -> Result<Vec<ListedAsset>> {
     let mut listed = Vec::new();
-    for file in files_of(cluster, lock, origin)? {
+    for file in files_of(cluster, lockfile, origin)? {
         listed.extend(list_file(session, &file, mirror).await);
     }
     Ok(listed)
@@ -35,10 +35,12 @@ pub(super) async fn list(
 
 fn files_of(
     cluster: &Cluster,
-    lock: Option<&Lockfile>,
+    lockfile: Option<&Lockfile>,
     origin: &AssetSettings,
 ) -> Result<Vec<File>> {
-    let default = lock.map_or(windlass_protocol::architecture(), |lock| lock.architecture);
+    let default = lockfile.map_or(windlass_protocol::architecture(), |lockfile| {
+        lockfile.architecture
+    });
     let architectures: BTreeSet<_> = cluster
         .groups
         .iter()
@@ -46,7 +48,7 @@ fn files_of(
         .collect();
     let mut files = Vec::new();
     for architecture in architectures {
-        let for_nodes = locked_settings(lock, architecture, cluster)?;
+        let for_nodes = locked_settings(lockfile, architecture, cluster)?;
         let at_origin = AssetSettings {
             file_repository: origin.file_repository.clone(),
             source: origin.source,

@@ -67,8 +67,8 @@ pub async fn assets(
     from: Option<String>,
     files_to: Option<String>,
 ) -> Result<Vec<ListedAsset>> {
-    let lock = session.stored_lockfile().await?;
-    let (mut cluster, _) = manifest(session).await?.resolve(lock.as_ref())?;
+    let lockfile = session.stored_lockfile().await?;
+    let (mut cluster, _) = manifest(session).await?.resolve(lockfile.as_ref())?;
     let repository = cluster.assets.file_repository.clone();
     ensure!(
         !copies || repository.is_some() || cluster.addons.registry.is_some(),
@@ -91,8 +91,14 @@ pub async fn assets(
         },
         ..cluster.assets.clone()
     };
-    let mut listed =
-        files::list(session, &cluster, lock.as_ref(), &origin, mirror.as_ref()).await?;
+    let mut listed = files::list(
+        session,
+        &cluster,
+        lockfile.as_ref(),
+        &origin,
+        mirror.as_ref(),
+    )
+    .await?;
 
     // The charts must be read from their origin, because the mirror may not have them yet.
     cluster.assets = origin;

@@ -32,7 +32,7 @@ pub async fn read_audit_logs(
 ) -> Result<()> {
     let backup_stores = super::stores::backup_stores(session).await?;
     backup_stores.warn_about_unreadable(session);
-    let current_id = session.stored_lockfile().await?.map(|lock| lock.id);
+    let current_id = session.stored_lockfile().await?.map(|lockfile| lockfile.id);
     let mut folders = BTreeMap::new();
     for store in backup_stores.all() {
         let clusters = match &current_id {
@@ -96,10 +96,10 @@ pub async fn read_audit_logs(
 /// A failed download does not stop the update, which may be what repairs this node's kubelet.
 pub(crate) async fn rescue_audit_log(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     instance: &Instance,
 ) -> Result<()> {
-    let backend = session.self_hosted(lock)?;
+    let backend = session.self_hosted(lockfile)?;
     // An SSH host keeps its files, and its next agent stores them.
     let Some(member) = instance
         .etcd_member
@@ -108,7 +108,7 @@ pub(crate) async fn rescue_audit_log(
     else {
         return Ok(());
     };
-    let machines = backend.machines.list(lock).await?;
+    let machines = backend.machines.list(lockfile).await?;
     let machine = machines
         .iter()
         .find(|machine| machine.instance.name == instance.name);
@@ -122,11 +122,11 @@ pub(crate) async fn rescue_audit_log(
     let folder = tempfile::Builder::new()
         .prefix("audit-")
         .tempdir_in(session.cache.root())?;
-    match download_audit_log(&api(session, lock).await?, &instance.name, folder.path()).await {
+    match download_audit_log(&api(session, lockfile).await?, &instance.name, folder.path()).await {
         Ok(path) => {
             store_audit_log(
                 &path,
-                audit::folder(&session.node_storage(lock)?.backups, &lock.id),
+                audit::folder(&session.node_storage(lockfile)?.backups, &lockfile.id),
                 member,
             )
             .await?
@@ -141,11 +141,14 @@ pub(crate) async fn rescue_audit_log(
 
 /// Copies the log segments to the backup store, for control planes that can't reach it themselves.
 pub(crate) async fn store_audit_logs(session: &Session) -> Result<()> {
-    let Some(lock) = session.stored_lockfile().await? else {
+    let Some(lockfile) = session.stored_lockfile().await? else {
         return Ok(());
     };
-    let backup_store = audit::folder(&backups_in(session, lock.backup_store.as_ref())?, &lock.id);
-    let outbox = audit::folder(&session.node_storage(&lock)?.outbox, &lock.id);
+    let backup_store = audit::folder(
+        &backups_in(session, lockfile.backup_store.as_ref())?,
+        &lockfile.id,
+    );
+    let outbox = audit::folder(&session.node_storage(&lockfile)?.outbox, &lockfile.id);
     if !backup_store.takes_files() || backup_store.to_string() == outbox.to_string() {
         return Ok(());
     }

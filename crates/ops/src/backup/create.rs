@@ -26,8 +26,8 @@ pub(crate) async fn take_backup(
     reason: Reason,
     lease: &Lease,
 ) -> Result<String> {
-    let lock = crate::manifest::stored::self_hosted_lockfile(session).await?;
-    let mut agent_client = AgentClient::new(session, &lock, lease)?;
+    let lockfile = crate::manifest::stored::self_hosted_lockfile(session).await?;
+    let mut agent_client = AgentClient::new(session, &lockfile, lease)?;
     if reason == Reason::BeforeRestore {
         agent_client = agent_client.with_stall_timeout(BEFORE_RESTORE_STALL_LIMIT);
     }
@@ -65,10 +65,10 @@ pub(crate) async fn backup_on(
 /// Stores the backups that are still only on the control planes, or takes one if the cluster has
 /// none. Returns the IDs of the newly stored backups.
 pub(crate) async fn fetch_backups(session: &Session, lease: &Lease) -> Result<Vec<String>> {
-    let lock = crate::manifest::stored::self_hosted_lockfile(session).await?;
+    let lockfile = crate::manifest::stored::self_hosted_lockfile(session).await?;
     let before = backups(session).await?;
     ensure!(
-        backups_in(session, lock.backup_store.as_ref())?.takes_files(),
+        backups_in(session, lockfile.backup_store.as_ref())?.takes_files(),
         hinted(
             "backups can't be stored in Vault, which holds no files",
             "set backupStore to a directory or a bucket, and apply the change"
@@ -76,7 +76,7 @@ pub(crate) async fn fetch_backups(session: &Session, lease: &Lease) -> Result<Ve
     );
     if !before
         .iter()
-        .any(|listed| listed.backup.cluster_id == lock.id)
+        .any(|listed| listed.backup.cluster_id == lockfile.id)
     {
         return take_backup(session, Reason::Manual, lease)
             .await

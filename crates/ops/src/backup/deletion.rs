@@ -24,17 +24,17 @@ pub(crate) async fn retire_recovery_bundle(
     session: &Session,
     deletes_backups: bool,
 ) -> Result<bool> {
-    let Some(lock) = session.stored_lockfile().await? else {
+    let Some(lockfile) = session.stored_lockfile().await? else {
         return Ok(false);
     };
     let backup_stores = super::stores::backup_stores(session).await?;
-    let key = backups::bundle(&lock.id);
+    let key = backups::bundle(&lockfile.id);
     let is_needed = !deletes_backups
         && (!backup_stores.unreadable.is_empty()
             || backups(session)
                 .await?
                 .iter()
-                .any(|listed| listed.backup.cluster_id == lock.id));
+                .any(|listed| listed.backup.cluster_id == lockfile.id));
     let is_store_shared = !other_clusters_with_name(session).await?.is_empty();
     for store in backup_stores.stores {
         // A control plane may have been terminated in the middle of an upload.
@@ -51,7 +51,7 @@ pub(crate) async fn retire_recovery_bundle(
                 })
                 .await?;
         } else {
-            documents::audit::erase(&store, &lock.id).await?;
+            documents::audit::erase(&store, &lockfile.id).await?;
             store.remove(&key).await?;
             store.tidy();
         }
@@ -62,7 +62,7 @@ pub(crate) async fn retire_recovery_bundle(
 /// Returns the other clusters with this name that share a backup store and are not known to be
 /// deleted.
 pub(crate) async fn other_clusters_with_name(session: &Session) -> Result<HashSet<ClusterId>> {
-    let current_id = session.stored_lockfile().await?.map(|lock| lock.id);
+    let current_id = session.stored_lockfile().await?.map(|lockfile| lockfile.id);
     let mut is_deleted = HashMap::<ClusterId, bool>::new();
     for store in super::stores::backup_stores(session).await?.stores {
         for cluster in backups::clusters_with_bundle(&store)
@@ -88,7 +88,7 @@ pub(crate) async fn other_clusters_with_name(session: &Session) -> Result<HashSe
 /// state store is the very last.
 pub(crate) async fn erase_backups(session: &Session) -> Result<()> {
     let other_clusters = other_clusters_with_name(session).await?;
-    let current_id = session.stored_lockfile().await?.map(|lock| lock.id);
+    let current_id = session.stored_lockfile().await?.map(|lockfile| lockfile.id);
     for store in super::stores::backup_stores(session)
         .await?
         .stores

@@ -35,13 +35,13 @@ fn wrong_dates_warning(misdated: &[&Backup]) -> Option<String> {
 /// clock was wrong.
 pub(crate) async fn last_backup(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
 ) -> Result<(Option<Backup>, Vec<String>)> {
     let backup_stores = super::stores::backup_stores(session).await?;
     let mut listed = backup_stores.list().await?.0;
-    listed.retain(|listed| listed.backup.cluster_id == lock.id);
+    listed.retain(|listed| listed.backup.cluster_id == lockfile.id);
     let records: Vec<Backup> = listed.iter().map(|listed| listed.backup.clone()).collect();
-    let misdated = backups::misdated(&records, &lock.id);
+    let misdated = backups::misdated(&records, &lockfile.id);
     let last = records.last().cloned();
     let stored = listed
         .iter()
@@ -82,7 +82,9 @@ pub(crate) async fn last_backup(
         })
     };
     let warning = match (is_old(&last), is_old(&stored)) {
-        (false, _) if stored.is_none() && session.self_hosted(lock)?.machines.hosts().is_some() => {
+        (false, _)
+            if stored.is_none() && session.self_hosted(lockfile)?.machines.hosts().is_some() =>
+        {
             Some(format!(
                 "the backups are only on the control planes so far; `windlass backup fetch --name {name}` copies them to the backup store"
             ))

@@ -29,7 +29,7 @@ pub(crate) async fn save_recovery_bundle(session: &Session) -> Result<()> {
         pending: Vec::new(),
         ..crate::keystore::key_inventory(session).await?
     };
-    let (Some(lock), Some(_)) = (session.stored_lockfile().await?, &inventory.keyring) else {
+    let (Some(lockfile), Some(_)) = (session.stored_lockfile().await?, &inventory.keyring) else {
         return Ok(());
     };
     // The cluster is being deleted, and the deletion wrote the bundle before it began to remove the
@@ -38,7 +38,7 @@ pub(crate) async fn save_recovery_bundle(session: &Session) -> Result<()> {
         return Ok(());
     }
     let earlier = backups_in(session, None)?
-        .read(&backups::bundle(&lock.id))
+        .read(&backups::bundle(&lockfile.id))
         .await?;
     // A cluster that has lost its manifest can still be deleted, and its backups must stay usable.
     let manifest = match read_manifest_or_loss(session).await? {
@@ -53,16 +53,16 @@ pub(crate) async fn save_recovery_bundle(session: &Session) -> Result<()> {
         bundle
             .former_stores
             .into_iter()
-            .chain(bundle.lock.backup_store)
+            .chain(bundle.lockfile.backup_store)
     });
     let former_stores = stores
-        .filter(|store| Some(store) != lock.backup_store.as_ref())
+        .filter(|store| Some(store) != lockfile.backup_store.as_ref())
         .collect();
     // This document exists only for a cluster of SSH hosts.
     let hosts = state.read(&checkpoint::document(checkpoint::HOSTS)).await?;
     let mut bundle = RecoveryBundle {
         manifest,
-        lock,
+        lockfile,
         inventory,
         private: [].into(),
         hosts,
@@ -78,7 +78,7 @@ pub(crate) async fn save_recovery_bundle(session: &Session) -> Result<()> {
     }
     let write = async |location| {
         let store = backups_in(session, location)?;
-        let key = backups::bundle(&bundle.lock.id);
+        let key = backups::bundle(&bundle.lockfile.id);
         let found = store.read_versioned(&key).await?;
         match &found {
             Some(found) if found.value == bundle => return Ok(()),
@@ -92,13 +92,13 @@ pub(crate) async fn save_recovery_bundle(session: &Session) -> Result<()> {
     };
     // `None` stands for the state store.
     write(None).await?;
-    if let Some(location) = &bundle.lock.backup_store {
+    if let Some(location) = &bundle.lockfile.backup_store {
         write(Some(location)).await?;
     }
     for location in &bundle.former_stores {
         // A former store that was deleted or emptied is left alone.
         if let Ok(store) = backups_in(session, Some(location))
-            && let Ok(Some(_)) = store.read(&backups::bundle(&bundle.lock.id)).await
+            && let Ok(Some(_)) = store.read(&backups::bundle(&bundle.lockfile.id)).await
         {
             write(Some(location)).await?;
         }
@@ -254,7 +254,7 @@ pub(crate) async fn require_bundle_replaceable(
         .get(&SecretName::EncryptionConfig)
         .into_iter()
         .flatten();
-    if bundle.lock.has_encryption_config
+    if bundle.lockfile.has_encryption_config
         && configs.any(|kept| !inventory.items().any(|item| item.version == kept.version))
     {
         return Err(older_state(

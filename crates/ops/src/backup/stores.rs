@@ -88,12 +88,13 @@ impl BackupStores {
 }
 
 pub(crate) async fn backup_stores(session: &Session) -> Result<BackupStores> {
-    let lock = session.stored_lockfile().await?;
+    let lockfile = session.stored_lockfile().await?;
     let default = backups_in(session, None)?;
     let mut unreadable = Vec::new();
     let mut locations = BTreeSet::from_iter(
-        lock.iter()
-            .flat_map(|lock| &lock.backup_store)
+        lockfile
+            .iter()
+            .flat_map(|lockfile| &lockfile.backup_store)
             .chain(&session.backup_store)
             .cloned(),
     );
@@ -103,7 +104,7 @@ pub(crate) async fn backup_stores(session: &Session) -> Result<BackupStores> {
                 bundle
                     .former_stores
                     .into_iter()
-                    .chain(bundle.lock.backup_store)
+                    .chain(bundle.lockfile.backup_store)
             })),
             Err(error) => unreadable.push(format!("{:#}", anyhow::Error::from(error))),
         }
@@ -126,8 +127,8 @@ pub(crate) async fn backup_stores(session: &Session) -> Result<BackupStores> {
             )),
         }
     }
-    let outbox = lock
-        .map(|lock| anyhow::Ok(session.node_storage(&lock)?.outbox))
+    let outbox = lockfile
+        .map(|lockfile| anyhow::Ok(session.node_storage(&lockfile)?.outbox))
         .transpose()?;
     Ok(BackupStores {
         stores,
@@ -165,7 +166,7 @@ pub async fn find_backup(session: &Session, id: &str) -> Result<ListedBackup> {
     let is_wanted = |listed: &ListedBackup| {
         listed.backup.id == id || (id == "latest" && listed.backup.reason != Reason::BeforeRestore)
     };
-    let current_id = session.stored_lockfile().await?.map(|lock| lock.id);
+    let current_id = session.stored_lockfile().await?.map(|lockfile| lockfile.id);
     let found = backups(session)
         .await?
         .into_iter()

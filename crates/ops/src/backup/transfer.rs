@@ -48,11 +48,11 @@ impl std::error::Error for ChecksumMismatch {}
 pub(crate) async fn store_backups(session: &Session) -> Result<()> {
     save_recovery_bundle(session).await?;
     store_audit_logs(session).await?;
-    let Some(lock) = session.stored_lockfile().await? else {
+    let Some(lockfile) = session.stored_lockfile().await? else {
         return Ok(());
     };
-    let backup_store = backups_in(session, lock.backup_store.as_ref())?;
-    let outbox = session.node_storage(&lock)?.outbox;
+    let backup_store = backups_in(session, lockfile.backup_store.as_ref())?;
+    let outbox = session.node_storage(&lockfile)?.outbox;
     if !backup_store.takes_files()
         || backup_store.to_string() == outbox.to_string()
         || backups::ids(&outbox).await?.is_empty()
@@ -65,7 +65,7 @@ pub(crate) async fn store_backups(session: &Session) -> Result<()> {
         .map(|active| active.maintenance.backup_retention_days);
     let records: Vec<Backup> = listed.iter().map(|entry| entry.backup.clone()).collect();
     let expired = days
-        .map(|days| backups::expired(&records, &lock.id, days))
+        .map(|days| backups::expired(&records, &lockfile.id, days))
         .unwrap_or_default();
     for entry in listed
         .iter()
@@ -103,7 +103,7 @@ pub(crate) async fn stranded_backups(session: &Session) -> Result<usize> {
     let location = session
         .stored_lockfile()
         .await?
-        .and_then(|lock| lock.backup_store);
+        .and_then(|lockfile| lockfile.backup_store);
     if backups_in(session, location.as_ref())?.takes_files() {
         return Ok(0);
     }

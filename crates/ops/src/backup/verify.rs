@@ -28,17 +28,17 @@ pub async fn verify_backup(session: &Session, listed: &ListedBackup) -> Result<V
     session.ui.doing(&format!("verifying backup {id}"));
     let file = fetch_backup(session, listed).await?;
     let keys = keys_for(session, backup).await?;
-    let lock = match bundle_of(session, backup).await? {
-        Some(bundle) => bundle.lock,
+    let lockfile = match bundle_of(session, backup).await? {
+        Some(bundle) => bundle.lockfile,
         None => crate::manifest::stored::self_hosted_lockfile(session).await?,
     };
-    let etcd = lock
+    let etcd = lockfile
         .assets
         .iter()
         .find(|asset| asset.name == "etcd")
         .context("the cluster's lockfile names no etcd binary to read the backup with")?;
     let examined = session
-        .self_hosted(&lock)?
+        .self_hosted(&lockfile)?
         .examine_snapshot(etcd, &file)
         .await;
     let mut contents = examined.with_context(|| format!("backup {id} can't be restored"))?;

@@ -26,21 +26,21 @@ use crate::session::Session;
 /// Fails if the control planes or the backups have seen a newer state. This check only reads, and
 /// needs no key.
 pub(crate) async fn require_current_state(session: &Session) -> Result<()> {
-    let Some(lock) = session
+    let Some(lockfile) = session
         .stored_lockfile()
         .await?
-        .filter(|lock| !lock.platform.is_managed())
+        .filter(|lockfile| !lockfile.platform.is_managed())
     else {
         return Ok(());
     };
-    let storage = session.node_storage(&lock)?;
+    let storage = session.node_storage(&lockfile)?;
     let synced = async { anyhow::Ok(storage.keys.read(&checkpoint::stamp()).await?) };
     // The inventory is read last, because a concurrent command raises its serial before it writes
     // the copies.
     let (synced, returned, bundles) = tokio::try_join!(
         synced,
-        returned_checkpoint(session, &lock),
-        bundles_of(session, &lock)
+        returned_checkpoint(session, &lockfile),
+        bundles_of(session, &lockfile)
     )?;
     let inventory = crate::keystore::key_inventory(session).await?;
     if inventory.is_being_erased {
@@ -99,11 +99,11 @@ pub(crate) async fn has_unknown_manifest(
 /// Fails if the state has lost a document. A plan or a deletion would take the document's absence
 /// to mean that nothing was created yet.
 pub(crate) async fn require_whole_state(session: &Session) -> Result<()> {
-    let Some(lock) = session.stored_lockfile().await? else {
+    let Some(lockfile) = session.stored_lockfile().await? else {
         return Ok(());
     };
     let inventory = crate::keystore::key_inventory(session).await?;
-    if let Some(path) = lost_documents(session, &lock, Some(&inventory))
+    if let Some(path) = lost_documents(session, &lockfile, Some(&inventory))
         .await?
         .first()
     {
@@ -122,7 +122,7 @@ pub(crate) async fn require_whole_state(session: &Session) -> Result<()> {
 /// Returns the paths of the documents that the state is known to have had, and now lacks.
 pub(crate) async fn lost_documents(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     inventory: Option<&Inventory>,
 ) -> Result<Vec<&'static str>> {
     let state = session.state();
@@ -139,7 +139,7 @@ pub(crate) async fn lost_documents(
             .any(|stamped| stamped == path)
     });
     // A managed cluster has no checkpoint, but no apply of it succeeds without OpenTofu's state.
-    if lock.platform.is_managed() && state.read(&documents::applied()).await?.is_some() {
+    if lockfile.platform.is_managed() && state.read(&documents::applied()).await?.is_some() {
         expected.push(checkpoint::OPENTOFU);
     }
     let mut lost = Vec::new();
@@ -166,10 +166,10 @@ pub(crate) async fn require_current_keys(session: &Session) -> Result<()> {
             "to finish it, run `windlass delete cluster` again with the same flags"
         ));
     }
-    let Some(lock) = session
+    let Some(lockfile) = session
         .stored_lockfile()
         .await?
-        .filter(|lock| !lock.platform.is_managed())
+        .filter(|lockfile| !lockfile.platform.is_managed())
     else {
         return Ok(());
     };
@@ -180,10 +180,10 @@ pub(crate) async fn require_current_keys(session: &Session) -> Result<()> {
     {
         return Ok(());
     }
-    for bundle in bundles_of(session, &lock).await? {
+    for bundle in bundles_of(session, &lockfile).await? {
         require_bundle_replaceable(session, &bundle).await?;
     }
-    require_synced_keys_replaceable(session, &session.node_storage(&lock)?).await
+    require_synced_keys_replaceable(session, &session.node_storage(&lockfile)?).await
 }
 
 /// Fails if a key sync would overwrite a key that only the control planes have.
@@ -218,10 +218,10 @@ pub(crate) async fn synced_keyring(
 /// Only control planes in a cloud do that.
 pub(crate) async fn returned_checkpoint(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
 ) -> Result<Option<Checkpoint>> {
     if session
-        .self_hosted(lock)?
+        .self_hosted(lockfile)?
         .machines
         .scaling_groups()
         .is_none()
@@ -232,5 +232,5 @@ pub(crate) async fn returned_checkpoint(
         .state()
         .read(&checkpoint::returned())
         .await?
-        .filter(|returned| returned.cluster_id == lock.id))
+        .filter(|returned| returned.cluster_id == lockfile.id))
 }

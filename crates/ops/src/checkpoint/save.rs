@@ -28,17 +28,17 @@ const KEPT_APPLIES: usize = 8;
 /// Saves a checkpoint at the end of a command that changed the cluster. It does nothing while the
 /// machines have no keys, as before the first apply or after a deletion.
 pub(crate) async fn finish_with_checkpoint(session: &Session) -> Result<()> {
-    let Some(lock) = session
+    let Some(lockfile) = session
         .stored_lockfile()
         .await?
-        .filter(|lock| !lock.platform.is_managed())
+        .filter(|lockfile| !lockfile.platform.is_managed())
     else {
         return Ok(());
     };
-    let storage = session.node_storage(&lock)?;
+    let storage = session.node_storage(&lockfile)?;
     // The receipt exists once the keys have been copied to the control planes.
     if storage.keys.read(&key_sync::receipt()).await?.is_some()
-        && save_checkpoint(session, &storage, &lock).await?
+        && save_checkpoint(session, &storage, &lockfile).await?
     {
         save_recovery_bundle(session).await?;
     }
@@ -50,7 +50,7 @@ pub(crate) async fn finish_with_checkpoint(session: &Session) -> Result<()> {
 pub(crate) async fn save_checkpoint(
     session: &Session,
     storage: &NodeStorage,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
 ) -> Result<bool> {
     let stored = crate::keystore::key_inventory(session).await?;
     let synced = storage.keys.read(&checkpoint::stamp()).await?;
@@ -102,7 +102,7 @@ pub(crate) async fn save_checkpoint(
         change_inventory(session, |inventory| inventory.stamp = Some(stamp.clone())).await?;
     }
     let checkpoint = Checkpoint {
-        cluster_id: lock.id.clone(),
+        cluster_id: lockfile.id.clone(),
         inventory,
         epoch,
         documents,

@@ -28,26 +28,26 @@ pub(super) async fn delete(
     if !extent.backups {
         rescue_backups(session, extent).await?;
     }
-    let lock = session.stored_lockfile().await?;
+    let lockfile = session.stored_lockfile().await?;
     // Saving the backups may have taken minutes, in which a DNS record can pass to another cluster.
     // So the steps get a new backend, which has cached nothing and must prove again that each
     // resource is this cluster's. It still runs only the steps of this plan.
-    let backend = lock
+    let backend = lockfile
         .as_ref()
-        .map(|lock| session.separate_backend(lock.platform))
+        .map(|lockfile| session.separate_backend(lockfile.platform))
         .transpose()?;
-    let applied = lock.as_ref().zip(backend.as_deref());
+    let applied = lockfile.as_ref().zip(backend.as_deref());
     let mut managed_ca = None;
-    if let Some((lock, backend)) = applied {
+    if let Some((lockfile, backend)) = applied {
         backend.check_plan(plan).await?;
         if !extent.unregister {
             managed_ca = backend
-                .control_plane(lock)
+                .control_plane(lockfile)
                 .await?
                 .map(|control_plane| control_plane.ca);
             lease.check().await?;
             backend
-                .record_ownership(lock, plan, &preview.proven_volumes)
+                .record_ownership(lockfile, plan, &preview.proven_volumes)
                 .await?;
         }
     }
@@ -129,10 +129,10 @@ impl StepRunner<'_> {
             ResourceKind::Backups => erase_backups(self.session).await,
             ResourceKind::State => self.erase_state().await,
             _ => {
-                let (lock, backend) = self
+                let (lockfile, backend) = self
                     .applied
                     .context("the cluster's lockfile was deleted after the plan was made")?;
-                backend.execute(lock, step, None).await
+                backend.execute(lockfile, step, None).await
             }
         }
     }
@@ -145,7 +145,10 @@ impl StepRunner<'_> {
             .iter()
             .find(|found| found.id() == step.resource);
         let found = found.context("the preview does not list this disk")?;
-        found.backend.delete_disk(&found.lock, &found.volume).await
+        found
+            .backend
+            .delete_disk(&found.lockfile, &found.volume)
+            .await
     }
 
     /// Deletes the cluster's kubeconfig entries, its keys and its documents in the state store.
@@ -154,7 +157,7 @@ impl StepRunner<'_> {
         let session = self.session;
         let keeps_running = self.extent.unregister;
         if !keeps_running {
-            record_remaining_volumes(session, self.applied.map(|(lock, _)| lock)).await?;
+            record_remaining_volumes(session, self.applied.map(|(lockfile, _)| lockfile)).await?;
         }
         // The key inventory says where each key and secret is stored.
         let inventory = key_inventory(session).await?;

@@ -41,11 +41,11 @@ pub struct DeletionPreview {
 /// the checks can still be deleted.
 pub async fn preview(session: &Session, extent: Extent) -> Result<DeletionPreview> {
     tracing::info!("collecting what the deletion would remove");
-    let lock = session.stored_lockfile().await?;
+    let lockfile = session.stored_lockfile().await?;
     if !extent.unregister {
         require_whole_state(session).await?;
     }
-    let has_state = lock.is_some() || session.state().holds_cluster().await?;
+    let has_state = lockfile.is_some() || session.state().holds_cluster().await?;
     let backups = if extent.backups {
         count_backups_to_delete(session).await?
     } else {
@@ -54,15 +54,15 @@ pub async fn preview(session: &Session, extent: Extent) -> Result<DeletionPrevie
     let volumes = if extent.unregister {
         Vec::new()
     } else {
-        find_volumes(session, lock.as_ref()).await?
+        find_volumes(session, lockfile.as_ref()).await?
     };
-    let observation = match &lock {
-        Some(lock) => observe(session, lock, extent).await?,
+    let observation = match &lockfile {
+        Some(lockfile) => observe(session, lockfile, extent).await?,
         None => Observation::default(),
     };
     let snapshot = deletion::Snapshot {
         name: session.name.clone(),
-        id: lock.map(|lock| lock.id),
+        id: lockfile.map(|lockfile| lockfile.id),
         has_state,
         resources: observation.resources,
         backups,
@@ -88,7 +88,7 @@ pub async fn preview(session: &Session, extent: Extent) -> Result<DeletionPrevie
 
     let proven_volumes = volumes
         .iter()
-        .filter(|found| found.volume.is_proven && Some(&found.lock.id) == snapshot.id.as_ref())
+        .filter(|found| found.volume.is_proven && Some(&found.lockfile.id) == snapshot.id.as_ref())
         .map(|found| found.volume.clone())
         .collect();
     let (deleted_volumes, kept_volumes): (Vec<_>, Vec<_>) = volumes
@@ -105,20 +105,20 @@ pub async fn preview(session: &Session, extent: Extent) -> Result<DeletionPrevie
 
 /// Returns the provider's resources that are to be deleted, which are none when the cluster is only
 /// unregistered.
-async fn observe(session: &Session, lock: &Lockfile, extent: Extent) -> Result<Observation> {
+async fn observe(session: &Session, lockfile: &Lockfile, extent: Extent) -> Result<Observation> {
     if extent.unregister {
         session.ui.warn(&format!(
             "warning: the machines of cluster id {} keep running, and Windlass can no longer \
              manage them",
-            lock.id
+            lockfile.id
         ));
         return Ok(Observation::default());
     }
-    let backend = session.backend(lock.platform)?;
+    let backend = session.backend(lockfile.platform)?;
     if !extent.volumes {
-        backend.check_disks_can_stay(lock).await?;
+        backend.check_disks_can_stay(lockfile).await?;
     }
-    backend.infrastructure().observe(lock).await
+    backend.infrastructure().observe(lockfile).await
 }
 
 /// Counts the backups that `--delete-backups` deletes. A backup store may be shared with a cluster

@@ -15,7 +15,7 @@ use crate::session::Session;
 /// A disk, with the lockfile and the backend of the cluster that it was created for.
 pub(super) struct ClusterVolume {
     pub volume: Volume,
-    pub lock: Lockfile,
+    pub lockfile: Lockfile,
     pub backend: Rc<Backend>,
 }
 
@@ -28,7 +28,7 @@ impl ClusterVolume {
         Disk {
             id: self.volume.id.clone(),
             claim: self.volume.claim.clone(),
-            owner: self.volume.is_proven.then(|| self.lock.id.clone()),
+            owner: self.volume.is_proven.then(|| self.lockfile.id.clone()),
         }
     }
 }
@@ -40,17 +40,17 @@ pub(super) async fn find_volumes(
     current: Option<&Lockfile>,
 ) -> Result<Vec<ClusterVolume>> {
     let mut locks = volumes::lockfiles(&session.store.volumes_of(&session.name)).await?;
-    locks.retain(|lock| current.is_none_or(|current| current.id != lock.id));
+    locks.retain(|lockfile| current.is_none_or(|current| current.id != lockfile.id));
     locks.extend(current.cloned());
     let mut found = Vec::new();
-    for lock in locks {
-        let is_current = current.is_some_and(|current| current.id == lock.id);
-        match list_disks(session, &lock, is_current).await {
+    for lockfile in locks {
+        let is_current = current.is_some_and(|current| current.id == lockfile.id);
+        match list_disks(session, &lockfile, is_current).await {
             // The deleted cluster may have been in a cloud for which this command has no
             // credentials.
             Err(error) if current.is_some() && !is_current => session.ui.warn(&format!(
                 "warning: the disks of the deleted cluster {} can't be listed: {error:#}",
-                lock.id
+                lockfile.id
             )),
             listed => found.extend(listed?),
         }
@@ -64,18 +64,18 @@ pub(super) async fn find_volumes(
 
 async fn list_disks(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     is_current: bool,
 ) -> Result<Vec<ClusterVolume>> {
     let backend = if is_current {
-        session.backend(lock.platform)?
+        session.backend(lockfile.platform)?
     } else {
-        session.separate_backend(lock.platform)?
+        session.separate_backend(lockfile.platform)?
     };
-    let disks = backend.list_disks(lock).await?;
+    let disks = backend.list_disks(lockfile).await?;
     let with_cluster = |volume| ClusterVolume {
         volume,
-        lock: lock.clone(),
+        lockfile: lockfile.clone(),
         backend: backend.clone(),
     };
     Ok(disks.into_iter().map(with_cluster).collect())
@@ -90,24 +90,24 @@ pub(super) async fn record_remaining_volumes(
 ) -> Result<()> {
     let records = session.store.volumes_of(&session.name);
     let remaining = find_volumes(session, deleted).await?;
-    let has_volumes = |lock: &Lockfile| {
+    let has_volumes = |lockfile: &Lockfile| {
         remaining
             .iter()
-            .any(|found| found.volume.is_proven && found.lock.id == lock.id)
+            .any(|found| found.volume.is_proven && found.lockfile.id == lockfile.id)
     };
-    if let Some(lock) = deleted
-        && has_volumes(lock)
+    if let Some(lockfile) = deleted
+        && has_volumes(lockfile)
     {
         records
-            .create_once(&volumes::lockfile(&lock.id), lock)
+            .create_once(&volumes::lockfile(&lockfile.id), lockfile)
             .await?;
     }
-    for lock in volumes::lockfiles(&records).await? {
+    for lockfile in volumes::lockfiles(&records).await? {
         // While a cluster is being deleted, an earlier one's disks may only seem gone because they
         // can't be listed.
-        let was_listed = deleted.is_none_or(|deleted| deleted.id == lock.id);
-        if was_listed && !has_volumes(&lock) {
-            records.remove(&volumes::lockfile(&lock.id)).await?;
+        let was_listed = deleted.is_none_or(|deleted| deleted.id == lockfile.id);
+        if was_listed && !has_volumes(&lockfile) {
+            records.remove(&volumes::lockfile(&lockfile.id)).await?;
         }
     }
     records.tidy();

@@ -10,8 +10,12 @@ use crate::session::Session;
 
 /// Lists the certificates of the CAs, and those of each running node.
 pub async fn certificates(session: &Session) -> Result<Vec<ListedCertificate>> {
-    let lock = stored::self_hosted_lockfile(session).await?;
-    let machines = session.self_hosted(&lock)?.machines.list(&lock).await?;
+    let lockfile = stored::self_hosted_lockfile(session).await?;
+    let machines = session
+        .self_hosted(&lockfile)?
+        .machines
+        .list(&lockfile)
+        .await?;
     let bundles = keyring(session).await?.bundles();
     for machine in machines.iter().filter(|machine| machine.report.is_none()) {
         session.ui.warn(&format!(

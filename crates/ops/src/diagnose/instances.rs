@@ -40,25 +40,25 @@ impl ListedInstance {
 }
 
 pub async fn instances(session: &Session) -> Result<Vec<ListedInstance>> {
-    let Some(lock) = session.stored_lockfile().await? else {
+    let Some(lockfile) = session.stored_lockfile().await? else {
         // A cluster that is not applied has no instances, but one that does not exist is an error.
         manifest(session).await?;
         return Ok(Vec::new());
     };
-    if lock.platform.is_managed() {
+    if lockfile.platform.is_managed() {
         let listed = |node| ListedInstance::new(InstanceSummary::of_managed_node(node), Vec::new());
-        return Ok(read_nodes(session, &lock)
+        return Ok(read_nodes(session, &lockfile)
             .await?
             .iter()
             .map(listed)
             .collect());
     }
-    let backend = session.backend(lock.platform)?;
-    let machines = backend.self_hosted()?.machines.list(&lock).await?;
+    let backend = session.backend(lockfile.platform)?;
+    let machines = backend.self_hosted()?.machines.list(&lockfile).await?;
     // The list must also work while the API is down.
-    let nodes = read_nodes(session, &lock).await.ok();
-    let records = documents::node_records(&session.machines_state(&lock)?).await?;
-    let mut node_set = NodeSet::new(records, machines.clone(), Some(&lock), &backend);
+    let nodes = read_nodes(session, &lockfile).await.ok();
+    let records = documents::node_records(&session.machines_state(&lockfile)?).await?;
+    let mut node_set = NodeSet::new(records, machines.clone(), Some(&lockfile), &backend);
     node_set.request_annotated(nodes.as_deref().unwrap_or_default());
     let mut reasons = HashMap::new();
     if let Some(active) = documents::read_active_revisions(&session.state()).await? {
@@ -74,6 +74,6 @@ pub async fn instances(session: &Session) -> Result<Vec<ListedInstance>> {
     Ok(machines.iter().map(listed).collect())
 }
 
-async fn read_nodes(session: &Session, lock: &Lockfile) -> Result<Vec<Node>> {
-    Ok(list_nodes(&api(session, lock).await?).await?)
+async fn read_nodes(session: &Session, lockfile: &Lockfile) -> Result<Vec<Node>> {
+    Ok(list_nodes(&api(session, lockfile).await?).await?)
 }

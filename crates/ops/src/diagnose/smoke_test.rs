@@ -54,9 +54,9 @@ impl fmt::Display for SmokeWait {
 /// Runs the test and returns its failures. It runs in a namespace of its own, which is deleted at
 /// the end.
 pub async fn smoke_test(session: &Session) -> Result<Vec<Failure>> {
-    let lock = stored::self_hosted_lockfile(session).await?;
-    let (cluster, _) = manifest(session).await?.resolve(Some(&lock))?;
-    let client = api(session, &lock).await?;
+    let lockfile = stored::self_hosted_lockfile(session).await?;
+    let (cluster, _) = manifest(session).await?.resolve(Some(&lockfile))?;
+    let client = api(session, &lockfile).await?;
     let namespaces = Api::<Namespace>::all(client.clone());
     let labels = json!({ LABEL: "", "pod-security.kubernetes.io/enforce": "privileged" });
     let metadata = json!({ "generateName": "windlass-smoke-", "labels": labels });

@@ -63,8 +63,8 @@ pub async fn defragment(
 }
 
 async fn preview_defragment(session: &Session) -> Result<DefragmentPreview> {
-    let lock = stored::self_hosted_lockfile(session).await?;
-    plan_defragment(&session.name, &list_machines(session, &lock).await?)
+    let lockfile = stored::self_hosted_lockfile(session).await?;
+    plan_defragment(&session.name, &list_machines(session, &lockfile).await?)
 }
 
 /// Compacts each etcd cluster, defragments its members one at a time, and clears the alarm NOSPACE.
@@ -74,8 +74,8 @@ async fn compact_and_defragment(
     preview: &DefragmentPreview,
     lease: &Lease,
 ) -> Result<()> {
-    let lock = stored::self_hosted_lockfile(session).await?;
-    let agent_client = AgentClient::new(session, &lock, lease)?;
+    let lockfile = stored::self_hosted_lockfile(session).await?;
+    let agent_client = AgentClient::new(session, &lockfile, lease)?;
     let mut over_quota = Vec::new();
     for members in preview
         .members
@@ -172,7 +172,7 @@ fn how_to_get_new_agents(name: &ClusterName, machine: &Machine) -> String {
         .report
         .as_ref()
         .is_some_and(|report| report.etcd.values().any(|etcd| !etcd.alarms.is_empty()));
-    match machine.in_group {
+    match machine.scaling_group {
         None => format!("run {apply} to update the agents in place"),
         // No control plane may be rolled while etcd has an alarm.
         Some(_) if has_alarm => format!(

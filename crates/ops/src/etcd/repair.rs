@@ -81,14 +81,14 @@ impl fmt::Display for EtcdRepair {
 /// was made from.
 pub(crate) async fn find_repairs(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     revisions: &ActiveRevisions,
     node_set: &NodeSet,
 ) -> Result<Vec<EtcdRepair>> {
-    let machines = match session.self_hosted(lock)?.machines {
+    let machines = match session.self_hosted(lockfile)?.machines {
         Machines::Named(_) | Machines::Hosts(_) => node_set.machines.values().cloned().collect(),
         // On a cloud, planning reads no reports, so the machines are listed again.
-        Machines::ScalingGroups(groups) => groups.list(lock).await?,
+        Machines::ScalingGroups(groups) => groups.list(lockfile).await?,
     };
     Ok(plan_repairs(revisions, &machines))
 }
@@ -98,12 +98,12 @@ pub(crate) async fn find_repairs(
 /// operator has seen in the preview.
 pub(crate) async fn repair_etcd(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     plan: &Plan,
     shown: &[EtcdRepair],
     lease: &Lease,
 ) -> Result<()> {
-    let repairs = await_diagnosis(session, lock, plan).await?;
+    let repairs = await_diagnosis(session, lockfile, plan).await?;
     let name = &session.name;
     if let Some(repair) = repairs.iter().find(|repair| !repair.has_majority) {
         // A restore also starts `events` anew, and must not take a healthy `main` back in time for
@@ -121,14 +121,14 @@ pub(crate) async fn repair_etcd(
             )
         ));
     }
-    let agent_client = AgentClient::new(session, lock, lease)?;
+    let agent_client = AgentClient::new(session, lockfile, lease)?;
     for repair in &repairs {
         if !shown.contains(repair) {
             session.ui.warn(&repair.to_string());
         }
         let repairer = Repairer {
             session,
-            lock,
+            lockfile,
             lease,
             agent_client: &agent_client,
             repair,
@@ -147,7 +147,7 @@ pub(crate) async fn repair_etcd(
 /// healthy cluster is looked at only once.
 async fn await_diagnosis(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     plan: &Plan,
 ) -> Result<Vec<EtcdRepair>> {
     let instance_steps = plan
@@ -167,7 +167,7 @@ async fn await_diagnosis(
     let revisions = active_revisions(session).await?;
     let mut poller = Poller::new(DIAGNOSIS_TIMEOUT, pace_of_reports(&session.state()));
     loop {
-        let machines = list_machines(session, lock).await?;
+        let machines = list_machines(session, lockfile).await?;
         let repairs = plan_repairs(&revisions, &machines);
         let may_change =
             machines.iter().any(is_pending) || repairs.iter().any(|repair| repair.may_recover);
@@ -182,7 +182,7 @@ async fn await_diagnosis(
 /// Carries out the repair of one etcd cluster.
 struct Repairer<'a> {
     session: &'a Session,
-    lock: &'a Lockfile,
+    lockfile: &'a Lockfile,
     lease: &'a Lease,
     agent_client: &'a AgentClient<'a>,
     repair: &'a EtcdRepair,
@@ -219,7 +219,7 @@ impl Repairer<'_> {
     }
 
     async fn replace_member(&self, member: &str) -> Result<()> {
-        let machines = list_machines(self.session, self.lock).await?;
+        let machines = list_machines(self.session, self.lockfile).await?;
         let machine = running_machine_of(member, &machines)
             .with_context(|| format!("the machine of etcd member {member} has stopped"))?;
         self.session.ui.doing(&format!(
@@ -231,7 +231,7 @@ impl Repairer<'_> {
     }
 
     async fn clear_alarm(&self) -> Result<()> {
-        let machines = list_machines(self.session, self.lock).await?;
+        let machines = list_machines(self.session, self.lockfile).await?;
         let can_clear_it = |member: &&String| {
             !self.repair.replaced_members.contains(member)
                 && integrity(member, self.repair.etcd_cluster, &machines) != Integrity::Unknown
@@ -251,7 +251,7 @@ impl Repairer<'_> {
 
     async fn require_rejoined(&self, member: &str) -> Result<()> {
         let cluster = self.repair.etcd_cluster;
-        let machines = list_machines(self.session, self.lock).await?;
+        let machines = list_machines(self.session, self.lockfile).await?;
         let found = integrity(member, cluster, &machines);
         // The request is repeated, because the agent does nothing if it can't confirm the damage at
         // that moment, as between two starts of etcd.

@@ -135,7 +135,7 @@ async fn check_secret_removal(session: &Session, name: SecretName) -> Result<()>
     let is_in_use = session
         .stored_lockfile()
         .await?
-        .is_some_and(|lock| lock.has_encryption_config);
+        .is_some_and(|lockfile| lockfile.has_encryption_config);
     if name == SecretName::EncryptionConfig && is_in_use {
         bail!(hinted(
             format!(

@@ -79,7 +79,7 @@ pub(crate) async fn observe_keys(
 pub(crate) async fn reconcile_keys(
     session: &Session,
     settings: &KeySettings,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
 ) -> Result<()> {
     let state = session.state();
     let inventory = crate::keystore::key_inventory(session).await?;
@@ -110,7 +110,7 @@ pub(crate) async fn reconcile_keys(
         .create_once(
             &discovery::trust(),
             &discovery::Trust {
-                cluster_id: lock.id.clone(),
+                cluster_id: lockfile.id.clone(),
                 bundle,
             },
         )

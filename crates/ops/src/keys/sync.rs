@@ -44,25 +44,25 @@ pub(crate) async fn synced_keys(session: &Session, storage: &NodeStorage) -> Res
 pub(crate) async fn sync_keys(
     session: &Session,
     storage: &NodeStorage,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
 ) -> Result<()> {
     let active = documents::read_active_revisions(&session.state()).await?;
     let wanted = synced_keys(session, storage)
         .await?
-        .receipt(lock, active.as_ref());
+        .receipt(lockfile, active.as_ref());
     if storage.keys.read(&key_sync::receipt()).await?.as_ref() == Some(&wanted) {
         session.has_changed_machines.set(true);
-        save_checkpoint(session, storage, lock).await?;
+        save_checkpoint(session, storage, lockfile).await?;
         return Ok(());
     }
     require_synced_keys_replaceable(session, storage).await?;
     session.has_changed_machines.set(true);
     // The checkpoint is saved before the keys, so that no machine ever runs with a key that its
     // checkpoint lacks.
-    save_checkpoint(session, storage, lock).await?;
+    save_checkpoint(session, storage, lockfile).await?;
     let keyring = crate::keystore::keyring(session).await?;
     let trust = discovery::Trust {
-        cluster_id: lock.id.clone(),
+        cluster_id: lockfile.id.clone(),
         bundle: keyring.bundle(),
     };
     session

@@ -25,7 +25,7 @@ pub(crate) async fn drain_pool(
     step: &Step,
     plan: &Plan,
     cluster: &Cluster,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     options: DrainOptions,
     lease: &Lease,
 ) -> Result<()> {
@@ -51,7 +51,7 @@ pub(crate) async fn drain_pool(
             });
         }
     }
-    let client = api(session, lock).await?;
+    let client = api(session, lockfile).await?;
     let state = session.state();
     let waiting = |reason: &str| session.ui.doing(reason);
     let pools = OldPools {
@@ -75,7 +75,7 @@ pub(crate) async fn drain_pool(
         if options.deletes_node_volumes {
             return Ok(());
         }
-        require_no_node_volumes(session, lock, node).await
+        require_no_node_volumes(session, lockfile, node).await
     };
     let outcome = pools.drain(pool, may_drain).await;
     // A failed drain undoes its cordons, unless this command has lost its lease on the cluster.
@@ -101,8 +101,8 @@ pub(crate) async fn drain_pool(
 
 /// Fails if a PersistentVolume keeps its data on the node. The plan has checked this too, but a
 /// claim may have been bound since then.
-async fn require_no_node_volumes(session: &Session, lock: &Lockfile, node: &str) -> Result<()> {
-    let check = check_volumes(session, lock, &[node.to_owned()]).await;
+async fn require_no_node_volumes(session: &Session, lockfile: &Lockfile, node: &str) -> Result<()> {
+    let check = check_volumes(session, lockfile, &[node.to_owned()]).await;
     if let Some(cause) = &check.node_volumes_error {
         bail!("can't check for PersistentVolumes on {node}: {cause}");
     }

@@ -117,9 +117,11 @@ pub(crate) async fn raise_version(
     edit: &mut Edit,
     target: Option<&Target>,
 ) -> Result<()> {
-    let lock = session.stored_lockfile().await?;
+    let lockfile = session.stored_lockfile().await?;
     let channel = read_channel(&edit.manifest.channel(), edit.manifest.platform())?;
-    let (cluster, _) = edit.manifest.resolve_in(lock.as_ref(), Some(&channel))?;
+    let (cluster, _) = edit
+        .manifest
+        .resolve_in(lockfile.as_ref(), Some(&channel))?;
     let version = match target {
         Some(Target::Minor(minor)) if cluster.platform.is_managed() => {
             KubernetesVersion::first_of(*minor)
@@ -128,9 +130,11 @@ pub(crate) async fn raise_version(
         None => {
             // The next version follows from the one that runs, so repeating the command before an
             // apply skips none.
-            let running = lock
+            let running = lockfile
                 .as_ref()
-                .map_or(&cluster.kubernetes_version, |lock| &lock.kubernetes_version);
+                .map_or(&cluster.kubernetes_version, |lockfile| {
+                    &lockfile.kubernetes_version
+                });
             match next_version(&cluster, &channel, &edit.manifest.channel(), running)? {
                 Some(next) if next > cluster.kubernetes_version => next,
                 _ => cluster.kubernetes_version.clone(),
@@ -194,10 +198,10 @@ fn next_version(
 /// that. Nothing else in the lockfile changes until the next apply.
 pub(crate) async fn move_portable(session: &Session, edit: &Edit, lease: &Lease) -> Result<()> {
     lease.confirm().await?;
-    let moved = |lock: Option<Lockfile>| {
+    let moved = |lockfile: Option<Lockfile>| {
         Some(Lockfile {
             portable: Some(edit.portable.clone()?),
-            ..lock?
+            ..lockfile?
         })
     };
     Ok(session

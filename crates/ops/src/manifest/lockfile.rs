@@ -26,7 +26,7 @@ pub(crate) async fn next_lockfile(
 ) -> Result<Lockfile> {
     let endpoint = backend.api_endpoint(cluster, stored)?;
     let version = &cluster.kubernetes_version;
-    let is_new_version = stored.is_none_or(|lock| lock.kubernetes_version != *version);
+    let is_new_version = stored.is_none_or(|lockfile| lockfile.kubernetes_version != *version);
     if is_new_version && !catalog::is_tested(version) && !cluster.platform.is_managed() {
         session.ui.warn(&format!(
             "warning: Windlass is not tested with the minor version of Kubernetes {version}; \
@@ -39,7 +39,7 @@ pub(crate) async fn next_lockfile(
         .filter_map(|group| group.architecture)
         .collect();
     let architecture = match stored {
-        Some(lock) => lock.architecture,
+        Some(lockfile) => lockfile.architecture,
         None => architectures
             .first()
             .copied()
@@ -64,13 +64,13 @@ pub(crate) async fn next_lockfile(
 
     let id = stored.map_or_else(
         || ClusterId::from_random(windlass_pki::random()),
-        |lock| lock.id.clone(),
+        |lockfile| lockfile.id.clone(),
     );
     let dns_owner = match stored {
-        Some(lock) => lock.dns_owner.clone(),
+        Some(lockfile) => lockfile.dns_owner.clone(),
         None => Some(format!("windlass-{id}")),
     };
-    let mut lock = Lockfile {
+    let mut lockfile = Lockfile {
         other_assets,
         dns_owner,
         ..Lockfile::new(
@@ -81,10 +81,10 @@ pub(crate) async fn next_lockfile(
             (endpoint.host, endpoint.port),
         )
     };
-    let stored_host = stored.and_then(|lock| lock.host.clone());
-    lock.host =
-        stored_host.or_else(|| runs_on_this_host(backend, &lock).then(windlass_state::host_name));
-    Ok(lock)
+    let stored_host = stored.and_then(|lockfile| lockfile.host.clone());
+    lockfile.host = stored_host
+        .or_else(|| runs_on_this_host(backend, &lockfile).then(windlass_state::host_name));
+    Ok(lockfile)
 }
 
 /// The release files for one architecture, with their checksums. The nodes of a managed cluster run
@@ -100,7 +100,7 @@ async fn pin_assets(
     };
     let version = &cluster.kubernetes_version;
     let assets = match stored {
-        Some(lock) => next_assets(lock, architecture, version, &cluster.assets)?,
+        Some(lockfile) => next_assets(lockfile, architecture, version, &cluster.assets)?,
         None => catalog::assets(version, &cluster.assets, architecture)?,
     };
     let pinned = try_join_all(assets.iter().map(|asset| session.cache.pin(asset))).await;
@@ -124,9 +124,9 @@ async fn pin_assets(
 
 /// Whether the cluster's machines run on this host, as a local cluster's do. Such a cluster can be
 /// managed only from here, because the machines' copy of the state is on this host's disk.
-fn runs_on_this_host(backend: &Backend, lock: &Lockfile) -> bool {
+fn runs_on_this_host(backend: &Backend, lockfile: &Lockfile) -> bool {
     backend.as_self_hosted().is_some_and(|backend| {
-        backend.machines.hosts().is_none() && backend.storage.node_storage(lock).copy.is_some()
+        backend.machines.hosts().is_none() && backend.storage.node_storage(lockfile).copy.is_some()
     })
 }
 
@@ -135,20 +135,20 @@ fn runs_on_this_host(backend: &Backend, lock: &Lockfile) -> bool {
 /// Kubernetes brings the catalog's version of every component, or a cluster would keep its first
 /// containerd for ever.
 pub(crate) fn next_assets(
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     architecture: Architecture,
     version: &KubernetesVersion,
     wanted: &AssetSettings,
 ) -> Result<Vec<Asset>> {
-    let mut settings = lock.asset_settings.clone();
-    let mut locked = lock.assets_for(architecture).to_vec();
+    let mut settings = lockfile.asset_settings.clone();
+    let mut locked = lockfile.assets_for(architecture).to_vec();
     follow_mirror(&mut locked, &mut settings, wanted);
-    if lock.kubernetes_version == *version && settings == *wanted && !locked.is_empty() {
+    if lockfile.kubernetes_version == *version && settings == *wanted && !locked.is_empty() {
         return Ok(locked);
     }
-    let is_same_minor = lock.kubernetes_version.line() == version.line();
+    let is_same_minor = lockfile.kubernetes_version.line() == version.line();
     let before =
-        catalog::assets(&lock.kubernetes_version, &settings, architecture).unwrap_or_default();
+        catalog::assets(&lockfile.kubernetes_version, &settings, architecture).unwrap_or_default();
     let choose = |asset: Asset| match locked.iter().find(|old| old.name == asset.name) {
         Some(old) if before.contains(&asset) && (is_same_minor || old.version == asset.version) => {
             old.clone()
@@ -164,17 +164,17 @@ pub(crate) fn next_assets(
 /// Returns the manifest's asset settings, with an explicit version for each component that the
 /// lockfile keeps at a different version from the catalog's.
 pub(crate) fn locked_settings(
-    lock: Option<&Lockfile>,
+    lockfile: Option<&Lockfile>,
     architecture: Architecture,
     cluster: &Cluster,
 ) -> Result<AssetSettings> {
     let mut settings = cluster.assets.clone();
-    let Some(lock) = lock else {
+    let Some(lockfile) = lockfile else {
         return Ok(settings);
     };
     let current = catalog::assets(&cluster.kubernetes_version, &settings, architecture)?;
     for kept in next_assets(
-        lock,
+        lockfile,
         architecture,
         &cluster.kubernetes_version,
         &cluster.assets,
@@ -230,29 +230,29 @@ mod tests {
         };
         let assets =
             catalog::assets(&cluster.kubernetes_version, &older, Architecture::Amd64).unwrap();
-        let lock = Lockfile::new(
+        let lockfile = Lockfile::new(
             &cluster,
             ClusterId::from_random([1; 8]),
             Architecture::Amd64,
             assets,
             Default::default(),
         );
-        (cluster, lock)
+        (cluster, lockfile)
     }
 
     #[test]
     fn locked_components_stay_until_the_minor_changes() {
-        let (cluster, lock) = older_cluster();
+        let (cluster, lockfile) = older_cluster();
         let at = |version: &str| {
             next_assets(
-                &lock,
+                &lockfile,
                 Architecture::Amd64,
                 &version.parse().unwrap(),
                 &cluster.assets,
             )
             .unwrap()
         };
-        assert_eq!(at("1.34.3"), lock.assets);
+        assert_eq!(at("1.34.3"), lockfile.assets);
         assert_eq!(Components::of(&at("1.34.13")).containerd, "2.1.5");
         let of_next_minor = &catalog::minor(&"1.35.11".parse().unwrap())
             .unwrap()
@@ -265,11 +265,11 @@ mod tests {
 
     #[test]
     fn a_mirror_is_filled_with_the_locked_components() {
-        let (cluster, lock) = older_cluster();
-        let settings = locked_settings(Some(&lock), Architecture::Amd64, &cluster).unwrap();
+        let (cluster, lockfile) = older_cluster();
+        let settings = locked_settings(Some(&lockfile), Architecture::Amd64, &cluster).unwrap();
         assert_eq!(
             catalog::assets(&cluster.kubernetes_version, &settings, Architecture::Amd64).unwrap(),
-            lock.assets
+            lockfile.assets
         );
     }
 }

@@ -73,10 +73,10 @@ pub(crate) async fn known_revisions(session: &Session) -> Result<Vec<StoredManif
     }
     // In a state of the older format 1, the history lacks the newest revision. If that revision was
     // applied, it is in the recovery bundle, the copy of the manifest beside the backups.
-    let Ok(Some(lock)) = state.read(&documents::lockfile()).await else {
+    let Ok(Some(lockfile)) = state.read(&documents::lockfile()).await else {
         return Ok(revisions);
     };
-    if let Some(bundle) = bundles_of(session, &lock).await?.pop()
+    if let Some(bundle) = bundles_of(session, &lockfile).await?.pop()
         && !revisions
             .iter()
             .any(|stored| stored.documents == bundle.manifest)

@@ -34,8 +34,9 @@ pub async fn manifest(session: &Session) -> Result<Manifest> {
 /// Stores the spare copy of the lockfile, from which a lost lockfile can be recovered. It must be
 /// written after the lockfile. Otherwise a killed command could leave only the copy, which looks
 /// like a lost lockfile.
-pub(crate) async fn keep_lockfile_copy(session: &Session, lock: &Lockfile) -> Result<()> {
-    let changed = |found: Option<Lockfile>| (found.as_ref() != Some(lock)).then(|| lock.clone());
+pub(crate) async fn keep_lockfile_copy(session: &Session, lockfile: &Lockfile) -> Result<()> {
+    let changed =
+        |found: Option<Lockfile>| (found.as_ref() != Some(lockfile)).then(|| lockfile.clone());
     match session
         .state()
         .update(&documents::lockfile_copy(), changed)
@@ -43,7 +44,7 @@ pub(crate) async fn keep_lockfile_copy(session: &Session, lock: &Lockfile) -> Re
     {
         Err(windlass_state::Error::Damaged { .. }) => Ok(session
             .state()
-            .overwrite(&documents::lockfile_copy(), lock)
+            .overwrite(&documents::lockfile_copy(), lockfile)
             .await?),
         updated => Ok(updated?),
     }
@@ -52,7 +53,7 @@ pub(crate) async fn keep_lockfile_copy(session: &Session, lock: &Lockfile) -> Re
 /// Returns the stored lockfile, and fails if the cluster has never been applied.
 pub(crate) async fn applied_lockfile(session: &Session) -> Result<Lockfile> {
     match session.stored_lockfile().await? {
-        Some(lock) => Ok(lock),
+        Some(lockfile) => Ok(lockfile),
         None => Err(not_applied(session).await),
     }
 }
@@ -60,19 +61,19 @@ pub(crate) async fn applied_lockfile(session: &Session) -> Result<Lockfile> {
 /// Returns the lockfile for a command that needs the machines' agents. It fails for a managed
 /// cluster, which has none.
 pub(crate) async fn self_hosted_lockfile(session: &Session) -> Result<Lockfile> {
-    let lock = applied_lockfile(session).await?;
+    let lockfile = applied_lockfile(session).await?;
     ensure!(
-        !lock.platform.is_managed(),
+        !lockfile.platform.is_managed(),
         hinted(
             format!(
                 "{} runs this cluster's machines, so this command can't work on it",
-                lock.platform
+                lockfile.platform
             ),
             "managed clusters support the commands up, upgrade cluster, validate cluster, get \
              instances, export kubeconfig and delete"
         )
     );
-    Ok(lock)
+    Ok(lockfile)
 }
 
 /// Returns the error for a cluster that has not been applied or, if its manifest can't be read

@@ -171,21 +171,22 @@ pub async fn versions(session: &Session) -> Result<Versions> {
     if manifest.platform().is_managed() {
         return Versions::for_new_clusters(&manifest.channel());
     }
-    let lock = session.stored_lockfile().await?;
+    let lockfile = session.stored_lockfile().await?;
     let channel = read_channel(&manifest.channel(), manifest.platform())?;
     // The errors of a manifest often send the operator here, so they must not hide the list.
-    let Ok((cluster, _)) = manifest.resolve_in(lock.as_ref(), Some(&channel)) else {
+    let Ok((cluster, _)) = manifest.resolve_in(lockfile.as_ref(), Some(&channel)) else {
         return Versions::for_new_clusters(&manifest.channel());
     };
-    let recommendations = match &lock {
-        Some(lock) => Recommendations::of(&channel, |version| {
-            next_assets(lock, lock.architecture, version, &cluster.assets).unwrap_or_default()
+    let recommendations = match &lockfile {
+        Some(lockfile) => Recommendations::of(&channel, |version| {
+            next_assets(lockfile, lockfile.architecture, version, &cluster.assets)
+                .unwrap_or_default()
         }),
         None => Recommendations::for_new_cluster(&channel, &cluster.assets),
     };
-    let locked = lock.map(|lock| LockedVersions {
-        components: Components::of(&lock.assets),
-        kubernetes: lock.kubernetes_version,
+    let locked = lockfile.map(|lockfile| LockedVersions {
+        components: Components::of(&lockfile.assets),
+        kubernetes: lockfile.kubernetes_version,
     });
     Ok(Versions {
         cluster: Some(session.name.clone()),

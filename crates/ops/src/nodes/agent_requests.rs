@@ -38,7 +38,7 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(900);
 /// Sends requests to the control planes' agents, and collects their answers.
 pub(crate) struct AgentClient<'a> {
     machines: Machines,
-    lock: &'a Lockfile,
+    lockfile: &'a Lockfile,
     state: Prefix,
     lease: &'a Lease,
     stall_timeout: Duration,
@@ -113,11 +113,11 @@ impl StallDetector {
 }
 
 impl<'a> AgentClient<'a> {
-    pub fn new(session: &Session, lock: &'a Lockfile, lease: &'a Lease) -> Result<Self> {
+    pub fn new(session: &Session, lockfile: &'a Lockfile, lease: &'a Lease) -> Result<Self> {
         Ok(Self {
-            machines: session.self_hosted(lock)?.machines,
-            lock,
-            state: session.machines_state(lock)?,
+            machines: session.self_hosted(lockfile)?.machines,
+            lockfile,
+            state: session.machines_state(lockfile)?,
             lease,
             stall_timeout: STALL_TIMEOUT,
             stepped_down_member: RefCell::default(),
@@ -278,7 +278,7 @@ impl<'a> AgentClient<'a> {
         let timeout = self.state.pace(ANSWER_TIMEOUT);
         loop {
             sleep(self.state.pace(ANSWER_POLL_INTERVAL)).await;
-            let machines = self.machines.list(self.lock).await?;
+            let machines = self.machines.list(self.lockfile).await?;
             let waited = sent_at.elapsed();
             // An agent takes requests only once it has its node config (`report.revision`), and it
             // ignores the request that it finds then. So an agent that has never answered may never

@@ -64,13 +64,13 @@ pub(crate) fn versions<'a>(machines: impl Iterator<Item = &'a Machine>) -> Vec<A
 /// one of them.
 pub(crate) async fn update_agents(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     node_set: &NodeSet,
     outdated: &[Instance],
     wanted: &BTreeMap<Architecture, AgentBuild>,
     agent_checksum: &str,
 ) -> Result<()> {
-    let machines = session.self_hosted(lock)?.machines;
+    let machines = session.self_hosted(lockfile)?.machines;
     let launcher = machines
         .launcher()
         .context("the machines of a scaling group update their own agents")?;
@@ -81,7 +81,7 @@ pub(crate) async fn update_agents(
         tracing::info!(node = %instance.name, "replacing the agent");
         let started = launcher
             .start(
-                lock,
+                lockfile,
                 StartRequest {
                     instance,
                     agent_checksum,
@@ -96,7 +96,7 @@ pub(crate) async fn update_agents(
     {
         try_join_all(batch.iter().map(|instance| update(instance))).await?;
         let have_started = async || {
-            let listed = machines.list(lock).await?;
+            let listed = machines.list(lockfile).await?;
             for instance in batch {
                 let node = &instance.name;
                 let before = node_set

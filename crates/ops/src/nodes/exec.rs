@@ -19,9 +19,9 @@ const SHELL_WITHOUT_TERMINAL: [&str; 3] = ["bash", "--noediting", "-i"];
 
 /// Runs a command on a node, or a shell if the command is empty, and returns its exit code.
 pub async fn exec(session: &Session, node: &str, command: &[String]) -> Result<u8> {
-    let lock = stored::self_hosted_lockfile(session).await?;
-    let backend = session.self_hosted(&lock)?;
-    let machines = backend.machines.list(&lock).await?;
+    let lockfile = stored::self_hosted_lockfile(session).await?;
+    let backend = session.self_hosted(&lockfile)?;
+    let machines = backend.machines.list(&lockfile).await?;
     let cluster = &session.name;
     let Some(machine) = machines
         .iter()
@@ -52,8 +52,8 @@ pub async fn exec(session: &Session, node: &str, command: &[String]) -> Result<u
         command => command.to_vec(),
     };
     match &backend.shell {
-        Some(shell) => shell.exec(&lock, node, &command).await,
-        None => exec_through_agent(session, &backend, &lock, node, &command).await,
+        Some(shell) => shell.exec(&lockfile, node, &command).await,
+        None => exec_through_agent(session, &backend, &lockfile, node, &command).await,
     }
 }
 
@@ -62,7 +62,7 @@ pub async fn exec(session: &Session, node: &str, command: &[String]) -> Result<u
 async fn exec_through_agent(
     session: &Session,
     backend: &SelfHosted,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     node: &str,
     command: &[String],
 ) -> Result<u8> {
@@ -77,13 +77,13 @@ async fn exec_through_agent(
         stderr: open(std::io::stderr().as_fd())?,
     };
     let client = ExecClient {
-        discovery: &session.machines_state(lock)?.discovery(),
-        dumps: &session.node_storage(lock)?.dumps,
+        discovery: &session.machines_state(lockfile)?.discovery(),
+        dumps: &session.node_storage(lockfile)?.dumps,
         node,
         is_interrupted: &|| session.ui.is_interrupted(),
     };
     let verify = async |id: &Revision, greeting: &[u8]| {
-        backend.verify_upload(lock, id, node, greeting).await
+        backend.verify_upload(lockfile, id, node, greeting).await
     };
     session.ui.catch_interrupt(true);
     let code = client.run(command, streams, verify).await;

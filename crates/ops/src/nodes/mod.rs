@@ -19,14 +19,14 @@ use self::node_set::NodeSet;
 use crate::session::Session;
 
 /// The cluster's machines, with their agents' latest reports.
-pub(crate) async fn list_machines(session: &Session, lock: &Lockfile) -> Result<Vec<Machine>> {
-    session.self_hosted(lock)?.machines.list(lock).await
+pub(crate) async fn list_machines(session: &Session, lockfile: &Lockfile) -> Result<Vec<Machine>> {
+    session.self_hosted(lockfile)?.machines.list(lockfile).await
 }
 
 /// Reads the machines, and the record of every node.
-pub(crate) async fn read_node_set(session: &Session, lock: &Lockfile) -> Result<NodeSet> {
-    let machines = list_machines(session, lock).await?;
-    let records = documents::node_records(&session.machines_state(lock)?).await?;
-    let backend = session.backend(lock.platform)?;
-    Ok(NodeSet::new(records, machines, Some(lock), &backend))
+pub(crate) async fn read_node_set(session: &Session, lockfile: &Lockfile) -> Result<NodeSet> {
+    let machines = list_machines(session, lockfile).await?;
+    let records = documents::node_records(&session.machines_state(lockfile)?).await?;
+    let backend = session.backend(lockfile.platform)?;
+    Ok(NodeSet::new(records, machines, Some(lockfile), &backend))
 }

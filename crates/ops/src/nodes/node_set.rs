@@ -37,7 +37,7 @@ impl NodeSet {
     pub fn new(
         mut node_records: BTreeMap<String, NodeRecord>,
         machines: Vec<Machine>,
-        lock: Option<&Lockfile>,
+        lockfile: Option<&Lockfile>,
         backend: &Backend,
     ) -> Self {
         // A scaling group terminates machines without telling us, and never uses their names again.
@@ -56,17 +56,22 @@ impl NodeSet {
         // Records from the first release do not name their etcd member.
         for (name, record) in &mut node_records {
             if record.member.is_none() {
-                record.member = lock.and_then(|lock| lock.etcd_members.get(name).cloned());
+                record.member =
+                    lockfile.and_then(|lockfile| lockfile.etcd_members.get(name).cloned());
             }
         }
         for Machine {
-            instance, in_group, ..
+            instance,
+            scaling_group,
+            ..
         } in &machines
         {
             let record = node_records
                 .entry(instance.name.clone())
                 .or_insert_with(|| NodeRecord {
-                    is_surge: in_group.as_ref().is_some_and(|in_group| in_group.is_surge),
+                    is_surge: scaling_group
+                        .as_ref()
+                        .is_some_and(|scaling_group| scaling_group.is_surge),
                     ..NodeRecord::new(&instance.group, instance.role, JoinState::Closed)
                 });
             record.member.clone_from(&instance.etcd_member);
@@ -278,9 +283,9 @@ pub(crate) fn running_agent(report: &Report) -> RunningAgent {
 
 fn machine_state(machine: &Machine, record: &NodeRecord) -> MachineState {
     let report = machine.report.as_ref();
-    let template_changes = match &machine.in_group {
-        Some(in_group) if !in_group.template.is_null() => {
-            diff("", &in_group.launched_with, &in_group.template)
+    let template_changes = match &machine.scaling_group {
+        Some(scaling_group) if !scaling_group.template.is_null() => {
+            diff("", &scaling_group.launched_with, &scaling_group.template)
         }
         _ => Vec::new(),
     };
@@ -305,9 +310,9 @@ fn booted_with(machine: &Machine) -> Option<&Revision> {
         .as_ref()
         .and_then(|report| report.revision.as_ref());
     let tagged = machine
-        .in_group
+        .scaling_group
         .as_ref()
-        .and_then(|in_group| in_group.revision.as_ref());
+        .and_then(|scaling_group| scaling_group.revision.as_ref());
     reported.or(tagged)
 }
 

@@ -31,7 +31,7 @@ use crate::session::Session;
 /// The documents that a recovery will write.
 pub(super) struct DocumentRepair {
     /// The lockfile that the state has afterwards.
-    pub lock: Lockfile,
+    pub lockfile: Lockfile,
     /// The cluster's recovery bundles. None of their keys may be lost.
     pub bundles: Vec<RecoveryBundle>,
     /// The highest serial in the state or in any copy of it.
@@ -95,7 +95,7 @@ fn checkpoint_from(bundle: &RecoveryBundle) -> Checkpoint {
             documents::manifest().into_path(),
             json!({ "documents": bundle.manifest }),
         ),
-        (documents::lockfile().into_path(), json!(bundle.lock)),
+        (documents::lockfile().into_path(), json!(bundle.lockfile)),
     ]);
     if let Some(hosts) = &bundle.hosts {
         documents.insert(checkpoint::HOSTS.to_owned(), hosts.clone());
@@ -106,7 +106,7 @@ fn checkpoint_from(bundle: &RecoveryBundle) -> Checkpoint {
         }
     }
     Checkpoint {
-        cluster_id: bundle.lock.id.clone(),
+        cluster_id: bundle.lockfile.id.clone(),
         inventory: bundle.inventory.clone(),
         epoch: 0,
         documents,
@@ -121,11 +121,11 @@ fn serial(inventory: &Inventory) -> u64 {
 /// Compares the state with its newest copy, and works out what to write. It changes nothing.
 pub(super) async fn plan_document_repair(session: &Session) -> Result<DocumentRepair> {
     let state = session.state();
-    let lock = any_lock(session).await?;
+    let lockfile = any_lockfile(session).await?;
     let stored = unless_lost(state.require(&documents::inventory()).await)?;
-    let bundles = bundles_of(session, &lock).await?;
+    let bundles = bundles_of(session, &lockfile).await?;
 
-    let copies = copies_of_state(session, &lock, &bundles).await?;
+    let copies = copies_of_state(session, &lockfile, &bundles).await?;
     let highest_serial = copies
         .iter()
         .map(|copy| &copy.checkpoint.inventory)
@@ -142,10 +142,10 @@ pub(super) async fn plan_document_repair(session: &Session) -> Result<DocumentRe
         source,
         checkpoint: copy,
     } = newest.unwrap_or_else(|| {
-        let documents = [(documents::lockfile().into_path(), json!(lock))].into();
+        let documents = [(documents::lockfile().into_path(), json!(lockfile))].into();
         let inventory = stored.clone().unwrap_or_default();
         let copy = Checkpoint {
-            cluster_id: lock.id.clone(),
+            cluster_id: lockfile.id.clone(),
             inventory,
             epoch: 0,
             documents,
@@ -160,7 +160,7 @@ pub(super) async fn plan_document_repair(session: &Session) -> Result<DocumentRe
         || bundle_is_newer(session, &copy, &bundles, stored.as_ref()).await?;
 
     let mut repair = DocumentRepair {
-        lock,
+        lockfile,
         bundles,
         highest_serial,
         source,
@@ -180,7 +180,7 @@ pub(super) async fn plan_document_repair(session: &Session) -> Result<DocumentRe
     // not checked for a newer copy, which brings its own stamp.
     if !is_newer {
         let inventory = stored.unwrap_or_default();
-        for path in lost_documents(session, &repair.lock, Some(&inventory)).await? {
+        for path in lost_documents(session, &repair.lockfile, Some(&inventory)).await? {
             if !repair.documents.contains_key(path) {
                 return Err(without_copy(
                     session,
@@ -197,7 +197,7 @@ pub(super) async fn plan_document_repair(session: &Session) -> Result<DocumentRe
             .map(|last| last.documents)
             .or(repair.manifest);
     }
-    if !repair.lock.platform.is_managed() {
+    if !repair.lockfile.platform.is_managed() {
         for cluster in ETCD_CLUSTERS {
             let record = unless_lost(state.require(&documents::etcd(cluster)).await)?;
             if copy.epoch > record.map_or(0, |record| record.epoch) {
@@ -224,7 +224,7 @@ async fn plan_document(
         repair.manifest = data["documents"].as_array().filter(|_| differs).cloned();
     } else if found.as_ref() != Some(&data) {
         if path == documents::lockfile().into_path() {
-            repair.lock = serde_json::from_value(data.clone())
+            repair.lockfile = serde_json::from_value(data.clone())
                 .with_context(|| format!("the lockfile in {} is damaged", repair.source))?;
         }
         repair.documents.insert(path, data);
@@ -235,7 +235,7 @@ async fn plan_document(
 /// Returns every copy of the state that can be read, with the control planes' last.
 async fn copies_of_state(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     bundles: &[RecoveryBundle],
 ) -> Result<Vec<StateCopy>> {
     let mut copies: Vec<_> = bundles
@@ -245,19 +245,19 @@ async fn copies_of_state(
             checkpoint: checkpoint_from(bundle),
         })
         .collect();
-    if !lock.platform.is_managed() {
+    if !lockfile.platform.is_managed() {
         let synced = unless_lost(
             session
-                .node_storage(lock)?
+                .node_storage(lockfile)?
                 .keys
                 .require(&checkpoint::key())
                 .await,
         )?;
         let held = synced
             .into_iter()
-            .chain(returned_checkpoint(session, lock).await?);
+            .chain(returned_checkpoint(session, lockfile).await?);
         copies.extend(
-            held.filter(|held| held.cluster_id == lock.id)
+            held.filter(|held| held.cluster_id == lockfile.id)
                 .map(|checkpoint| StateCopy {
                     source: "the control planes' checkpoint",
                     checkpoint,
@@ -291,7 +291,7 @@ async fn bundle_is_newer(
         .flatten()
         .any(|kept| !stored.items().any(|item| item.version == kept.version))
         && serial(&bundle.inventory) == serial(stored)
-        && bundle.lock.has_encryption_config
+        && bundle.lockfile.has_encryption_config
     {
         return Ok(true);
     }
@@ -310,11 +310,11 @@ async fn bundle_is_newer(
 
 /// Returns the stored lockfile or a copy of it. Its cluster ID leads to the machines and the
 /// recovery bundle.
-async fn any_lock(session: &Session) -> Result<Lockfile> {
+async fn any_lockfile(session: &Session) -> Result<Lockfile> {
     let state = session.state();
     for key in [documents::lockfile(), documents::lockfile_copy()] {
-        if let Some(lock) = unless_lost(state.require(&key).await)? {
-            return Ok(lock);
+        if let Some(lockfile) = unless_lost(state.require(&key).await)? {
+            return Ok(lockfile);
         }
     }
     if let Some(trust) = state.discovery().read(&discovery::trust()).await?
@@ -322,7 +322,7 @@ async fn any_lock(session: &Session) -> Result<Lockfile> {
             .read(&backups::bundle(&trust.cluster_id))
             .await?
     {
-        return Ok(bundle.lock);
+        return Ok(bundle.lockfile);
     }
     if matches!(documents::stored_lockfile(&state).await, Ok(None)) {
         return Err(not_applied(session).await);
@@ -384,7 +384,7 @@ pub(super) async fn repair_documents(
     if repair.is_newer {
         // The operations that were under way in the older state were finished or abandoned long
         // ago.
-        let machines_state = session.machines_state(&repair.lock)?;
+        let machines_state = session.machines_state(&repair.lockfile)?;
         state.remove(&documents::restore()).await?;
         state.remove(&documents::forced_roll()).await?;
         machines_state

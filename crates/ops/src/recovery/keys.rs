@@ -28,7 +28,7 @@ pub(super) async fn key_copies(session: &Session, repair: &DocumentRepair) -> Re
     for bundle in &repair.bundles {
         others.extend(unless_lost(keyring_in_bundle(session, bundle).await)?);
     }
-    let storage = session.node_storage(&repair.lock)?;
+    let storage = session.node_storage(&repair.lockfile)?;
     Ok(KeyCopies {
         synced: synced_keyring(session, &storage).await?,
         others,

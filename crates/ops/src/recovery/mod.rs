@@ -45,11 +45,11 @@ pub async fn preview_recovery(session: &Session) -> Result<RecoveryPreview> {
     let documents = plan_document_repair(session).await?;
     let mut repairs = documents.describe();
     let mut nodes = NodeRepair::default();
-    if !documents.lock.platform.is_managed() {
+    if !documents.lockfile.platform.is_managed() {
         repairs.extend(describe_key_repair(session, &documents).await?);
         // The state does not know every host until its documents are restored, so `recover` plans
         // the nodes' repair again after that.
-        nodes = plan_node_repair(session, &documents.lock).await?;
+        nodes = plan_node_repair(session, &documents.lockfile).await?;
         repairs.extend(nodes.describe());
     }
     Ok(RecoveryPreview {
@@ -82,11 +82,11 @@ pub async fn run(
 
 /// Carries out a previewed recovery. It touches no service on any machine, and is safe to repeat.
 async fn recover(session: &Session, preview: &RecoveryPreview, lease: &Lease) -> Result<()> {
-    let lock = &preview.documents.lock;
-    if lock.platform.is_managed() {
+    let lockfile = &preview.documents.lockfile;
+    if lockfile.platform.is_managed() {
         return repair_documents(session, &preview.documents, lease).await;
     }
-    let storage = session.node_storage(lock)?;
+    let storage = session.node_storage(lockfile)?;
     let key_copies = crate::recovery::keys::key_copies(session, &preview.documents).await?;
     // The receipt is the proof that the last sync of the keys finished. Without it, the control
     // planes' copy of the keys counts as outdated, so that copy is rewritten even if this command
@@ -101,9 +101,9 @@ async fn recover(session: &Session, preview: &RecoveryPreview, lease: &Lease) ->
     let nodes = if preview.documents.is_empty() {
         &preview.nodes
     } else {
-        &plan_node_repair(session, lock).await?
+        &plan_node_repair(session, lockfile).await?
     };
-    repair_nodes(session, nodes, lock, lease).await?;
+    repair_nodes(session, nodes, lockfile, lease).await?;
     raise_serial(session, preview.documents.highest_serial).await?;
     if has_machines {
         sync_keys(

@@ -44,9 +44,9 @@ impl NodeRepair {
     }
 }
 
-pub(super) async fn plan_node_repair(session: &Session, lock: &Lockfile) -> Result<NodeRepair> {
-    let backend = session.self_hosted(lock)?;
-    let state = session.machines_state(lock)?;
+pub(super) async fn plan_node_repair(session: &Session, lockfile: &Lockfile) -> Result<NodeRepair> {
+    let backend = session.self_hosted(lockfile)?;
+    let state = session.machines_state(lockfile)?;
     let known = documents::node_records(&state).await?;
     // These are the control planes' addresses, in the part of the state that nodes may read.
     let listed = state
@@ -54,7 +54,7 @@ pub(super) async fn plan_node_repair(session: &Session, lock: &Lockfile) -> Resu
         .read(&discovery::control_planes())
         .await?
         .unwrap_or_default();
-    let machines = backend.machines.list(lock).await?;
+    let machines = backend.machines.list(lockfile).await?;
     let mut repair = NodeRepair::default();
     for machine in &machines {
         let Some(report) = machine.report.as_ref().filter(|report| report.was_healthy) else {
@@ -88,9 +88,9 @@ pub(super) async fn plan_node_repair(session: &Session, lock: &Lockfile) -> Resu
             registered: true,
             generation: record.map_or(0, |record| record.generation) + 1,
             is_surge: machine
-                .in_group
+                .scaling_group
                 .as_ref()
-                .is_some_and(|in_group| in_group.is_surge),
+                .is_some_and(|scaling_group| scaling_group.is_surge),
             address: machine
                 .address
                 .filter(|_| backend.machines.hosts().is_some()),
@@ -117,10 +117,10 @@ pub(super) async fn plan_node_repair(session: &Session, lock: &Lockfile) -> Resu
 pub(super) async fn repair_nodes(
     session: &Session,
     repair: &NodeRepair,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     lease: &Lease,
 ) -> Result<()> {
-    let state = session.machines_state(lock)?;
+    let state = session.machines_state(lockfile)?;
     for (name, record) in &repair.node_records {
         lease.check().await?;
         // `granted` names the node config that the worker joined with. The join service on the

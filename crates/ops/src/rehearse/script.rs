@@ -79,7 +79,7 @@ impl Script {
             None if follows_original && !names_version(&after) => original
                 .stored_lockfile()
                 .await?
-                .map(|lock| lock.kubernetes_version),
+                .map(|lockfile| lockfile.kubernetes_version),
             None => None,
         };
         Ok(Self {
@@ -113,12 +113,12 @@ fn with_version(
 /// Returns the newest manifest in the history that matches the node configs that are in effect,
 /// with its Kubernetes version written out.
 async fn as_it_runs(session: &Session, stored: &Manifest) -> Result<Manifest> {
-    let lock = session.stored_lockfile().await?;
+    let lockfile = session.stored_lockfile().await?;
     let active = documents::read_active_revisions(&session.state()).await?;
-    let (Some(lock), Some(active)) = (lock, active) else {
+    let (Some(lockfile), Some(active)) = (lockfile, active) else {
         return Ok(stored.clone());
     };
-    let traits = session.self_hosted(&lock)?.machine_traits;
+    let traits = session.self_hosted(&lockfile)?.machine_traits;
     let running = running_configs(session, &active).await?;
     let version = running
         .first()
@@ -126,11 +126,11 @@ async fn as_it_runs(session: &Session, stored: &Manifest) -> Result<Manifest> {
     for revision in session.state().history().await?.revisions.iter().rev() {
         if let Ok(manifest) = read_stored(session, &revision.documents)
             && let Ok(manifest) = with_version(&manifest, version.clone())
-            && let Ok((cluster, _)) = manifest.resolve(Some(&lock))
+            && let Ok((cluster, _)) = manifest.resolve(Some(&lockfile))
             && cluster.groups.len() == active.groups.len()
             && running
                 .iter()
-                .all(|config| gives_config(&cluster, &lock, traits, config))
+                .all(|config| gives_config(&cluster, &lockfile, traits, config))
         {
             return Ok(manifest);
         }
@@ -165,7 +165,7 @@ async fn running_configs(
 /// the lockfile may have moved on to newer binaries than the config has.
 fn gives_config(
     cluster: &Cluster,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     traits: MachineTraits,
     config: &NodeConfig,
 ) -> bool {
@@ -182,7 +182,7 @@ fn gives_config(
             .get(name)
             .is_none_or(|asset| asset.version == *version)
     });
-    let produced = NodeConfig::new(cluster, group, lock, traits, &config.secrets);
+    let produced = NodeConfig::new(cluster, group, lockfile, traits, &config.secrets);
     has_pinned_versions
         && produced.settings == config.settings
         && produced.taints == config.taints
@@ -191,10 +191,10 @@ fn gives_config(
 
 /// Returns the archives of the images that were loaded onto this cluster, if they are on this host.
 async fn loaded_images(session: &Session) -> Result<Vec<PathBuf>> {
-    let Some(lock) = session.stored_lockfile().await? else {
+    let Some(lockfile) = session.stored_lockfile().await? else {
         return Ok(Vec::new());
     };
-    let prefix = session.machines_state(&lock)?.discovery();
+    let prefix = session.machines_state(&lockfile)?.discovery();
     let listed = prefix.read(&discovery::images()).await?.unwrap_or_default();
     Ok(listed
         .iter()

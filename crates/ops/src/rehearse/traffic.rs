@@ -100,7 +100,7 @@ type Counts = BTreeMap<String, windlass_protocol::Traffic>;
 /// The traffic while it runs, and what has been measured so far.
 pub(super) struct Traffic<'a> {
     session: &'a Session,
-    lock: Lockfile,
+    lockfile: Lockfile,
     /// The number of ready endpoints behind each probe.
     probes: BTreeMap<String, usize>,
     /// The latest counts of each machine, by node name and address. The address keeps a replacement
@@ -168,15 +168,15 @@ impl<'a> Traffic<'a> {
                 listed.push(probe);
             }
         }
-        let lock = crate::manifest::stored::self_hosted_lockfile(session).await?;
+        let lockfile = crate::manifest::stored::self_hosted_lockfile(session).await?;
         session
-            .machines_state(&lock)?
+            .machines_state(&lockfile)?
             .discovery()
             .update(&discovery::probes(), |_| Some(listed.clone()))
             .await?;
         Ok(Self {
             session,
-            lock,
+            lockfile,
             probes,
             counts: RefCell::default(),
             writes: RefCell::default(),
@@ -207,8 +207,8 @@ impl<'a> Traffic<'a> {
     }
 
     async fn collect_counts(&self) -> Result<()> {
-        let backend = self.session.self_hosted(&self.lock)?;
-        for machine in backend.machines.list(&self.lock).await? {
+        let backend = self.session.self_hosted(&self.lockfile)?;
+        for machine in backend.machines.list(&self.lockfile).await? {
             if let Some(report) = machine.report {
                 self.counts
                     .borrow_mut()
@@ -221,7 +221,7 @@ impl<'a> Traffic<'a> {
     /// Opens a new connection each time, as a client that starts in the middle of the update would.
     async fn config_maps(&self) -> Result<Api<ConfigMap>> {
         Ok(Api::namespaced(
-            api(self.session, &self.lock).await?,
+            api(self.session, &self.lockfile).await?,
             NAMESPACE,
         ))
     }
@@ -267,7 +267,7 @@ impl<'a> Traffic<'a> {
     pub async fn finish(self, must_answer: bool) -> Result<(Vec<Probed>, Writes)> {
         self.collect_counts().await?;
         self.session
-            .machines_state(&self.lock)?
+            .machines_state(&self.lockfile)?
             .discovery()
             .remove(&discovery::probes())
             .await?;

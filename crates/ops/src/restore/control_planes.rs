@@ -24,14 +24,14 @@ use crate::session::Session;
 /// can't come back.
 pub(super) async fn start_new_epoch(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     backup: &Backup,
     lease: &Lease,
 ) -> Result<()> {
     let state = session.state();
     let main = documents::etcd(ETCD_CLUSTERS[0]);
     let stored = state.require(&main).await?;
-    let machines_copy = session.machines_state(lock)?.read(&main).await?;
+    let machines_copy = session.machines_state(lockfile)?.read(&main).await?;
     let unfinished = state.read(&documents::restore()).await?;
     let has_begun = unfinished
         .is_some_and(|restore| restore.backup == backup.id && restore.epoch == stored.epoch);
@@ -42,7 +42,7 @@ pub(super) async fn start_new_epoch(
     }
 
     Box::pin(prepare_launches(session)).await?;
-    back_up_present_data(session, lock, lease).await?;
+    back_up_present_data(session, lockfile, lease).await?;
     let listed = find_backup(session, &backup.id).await?;
     fetch_backup(session, &listed)
         .await
@@ -57,7 +57,7 @@ pub(super) async fn start_new_epoch(
             })
         })
         .await?;
-    terminate_control_planes(session, lock, lease).await?;
+    terminate_control_planes(session, lockfile, lease).await?;
     // `main` goes last, because its epoch tells the next command that this part is done. `events`
     // starts empty.
     for name in ETCD_CLUSTERS.into_iter().rev() {
@@ -90,15 +90,15 @@ async fn prepare_launches(session: &Session) -> Result<()> {
             ResourceId::instance(&control_plane.name),
         ));
     }
-    let backend = session.backend(preview.lock.platform)?;
+    let backend = session.backend(preview.lockfile.platform)?;
     backend.check_plan(&plan).await?;
-    backend.download_for(&preview.lock, &plan).await
+    backend.download_for(&preview.lockfile, &plan).await
 }
 
 /// Backs up the data that the restore will replace, if a control plane runs. A restore is often
 /// needed because etcd is broken, so a backup that fails is only a warning.
-async fn back_up_present_data(session: &Session, lock: &Lockfile, lease: &Lease) -> Result<()> {
-    let machines = list_machines(session, lock).await?;
+async fn back_up_present_data(session: &Session, lockfile: &Lockfile, lease: &Lease) -> Result<()> {
+    let machines = list_machines(session, lockfile).await?;
     if machines
         .iter()
         .any(|machine| machine.instance.role == Role::ControlPlane && machine.address.is_some())
@@ -117,10 +117,14 @@ async fn back_up_present_data(session: &Session, lock: &Lockfile, lease: &Lease)
 
 /// Terminates the control planes' machines, but keeps their etcd disks. It also clears what an
 /// unfinished rolling update has noted in the nodes' records.
-async fn terminate_control_planes(session: &Session, lock: &Lockfile, lease: &Lease) -> Result<()> {
-    let state = session.machines_state(lock)?;
-    let machines = session.self_hosted(lock)?.machines;
-    let node_set = read_node_set(session, lock).await?;
+async fn terminate_control_planes(
+    session: &Session,
+    lockfile: &Lockfile,
+    lease: &Lease,
+) -> Result<()> {
+    let state = session.machines_state(lockfile)?;
+    let machines = session.self_hosted(lockfile)?.machines;
+    let node_set = read_node_set(session, lockfile).await?;
     for (name, record) in &node_set.node_records {
         if record.role == Role::ControlPlane && node_set.machines.contains_key(name) {
             let resource = ResourceId::instance(name);
@@ -129,7 +133,7 @@ async fn terminate_control_planes(session: &Session, lock: &Lockfile, lease: &Le
             // interrupted.
             lease.intend(&intent).await?;
             machines
-                .terminate(lock, TerminateRequest::by_name(name))
+                .terminate(lockfile, TerminateRequest::by_name(name))
                 .await?;
             session.ui.finished(&Step::new(Action::Delete, resource));
             lease.finish_intent(&intent).await?;

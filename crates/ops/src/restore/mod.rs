@@ -81,8 +81,8 @@ async fn restore(
     // The preview has bound the backend to the stored lockfile. A restore also applies pending
     // edits, and that backend would overlook a DNS zone or an OIDC provider that they add.
     session.forget_backend();
-    let lock = stored::self_hosted_lockfile(session).await?;
-    control_planes::start_new_epoch(session, &lock, backup, lease).await?;
+    let lockfile = stored::self_hosted_lockfile(session).await?;
+    control_planes::start_new_epoch(session, &lockfile, backup, lease).await?;
 
     tracing::info!("restore: launching the control planes");
     let drain = DrainOptions {
@@ -129,7 +129,7 @@ async fn check_backup(
     if session
         .stored_lockfile()
         .await?
-        .is_some_and(|lock| lock.id == backup.cluster_id)
+        .is_some_and(|lockfile| lockfile.id == backup.cluster_id)
     {
         hold_for_restore(session, &preview.backup).await?;
     }
@@ -152,7 +152,7 @@ async fn apply_manifest(session: &Session, drain: DrainOptions, lease: &Lease) -
     apply::apply_plan(session, &plan, &edit, drain, lease).await?;
     nodes::replace_too_new_workers(
         session,
-        &plan.lock,
+        &plan.lockfile,
         &plan.resolved.kubernetes_version,
         drain,
         lease,

@@ -30,27 +30,27 @@ pub(super) fn is_too_new(machine: &Machine, restored: &KubernetesVersion) -> boo
 /// Terminates the workers that are too new, so that their scaling groups replace them.
 pub(super) async fn replace_too_new_workers(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     restored: &KubernetesVersion,
     drain: DrainOptions,
     lease: &Lease,
 ) -> Result<()> {
-    let groups = match session.self_hosted(lock)?.machines {
+    let groups = match session.self_hosted(lockfile)?.machines {
         // On these platforms, the apply's plan has already had a step for each such worker.
         Machines::Named(_) | Machines::Hosts(_) => return Ok(()),
         Machines::ScalingGroups(groups) => groups,
     };
     for machine in groups
-        .list(lock)
+        .list(lockfile)
         .await?
         .iter()
         .filter(|machine| is_too_new(machine, restored))
     {
         let name = &machine.instance.name;
-        guard_replacement(session, lock, name, drain).await?;
+        guard_replacement(session, lockfile, name, drain).await?;
         lease.confirm().await?;
         groups
-            .terminate(lock, TerminateRequest::by_name(name))
+            .terminate(lockfile, TerminateRequest::by_name(name))
             .await?;
     }
     Ok(())
@@ -59,9 +59,9 @@ pub(super) async fn replace_too_new_workers(
 /// Deletes the restored Nodes that have no machine now, and removes the cordons and taints that a
 /// rolling update had set when the backup was taken.
 pub(super) async fn reconcile_nodes(session: &Session) -> Result<()> {
-    let lock = stored::self_hosted_lockfile(session).await?;
-    let client = api(session, &lock).await?;
-    let node_set = read_node_set(session, &lock).await?;
+    let lockfile = stored::self_hosted_lockfile(session).await?;
+    let client = api(session, &lockfile).await?;
+    let node_set = read_node_set(session, &lockfile).await?;
     for node in list_nodes(&client).await? {
         let name = node.name_any();
         if !node_set.machines.contains_key(&name) {

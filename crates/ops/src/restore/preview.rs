@@ -46,24 +46,24 @@ pub async fn preview_restore(session: &Session, id: &str) -> Result<RestorePrevi
     let stored_lockfile = session.stored_lockfile().await?;
     let recreates = stored_lockfile.is_none();
     let mut manifest = stored_manifest(session).await?;
-    let lock = match stored_lockfile {
-        Some(lock) => lock,
+    let lockfile = match stored_lockfile {
+        Some(lockfile) => lockfile,
         None => {
             let bundle = require_bundle(session, backup).await?;
             if manifest.is_none() {
                 manifest = Some(manifest_for_backup(&bundle, backup)?);
             }
-            bundle.lock
+            bundle.lockfile
         }
     };
     let (cluster, _) = manifest
         .ok_or_else(|| session.not_found())?
-        .resolve(Some(&lock))?;
-    let backend = session.backend(lock.platform)?;
+        .resolve(Some(&lockfile))?;
+    let backend = session.backend(lockfile.platform)?;
     require_compatible(
         backup,
         &cluster,
-        &next_lockfile(session, &cluster, Some(&lock), &backend).await?,
+        &next_lockfile(session, &cluster, Some(&lockfile), &backend).await?,
     )?;
 
     let unfinished = session.state().read(&documents::restore()).await?;
@@ -72,7 +72,7 @@ pub async fn preview_restore(session: &Session, id: &str) -> Result<RestorePrevi
     let machines = if recreates {
         Vec::new()
     } else {
-        machine_set.list(&lock).await?
+        machine_set.list(&lockfile).await?
     };
     let names = |is_included: &dyn Fn(&Machine) -> bool| -> Vec<String> {
         machines
@@ -94,7 +94,7 @@ pub async fn preview_restore(session: &Session, id: &str) -> Result<RestorePrevi
             is_terminated(machine) || (machine.instance.role == Role::ControlPlane && !resumes)
         })
     };
-    let volumes = check_volumes(session, &lock, &losing_files).await;
+    let volumes = check_volumes(session, &lockfile, &losing_files).await;
 
     Ok(RestorePreview {
         cluster: session.name.clone(),
@@ -109,7 +109,7 @@ pub async fn preview_restore(session: &Session, id: &str) -> Result<RestorePrevi
 }
 
 /// Fails unless a cluster of these versions and address ranges can start from the backup.
-fn require_compatible(backup: &Backup, cluster: &Cluster, lock: &Lockfile) -> Result<()> {
+fn require_compatible(backup: &Backup, cluster: &Cluster, lockfile: &Lockfile) -> Result<()> {
     let taken = &backup.kubernetes_version;
     let wanted = &cluster.kubernetes_version;
     ensure!(
@@ -123,7 +123,7 @@ fn require_compatible(backup: &Backup, cluster: &Cluster, lock: &Lockfile) -> Re
         )
     );
     if let Some(taken) = &backup.etcd_version
-        && let Some(wanted) = lock
+        && let Some(wanted) = lockfile
             .assets
             .iter()
             .find(|asset| asset.name == "etcd")

@@ -46,15 +46,15 @@ pub(super) async fn recreate_state(
     }
     // The cluster gets a new id, so that it never mistakes the old cluster's leftover resources for
     // its own.
-    let lock = Lockfile {
+    let lockfile = Lockfile {
         id: ClusterId::from_random(windlass_pki::random()),
         host: None,
-        ..bundle.lock
+        ..bundle.lockfile
     };
     lease.confirm().await?;
     session
         .state()
-        .write(&documents::lockfile(), &lock, None)
+        .write(&documents::lockfile(), &lockfile, None)
         .await?;
     Ok(())
 }
@@ -101,7 +101,7 @@ pub(super) fn manifest_for_backup(bundle: &RecoveryBundle, backup: &Backup) -> R
         &bundle.manifest,
     )?;
     let is_other_minor =
-        bundle.lock.kubernetes_version.minor() != backup.kubernetes_version.minor();
+        bundle.lockfile.kubernetes_version.minor() != backup.kubernetes_version.minor();
     let shape = Shape {
         kubernetes_version: is_other_minor.then(|| backup.kubernetes_version.clone()),
         ..Shape::default()

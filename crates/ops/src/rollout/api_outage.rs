@@ -22,10 +22,10 @@ use crate::wait::{Wait, pace_of_reports};
 /// serving it.
 pub(super) async fn await_api(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     timeout: Duration,
 ) -> Result<kube::Client> {
-    let client = api(session, lock).await?;
+    let client = api(session, lockfile).await?;
     let nodes = kube::Api::<Node>::all(client.clone());
     let mut poller = Poller::new(timeout, pace_of_reports(&session.state()));
     let mut last_seen_starting = Instant::now();
@@ -33,7 +33,7 @@ pub(super) async fn await_api(
         let Err(error) = call(nodes.list(&ListParams::default().limit(1))).await else {
             return Ok(client);
         };
-        if list_machines(session, lock)
+        if list_machines(session, lockfile)
             .await?
             .iter()
             .any(may_serve_soon)

@@ -75,7 +75,7 @@ struct BastionRoll<'a> {
 impl BastionRoll<'_> {
     async fn replace(&self, update: &NodeUpdate) -> Result<()> {
         let NodeUpdate { name, group, .. } = update;
-        let before = self.bastions.list_bastions(self.cluster.lock).await?;
+        let before = self.bastions.list_bastions(self.cluster.lockfile).await?;
         let Some(old) = before.iter().find(|bastion| bastion.name == *name) else {
             return Ok(());
         };
@@ -93,7 +93,7 @@ impl BastionRoll<'_> {
             }
             self.cluster.lease.confirm().await?;
             self.groups
-                .terminate(self.cluster.lock, TerminateRequest::by_name(name))
+                .terminate(self.cluster.lockfile, TerminateRequest::by_name(name))
                 .await
         };
         self.run_step(Step::on_node(StepKind::Terminate, name), terminate)
@@ -118,14 +118,14 @@ impl BastionRoll<'_> {
         must_serve: impl Fn(&Bastion) -> bool,
         on_wait: OnWait<'_>,
     ) -> Result<()> {
-        let lock = self.cluster.lock;
+        let lockfile = self.cluster.lockfile;
         let timeout = self.options.validation_timeout;
-        await_full_group(self.groups, lock, group, timeout, on_wait).await?;
+        await_full_group(self.groups, lockfile, group, timeout, on_wait).await?;
         if self.options.is_cloud_only {
             return Ok(());
         }
         let are_healthy = async || {
-            for bastion in self.bastions.list_bastions(lock).await? {
+            for bastion in self.bastions.list_bastions(lockfile).await? {
                 if bastion.group == group
                     && must_serve(&bastion)
                     && let Some(problem) = bastion.problem

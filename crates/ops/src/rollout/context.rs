@@ -1,6 +1,6 @@
 //! What the steps of a rolling update (a *roll*) work with.
 //!
-//! A *self-hosted* cluster is one whose nodes run Windlass's agent. `lock` is the cluster's
+//! A *self-hosted* cluster is one whose nodes run Windlass's agent. `lockfile` is the cluster's
 //! lockfile, which records its id, versions and addresses. The *lease* is the record in the state
 //! store that lets only one command change the cluster at a time. The *active revisions* are the
 //! document that says which node configs are in effect, by their hashes.
@@ -37,7 +37,7 @@ pub(super) const OUTAGE_TIMEOUT: Duration = Duration::from_secs(20);
 #[derive(Clone, Copy)]
 pub(crate) struct PlannedCluster<'a> {
     pub cluster: &'a Cluster,
-    pub lock: &'a Lockfile,
+    pub lockfile: &'a Lockfile,
     /// The instances that the plan keeps.
     pub node_set: &'a NodeSet,
     pub active_revisions: &'a ActiveRevisions,
@@ -47,7 +47,7 @@ pub(crate) struct PlannedCluster<'a> {
 /// A self-hosted cluster whose lease this command holds.
 pub(super) struct LeasedCluster<'a> {
     pub session: &'a Session,
-    pub lock: &'a Lockfile,
+    pub lockfile: &'a Lockfile,
     pub lease: &'a Lease,
     pub backend: SelfHosted,
     /// The state as the machines see it. The node records are here.
@@ -55,18 +55,18 @@ pub(super) struct LeasedCluster<'a> {
 }
 
 impl<'a> LeasedCluster<'a> {
-    pub fn new(session: &'a Session, lock: &'a Lockfile, lease: &'a Lease) -> Result<Self> {
+    pub fn new(session: &'a Session, lockfile: &'a Lockfile, lease: &'a Lease) -> Result<Self> {
         Ok(Self {
             session,
-            lock,
+            lockfile,
             lease,
-            backend: session.self_hosted(lock)?,
-            state: session.machines_state(lock)?,
+            backend: session.self_hosted(lockfile)?,
+            state: session.machines_state(lockfile)?,
         })
     }
 
     pub async fn list_machines(&self) -> Result<Vec<Machine>> {
-        self.backend.machines.list(self.lock).await
+        self.backend.machines.list(self.lockfile).await
     }
 
     pub async fn find_machine(&self, name: &str) -> Result<Option<Machine>> {
@@ -80,8 +80,8 @@ impl<'a> LeasedCluster<'a> {
     pub async fn sync_keys(&self) -> Result<()> {
         sync_keys(
             self.session,
-            &self.session.node_storage(self.lock)?,
-            self.lock,
+            &self.session.node_storage(self.lockfile)?,
+            self.lockfile,
         )
         .await
     }

@@ -52,7 +52,7 @@ pub(super) async fn drive(
     options: &RollOptions,
 ) -> Result<()> {
     let session = cluster.session;
-    let client = api(session, cluster.lock).await?;
+    let client = api(session, cluster.lockfile).await?;
     // Everything that a launch needs is prepared first, so that no machine is terminated which
     // could not be replaced.
     let agent_checksum = cluster.backend.agent_checksum(&session.cache)?;
@@ -66,7 +66,7 @@ pub(super) async fn drive(
         ReadinessCheck::BootProgress
     };
     let roll = Roll {
-        agent_client: AgentClient::new(session, cluster.lock, cluster.lease)?,
+        agent_client: AgentClient::new(session, cluster.lockfile, cluster.lease)?,
         cluster,
         options,
         scope,

@@ -49,7 +49,7 @@ pub(crate) async fn apply_instance(
         agent_checksum,
         drain,
     } = change;
-    let cluster = LeasedCluster::new(session, planned.lock, lease)?;
+    let cluster = LeasedCluster::new(session, planned.lockfile, lease)?;
     let record = cluster
         .state
         .read(&documents::node_record(&instance.name))
@@ -60,7 +60,7 @@ pub(crate) async fn apply_instance(
             add_member_again(&cluster, planned, member).await?;
         }
     } else if action == Action::Replace {
-        guard_replacement(session, planned.lock, &instance.name, drain).await?;
+        guard_replacement(session, planned.lockfile, &instance.name, drain).await?;
     }
 
     if action == Action::Update {
@@ -107,7 +107,7 @@ async fn undo_interrupted_drain(
     if !record.is_some_and(|record| record.cordoned && record.mark.is_none()) {
         return Ok(());
     }
-    let client = api(cluster.session, cluster.lock).await?;
+    let client = api(cluster.session, cluster.lockfile).await?;
     let show = |reason: &str| cluster.session.ui.doing(reason);
     wait_until(drain.timeout, &|wait| show(&wait.to_string()), async || {
         taints::clear(&client).await

@@ -75,8 +75,8 @@ pub async fn roll(
     preview
         .volumes
         .require_consent(options.deletes_node_volumes)?;
-    let lock = stored::self_hosted_lockfile(session).await?;
-    let cluster = LeasedCluster::new(session, &lock, lease)?;
+    let lockfile = stored::self_hosted_lockfile(session).await?;
+    let cluster = LeasedCluster::new(session, &lockfile, lease)?;
     // A roll that was killed after it had terminated its last machine leaves no outdated node, so
     // this runs even if the preview has no changes.
     machines::resume_killed_roll(&cluster, options.validation_timeout).await?;
@@ -85,7 +85,7 @@ pub async fn roll(
     }
     tracing::info!(nodes = preview.order.len(), "starting a roll");
 
-    let mut node_set = read_node_set(session, &lock).await?;
+    let mut node_set = read_node_set(session, &lockfile).await?;
     node_set.requests.clone_from(&preview.requests);
     machines::stage_updates(&cluster, &preview.order).await?;
 

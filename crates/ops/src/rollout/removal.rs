@@ -34,9 +34,9 @@ pub(crate) async fn remove_control_planes(
     drain: DrainOptions,
     lease: &Lease,
 ) -> Result<()> {
-    let lock = stored::self_hosted_lockfile(session).await?;
-    let cluster = LeasedCluster::new(session, &lock, lease)?;
-    let mut node_set = read_node_set(session, &lock).await?;
+    let lockfile = stored::self_hosted_lockfile(session).await?;
+    let cluster = LeasedCluster::new(session, &lockfile, lease)?;
+    let mut node_set = read_node_set(session, &lockfile).await?;
     let names =
         machines::prepare_control_plane_removal(&cluster, &mut node_set, control_planes).await?;
     if names.is_empty() {
@@ -73,9 +73,9 @@ pub(crate) async fn remove_instance(
     drain: DrainOptions,
     lease: &Lease,
 ) -> Result<()> {
-    let lock = stored::self_hosted_lockfile(session).await?;
-    let cluster = LeasedCluster::new(session, &lock, lease)?;
-    let mut node_set = read_node_set(session, &lock).await?;
+    let lockfile = stored::self_hosted_lockfile(session).await?;
+    let cluster = LeasedCluster::new(session, &lockfile, lease)?;
+    let mut node_set = read_node_set(session, &lockfile).await?;
     let Some(record) = node_set.node_records.get(name) else {
         return Ok(());
     };
@@ -89,7 +89,7 @@ pub(crate) async fn remove_instance(
         } else {
             validation_timeout(drain)
         };
-        if let Err(cause) = await_api(session, &lock, timeout).await {
+        if let Err(cause) = await_api(session, &lockfile, timeout).await {
             return remove_without_api(&cluster, &node_set, &names, drain, &cause).await;
         }
         node_set.set_machines(cluster.list_machines().await?);
@@ -169,7 +169,7 @@ async fn remove_without_api(
         cluster
             .backend
             .machines
-            .terminate(cluster.lock, request)
+            .terminate(cluster.lockfile, request)
             .await?;
     }
     Ok(())

@@ -115,7 +115,12 @@ async fn drain(roll: &Roll<'_>, target: &StepTarget, on_wait: OnWait<'_>) -> Res
 async fn step_down(roll: &Roll<'_>, target: &StepTarget) -> Result<()> {
     // A restart keeps the machine, and with it the audit log.
     if target.has_api && roll.scope.selection.as_restart().is_none() {
-        rescue_audit_log(roll.cluster.session, roll.cluster.lock, &target.instance).await?;
+        rescue_audit_log(
+            roll.cluster.session,
+            roll.cluster.lockfile,
+            &target.instance,
+        )
+        .await?;
     }
     roll.agent_client.step_down(&target.instance).await
 }
@@ -244,7 +249,7 @@ async fn terminate_machine(roll: &Roll<'_>, target: &StepTarget, mark: Mark) -> 
     cluster
         .backend
         .machines
-        .terminate(cluster.lock, request)
+        .terminate(cluster.lockfile, request)
         .await?;
     if roll.agent_client.has_stepped_down(&target.instance) {
         roll.agent_client.cancel_step_down();

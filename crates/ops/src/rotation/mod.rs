@@ -79,7 +79,7 @@ pub async fn rotate(
     export: Option<&Credentials>,
     lease: &Lease,
 ) -> Result<()> {
-    let lock = stored::self_hosted_lockfile(session).await?;
+    let lockfile = stored::self_hosted_lockfile(session).await?;
     require_current_keys(session).await?;
     for (number, stage) in (1..).zip(STAGES) {
         let stored_stage = key_inventory(session)
@@ -96,7 +96,7 @@ pub async fn rotate(
         if stored_stage < Some(stage) {
             store_stage(session, what, stage, lease).await?;
         }
-        distribute_keys(session, what, &lock, options, lease).await?;
+        distribute_keys(session, what, &lockfile, options, lease).await?;
         if what == Rotated::Ca
             && let Some(credentials) = export
         {
@@ -110,7 +110,7 @@ pub async fn rotate(
         }
         StageWork {
             session,
-            lock: &lock,
+            lockfile: &lockfile,
             options,
             lease,
         }
@@ -176,11 +176,11 @@ async fn store_stage(
 async fn distribute_keys(
     session: &Session,
     what: Rotated,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     options: &RollOptions,
     lease: &Lease,
 ) -> Result<()> {
-    sync_keys(session, &session.node_storage(lock)?, lock).await?;
+    sync_keys(session, &session.node_storage(lockfile)?, lockfile).await?;
     let keyring = keyring(session).await?;
     let keys = KeyRevisions {
         keyring: Revision::of(&keyring),
@@ -204,7 +204,7 @@ async fn distribute_keys(
 
     // A restart passes over machines that are stopped, and those would come back with keys that no
     // longer work.
-    let node_set = read_node_set(session, lock).await?;
+    let node_set = read_node_set(session, lockfile).await?;
     for (name, record) in node_set
         .node_records
         .iter()

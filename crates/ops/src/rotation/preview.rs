@@ -29,7 +29,7 @@ pub struct RotationPreview {
 }
 
 pub async fn preview_rotation(session: &Session, what: Rotated) -> Result<RotationPreview> {
-    let lock = stored::self_hosted_lockfile(session).await?;
+    let lockfile = stored::self_hosted_lockfile(session).await?;
     let unfinished = key_inventory(session).await?.rotation;
     if let Some(other) = unfinished.filter(|rotation| rotation.of != what) {
         bail!(hinted(
@@ -45,7 +45,7 @@ pub async fn preview_rotation(session: &Session, what: Rotated) -> Result<Rotati
         )
     );
     ensure!(
-        unfinished.is_some() || what != Rotated::EncryptionKey || !lock.has_encryption_config,
+        unfinished.is_some() || what != Rotated::EncryptionKey || !lockfile.has_encryption_config,
         hinted(
             "this cluster encrypts with the keys in your secret encryptionconfig",
             "replace that secret with one that has both the new and the old key, run \
@@ -53,7 +53,7 @@ pub async fn preview_rotation(session: &Session, what: Rotated) -> Result<Rotati
         )
     );
 
-    let client = api(session, &lock).await?;
+    let client = api(session, &lockfile).await?;
     let pods = if what == Rotated::EncryptionKey {
         ApiClients::default()
     } else if unfinished.is_some() {
@@ -106,7 +106,7 @@ pub async fn preview_rotation(session: &Session, what: Rotated) -> Result<Rotati
                 .into(),
         );
     }
-    if lock.etcd_members.len() == 1 {
+    if lockfile.etcd_members.len() == 1 {
         warnings.push(
             "there is only one control plane, so the API will be down for some seconds in \
              each stage"

@@ -30,7 +30,7 @@ const TOKEN_REREAD_TIME: Duration = Duration::from_secs(75);
 
 pub(super) struct StageWork<'a> {
     pub session: &'a Session,
-    pub lock: &'a Lockfile,
+    pub lockfile: &'a Lockfile,
     pub options: &'a RollOptions,
     pub lease: &'a Lease,
 }
@@ -39,7 +39,7 @@ impl StageWork<'_> {
     pub async fn run(&self, what: Rotated, stage: RotationStage) -> Result<()> {
         // The client is made anew for each stage, because its certificate must be from the CA that
         // now signs.
-        let client = api(self.session, self.lock).await?;
+        let client = api(self.session, self.lockfile).await?;
         match (what, stage) {
             (Rotated::Ca, RotationStage::TrustBoth) => self.give_pods_both_cas(&client).await,
             (Rotated::Ca, RotationStage::DropOld) => reset_aggregated_api_trust(&client).await,

@@ -137,21 +137,21 @@ impl Session {
 
     /// Returns the backend for an operation that needs the machines or their agents, and fails for
     /// a managed cluster.
-    pub(crate) fn self_hosted(&self, lock: &Lockfile) -> Result<SelfHosted> {
-        Ok(self.backend(lock.platform)?.self_hosted()?.clone())
+    pub(crate) fn self_hosted(&self, lockfile: &Lockfile) -> Result<SelfHosted> {
+        Ok(self.backend(lockfile.platform)?.self_hosted()?.clone())
     }
 
     /// Returns the locations that the cluster's machines read from and write to. A managed cluster
     /// has no agents, but its backups and dumps are looked for where a cloud's would be.
-    pub(crate) fn node_storage(&self, lock: &Lockfile) -> Result<NodeStorage> {
-        let storage = self.backend(lock.platform)?.node_storage(lock);
-        Ok(storage.unwrap_or_else(|| node_storage_in_store(&self.store, &self.name, lock)))
+    pub(crate) fn node_storage(&self, lockfile: &Lockfile) -> Result<NodeStorage> {
+        let storage = self.backend(lockfile.platform)?.node_storage(lockfile);
+        Ok(storage.unwrap_or_else(|| node_storage_in_store(&self.store, &self.name, lockfile)))
     }
 
     /// Returns the state as the machines see it, with all that they write. That is their own copy
     /// if they can't reach the state store, and otherwise the same as [`Session::state`].
-    pub(crate) fn machines_state(&self, lock: &Lockfile) -> Result<Prefix> {
-        let copy = self.node_storage(lock)?.copy;
+    pub(crate) fn machines_state(&self, lockfile: &Lockfile) -> Result<Prefix> {
+        let copy = self.node_storage(lockfile)?.copy;
         Ok(copy.unwrap_or_else(|| self.state()))
     }
 

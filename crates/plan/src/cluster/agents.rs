@@ -10,11 +10,11 @@ use crate::revisions::AgentBuild;
 
 /// Returns the CPU architectures whose nodes run the command's own binary as their agent, because
 /// the manifest names ("pins") no agent for them in `spec.assets.agents`.
-pub fn unpinned_architectures(cluster: &Cluster, lock: &Lockfile) -> BTreeSet<Architecture> {
+pub fn unpinned_architectures(cluster: &Cluster, lockfile: &Lockfile) -> BTreeSet<Architecture> {
     cluster
         .groups
         .iter()
-        .map(|group| lock.architecture_of(group))
+        .map(|group| lockfile.architecture_of(group))
         .filter(|architecture| cluster.pinned_agent(*architecture).is_none())
         .collect()
 }
@@ -23,11 +23,11 @@ pub fn unpinned_architectures(cluster: &Cluster, lock: &Lockfile) -> BTreeSet<Ar
 /// own binary, whose SHA-256 is `checksum`.
 pub(super) fn wanted_agents(
     cluster: &Cluster,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     checksum: &str,
 ) -> BTreeMap<Architecture, AgentBuild> {
     let mut builds = BTreeMap::new();
-    for architecture in unpinned_architectures(cluster, lock) {
+    for architecture in unpinned_architectures(cluster, lockfile) {
         let build = AgentBuild {
             sha256: checksum.into(),
             url: None,

@@ -163,7 +163,7 @@ impl Graph<'_> {
         let is_current = *receipt
             == snapshot
                 .synced_keys
-                .receipt(&snapshot.lock, Some(self.next))
+                .receipt(&snapshot.lockfile, Some(self.next))
             && snapshot.node_storage.iter().all(exists);
         let key_sync = Observed::new(self.id(ResourceKind::KeySync), json!({}));
         if is_current {

@@ -26,8 +26,8 @@ impl SyncedKeys {
     /// Returns the receipt of a sync: a hash that changes whenever there is something new to copy.
     /// Each sync stores its receipt for the next plan to compare with, so the way it is computed
     /// must not change.
-    pub fn receipt(&self, lock: &Lockfile, active: Option<&ActiveRevisions>) -> Revision {
-        let state = self.includes_state.then_some((lock, active));
+    pub fn receipt(&self, lockfile: &Lockfile, active: Option<&ActiveRevisions>) -> Revision {
+        let state = self.includes_state.then_some((lockfile, active));
         Revision::of(&(&self.versions, self.etcd_epoch, state))
     }
 }

@@ -67,7 +67,11 @@ impl<'a> Planner<'a> {
             snapshot,
             targets: Targets::new(cluster, snapshot, &mut configs),
             configs,
-            wanted_agents: agents::wanted_agents(cluster, &snapshot.lock, &snapshot.agent_checksum),
+            wanted_agents: agents::wanted_agents(
+                cluster,
+                &snapshot.lockfile,
+                &snapshot.agent_checksum,
+            ),
         }
     }
 

@@ -56,7 +56,7 @@ pub enum MachineKind {
 #[derive(Debug, Clone)]
 pub struct SelfHostedSnapshot {
     /// The lockfile that the apply will store.
-    pub lock: Lockfile,
+    pub lockfile: Lockfile,
     pub machine_kind: MachineKind,
     /// The properties of the platform's machines that affect their NodeConfig.
     pub machine_traits: MachineTraits,

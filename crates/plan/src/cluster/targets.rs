@@ -48,7 +48,7 @@ impl Targets {
             let config = NodeConfig::new(
                 cluster,
                 group,
-                &snapshot.lock,
+                &snapshot.lockfile,
                 snapshot.machine_traits,
                 &snapshot.secrets,
             );

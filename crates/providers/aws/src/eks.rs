@@ -44,11 +44,11 @@ impl EksAccount {
     async fn check_zones_have_eks(
         &self,
         cluster: &Cluster,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
     ) -> Result<Vec<AccountCheck>> {
         let listed = send!(
             self.client
-                .get(lock)
+                .get(lockfile)
                 .await?
                 .api
                 .ec2
@@ -84,11 +84,11 @@ impl EksAccount {
 
 #[async_trait(?Send)]
 impl CloudAccount for EksAccount {
-    async fn check_account(&self, cluster: &Cluster, lock: &Lockfile) -> Vec<AccountCheck> {
-        let mut checks = account::check(&self.client, cluster, &self.store, lock).await;
+    async fn check_account(&self, cluster: &Cluster, lockfile: &Lockfile) -> Vec<AccountCheck> {
+        let mut checks = account::check(&self.client, cluster, &self.store, lockfile).await;
         // If the zones can't be listed, the checks above have said so.
         checks.extend(
-            self.check_zones_have_eks(cluster, lock)
+            self.check_zones_have_eks(cluster, lockfile)
                 .await
                 .unwrap_or_default(),
         );
@@ -97,7 +97,7 @@ impl CloudAccount for EksAccount {
 
     async fn find_load_balancers(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         cluster: &ManagedRemains,
     ) -> Result<Observation> {
         let network = Network {
@@ -109,33 +109,33 @@ impl CloudAccount for EksAccount {
             cluster.has_control_plane
                 && instances::tag(instance, CLUSTER_OF_INSTANCE) == Some(cluster.name.as_str())
         };
-        controller_resources::find(self.client.get(lock).await?, network, is_ours).await
+        controller_resources::find(self.client.get(lockfile).await?, network, is_ours).await
     }
 
-    async fn delete_load_balancer(&self, lock: &Lockfile, step: &Step) -> Result<()> {
-        execution::execute(self.client.get(lock).await?, step).await
+    async fn delete_load_balancer(&self, lockfile: &Lockfile, step: &Step) -> Result<()> {
+        execution::execute(self.client.get(lockfile).await?, step).await
     }
 
     async fn find_volumes(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         name: &str,
         in_api: &[Volume],
     ) -> Result<Vec<Volume>> {
-        persistent_volumes::list(self.client.get(lock).await?, name, in_api).await
+        persistent_volumes::list(self.client.get(lockfile).await?, name, in_api).await
     }
 
-    async fn delete_disk(&self, lock: &Lockfile, volume: &Volume) -> Result<()> {
-        persistent_volumes::delete(self.client.get(lock).await?, volume).await
+    async fn delete_disk(&self, lockfile: &Lockfile, volume: &Volume) -> Result<()> {
+        persistent_volumes::delete(self.client.get(lockfile).await?, volume).await
     }
 
     async fn tag_with_cluster_id(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         plan: &Plan,
         volumes: &[Volume],
     ) -> Result<()> {
-        let client = self.client.get(lock).await?;
+        let client = self.client.get(lockfile).await?;
         for volume in volumes {
             persistent_volumes::tag_with_cluster_id(client, volume).await?;
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use reqwest::Method;
 use serde_json::{Value, json};
-use windlass_provider::{InGroup, Machine, Shortfall, ShortfallCause};
+use windlass_provider::{Machine, ScalingGroupMember, Shortfall, ShortfallCause};
 use windlass_retry::{Pace, Poller};
 use windlass_spec::{Instance, Role};
 use windlass_terraform::json::text_or_empty;
@@ -50,7 +50,7 @@ pub(crate) fn machine(instance: &Value, template: Value) -> Option<Machine> {
     } else {
         Role::Node
     };
-    let in_group = InGroup {
+    let scaling_group = ScalingGroupMember {
         revision: text_or_empty(&labels[names::REVISION]).parse().ok(),
         is_surge: names::is_surge(name),
         is_terminating: false,
@@ -63,7 +63,7 @@ pub(crate) fn machine(instance: &Value, template: Value) -> Option<Machine> {
                 .parse()
                 .ok()?,
         ),
-        in_group: Some(in_group),
+        scaling_group: Some(scaling_group),
         ..Machine::stopped(Instance {
             name: name.into(),
             group: labels[names::GROUP].as_str()?.into(),

@@ -34,11 +34,11 @@ fn find_free_port() -> Option<u16> {
 impl ApiAccess for Local {
     /// Returns the API's address on loopback. The port is the manifest's, or else the one in the
     /// lockfile, or else a free one.
-    fn endpoint(&self, cluster: &Cluster, lock: Option<&Lockfile>) -> Result<ApiEndpoint> {
+    fn endpoint(&self, cluster: &Cluster, lockfile: Option<&Lockfile>) -> Result<ApiEndpoint> {
         let port = cluster
             .local()
             .and_then(|local| local.api_port)
-            .or(lock.map(|lock| lock.api_port))
+            .or(lockfile.map(|lockfile| lockfile.api_port))
             .or_else(find_free_port)
             .context_with_hint(|| {
                 hinted(
@@ -56,16 +56,16 @@ impl ApiAccess for Local {
         Ok(Ipv4Addr::LOCALHOST.to_string())
     }
 
-    async fn connect(&self, lock: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client> {
-        api_address(self, lock).await?.connect(login)
+    async fn connect(&self, lockfile: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client> {
+        api_address(self, lockfile).await?.connect(login)
     }
 }
 
 impl Local {
     /// Returns the cluster's part of the backup store, if that store is a folder. Machines can
     /// reach no other kind of store.
-    fn backup_folder(&self, lock: &Lockfile) -> Option<Prefix> {
-        let store = match &lock.backup_store {
+    fn backup_folder(&self, lockfile: &Lockfile) -> Option<Prefix> {
+        let store = match &lockfile.backup_store {
             Some(location) => self.context.store.open_other(location).ok()?,
             None => self.context.store.clone(),
         };
@@ -77,8 +77,8 @@ impl Local {
 impl Storage for Local {
     /// Names the folders on this host that the machines have mounted. The machines need a copy of
     /// the state only if the state store is not a folder.
-    fn node_storage(&self, lock: &Lockfile) -> NodeStorage {
-        let layout = Layout::new(&lock.id);
+    fn node_storage(&self, lockfile: &Lockfile) -> NodeStorage {
+        let layout = Layout::new(&lockfile.id);
         NodeStorage {
             copy: self
                 .store_folder
@@ -86,7 +86,7 @@ impl Storage for Local {
                 .then(|| Prefix::in_folder(layout.state())),
             keys: Prefix::in_folder(layout.keys()),
             backups: self
-                .backup_folder(lock)
+                .backup_folder(lockfile)
                 .unwrap_or_else(|| Prefix::in_folder(layout.backups())),
             outbox: Prefix::in_folder(layout.backups()),
             dumps: Prefix::in_folder(layout.dumps()),
@@ -97,7 +97,7 @@ impl Storage for Local {
 
 #[async_trait(?Send)]
 impl Shell for Local {
-    async fn exec(&self, lock: &Lockfile, instance: &str, command: &[String]) -> Result<u8> {
+    async fn exec(&self, lockfile: &Lockfile, instance: &str, command: &[String]) -> Result<u8> {
         // The command is not logged, because its arguments can hold a secret.
         tracing::debug!(
             service = "sudo",
@@ -105,7 +105,7 @@ impl Shell for Local {
             instance,
             "running a command on a machine"
         );
-        let mut arguments = vec!["exec", lock.id.as_str(), instance, "--"];
+        let mut arguments = vec!["exec", lockfile.id.as_str(), instance, "--"];
         arguments.extend(command.iter().map(String::as_str));
         let status = sudo::spawn(&arguments, |_| ())?.wait().await?;
         // A shell reports a death by a signal in the same way.

@@ -22,9 +22,9 @@ pub async fn discard(id: &ClusterId, yes: bool, access: Access, ui: &dyn Provide
     );
     if let Some(record) = read_record::<FolderRecord>(&layout.folder_record())? {
         let state = Store::open(&record.origin.store, access)?.cluster(&record.origin.name);
-        let lock = documents::stored_lockfile(&state).await?;
+        let lockfile = documents::stored_lockfile(&state).await?;
         ensure!(
-            lock.is_none_or(|lock| lock.id != *id),
+            lockfile.is_none_or(|lockfile| lockfile.id != *id),
             hinted(
                 format!(
                     "cluster {} still has its state, at {state}",

@@ -81,24 +81,24 @@ impl Local {
     }
 
     /// The state that the containers have mounted: the store's own folder, or else a copy.
-    pub fn state_folder(&self, lock: &Lockfile) -> PathBuf {
+    pub fn state_folder(&self, lockfile: &Lockfile) -> PathBuf {
         self.store_folder
             .clone()
-            .unwrap_or_else(|| Layout::new(&lock.id).state())
+            .unwrap_or_else(|| Layout::new(&lockfile.id).state())
     }
 
     /// Says where a container finds the state and its agent.
-    pub fn state_source(&self, lock: &Lockfile, agent_checksum: &str) -> StateSource {
+    pub fn state_source(&self, lockfile: &Lockfile, agent_checksum: &str) -> StateSource {
         StateSource {
-            state: self.state_folder(lock),
+            state: self.state_folder(lockfile),
             agent_checksum: agent_checksum.to_owned(),
         }
     }
 
     /// Has the privileged helper, which is this binary run through sudo, carry out an operation on
     /// the cluster.
-    pub async fn operate(&self, lock: &Lockfile, operation: Operation) -> Result<()> {
-        sudo::send(&Request::Cluster(lock.id.clone(), operation)).await
+    pub async fn operate(&self, lockfile: &Lockfile, operation: Operation) -> Result<()> {
+        sudo::send(&Request::Cluster(lockfile.id.clone(), operation)).await
     }
 
     /// Whether the cache has a complete archive of the node image, the machines' root file system.

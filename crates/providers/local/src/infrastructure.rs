@@ -61,32 +61,33 @@ impl Local {
     }
 
     /// The folders of the lockfile's downloaded binaries, relative to a cache.
-    fn binary_folders(&self, lock: &Lockfile) -> Result<Vec<PathBuf>> {
+    fn binary_folders(&self, lockfile: &Lockfile) -> Result<Vec<PathBuf>> {
         let cache = &self.context.cache;
         let relative = |asset| Ok(cache.folder(asset).strip_prefix(cache.root())?.to_owned());
-        lock.assets
+        lockfile
+            .assets
             .iter()
             .filter(|asset| asset.is_downloaded())
             .map(relative)
             .collect()
     }
 
-    fn folder_contents(&self, lock: &Lockfile) -> Result<FolderContents> {
+    fn folder_contents(&self, lockfile: &Lockfile) -> Result<FolderContents> {
         let cache = &self.context.cache;
         Ok(FolderContents {
             owner: Owner::current(),
             origin: self.origin.clone(),
             image_archive: image::archive(cache),
             cache: cache.root().to_owned(),
-            binary_folders: self.binary_folders(lock)?,
+            binary_folders: self.binary_folders(lockfile)?,
         })
     }
 
     /// Points `bin/kubectl` in the cache at the cluster's kubectl, for a host that has none. That
     /// is only a convenience, so a failure is ignored.
-    fn link_kubectl(&self, lock: &Lockfile) {
+    fn link_kubectl(&self, lockfile: &Lockfile) {
         let cache = &self.context.cache;
-        let mut assets = lock.assets.iter();
+        let mut assets = lockfile.assets.iter();
         let Some(asset) = assets.find(|asset| asset.binaries.iter().any(|name| name == "kubectl"))
         else {
             return;
@@ -116,15 +117,15 @@ impl Infrastructure for Local {
     /// Returns the resources that the cluster should have, and those that exist.
     async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory> {
         Ok(ResourceInventory {
-            desired: model::model(request.cluster, request.lock),
-            observation: self.observe(request.lock).await?,
+            desired: model::model(request.cluster, request.lockfile),
+            observation: self.observe(request.lockfile).await?,
         })
     }
 
     /// Returns what exists of the cluster. It fails if the cluster's machines are on another host.
-    async fn observe(&self, lock: &Lockfile) -> Result<Observation> {
-        let layout = Layout::new(&lock.id);
-        if let Some(host) = &lock.host
+    async fn observe(&self, lockfile: &Lockfile) -> Result<Observation> {
+        let layout = Layout::new(&lockfile.id);
+        if let Some(host) = &lockfile.host
             && *host != host_name()
             && !layout.home.exists()
         {
@@ -136,10 +137,11 @@ impl Infrastructure for Local {
                 .and_hint("if that host is gone, run `windlass delete cluster --unregister`")
             );
         }
-        let mut observation = observe::observe(&layout, &self.origin, &self.binary_folders(lock)?)?;
+        let mut observation =
+            observe::observe(&layout, &self.origin, &self.binary_folders(lockfile)?)?;
         // A container keeps the folder that it mounted, even after the state is put back from a
         // copy. That shows in the inode of `discovery`, the part of the state that all nodes read.
-        let discovery = self.state_folder(lock).join("discovery");
+        let discovery = self.state_folder(lockfile).join("discovery");
         for resource in &mut observation.resources {
             // Only the machines and the load balancer have the state mounted.
             let container = if resource.id.kind == ResourceKind::Instance {
@@ -166,7 +168,7 @@ impl Infrastructure for Local {
     /// balancer's container runs.
     async fn execute(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         step: &Step,
         agent_checksum: Option<&str>,
     ) -> Result<()> {
@@ -174,23 +176,23 @@ impl Infrastructure for Local {
             .with_context(|| format!("a local cluster has no {}", step.resource))?;
         let operation = match (kind, step.action) {
             (LocalKind::Folder, Action::Delete) => Operation::RemoveFolder,
-            (LocalKind::Folder, _) => Operation::CreateFolder(self.folder_contents(lock)?),
+            (LocalKind::Folder, _) => Operation::CreateFolder(self.folder_contents(lockfile)?),
             (LocalKind::Service(service), Action::Delete) => Operation::Stop {
                 container: service.container().into(),
             },
             (LocalKind::Service(Service::Network), _) => {
-                Operation::StartNetwork(lock.network.clone())
+                Operation::StartNetwork(lockfile.network.clone())
             }
             (LocalKind::Service(Service::LoadBalancer), _) => Operation::StartLoadBalancer {
-                port: lock.api_port,
+                port: lockfile.api_port,
                 source: self.state_source(
-                    lock,
+                    lockfile,
                     agent_checksum.context("the step has no agent binary to start")?,
                 ),
             },
             (LocalKind::Service(Service::Egress), _) => Operation::StartEgress,
         };
-        self.operate(lock, operation).await
+        self.operate(lockfile, operation).await
     }
 }
 
@@ -217,7 +219,7 @@ impl PlanCheck for Local {
 
 #[async_trait(?Send)]
 impl Downloads for Local {
-    async fn download_for(&self, lock: &Lockfile, plan: &Plan) -> Result<()> {
+    async fn download_for(&self, lockfile: &Lockfile, plan: &Plan) -> Result<()> {
         if count_starts(plan, LocalKind::Folder.kind()) == 0 {
             return Ok(());
         }
@@ -225,12 +227,13 @@ impl Downloads for Local {
         // minute.
         let context = &self.context;
         try_join_all(
-            lock.assets
+            lockfile
+                .assets
                 .iter()
                 .map(|asset| context.cache.fetch(asset, &*context.ui)),
         )
         .await?;
-        self.link_kubectl(lock);
+        self.link_kubectl(lockfile);
         if !self.has_image() {
             self.build_image().await?;
         }

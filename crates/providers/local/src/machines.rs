@@ -16,19 +16,19 @@ impl Local {
     /// Returns the request to start a machine with the root disk that it has.
     fn machine_start(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         instance: &Instance,
         agent_checksum: &str,
     ) -> Result<MachineStart> {
         // The folders for dumps and backups are created here, and not by root, so that the operator
         // can read what is put there.
-        let storage = self.node_storage(lock);
+        let storage = self.node_storage(lockfile);
         storage.dumps.make_folder()?;
         let backups = storage.backups.make_folder()?;
         Ok(MachineStart {
             instance: instance.clone(),
-            network: lock.network.clone(),
-            source: self.state_source(lock, agent_checksum),
+            network: lockfile.network.clone(),
+            source: self.state_source(lockfile, agent_checksum),
             erases_root_disk: false,
             backups,
             token: None,
@@ -38,40 +38,40 @@ impl Local {
 
 #[async_trait(?Send)]
 impl MachineSet for Local {
-    async fn list(&self, lock: &Lockfile) -> Result<Vec<Machine>> {
-        Ok(self.observe(lock).await?.machines)
+    async fn list(&self, lockfile: &Lockfile) -> Result<Vec<Machine>> {
+        Ok(self.observe(lockfile).await?.machines)
     }
 
-    async fn terminate(&self, lock: &Lockfile, request: TerminateRequest<'_>) -> Result<()> {
+    async fn terminate(&self, lockfile: &Lockfile, request: TerminateRequest<'_>) -> Result<()> {
         let operation = Operation::RemoveMachine {
             name: request.name.into(),
             seen_at: request.seen_at,
         };
-        self.operate(lock, operation).await
+        self.operate(lockfile, operation).await
     }
 }
 
 #[async_trait(?Send)]
 impl Launcher for Local {
     /// Starts a new machine, and erases any earlier machine of that name.
-    async fn launch(&self, lock: &Lockfile, request: LaunchRequest<'_>) -> Result<()> {
+    async fn launch(&self, lockfile: &Lockfile, request: LaunchRequest<'_>) -> Result<()> {
         let start = MachineStart {
             erases_root_disk: true,
             token: request.token.cloned(),
-            ..self.machine_start(lock, request.instance, request.agent_checksum)?
+            ..self.machine_start(lockfile, request.instance, request.agent_checksum)?
         };
-        self.operate(lock, Operation::StartMachine(start)).await
+        self.operate(lockfile, Operation::StartMachine(start)).await
     }
 
     /// Starts an existing machine again or, if it is running, restarts its agent.
-    async fn start(&self, lock: &Lockfile, request: StartRequest<'_>) -> Result<()> {
-        let start = self.machine_start(lock, request.instance, request.agent_checksum)?;
-        self.operate(lock, Operation::StartMachine(start)).await
+    async fn start(&self, lockfile: &Lockfile, request: StartRequest<'_>) -> Result<()> {
+        let start = self.machine_start(lockfile, request.instance, request.agent_checksum)?;
+        self.operate(lockfile, Operation::StartMachine(start)).await
     }
 
-    async fn create_etcd_disk(&self, lock: &Lockfile, member: &str) -> Result<()> {
+    async fn create_etcd_disk(&self, lockfile: &Lockfile, member: &str) -> Result<()> {
         self.operate(
-            lock,
+            lockfile,
             Operation::CreateDisk {
                 member: member.into(),
             },
@@ -79,9 +79,9 @@ impl Launcher for Local {
         .await
     }
 
-    async fn delete_etcd_disk(&self, lock: &Lockfile, member: &str) -> Result<()> {
+    async fn delete_etcd_disk(&self, lockfile: &Lockfile, member: &str) -> Result<()> {
         self.operate(
-            lock,
+            lockfile,
             Operation::RemoveDisk {
                 member: member.into(),
             },

@@ -64,7 +64,7 @@ pub(crate) fn needs_of_instance(instance: &Instance, cluster: &ClusterName) -> V
 
 /// Returns every resource that the cluster should have. The planner compares them with those that
 /// exist.
-pub(crate) fn model(cluster: &Cluster, lock: &Lockfile) -> Vec<Desired> {
+pub(crate) fn model(cluster: &Cluster, lockfile: &Lockfile) -> Vec<Desired> {
     let name = &cluster.name;
     let resource = |kind: LocalKind, properties, purpose: &str| {
         Desired::new(kind.id(name), properties, purpose).needs(kind.needs(name))
@@ -82,7 +82,7 @@ pub(crate) fn model(cluster: &Cluster, lock: &Lockfile) -> Vec<Desired> {
         ),
         resource(
             LocalKind::Service(Service::LoadBalancer),
-            json!({ "port": lock.api_port }),
+            json!({ "port": lockfile.api_port }),
             "the API, on a loopback port",
         ),
     ];
@@ -119,7 +119,7 @@ mod tests {
             let manifest = Manifest::from_values("test", &documents).unwrap();
             let (cluster, _) = manifest.resolve(None).unwrap();
             let id = ClusterId::from_random([1; 8]);
-            let lock = Lockfile::new(
+            let lockfile = Lockfile::new(
                 &cluster,
                 id,
                 Architecture::Amd64,
@@ -127,7 +127,7 @@ mod tests {
                 Default::default(),
             );
             let egress = LocalKind::Service(Service::Egress).id(&cluster.name);
-            let resources = model(&cluster, &lock);
+            let resources = model(&cluster, &lockfile);
             let has_egress = resources.iter().any(|resource| resource.id == egress);
             assert_eq!(has_egress, !is_isolated);
         }

@@ -84,7 +84,7 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
     let Inputs {
         cluster,
         managed,
-        lock,
+        lockfile,
         ..
     } = inputs;
     let spec = inputs.spec();
@@ -95,7 +95,7 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
         &mut module,
         &ClusterNetwork {
             name: &cluster.name,
-            id: &lock.id,
+            id: &lockfile.id,
             location,
         },
         &managed.subnets,
@@ -104,7 +104,7 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
     let account = add_account(
         &mut module,
         "node",
-        &lock.id,
+        &lockfile.id,
         &location.project,
         &[
             "container.defaultNodeServiceAccount",
@@ -132,7 +132,7 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
     });
     let body = json!({
         "name": inputs.name(LONGEST_NAME), "location": location.region, "min_master_version": inputs.minor(), "deletion_protection": false,
-        "network": links.network, "subnetwork": links.subnets.values().next(), "resource_labels=": labels(cluster, &lock.id, &Value::Null),
+        "network": links.network, "subnetwork": links.subnets.values().next(), "resource_labels=": labels(cluster, &lockfile.id, &Value::Null),
         "remove_default_node_pool": true, "initial_node_count": 1, "node_config": { "service_account": account },
         "ip_allocation_policy": { "cluster_ipv4_cidr_block": spec["podCIDR"], "services_ipv4_cidr_block": spec["serviceClusterIPRange"] },
         "private_cluster_config": inputs.has_private_nodes().then(|| json!({ "enable_private_nodes": true })),
@@ -180,7 +180,7 @@ fn pool(module: &mut Module, inputs: &Inputs, pool: &Pool, zone_size: &ZoneSize,
     let name = format!("{label}-{}", hash(pool, &fixed));
     let config = json!({
         "service_account": account, "oauth_scopes": ["https://www.googleapis.com/auth/cloud-platform"], "labels=": pool.labels, "taint": taints(pool),
-        "resource_labels=": labels(inputs.cluster, &inputs.lock.id, &Value::Null), "workload_metadata_config": { "mode": "GKE_METADATA" },
+        "resource_labels=": labels(inputs.cluster, &inputs.lockfile.id, &Value::Null), "workload_metadata_config": { "mode": "GKE_METADATA" },
     });
     // A pool's version reads back with its patch number, which Google upgrades by itself. So the
     // version is set only for an upgrade of the minor version, and `-` stands for the control
@@ -234,7 +234,7 @@ fn machine_needs<'a>(inputs: &Inputs, pool: &'a Pool) -> MachineNeeds<'a> {
 pub(crate) async fn check_account(access: &Access, inputs: &Inputs<'_>) -> Vec<AccountCheck> {
     let needs = ProjectNeeds {
         name: &inputs.cluster.name,
-        id: &inputs.lock.id,
+        id: &inputs.lockfile.id,
         location: &inputs.managed.location,
         apis: vec![GoogleApi::Iam, GoogleApi::Container],
         permissions: vec!["container.clusters.create"],

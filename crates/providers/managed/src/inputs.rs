@@ -16,7 +16,7 @@ pub(crate) const CLUSTER_ID_TAG: &str = "windlass-cluster-id";
 pub(crate) struct Inputs<'a> {
     pub cluster: &'a Cluster,
     pub managed: &'a Managed,
-    pub lock: &'a Lockfile,
+    pub lockfile: &'a Lockfile,
     pub schema: &'static Schema,
     /// The attributes of the resources that exist, by Terraform address. This is absent with
     /// `--target terraform` and in account checks, which don't read OpenTofu's state.
@@ -51,7 +51,7 @@ impl Inputs<'_> {
             .filter_map(Value::as_object)
             .flatten();
         all.map(|(key, value)| (key.as_str(), value.clone()))
-            .chain([(CLUSTER_ID_TAG, json!(self.lock.id))])
+            .chain([(CLUSTER_ID_TAG, json!(self.lockfile.id))])
             .collect()
     }
 

@@ -36,7 +36,7 @@ impl Service {
     pub(crate) fn inputs<'a>(
         &self,
         cluster: &'a Cluster,
-        lock: &'a Lockfile,
+        lockfile: &'a Lockfile,
         known: Option<&'a Attributes>,
     ) -> Result<Inputs<'a>> {
         let managed = cluster
@@ -45,7 +45,7 @@ impl Service {
         Ok(Inputs {
             cluster,
             managed,
-            lock,
+            lockfile,
             schema: self.schema(),
             known,
         })

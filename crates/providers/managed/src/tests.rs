@@ -19,7 +19,7 @@ const RESTRICTED: &str = "kubernetesApiAccess: [203.0.113.0/24]";
 
 struct Case {
     cluster: Cluster,
-    lock: Lockfile,
+    lockfile: Lockfile,
     known: Attributes,
 }
 
@@ -39,7 +39,7 @@ impl Case {
             .resolve(None)
             .unwrap()
             .0;
-        let lock = Lockfile::new(
+        let lockfile = Lockfile::new(
             &cluster,
             ClusterId::from_random([1; 8]),
             Architecture::Amd64,
@@ -48,7 +48,7 @@ impl Case {
         );
         Self {
             cluster,
-            lock,
+            lockfile,
             known: Attributes::new(),
         }
     }
@@ -69,7 +69,7 @@ impl Case {
 
     fn inputs(&self) -> Inputs<'_> {
         self.service()
-            .inputs(&self.cluster, &self.lock, Some(&self.known))
+            .inputs(&self.cluster, &self.lockfile, Some(&self.known))
             .unwrap()
     }
 
@@ -380,7 +380,7 @@ fn the_addons_of_eks_follow_its_minor_and_new_volumes_get_the_clusters_id() {
         serde_json::from_str(driver.body["configuration_values"].as_str().unwrap()).unwrap();
     assert_eq!(
         settings["controller"]["extraVolumeTags"]["windlass/made-by"],
-        json!(case.lock.id)
+        json!(case.lockfile.id)
     );
     assert_eq!(settings["defaultStorageClass"]["enabled"], true);
     // Until the cluster is known to be ours, an add-on of that name is another cluster's.

@@ -35,8 +35,8 @@ impl ApiAccess for Metal {
     /// Returns the address of a control plane, preferring one that serves the API. That is the name
     /// which `ssh` uses for the host. If `ssh` needs a jump host to get there, or the name is an
     /// IPv6 address, it is the host's private address.
-    async fn find_host(&self, lock: &Lockfile) -> Result<String> {
-        let fleet = self.fleet(lock);
+    async fn find_host(&self, lockfile: &Lockfile) -> Result<String> {
+        let fleet = self.fleet(lockfile);
         // This call reads the agents' reports, and so sets each connection's `serves_api`.
         fleet.machines().await?;
         let hosts = fleet.control_planes().await?;
@@ -53,15 +53,15 @@ impl ApiAccess for Metal {
     }
 
     /// Connects through a port on loopback, which leads to the API servers through SSH.
-    async fn connect(&self, lock: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client> {
-        let port = self.fleet(lock).api_port().await?;
+    async fn connect(&self, lockfile: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client> {
+        let port = self.fleet(lockfile).api_port().await?;
         ApiAddress::not_in_certificate(&Ipv4Addr::LOCALHOST.to_string(), port).connect(login)
     }
 }
 
 impl Storage for Metal {
-    fn node_storage(&self, lock: &Lockfile) -> NodeStorage {
-        let fleet = self.fleet(lock);
+    fn node_storage(&self, lockfile: &Lockfile) -> NodeStorage {
+        let fleet = self.fleet(lockfile);
         NodeStorage {
             copy: Some(fleet.copy()),
             keys: fleet.remote_folder(FolderKind::Keys),
@@ -75,8 +75,8 @@ impl Storage for Metal {
 
 #[async_trait(?Send)]
 impl Shell for Metal {
-    async fn exec(&self, lock: &Lockfile, instance: &str, command: &[String]) -> Result<u8> {
-        let login = self.fleet(lock).host(instance).await?.record.login;
+    async fn exec(&self, lockfile: &Lockfile, instance: &str, command: &[String]) -> Result<u8> {
+        let login = self.fleet(lockfile).host(instance).await?.record.login;
         // The command is not logged, because its arguments can hold a secret.
         tracing::debug!(service = "ssh", action = "exec", host = %login, "running a command on a host");
         let with_path = format!(

@@ -57,13 +57,13 @@ pub(crate) struct Peer<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Requirements<'a> {
     pub cluster: &'a Cluster,
-    pub lock: &'a Lockfile,
+    pub lockfile: &'a Lockfile,
     pub group: &'a Group,
 }
 
 impl Requirements<'_> {
     pub fn architecture(&self) -> Architecture {
-        self.lock.architecture_of(self.group)
+        self.lockfile.architecture_of(self.group)
     }
 
     fn component(&self, name: &str) -> Component {
@@ -125,7 +125,7 @@ impl Requirements<'_> {
         {
             return None;
         }
-        agents.fault(self.lock, self.group, facts.glibc())
+        agents.fault(self.lockfile, self.group, facts.glibc())
     }
 
     fn system_problems(&self, facts: &Facts) -> Vec<String> {

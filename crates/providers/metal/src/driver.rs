@@ -59,14 +59,14 @@ pub(crate) struct Metal {
 
 impl Metal {
     /// Returns the handle on this cluster's hosts, without reading anything.
-    pub fn fleet(&self, lock: &Lockfile) -> Fleet {
-        Fleet::new(self.context.state(), lock)
+    pub fn fleet(&self, lockfile: &Lockfile) -> Fleet {
+        Fleet::new(self.context.state(), lockfile)
     }
 
     /// Returns the hosts that the state lists. A cluster that was never applied has none.
     pub async fn stored_hosts(&self) -> Result<Vec<Host>> {
         match self.context.state().read(&documents::lockfile()).await? {
-            Some(lock) => self.fleet(&lock).hosts().await,
+            Some(lockfile) => self.fleet(&lockfile).hosts().await,
             None => Ok(Vec::new()),
         }
     }

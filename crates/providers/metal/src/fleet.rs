@@ -126,10 +126,10 @@ pub(crate) struct Fleet {
 }
 
 impl Fleet {
-    pub fn new(state: Prefix, lock: &Lockfile) -> Self {
+    pub fn new(state: Prefix, lockfile: &Lockfile) -> Self {
         Self {
             state,
-            id: lock.id.clone(),
+            id: lockfile.id.clone(),
         }
     }
 

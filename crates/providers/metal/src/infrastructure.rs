@@ -68,19 +68,23 @@ async fn remove_host(fleet: &Fleet, name: &str) -> Result<()> {
 #[async_trait(?Send)]
 impl Infrastructure for Metal {
     async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory> {
-        let InventoryRequest { cluster, lock, .. } = request;
-        let agents = AgentBinaries::read(cluster, lock, &self.context.cache, &Silent).await?;
-        self.fleet(lock).inventory(cluster, lock, &agents).await
+        let InventoryRequest {
+            cluster, lockfile, ..
+        } = request;
+        let agents = AgentBinaries::read(cluster, lockfile, &self.context.cache, &Silent).await?;
+        self.fleet(lockfile)
+            .inventory(cluster, lockfile, &agents)
+            .await
     }
 
-    async fn observe(&self, lock: &Lockfile) -> Result<Observation> {
-        self.fleet(lock).observe(Default::default()).await
+    async fn observe(&self, lockfile: &Lockfile) -> Result<Observation> {
+        self.fleet(lockfile).observe(Default::default()).await
     }
 
-    async fn execute(&self, lock: &Lockfile, step: &Step, _: Option<&str>) -> Result<()> {
+    async fn execute(&self, lockfile: &Lockfile, step: &Step, _: Option<&str>) -> Result<()> {
         let kind = MetalKind::of(step.resource.kind)
             .with_context(|| format!("a cluster on SSH hosts has no {}", step.resource))?;
-        let fleet = self.fleet(lock);
+        let fleet = self.fleet(lockfile);
         match (kind, step.action) {
             (MetalKind::Host, Action::Delete) => remove_host(&fleet, &step.resource.name).await,
             (MetalKind::Host, Action::Create | Action::Update | Action::Replace) => {
@@ -128,7 +132,7 @@ impl PlanCheck for Metal {
 
 #[async_trait(?Send)]
 impl Downloads for Metal {
-    async fn download_for(&self, lock: &Lockfile, plan: &Plan) -> Result<()> {
+    async fn download_for(&self, lockfile: &Lockfile, plan: &Plan) -> Result<()> {
         let cache = &self.context.cache;
         let ui = &*self.context.ui;
         let steps = || {
@@ -143,7 +147,7 @@ impl Downloads for Metal {
                 ResourceKind::Instance | ResourceKind::Config
             )
         }) {
-            let assets = lock.assets.iter().chain(&lock.other_assets);
+            let assets = lockfile.assets.iter().chain(&lockfile.other_assets);
             try_join_all(assets.map(|asset| cache.fetch(asset, ui))).await?;
         }
         for step in steps().filter(|step| step.resource.kind == MetalKind::Host.kind()) {

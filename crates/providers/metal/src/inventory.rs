@@ -43,7 +43,7 @@ impl Fleet {
     pub async fn inventory(
         &self,
         cluster: &Cluster,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         agents: &AgentBinaries,
     ) -> Result<ResourceInventory> {
         let records = self.records().await?;
@@ -58,7 +58,7 @@ impl Fleet {
                 self.inspect(
                     Requirements {
                         cluster,
-                        lock,
+                        lockfile,
                         group,
                     },
                     listed,
@@ -388,7 +388,7 @@ mod tests {
             let manifest = Manifest::parse("test", text.as_bytes()).unwrap();
             let (cluster, _) = manifest.resolve(None).unwrap();
             let id = ClusterId::from_random([1; 8]);
-            let lock = Lockfile::new(
+            let lockfile = Lockfile::new(
                 &cluster,
                 id,
                 Architecture::Amd64,
@@ -401,7 +401,7 @@ mod tests {
             let candidate = Candidate {
                 requirements: Requirements {
                     cluster: &cluster,
-                    lock: &lock,
+                    lockfile: &lockfile,
                     group,
                 },
                 listed: &group.hosts.as_ref().unwrap()[0],

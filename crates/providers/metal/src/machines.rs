@@ -18,14 +18,14 @@ const NOT_ENROLLED: &str = "the node's host is not enrolled in the cluster";
 
 #[async_trait(?Send)]
 impl MachineSet for Metal {
-    async fn list(&self, lock: &Lockfile) -> Result<Vec<Machine>> {
-        self.fleet(lock).machines().await
+    async fn list(&self, lockfile: &Lockfile) -> Result<Vec<Machine>> {
+        self.fleet(lockfile).machines().await
     }
 
     /// Stops the node and undoes what it did to its host. The host stays in the cluster, and keeps
     /// any etcd data.
-    async fn terminate(&self, lock: &Lockfile, request: TerminateRequest<'_>) -> Result<()> {
-        match self.fleet(lock).find_host(request.name).await? {
+    async fn terminate(&self, lockfile: &Lockfile, request: TerminateRequest<'_>) -> Result<()> {
+        match self.fleet(lockfile).find_host(request.name).await? {
             Some(host) => host.clean_up(Script::plain("end_node")).await,
             None => Ok(()),
         }
@@ -36,11 +36,11 @@ impl MachineSet for Metal {
 impl Launcher for Metal {
     /// Creates a new node on a host. The request's assignment is the node configuration, with a
     /// random id.
-    async fn launch(&self, lock: &Lockfile, request: LaunchRequest<'_>) -> Result<()> {
+    async fn launch(&self, lockfile: &Lockfile, request: LaunchRequest<'_>) -> Result<()> {
         let assignment = request
             .assignment
             .context("the request to create the node has no config")?;
-        let fleet = self.fleet(lock);
+        let fleet = self.fleet(lockfile);
         let host = fleet
             .find_host(&request.instance.name)
             .await?
@@ -54,14 +54,14 @@ impl Launcher for Metal {
             let public_keys = host.run(reset.then(paths::AGENT, ["node", "keys"])).await?;
             admit_worker(&fleet, &host, &public_keys, assignment).await?;
         }
-        self.start_with(&fleet, &host, lock, assignment).await
+        self.start_with(&fleet, &host, lockfile, assignment).await
     }
 
     /// Restarts the agent of an existing node, after uploading the current agent binary if the host
     /// lacks it.
-    async fn start(&self, lock: &Lockfile, request: StartRequest<'_>) -> Result<()> {
+    async fn start(&self, lockfile: &Lockfile, request: StartRequest<'_>) -> Result<()> {
         let host = self
-            .fleet(lock)
+            .fleet(lockfile)
             .find_host(&request.instance.name)
             .await?
             .context(NOT_ENROLLED)?;
@@ -71,9 +71,9 @@ impl Launcher for Metal {
         Ok(())
     }
 
-    async fn create_etcd_disk(&self, lock: &Lockfile, member: &str) -> Result<()> {
+    async fn create_etcd_disk(&self, lockfile: &Lockfile, member: &str) -> Result<()> {
         let host = self
-            .fleet(lock)
+            .fleet(lockfile)
             .find_host_of_member(member)
             .await?
             .context(NOT_ENROLLED)?;
@@ -81,8 +81,8 @@ impl Launcher for Metal {
         Ok(())
     }
 
-    async fn delete_etcd_disk(&self, lock: &Lockfile, member: &str) -> Result<()> {
-        match self.fleet(lock).find_host_of_member(member).await? {
+    async fn delete_etcd_disk(&self, lockfile: &Lockfile, member: &str) -> Result<()> {
+        match self.fleet(lockfile).find_host_of_member(member).await? {
             Some(host) => host.clean_up(Script::plain("clear_disk")).await,
             None => Ok(()),
         }
@@ -92,8 +92,8 @@ impl Launcher for Metal {
 #[async_trait(?Send)]
 impl Hosts for Metal {
     /// Uploads the binaries that `config` needs, without changing the running node.
-    async fn stage(&self, lock: &Lockfile, instance: &str, config: &NodeConfig) -> Result<()> {
-        let host = self.fleet(lock).host(instance).await?;
+    async fn stage(&self, lockfile: &Lockfile, instance: &str, config: &NodeConfig) -> Result<()> {
+        let host = self.fleet(lockfile).host(instance).await?;
         binaries::stage(
             &host,
             &self.context.cache,
@@ -103,10 +103,15 @@ impl Hosts for Metal {
         .await
     }
 
-    async fn assign(&self, lock: &Lockfile, instance: &str, assignment: &Assignment) -> Result<()> {
-        let fleet = self.fleet(lock);
+    async fn assign(
+        &self,
+        lockfile: &Lockfile,
+        instance: &str,
+        assignment: &Assignment,
+    ) -> Result<()> {
+        let fleet = self.fleet(lockfile);
         let host = fleet.host(instance).await?;
-        self.start_with(&fleet, &host, lock, assignment).await
+        self.start_with(&fleet, &host, lockfile, assignment).await
     }
 }
 
@@ -151,7 +156,7 @@ impl Metal {
         &self,
         fleet: &Fleet,
         host: &Host,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         assignment: &Assignment,
     ) -> Result<()> {
         if let Some(member) = &host.record.node.etcd_member {
@@ -159,11 +164,11 @@ impl Metal {
                 .give_etcd_records(host, member, &assignment.config)
                 .await?;
         }
-        let boot = self.boot(host, lock, &assignment.config)?;
-        let assets = lock
+        let boot = self.boot(host, lockfile, &assignment.config)?;
+        let assets = lockfile
             .assets
             .iter()
-            .chain(&lock.other_assets)
+            .chain(&lockfile.other_assets)
             .chain(assignment.config.assets.values());
         let folders_to_keep = assets
             .map(binaries::folder)
@@ -185,7 +190,7 @@ impl Metal {
 
     /// Returns the boot document, which tells the agent who it is, where to find the cluster and
     /// where to report.
-    fn boot(&self, host: &Host, lock: &Lockfile, config: &NodeConfig) -> Result<Boot> {
+    fn boot(&self, host: &Host, lockfile: &Lockfile, config: &NodeConfig) -> Result<Boot> {
         let identity = match &host.record.node.etcd_member {
             Some(member) => Identity::ControlPlane {
                 state: STATE.into(),
@@ -205,7 +210,7 @@ impl Metal {
         let uploads_backups =
             host.is_control_plane() && backups.folder().is_none() && backups.takes_files();
         Ok(Boot {
-            cluster_id: lock.id.clone(),
+            cluster_id: lockfile.id.clone(),
             name: host.name().into(),
             discovery: format!("{STATE}/discovery"),
             reports: REPORTS.into(),

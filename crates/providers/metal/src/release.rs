@@ -16,14 +16,14 @@ use crate::script::Script;
 /// host up would mean, and returns the lockfile for [`give_up`].
 pub async fn check_can_give_up<'a>(
     context: &ProviderContext,
-    lock: Option<&'a Lockfile>,
+    lockfile: Option<&'a Lockfile>,
     name: &str,
 ) -> Result<&'a Lockfile> {
     let cluster = &context.name;
-    let lock = lock
-        .filter(|lock| lock.platform == Platform::Metal)
+    let lockfile = lockfile
+        .filter(|lockfile| lockfile.platform == Platform::Metal)
         .with_context(|| format!("cluster {cluster} does not run on SSH hosts"))?;
-    let fleet = Fleet::new(context.state(), lock);
+    let fleet = Fleet::new(context.state(), lockfile);
     let records = fleet.records().await?;
     let record = records.get(name).context_with_hint(|| {
         let names: Vec<&str> = records.keys().map(String::as_str).collect();
@@ -50,18 +50,18 @@ pub async fn check_can_give_up<'a>(
          discard {}`.",
         record.login
     ));
-    Ok(lock)
+    Ok(lockfile)
 }
 
 /// Counts the host as gone from now on, so that it can leave the cluster, or the cluster can be
 /// deleted. The `Lease` argument makes sure that the caller is the cluster's only writer.
 pub async fn give_up(
     context: &ProviderContext,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     name: &str,
     _lease: &Lease,
 ) -> Result<()> {
-    Fleet::new(context.state(), lock)
+    Fleet::new(context.state(), lockfile)
         .change(|records| {
             if let Some(record) = records.get_mut(name) {
                 record.is_given_up = true;
@@ -81,11 +81,12 @@ pub async fn discard(login: &Login, yes: bool, access: Access, ui: &dyn Provider
         .with_context(|| format!("{login} does not belong to any Windlass cluster"))?;
     let name = marker.host_name();
     let state = Store::open(marker.store, access)?.cluster(&marker.cluster.parse()?);
-    let lock = documents::stored_lockfile(&state)
+    let lockfile = documents::stored_lockfile(&state)
         .await
         .context("can't read the cluster's state to check that it no longer uses the host")?;
-    if let Some(lock) = lock.filter(|lock| lock.id.as_str() == marker.cluster_id()) {
-        let records = Fleet::new(state, &lock).records().await?;
+    if let Some(lockfile) = lockfile.filter(|lockfile| lockfile.id.as_str() == marker.cluster_id())
+    {
+        let records = Fleet::new(state, &lockfile).records().await?;
         ensure!(
             records.get(name).is_none_or(|record| record.is_given_up),
             hinted(

@@ -39,8 +39,8 @@ fn member_of(world: &World, name: &str) -> String {
 /// to in the state.
 pub fn take_config_and_keys(world: &mut World, name: &str) -> StageResult {
     let state = world.machines_state();
-    let lock = world.documents.read(state, documents::lockfile());
-    if lock.is_none_or(|lock| lock.id != world.machines[name].cluster_id) {
+    let lockfile = world.documents.read(state, documents::lockfile());
+    if lockfile.is_none_or(|lockfile| lockfile.id != world.machines[name].cluster_id) {
         return Err(failed("the state is missing, or another cluster's"));
     }
     let keys = match &world.machines[name].keys {

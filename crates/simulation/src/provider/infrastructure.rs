@@ -104,7 +104,7 @@ fn observe(world: &World) -> Observation {
 /// Creates or updates a resource.
 fn create(
     world: &mut World,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     step: &Step,
     agent_checksum: Option<&str>,
 ) -> Result<()> {
@@ -113,7 +113,7 @@ fn create(
         ResourceKind::EtcdDisk => _ = world.etcd_disks.entry(name).or_default(),
         ResourceKind::Provider(SCALING_GROUP) => {
             let group = ScalingGroup {
-                cluster_id: lock.id.clone(),
+                cluster_id: lockfile.id.clone(),
                 agent_checksum: agent_checksum.context("no agent was given")?.into(),
                 slots: serde_json::from_value(step.properties["slots"].clone())?,
             };
@@ -169,14 +169,14 @@ impl Infrastructure for SimulatedInfrastructure {
 
     async fn execute(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         step: &Step,
         agent_checksum: Option<&str>,
     ) -> Result<()> {
         let change = |world: &mut World| match step.action {
             Action::Delete => delete(world, &step.resource),
             Action::Create | Action::Update | Action::Replace => {
-                create(world, lock, step, agent_checksum)
+                create(world, lockfile, step, agent_checksum)
             }
         };
         let label = format!("{} {}", step.action, step.resource);
@@ -186,12 +186,12 @@ impl Infrastructure for SimulatedInfrastructure {
 
 #[async_trait(?Send)]
 impl PersistentDisks for SimulatedInfrastructure {
-    async fn list_disks(&self, lock: &Lockfile) -> Result<Vec<Volume>> {
+    async fn list_disks(&self, lockfile: &Lockfile) -> Result<Vec<Volume>> {
         let world = self.0.world();
         let volumes = world.cloud_disks.iter().map(|(id, owner)| Volume {
             id: id.clone(),
             claim: None,
-            is_proven: owner.as_ref() == Some(&lock.id),
+            is_proven: owner.as_ref() == Some(&lockfile.id),
         });
         Ok(volumes.collect())
     }

@@ -8,8 +8,8 @@ use serde_json::Value;
 use windlass_plan::{Desired, ResourceId};
 use windlass_protocol::Assignment;
 use windlass_provider::{
-    Hosts, InGroup, LaunchRequest, Launcher, MachineSet, NamedMachines, ScalingGroups, Shortfall,
-    ShortfallCause, StartRequest, TerminateRequest,
+    Hosts, LaunchRequest, Launcher, MachineSet, NamedMachines, ScalingGroupMember, ScalingGroups,
+    Shortfall, ShortfallCause, StartRequest, TerminateRequest,
 };
 use windlass_spec::{Instance, Lockfile, NodeConfig};
 use windlass_state::documents::NodeRecord;
@@ -34,7 +34,7 @@ pub fn list(world: &World) -> Vec<windlass_provider::Machine> {
             listed.report = report.agent.is_some().then(|| report.clone());
         }
         if world.spec.kind == MachineKind::ScalingGroups {
-            listed.in_group = Some(InGroup {
+            listed.scaling_group = Some(ScalingGroupMember {
                 revision: machine
                     .config
                     .as_ref()
@@ -68,7 +68,7 @@ pub fn delete_etcd_disk(world: &mut World, member: &str) {
     }
 }
 
-fn launch(world: &mut World, lock: &Lockfile, request: LaunchRequest<'_>) -> Result<()> {
+fn launch(world: &mut World, lockfile: &Lockfile, request: LaunchRequest<'_>) -> Result<()> {
     let name = &request.instance.name;
     ensure!(!world.resources.is_empty(), "the network does not exist");
     if let Some(member) = &request.instance.etcd_member {
@@ -83,7 +83,7 @@ fn launch(world: &mut World, lock: &Lockfile, request: LaunchRequest<'_>) -> Res
         terminate(world, name);
     }
 
-    let machine = world.add_machine(request.instance.clone(), &lock.id);
+    let machine = world.add_machine(request.instance.clone(), &lockfile.id);
     machine.agent_checksum = request.agent_checksum.into();
     machine.join_token = request.token.cloned();
     machine.assignments.newest = request.assignment.cloned().map(Arc::new);
@@ -147,9 +147,9 @@ impl MachineSet for SimulatedMachines {
 
 #[async_trait(?Send)]
 impl Launcher for SimulatedMachines {
-    async fn launch(&self, lock: &Lockfile, request: LaunchRequest<'_>) -> Result<()> {
+    async fn launch(&self, lockfile: &Lockfile, request: LaunchRequest<'_>) -> Result<()> {
         let label = format!("launch {}", request.instance.name);
-        let change = |world: &mut World| launch(world, lock, request);
+        let change = |world: &mut World| launch(world, lockfile, request);
         self.0.effect(label, change).await
     }
 
@@ -239,7 +239,7 @@ impl ScalingGroups for SimulatedMachines {
         }))
     }
 
-    async fn launch_surge_node(&self, lock: &Lockfile, group: &str) -> Result<String> {
+    async fn launch_surge_node(&self, lockfile: &Lockfile, group: &str) -> Result<String> {
         let change = |world: &mut World| -> Result<String> {
             let scaling_group = world
                 .scaling_groups
@@ -251,7 +251,7 @@ impl ScalingGroups for SimulatedMachines {
                 ..scaling_group.slots[0].clone()
             };
             let name = instance.name.clone();
-            let machine = world.add_machine(instance, &lock.id);
+            let machine = world.add_machine(instance, &lockfile.id);
             machine.is_surge = true;
             machine.agent_checksum = scaling_group.agent_checksum;
             invariants::check_launch(world, group);

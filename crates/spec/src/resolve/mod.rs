@@ -386,13 +386,13 @@ fn warn_of_removals(
 ) {
     for (group, spec) in groups {
         for removal in catalog::removals(&group.settings, version) {
-            let in_group =
+            let scaling_group =
                 Some(spec.get(removal.field.trim_start_matches("spec."))).filter(Field::is_set);
             let message = format!(
                 "{}: {}, so the component will not start",
                 removal.field, removal.message
             );
-            in_group
+            scaling_group
                 .unwrap_or(cluster.get(&removal.field))
                 .report(diagnostics, Code::Risky, message)
                 .hint(removal.fix);

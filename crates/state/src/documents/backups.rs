@@ -87,7 +87,8 @@ impl std::fmt::Display for Reason {
 #[serde(rename_all = "camelCase")]
 pub struct RecoveryBundle {
     pub manifest: Vec<Value>,
-    pub lock: Lockfile,
+    #[serde(rename = "lock")]
+    pub lockfile: Lockfile,
     /// The list of the cluster's keyring and secrets, which says where each is stored.
     pub inventory: Inventory,
     /// The keyring and the secrets that were in the state store, by

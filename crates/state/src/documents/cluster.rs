@@ -43,8 +43,8 @@ pub fn lockfile_copy() -> Key<Lockfile> {
 /// Reads the lockfile. It returns `None` only if the cluster was never applied, and fails if an
 /// applied cluster has lost it.
 pub async fn stored_lockfile(state: &Prefix) -> Result<Option<Lockfile>, Error> {
-    if let Some(lock) = state.read(&lockfile()).await? {
-        return Ok(Some(lock));
+    if let Some(lockfile) = state.read(&lockfile()).await? {
+        return Ok(Some(lockfile));
     }
     // Only an apply writes these, and only after the lockfile. A deletion removes them before it.
     let applied = [
@@ -72,7 +72,7 @@ pub async fn stored_lockfile(state: &Prefix) -> Result<Option<Lockfile>, Error> 
     }
     // A concurrent apply may have written the lockfile since the first read.
     match state.read(&lockfile()).await? {
-        Some(lock) => Ok(Some(lock)),
+        Some(lockfile) => Ok(Some(lockfile)),
         None => Err(Error::LockfileMissing(state.place(&lockfile()))),
     }
 }

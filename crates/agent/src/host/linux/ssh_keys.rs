@@ -46,11 +46,11 @@ mod tests {
         documents.push(json!({ "apiVersion": "windlass/v1", "kind": "SSHCredential", "spec": { "publicKey": KEY } }));
         let manifest = Manifest::from_values("test", &documents).unwrap();
         let (cluster, _) = manifest.resolve(None).unwrap();
-        let (_, lock) = cluster_with("{}");
+        let (_, lockfile) = cluster_with("{}");
         let config = NodeConfig::new(
             &cluster,
             &cluster.groups[0],
-            &lock,
+            &lockfile,
             MachineTraits::default(),
             &[].into(),
         );

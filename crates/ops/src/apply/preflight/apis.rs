@@ -37,7 +37,7 @@ struct Requested {
 /// release.
 pub(super) async fn removed_apis(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     question: &UpgradeQuestion,
 ) -> Result<Vec<Finding>> {
     let UpgradeQuestion {
@@ -50,7 +50,7 @@ pub(super) async fn removed_apis(
         return Ok(findings);
     }
     let removed = catalog::removed_apis(from, to);
-    let requested = read_metrics(session, lock, question).await?;
+    let requested = read_metrics(session, lockfile, question).await?;
     if requested.servers_heard < *api_servers {
         let message = format!(
             "only {} of {api_servers} API servers could be checked for requests to removed APIs",
@@ -75,7 +75,7 @@ pub(super) async fn removed_apis(
         findings.push(Finding::new(Check::RemovedApi, message, fix));
     }
 
-    let client = api(session, lock).await?;
+    let client = api(session, lockfile).await?;
     for entry in removed {
         let Some(served) = call_if_found(client.list_api_group_resources(&entry.api)).await? else {
             continue;
@@ -94,14 +94,14 @@ pub(super) async fn removed_apis(
 /// tries.
 async fn read_metrics(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     question: &UpgradeQuestion,
 ) -> Result<Requested> {
     let mut resources = BTreeSet::new();
     let mut servers = HashSet::new();
     for _ in 0..CONNECTIONS_PER_SERVER * question.api_servers {
         let request = http::Request::get("/metrics").body(Vec::new())?;
-        let metrics = call(api(session, lock).await?.request_text(request)).await?;
+        let metrics = call(api(session, lockfile).await?.request_text(request)).await?;
         servers.insert(server_identity(&metrics));
         resources.extend(removed_by(&metrics, question.to.minor()));
         if servers.len() >= question.api_servers {

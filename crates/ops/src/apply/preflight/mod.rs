@@ -27,12 +27,12 @@ use crate::session::Session;
 /// Windlass has issued.
 pub(super) async fn answer(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     question: &UpgradeQuestion,
     node_set: Option<&NodeSet>,
 ) -> Result<UpgradeAnswer> {
     let mut answer = UpgradeAnswer::default();
-    if let Err(error) = ask_api(session, lock, question, &mut answer).await {
+    if let Err(error) = ask_api(session, lockfile, question, &mut answer).await {
         answer.findings.push(Finding::new(
             Check::Api,
             format!("removed APIs and PodDisruptionBudgets could not be checked: {error:#}"),
@@ -54,16 +54,16 @@ pub(super) async fn answer(
 /// until then.
 async fn ask_api(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     question: &UpgradeQuestion,
     answer: &mut UpgradeAnswer,
 ) -> Result<()> {
-    let forecast = Forecast::read(&api(session, lock).await?).await?;
+    let forecast = Forecast::read(&api(session, lockfile).await?).await?;
     answer.findings = blocking_disruption_budgets(&forecast);
     answer.containerd_versions = containerd_versions(&forecast.nodes);
     answer
         .findings
-        .extend(removed_apis(session, lock, question).await?);
+        .extend(removed_apis(session, lockfile, question).await?);
     Ok(())
 }
 

@@ -56,15 +56,15 @@ pub async fn dump(
     max_nodes: Option<usize>,
     timeout: Duration,
 ) -> Result<Dumped> {
-    let lock = stored::self_hosted_lockfile(session).await?;
+    let lockfile = stored::self_hosted_lockfile(session).await?;
     DirBuilder::new()
         .recursive(true)
         .mode(0o700)
         .create(folder)
         .with_context(|| format!("can't create the directory {}", folder.display()))?;
-    let backend = session.self_hosted(&lock)?;
+    let backend = session.self_hosted(&lockfile)?;
     let status = status(session).await;
-    let machines = backend.machines.list(&lock).await?;
+    let machines = backend.machines.list(&lockfile).await?;
     let status_json = match &status {
         Ok(status) => json!(status),
         Err(error) => json!({ "error": format!("{error:#}") }),
@@ -74,7 +74,7 @@ pub async fn dump(
         &folder.join("manifest.json"),
         json!(manifest(session).await?.values()),
     )?;
-    write(&folder.join("lock.json"), json!(lock))?;
+    write(&folder.join("lock.json"), json!(lockfile))?;
 
     let failing = status.as_ref().map(failing_names).unwrap_or_default();
     let chosen = choose(&machines, &failing, max_nodes);
@@ -88,11 +88,11 @@ pub async fn dump(
         until: Timestamp::now() + timeout + REQUEST_MARGIN,
         nodes: max_nodes.map(|_| awaited.clone()),
     };
-    let discovery = session.machines_state(&lock)?.discovery();
+    let discovery = session.machines_state(&lockfile)?.discovery();
     tracing::info!(nodes = awaited.len(), "asking the nodes for their logs");
     set_request(&discovery, &id, Some(&request)).await?;
 
-    let uploads = backend.storage.node_storage(&lock).dumps;
+    let uploads = backend.storage.node_storage(&lockfile).dumps;
     let nodes_folder = folder.join("nodes");
     let progress = |left: usize| {
         let nodes = if left == 1 { "node" } else { "nodes" };
@@ -101,7 +101,7 @@ pub async fn dump(
             .doing(&format!("waiting for logs from {left} {nodes}"));
     };
     let verify =
-        async |node: &str, upload: &[u8]| backend.verify_upload(&lock, &id, node, upload).await;
+        async |node: &str, upload: &[u8]| backend.verify_upload(&lockfile, &id, node, upload).await;
     let bundles = collect_bundles(
         &uploads,
         &id,
@@ -112,7 +112,7 @@ pub async fn dump(
         verify,
     );
     let objects =
-        async { dump_objects(&api(session, &lock).await?, &folder.join("cluster")).await };
+        async { dump_objects(&api(session, &lockfile).await?, &folder.join("cluster")).await };
     let (missing, objects) = tokio::join!(bundles, objects);
     set_request(&discovery, &id, None).await?;
 

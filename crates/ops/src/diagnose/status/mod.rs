@@ -103,11 +103,11 @@ pub async fn status(session: &Session) -> Result<Status> {
         fail_fast: false,
     };
     let validation = validate(session, no_waiting).await?;
-    let lock = stored::self_hosted_lockfile(session).await?;
-    let backend = session.self_hosted(&lock)?;
+    let lockfile = stored::self_hosted_lockfile(session).await?;
+    let backend = session.self_hosted(&lockfile)?;
     let active = crate::nodes::revisions::active_revisions(session).await?;
     let inventory = key_inventory(session).await?;
-    let node_set = crate::nodes::read_node_set(session, &lock).await?;
+    let node_set = crate::nodes::read_node_set(session, &lockfile).await?;
     let stale_nodes = node_set
         .stale_nodes(&active, &Configs::new(session.state()))
         .await?;
@@ -149,14 +149,14 @@ pub async fn status(session: &Session) -> Result<Status> {
     let certificates =
         certificates::known(&inventory, node_set.machines.values(), Timestamp::now());
     // Validation has already warned if the backups can't be listed.
-    let last_backup = last_backup(session, &lock)
+    let last_backup = last_backup(session, &lockfile)
         .await
         .ok()
         .and_then(|(last, _)| last);
     Ok(Status {
         cluster: session.name.clone(),
         healthy: problems.is_empty(),
-        api: api_url(session, &lock).await?.url,
+        api: api_url(session, &lockfile).await?.url,
         api_answers,
         operations: operations::list(&session.state(), &node_set, inventory.rotation).await?,
         control_planes,
@@ -172,7 +172,7 @@ pub async fn status(session: &Session) -> Result<Status> {
             .min_by_key(|certificate| certificate.validity.not_after),
         problems,
         warnings,
-        kubernetes_version: lock.kubernetes_version,
+        kubernetes_version: lockfile.kubernetes_version,
     })
 }
 

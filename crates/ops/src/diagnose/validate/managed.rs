@@ -18,16 +18,16 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 pub(super) async fn validate(
     session: &Session,
     cluster: &Cluster,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     limit: Duration,
 ) -> Result<Validation> {
     // Here the control plane is the cloud's API endpoint, and not one machine.
-    let control_plane = control_plane(session, lock).await?;
+    let control_plane = control_plane(session, lockfile).await?;
     let start = Instant::now();
     let mut watch = ObjectWatch::new(&control_plane.client()?);
     let mut progress = Progress::new(session);
     let check = |objects: &Objects| {
-        let version = &lock.kubernetes_version;
+        let version = &lockfile.kubernetes_version;
         health::managed::check(cluster, version, &objects.nodes, &objects.failing_pods)
     };
     let is_healthy = |objects: &Objects| check(objects).is_empty();

@@ -45,13 +45,13 @@ pub struct WaitLimits {
 /// Waits until the cluster is valid or the time limit has passed. A cluster that is not valid is no
 /// error: the result lists its failures.
 pub async fn validate(session: &Session, limits: WaitLimits) -> Result<Validation> {
-    let lock = stored::applied_lockfile(session).await?;
-    let (cluster, _) = manifest(session).await?.resolve(Some(&lock))?;
+    let lockfile = stored::applied_lockfile(session).await?;
+    let (cluster, _) = manifest(session).await?.resolve(Some(&lockfile))?;
     tracing::info!(timeout = ?limits.limit, "validating the cluster");
     let validation = if cluster.platform.is_managed() {
-        managed::validate(session, &cluster, &lock, limits.limit).await?
+        managed::validate(session, &cluster, &lockfile, limits.limit).await?
     } else {
-        self_hosted::validate(session, &cluster, &lock, limits).await?
+        self_hosted::validate(session, &cluster, &lockfile, limits).await?
     };
     tracing::info!(
         failures = validation.failures.len(),

@@ -43,7 +43,7 @@ struct Reading {
 
 struct ReportReader<'a> {
     cluster: &'a Cluster,
-    lock: &'a Lockfile,
+    lockfile: &'a Lockfile,
     backend: &'a SelfHosted,
     state: &'a Prefix,
     heartbeats: Heartbeats,
@@ -52,15 +52,15 @@ struct ReportReader<'a> {
 pub(super) async fn validate(
     session: &Session,
     cluster: &Cluster,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     limits: WaitLimits,
 ) -> Result<Validation> {
-    let backend = session.self_hosted(lock)?;
-    let mut watch = ObjectWatch::new(&api(session, lock).await?);
-    let state = session.machines_state(lock)?;
+    let backend = session.self_hosted(lockfile)?;
+    let mut watch = ObjectWatch::new(&api(session, lockfile).await?);
+    let state = session.machines_state(lockfile)?;
     let mut reader = ReportReader {
         cluster,
-        lock,
+        lockfile,
         backend: &backend,
         state: &state,
         heartbeats: Heartbeats::default(),
@@ -100,7 +100,7 @@ pub(super) async fn validate(
         match &objects {
             Ok(objects) => failures.extend(check(objects)),
             Err(error) => {
-                let address = api_url(session, lock).await?;
+                let address = api_url(session, lockfile).await?;
                 failures.push(Failure::of_api(&address.url, error));
             }
         }
@@ -115,7 +115,7 @@ pub(super) async fn validate(
                 valid: failures.is_empty(),
                 nodes: machines.iter().map(summary).collect(),
                 failures,
-                warnings: warnings(session, lock, &machines).await?,
+                warnings: warnings(session, lockfile, &machines).await?,
             });
         }
         progress.waiting_for(&failures[0]);
@@ -127,7 +127,7 @@ pub(super) async fn validate(
 
 impl ReportReader<'_> {
     async fn read(&mut self) -> Result<Reading> {
-        let mut machines = self.backend.machines.list(self.lock).await?;
+        let mut machines = self.backend.machines.list(self.lockfile).await?;
         // An autoscaler's scale-in is no failure, and a machine on its way out does not fill its
         // group.
         machines.retain(|machine| !machine.is_terminating());
@@ -164,7 +164,7 @@ impl ReportReader<'_> {
         };
         for failure in failures {
             if failure.kind == FailureKind::InstanceGroup {
-                let reason = groups.shortfall(self.lock, &failure.name).await?;
+                let reason = groups.shortfall(self.lockfile, &failure.name).await?;
                 failure.log.extend(reason.map(|reason| reason.to_string()));
             }
         }
@@ -172,8 +172,12 @@ impl ReportReader<'_> {
     }
 }
 
-async fn warnings(session: &Session, lock: &Lockfile, machines: &[Machine]) -> Result<Vec<String>> {
-    let mut warnings = match last_backup(session, lock).await {
+async fn warnings(
+    session: &Session,
+    lockfile: &Lockfile,
+    machines: &[Machine],
+) -> Result<Vec<String>> {
+    let mut warnings = match last_backup(session, lockfile).await {
         Ok((_, warnings)) => warnings,
         Err(error) => vec![format!("can't list the etcd backups: {error:#}")],
     };

@@ -48,7 +48,7 @@ pub(super) async fn stage_updates(
     let stage = async |update: &NodeUpdate| match revisions.target(&update.group) {
         Some(target) => {
             hosts
-                .stage(cluster.lock, &update.name, &*configs.get(target).await?)
+                .stage(cluster.lockfile, &update.name, &*configs.get(target).await?)
                 .await
         }
         None => Ok(()),
@@ -98,7 +98,7 @@ pub(super) async fn launch(
     let config = configs
         .get(revision.with_context(|| format!("the state store has no node config for {name}"))?)
         .await?;
-    hosts.stage(cluster.lock, name, &config).await?;
+    hosts.stage(cluster.lockfile, name, &config).await?;
     // `false` is `restarts_all`: only the services whose config has changed restart.
     let assignment = new_assignment(cluster.session, &config, false).await?;
     launch::launch(cluster, hosts, machine, Some(&assignment)).await
@@ -132,7 +132,7 @@ pub(super) async fn update_in_place(
             .await?;
     }
     require_reachable(cluster, name, on_wait).await?;
-    hosts.stage(cluster.lock, name, &config).await?;
+    hosts.stage(cluster.lockfile, name, &config).await?;
 
     let assignment =
         new_assignment(cluster.session, &config, target.has_replacement_reason).await?;
@@ -142,7 +142,7 @@ pub(super) async fn update_in_place(
     })
     .await?;
     cluster.lease.confirm().await?;
-    hosts.assign(cluster.lock, name, &assignment).await?;
+    hosts.assign(cluster.lockfile, name, &assignment).await?;
     // An agent that restarts brings its API server back by itself.
     roll.agent_client.cancel_step_down();
 

@@ -44,7 +44,7 @@ pub(super) async fn launch(
         token: token.as_ref(),
         assignment,
     };
-    launcher.launch(cluster.lock, request).await
+    launcher.launch(cluster.lockfile, request).await
 }
 
 /// Starts a stopped machine for a rolling update.
@@ -58,7 +58,7 @@ pub(super) async fn start_in_roll(
     ensure_etcd_disk(cluster, launcher, instance).await?;
     launcher
         .start(
-            cluster.lock,
+            cluster.lockfile,
             StartRequest {
                 instance,
                 agent_checksum,
@@ -83,7 +83,7 @@ pub(super) async fn start_in_apply(
     .await?;
     launcher
         .start(
-            cluster.lock,
+            cluster.lockfile,
             StartRequest {
                 instance,
                 agent_checksum,
@@ -113,7 +113,7 @@ async fn ensure_etcd_disk(
     instance: &Instance,
 ) -> Result<()> {
     match &instance.etcd_member {
-        Some(member) => launcher.create_etcd_disk(cluster.lock, member).await,
+        Some(member) => launcher.create_etcd_disk(cluster.lockfile, member).await,
         None => Ok(()),
     }
 }

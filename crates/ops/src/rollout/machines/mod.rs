@@ -222,8 +222,8 @@ pub(super) async fn finish_update(roll: &Roll<'_>, target: &StepTarget) -> Resul
 
 pub(super) async fn create_etcd_disk(cluster: &LeasedCluster<'_>, member: &str) -> Result<()> {
     match &cluster.backend.machines {
-        Machines::Named(machines) => machines.create_etcd_disk(cluster.lock, member).await,
-        Machines::Hosts(hosts) => hosts.create_etcd_disk(cluster.lock, member).await,
+        Machines::Named(machines) => machines.create_etcd_disk(cluster.lockfile, member).await,
+        Machines::Hosts(hosts) => hosts.create_etcd_disk(cluster.lockfile, member).await,
         // A cloud's etcd disks are resources of its plan.
         Machines::ScalingGroups(_) => Ok(()),
     }
@@ -231,8 +231,8 @@ pub(super) async fn create_etcd_disk(cluster: &LeasedCluster<'_>, member: &str) 
 
 pub(super) async fn delete_etcd_disk(cluster: &LeasedCluster<'_>, member: &str) -> Result<()> {
     match &cluster.backend.machines {
-        Machines::Named(machines) => machines.delete_etcd_disk(cluster.lock, member).await,
-        Machines::Hosts(hosts) => hosts.delete_etcd_disk(cluster.lock, member).await,
+        Machines::Named(machines) => machines.delete_etcd_disk(cluster.lockfile, member).await,
+        Machines::Hosts(hosts) => hosts.delete_etcd_disk(cluster.lockfile, member).await,
         // A cloud's etcd disks are resources of its plan, which deletes them after the machine.
         Machines::ScalingGroups(_) => Ok(()),
     }

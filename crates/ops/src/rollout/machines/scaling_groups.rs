@@ -28,12 +28,12 @@ use crate::wait::{OnWait, Wait, wait_for_cloud};
 
 pub(in crate::rollout) async fn await_full_group(
     groups: &dyn ScalingGroups,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     group: &str,
     timeout: Duration,
     on_wait: OnWait<'_>,
 ) -> Result<()> {
-    let is_full = async || match groups.shortfall(lock, group).await? {
+    let is_full = async || match groups.shortfall(lockfile, group).await? {
         Some(shortfall) => bail!(Wait::GroupNotFull(shortfall)),
         None => Ok(()),
     };
@@ -59,7 +59,7 @@ pub(super) async fn await_pending_replacements(
                 .iter()
                 .any(|machine| machine.instance.name == *name)
         {
-            await_full_group(groups, cluster.lock, &record.group, timeout, &on_wait).await?;
+            await_full_group(groups, cluster.lockfile, &record.group, timeout, &on_wait).await?;
             cluster.state.remove(&documents::node_record(name)).await?;
             cluster
                 .lease
@@ -131,7 +131,7 @@ async fn cancel_reverted_removals<'a>(
         return Ok(());
     }
     let manifest = stored::manifest(cluster.session).await?;
-    let (wanted, _) = manifest.resolve(Some(cluster.lock))?;
+    let (wanted, _) = manifest.resolve(Some(cluster.lockfile))?;
     for (name, record) in removals {
         let is_its_group = |group: &Group| group.name == record.group && group.role == record.role;
         if wanted.groups.iter().any(is_its_group) {
@@ -156,13 +156,13 @@ pub(super) async fn await_replacement(
     let replacement = if target.record.is_surge {
         Some(
             groups
-                .launch_surge_node(cluster.lock, &instance.group)
+                .launch_surge_node(cluster.lockfile, &instance.group)
                 .await?,
         )
     } else {
         await_full_group(
             groups,
-            cluster.lock,
+            cluster.lockfile,
             &instance.group,
             roll.options.validation_timeout,
             on_wait,
@@ -201,10 +201,9 @@ pub(super) async fn await_replacement(
 async fn claim_new_machine(roll: &Roll<'_>, group: &str) -> Result<Option<String>> {
     let counts_toward_size = |machine: &Machine| {
         machine.instance.group == group
-            && machine
-                .in_group
-                .as_ref()
-                .is_some_and(|in_group| !in_group.is_surge && !in_group.is_terminating)
+            && machine.scaling_group.as_ref().is_some_and(|scaling_group| {
+                !scaling_group.is_surge && !scaling_group.is_terminating
+            })
     };
     for machine in roll
         .cluster

@@ -28,13 +28,14 @@ pub(crate) async fn preview_roll_after_plan(
     options: &RollOptions,
 ) -> Result<RollPreview> {
     let mut node_set = planned.node_set.clone();
-    match session.self_hosted(planned.lock)?.machines {
+    match session.self_hosted(planned.lockfile)?.machines {
         Machines::Named(_) | Machines::Hosts(_) => {
             add_workers_with_old_config(&mut node_set, planned)
         }
-        Machines::ScalingGroups(_) => {
-            add_records_and_reports(&mut node_set, read_node_set(session, planned.lock).await?)
-        }
+        Machines::ScalingGroups(_) => add_records_and_reports(
+            &mut node_set,
+            read_node_set(session, planned.lockfile).await?,
+        ),
     }
     let mut preview = describe_roll(
         session,
@@ -95,7 +96,7 @@ fn add_records_and_reports(node_set: &mut NodeSet, mut complete: NodeSet) {
 /// The pods that would block the removal of the plan's instances, or suffer from it.
 pub(crate) async fn forecast_removals(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     plan: &Plan,
 ) -> Vec<Obstacle> {
     let instances = |action| {
@@ -109,7 +110,7 @@ pub(crate) async fn forecast_removals(
         return Vec::new();
     }
     let adds_nodes = instances(Action::Create).next().is_some();
-    obstacles_to_removal(session, lock, &removed, adds_nodes)
+    obstacles_to_removal(session, lockfile, &removed, adds_nodes)
         .await
         .unwrap_or_else(|error| {
             session.ui.warn(&format!(
@@ -121,11 +122,11 @@ pub(crate) async fn forecast_removals(
 
 async fn obstacles_to_removal(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     removed: &[&str],
     adds_nodes: bool,
 ) -> Result<Vec<Obstacle>> {
-    let client = api(session, lock).await?;
+    let client = api(session, lockfile).await?;
     let mut forecast = Forecast::read(&client).await?;
     // A removed node gets no replacement and no extra node, hence `false` here and below.
     let refusals = forecast.refusals(&client, removed, false).await?;

@@ -32,7 +32,7 @@ pub(super) async fn describe_roll(
 ) -> Result<RollPreview> {
     let PlannedCluster {
         cluster,
-        lock,
+        lockfile,
         node_set,
         active_revisions,
         configs,
@@ -98,7 +98,12 @@ pub(super) async fn describe_roll(
             )),
         }
     }
-    let volumes = check_volumes(session, lock, &machines_to_terminate(&named.input, &order)).await;
+    let volumes = check_volumes(
+        session,
+        lockfile,
+        &machines_to_terminate(&named.input, &order),
+    )
+    .await;
 
     let has_changes = roll::has_work(&named.input);
     Ok(RollPreview {
@@ -189,7 +194,7 @@ async fn forecast_drains(
     if drained.is_empty() {
         return Ok(Vec::new());
     }
-    let client = api(session, planned.lock).await?;
+    let client = api(session, planned.lockfile).await?;
     let forecast = Forecast::read(&client).await?;
     warnings.extend(warnings::of_cordons(planned, &forecast.nodes, &drained));
     let mut obstacles = Vec::new();

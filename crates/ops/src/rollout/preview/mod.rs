@@ -28,13 +28,13 @@ use crate::session::Session;
 
 /// Previews a roll toward what was applied last.
 pub async fn preview_roll(session: &Session, options: &RollOptions) -> Result<RollPreview> {
-    let lock = stored::self_hosted_lockfile(session).await?;
+    let lockfile = stored::self_hosted_lockfile(session).await?;
     let revisions = active_revisions(session).await?;
-    let (cluster, _) = stored::manifest(session).await?.resolve(Some(&lock))?;
-    let backend = session.self_hosted(&lock)?;
-    let mut node_set = read_node_set(session, &lock).await?;
-    require_working_infrastructure(session, &backend, &lock).await?;
-    let bastions = list_bastions(&backend, &cluster, &lock, &options.selection).await?;
+    let (cluster, _) = stored::manifest(session).await?.resolve(Some(&lockfile))?;
+    let backend = session.self_hosted(&lockfile)?;
+    let mut node_set = read_node_set(session, &lockfile).await?;
+    require_working_infrastructure(session, &backend, &lockfile).await?;
+    let bastions = list_bastions(&backend, &cluster, &lockfile, &options.selection).await?;
 
     selection::require_valid(
         session,
@@ -47,18 +47,18 @@ pub async fn preview_roll(session: &Session, options: &RollOptions) -> Result<Ro
     let force = selection::request_replacements(
         session,
         &cluster,
-        &lock,
+        &lockfile,
         &mut node_set,
         &bastions,
         options,
     )
     .await?;
     let has_unapplied_changes = options.selection.as_restart().is_none()
-        && has_unapplied_configs(session, &backend, &cluster, &lock, &revisions).await?;
+        && has_unapplied_configs(session, &backend, &cluster, &lockfile, &revisions).await?;
 
     let applied = PlannedCluster {
         cluster: &cluster,
-        lock: &lock,
+        lockfile: &lockfile,
         node_set: &node_set,
         active_revisions: &revisions,
         configs: &Configs::new(session.state()),
@@ -94,11 +94,11 @@ pub async fn preview_roll(session: &Session, options: &RollOptions) -> Result<Ro
 async fn require_working_infrastructure(
     session: &Session,
     backend: &SelfHosted,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
 ) -> Result<()> {
     let resources = match backend.machines {
         Machines::Named(_) | Machines::Hosts(_) => {
-            backend.infrastructure.observe(lock).await?.resources
+            backend.infrastructure.observe(lockfile).await?.resources
         }
         // Observing a cloud takes many calls, and its resources do not stop by themselves.
         Machines::ScalingGroups(_) => return Ok(()),
@@ -125,7 +125,7 @@ async fn require_working_infrastructure(
 async fn list_bastions(
     backend: &SelfHosted,
     cluster: &Cluster,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     selection: &Selection,
 ) -> Result<Vec<Bastion>> {
     let may_select_bastions = matches!(
@@ -134,7 +134,7 @@ async fn list_bastions(
     );
     match &backend.bastions {
         Some(bastions) if may_select_bastions && !cluster.bastion_groups().is_empty() => {
-            bastions.list_bastions(lock).await
+            bastions.list_bastions(lockfile).await
         }
         _ => Ok(Vec::new()),
     }
@@ -146,15 +146,15 @@ async fn has_unapplied_configs(
     session: &Session,
     backend: &SelfHosted,
     cluster: &Cluster,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     revisions: &ActiveRevisions,
 ) -> Result<bool> {
     let secrets = key_inventory(session).await?.current_secrets();
     let mut cluster = cluster.clone();
     windlass_addons::meet_needs_of_nodes(&mut cluster);
     let differs = |group: &Group| {
-        let config = NodeConfig::new(&cluster, group, lock, backend.machine_traits, &secrets);
+        let config = NodeConfig::new(&cluster, group, lockfile, backend.machine_traits, &secrets);
         revisions.target(&group.name) != Some(&config.revision())
     };
-    Ok(cluster.assets != lock.asset_settings || cluster.groups.iter().any(differs))
+    Ok(cluster.assets != lockfile.asset_settings || cluster.groups.iter().any(differs))
 }

@@ -93,7 +93,7 @@ pub(super) fn require_valid(
 pub(super) async fn request_replacements(
     session: &Session,
     cluster: &Cluster,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     node_set: &mut NodeSet,
     bastions: &[Bastion],
     options: &RollOptions,
@@ -106,7 +106,7 @@ pub(super) async fn request_replacements(
             // A Node may ask to be replaced, with the annotation `kops.k8s.io/needs-update`. If the
             // API is down, the rolling update itself says so.
             if !options.is_cloud_only
-                && let Ok(nodes) = list_nodes(&api(session, lock).await?).await
+                && let Ok(nodes) = list_nodes(&api(session, lockfile).await?).await
             {
                 node_set.request_annotated(&nodes);
             }
@@ -175,7 +175,7 @@ fn is_unfinished_part_of(new: &ForcedRoll, earlier: &ForcedRoll, node_set: &Node
     let names_change = node_set
         .machines
         .values()
-        .any(|machine| machine.in_group.is_some());
+        .any(|machine| machine.scaling_group.is_some());
     let has_same_selection = names_change || earlier.generations.keys().eq(new.generations.keys());
     let has_machines_left = earlier
         .generations

@@ -142,7 +142,7 @@ fn takes_the_api_down(facts: &RollFacts<'_>, control_plane: &NodeUpdate) -> bool
 /// Whether the roll takes a control plane to a newer minor version of Kubernetes.
 async fn is_minor_upgrade(facts: &RollFacts<'_>) -> Result<bool> {
     let PlannedCluster {
-        lock,
+        lockfile,
         active_revisions,
         configs,
         ..
@@ -151,7 +151,7 @@ async fn is_minor_upgrade(facts: &RollFacts<'_>) -> Result<bool> {
     let pins = configs.of_pins(active_revisions).await?;
     let has_older_pin = pins
         .iter()
-        .any(|pin| pin.kubernetes_version.minor() < lock.kubernetes_version.minor());
+        .any(|pin| pin.kubernetes_version.minor() < lockfile.kubernetes_version.minor());
     // A control plane `needs_backup` if its update is risky, as one to a new version is.
     let changes_a_version = facts.input.nodes.iter().any(|node| {
         node.is_selected

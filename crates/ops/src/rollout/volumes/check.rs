@@ -143,14 +143,14 @@ pub(super) async fn find_volumes(
 /// asked if there are no nodes.
 pub(crate) async fn check_volumes(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     nodes: &[String],
 ) -> VolumeCheck {
     if nodes.is_empty() {
         return VolumeCheck::default();
     }
     let mut check =
-        VolumeCheck::new(async { find_volumes(&api(session, lock).await?, nodes).await }.await);
+        VolumeCheck::new(async { find_volumes(&api(session, lockfile).await?, nodes).await }.await);
     if check.node_volumes_error.is_some() {
         check.unchecked_nodes = nodes.to_vec();
     }

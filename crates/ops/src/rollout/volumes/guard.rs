@@ -80,15 +80,15 @@ pub(in crate::rollout) async fn guard_step(
 /// the backup.
 pub(crate) async fn guard_replacement(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     name: &str,
     drain: DrainOptions,
 ) -> Result<()> {
-    let machines = session.self_hosted(lock)?.machines;
+    let machines = session.self_hosted(lockfile)?.machines;
     if drain.deletes_node_volumes || drain.is_cloud_only || keeps_files_when_replaced(&machines) {
         return Ok(());
     }
-    let listed = machines.list(lock).await?;
+    let listed = machines.list(lockfile).await?;
     let Some(machine) = listed.iter().find(|machine| machine.instance.name == name) else {
         return Ok(());
     };
@@ -100,7 +100,7 @@ pub(crate) async fn guard_replacement(
     {
         return Ok(());
     }
-    let client = await_api(session, lock, drain.timeout)
+    let client = await_api(session, lockfile, drain.timeout)
         .await
         .context_with_hint(|| volumes_unknown(name))?;
     let nodes = [name.to_owned()];

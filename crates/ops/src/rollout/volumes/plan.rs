@@ -22,11 +22,11 @@ use crate::session::Session;
 pub(crate) async fn check_volumes_of_plan(
     session: &Session,
     cluster: &Cluster,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     node_set: Option<&NodeSet>,
     plan: &Plan,
 ) -> Result<VolumeCheck> {
-    let backend = session.backend(lock.platform)?;
+    let backend = session.backend(lockfile.platform)?;
     let disrupted_by = |step: &Step| {
         let shrunk =
             node_set.and_then(|node_set| group_shrunk_by(step, cluster, &backend, node_set));
@@ -44,10 +44,10 @@ pub(crate) async fn check_volumes_of_plan(
                 terminated.map(|step| step.resource.name.clone()).collect();
             groups.retain(|group| !machines_of(node_set, group).is_empty());
             nodes.extend(groups.iter().flat_map(|group| machines_of(node_set, group)));
-            check_volumes(session, lock, &nodes).await
+            check_volumes(session, lockfile, &nodes).await
         }
         None if groups.is_empty() => VolumeCheck::default(),
-        None => VolumeCheck::new(volumes_in_pools(session, lock, &groups).await),
+        None => VolumeCheck::new(volumes_in_pools(session, lockfile, &groups).await),
     };
     // A group is unguarded if the cloud terminates its machines by itself. `Replace` steps don't
     // count, because a pool that is created again under its name is one whose creation was
@@ -112,10 +112,10 @@ fn terminates_machine(step: &Step, machines: &Machines, node_set: &NodeSet) -> b
 /// cluster.
 async fn volumes_in_pools(
     session: &Session,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     groups: &BTreeSet<String>,
 ) -> Result<Vec<NodeVolume>> {
-    let client = api(session, lock).await?;
+    let client = api(session, lockfile).await?;
     let is_in_group = |node: &&Node| {
         node.labels()
             .get(GROUP_LABEL)

@@ -120,7 +120,7 @@ impl World {
             MachineKind::Named
         };
         let snapshot = SelfHostedSnapshot {
-            lock: lockfile(cluster),
+            lockfile: lockfile(cluster),
             machine_kind,
             machine_traits: MachineTraits::default(),
             resources: Resources::default(),
@@ -163,8 +163,11 @@ impl World {
         }
         let keys = ResourceId::new(ResourceKind::Keys, "dev");
         snapshot.keys = Some(Observed::new(keys, key_properties(None, None, false)));
-        snapshot.key_sync_receipt =
-            Some(snapshot.synced_keys.receipt(&snapshot.lock, Some(&active)));
+        snapshot.key_sync_receipt = Some(
+            snapshot
+                .synced_keys
+                .receipt(&snapshot.lockfile, Some(&active)),
+        );
         snapshot.etcd_record = Some(Record {
             epoch: 1,
             phase: Phase::Initialized,
@@ -218,7 +221,7 @@ impl World {
     /// Like a real caller, this reads only the documents that the planner asks for.
     fn collect(&self, cluster: &Cluster) -> Snapshot {
         let mut snapshot = self.snapshot.clone();
-        snapshot.lock = lockfile(cluster);
+        snapshot.lockfile = lockfile(cluster);
         snapshot.resources.desired = self.model(cluster);
         let stored_configs = std::mem::take(&mut snapshot.configs);
         let needed = needed_documents(cluster, &snapshot);

@@ -21,11 +21,11 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 pub(super) async fn check(
     client: &ClusterClient,
     store: &Store,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
 ) -> Vec<AccountCheck> {
     let mut checks = Vec::new();
     let state = store.to_string();
-    for location in [&state].into_iter().chain(&lock.backup_store) {
+    for location in [&state].into_iter().chain(&lockfile.backup_store) {
         let Some(bucket) = location
             .strip_prefix("s3://")
             .and_then(|path| path.split('/').next())

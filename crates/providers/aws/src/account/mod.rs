@@ -27,9 +27,9 @@ pub(crate) async fn check(
     client: &LazyClient,
     cluster: &Cluster,
     store: &Store,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
 ) -> Vec<AccountCheck> {
-    let client = match client.get(lock).await {
+    let client = match client.get(lockfile).await {
         Ok(client) => client,
         Err(error) => return vec![unchecked(Subject::Credentials, "The account", &error)],
     };
@@ -59,7 +59,7 @@ pub(crate) async fn check(
     let buckets_and_image = async {
         match cluster.aws() {
             Some(aws) => (
-                bucket::check(client, store, lock).await,
+                bucket::check(client, store, lockfile).await,
                 Some(check_images(client, aws).await),
             ),
             None => (Vec::new(), None),

@@ -81,9 +81,9 @@ impl LazyClient {
         }
     }
 
-    pub async fn get(&self, lock: &Lockfile) -> Result<&ClusterClient> {
+    pub async fn get(&self, lockfile: &Lockfile) -> Result<&ClusterClient> {
         let connect = async || {
-            let location = lock
+            let location = lockfile
                 .location
                 .clone()
                 .context("the cluster's lockfile has no AWS region")?;
@@ -91,7 +91,7 @@ impl LazyClient {
             anyhow::Ok(ClusterClient::new(
                 api,
                 self.cluster_name.clone(),
-                lock.id.clone(),
+                lockfile.id.clone(),
                 location,
             ))
         };
@@ -99,10 +99,10 @@ impl LazyClient {
         // A client serves one cluster id. With another lockfile, it would mistake one cluster's
         // resources for the other's.
         ensure!(
-            client.cluster_id == lock.id,
+            client.cluster_id == lockfile.id,
             "the client of cluster id {} can't be used for {}",
             client.cluster_id,
-            lock.id
+            lockfile.id
         );
         Ok(client)
     }

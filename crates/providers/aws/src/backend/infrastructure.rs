@@ -33,7 +33,7 @@ use crate::{kms, lookups, tags, terraform};
 impl AwsProvider {
     /// Returns the URLs at which machines reach the state store and the backups. Fails unless both
     /// are in S3.
-    async fn store_urls(&self, lock: &Lockfile) -> Result<StoreUrls> {
+    async fn store_urls(&self, lockfile: &Lockfile) -> Result<StoreUrls> {
         let ProviderContext { name, store, .. } = &self.context;
         let unreadable = |url: &str| {
             hinted(
@@ -42,12 +42,12 @@ impl AwsProvider {
             )
         };
         ensure!(store.is_s3(), unreadable(&store.to_string()));
-        if let Some(url) = &lock.backup_store {
+        if let Some(url) = &lockfile.backup_store {
             let is_s3 = store.open_other(url).is_ok_and(|backups| backups.is_s3());
             ensure!(is_s3, unreadable(url));
         }
         let state = self.context.state();
-        let storage = node_storage_in_store(store, name, lock);
+        let storage = node_storage_in_store(store, name, lockfile);
         Ok(StoreUrls {
             region: state.region().await?.unwrap_or_default(),
             discovery: state.discovery().to_string(),
@@ -101,17 +101,17 @@ impl Infrastructure for AwsProvider {
     async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory> {
         let InventoryRequest {
             cluster,
-            lock,
+            lockfile,
             agent_checksum,
         } = request;
         let aws = settings(cluster)?;
-        let urls = self.store_urls(lock).await?;
-        let client = self.client.get(lock).await?;
+        let urls = self.store_urls(lockfile).await?;
+        let client = self.client.get(lockfile).await?;
         let (looked_up, mut observation) = tokio::try_join!(
             lookups::look_up(client, aws),
             self.resources_and_machines(client)
         )?;
-        let mut desired = model(cluster, aws, lock, agent_checksum, &looked_up, &urls)?;
+        let mut desired = model(cluster, aws, lockfile, agent_checksum, &looked_up, &urls)?;
         kms::resolve_aliases(&mut desired).await?;
 
         let resources = &mut observation.resources;
@@ -131,8 +131,8 @@ impl Infrastructure for AwsProvider {
         })
     }
 
-    async fn observe(&self, lock: &Lockfile) -> Result<Observation> {
-        let client = self.client.get(lock).await?;
+    async fn observe(&self, lockfile: &Lockfile) -> Result<Observation> {
+        let client = self.client.get(lockfile).await?;
         let mut observation = self.resources_and_machines(client).await?;
         controller_resources::add(client, &mut observation).await?;
         for instance in surge::surge_nodes(client).await? {
@@ -144,8 +144,8 @@ impl Infrastructure for AwsProvider {
         Ok(observation)
     }
 
-    async fn execute(&self, lock: &Lockfile, step: &Step, _: Option<&str>) -> Result<()> {
-        let client = self.client.get(lock).await?;
+    async fn execute(&self, lockfile: &Lockfile, step: &Step, _: Option<&str>) -> Result<()> {
+        let client = self.client.get(lockfile).await?;
         // Another process or backend may have made the plan, so the ids behind its references may
         // not be known here yet.
         let observe = async || {
@@ -217,24 +217,24 @@ impl TerraformExport for AwsProvider {
         // node configurations.
         let TerraformRequest {
             cluster,
-            lock,
+            lockfile,
             agent_checksum,
             proposal,
         } = request;
         let aws = settings(cluster)?;
-        let urls = self.store_urls(lock).await?;
+        let urls = self.store_urls(lockfile).await?;
         let (looked_up, sources) = terraform::sources(cluster, aws);
-        let desired = model(cluster, aws, lock, agent_checksum, &looked_up, &urls)?;
+        let desired = model(cluster, aws, lockfile, agent_checksum, &looked_up, &urls)?;
         let owner = Owner {
             name: &self.context.name,
-            id: &lock.id,
+            id: &lockfile.id,
         };
         let mut module =
             terraform::module(cluster, aws, &owner, &desired, sources, &urls, proposal)?;
         let history = cloud_labels_in_history(&self.context.state()).await;
         module.aws_tags = Some(AwsTagOwnership {
             id_key: tags::ID.into(),
-            id: lock.id.to_string(),
+            id: lockfile.id.to_string(),
             earlier_keys: history.into_iter().map(|(key, _)| key).collect(),
             earlier_prefixes: tags::ownership::GENERATED_PREFIXES.map(String::from).into(),
         });

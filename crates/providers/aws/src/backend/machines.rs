@@ -33,8 +33,8 @@ impl AwsProvider {
 
 #[async_trait(?Send)]
 impl MachineSet for AwsProvider {
-    async fn list(&self, lock: &Lockfile) -> Result<Vec<Machine>> {
-        let client = self.client.get(lock).await?;
+    async fn list(&self, lockfile: &Lockfile) -> Result<Vec<Machine>> {
+        let client = self.client.get(lockfile).await?;
         let reports = self.context.state().below("reports");
         let writers = async { Ok(documents::report_writers(&reports).await?) };
         let (templates, (instances, groups), writers) = tokio::try_join!(
@@ -55,9 +55,14 @@ impl MachineSet for AwsProvider {
         windlass_provider::with_reports(machines, &reports, writer, console).await
     }
 
-    async fn terminate(&self, lock: &Lockfile, request: TerminateRequest<'_>) -> Result<()> {
+    async fn terminate(&self, lockfile: &Lockfile, request: TerminateRequest<'_>) -> Result<()> {
         let shrinks_group = !request.is_replaced;
-        termination::terminate(self.client.get(lock).await?, request.name, shrinks_group).await
+        termination::terminate(
+            self.client.get(lockfile).await?,
+            request.name,
+            shrinks_group,
+        )
+        .await
     }
 }
 
@@ -73,19 +78,19 @@ impl ScalingGroups for AwsProvider {
         Some(listing::template(&template.properties))
     }
 
-    async fn shortfall(&self, lock: &Lockfile, group: &str) -> Result<Option<Shortfall>> {
-        listing::shortfall(self.client.get(lock).await?, group).await
+    async fn shortfall(&self, lockfile: &Lockfile, group: &str) -> Result<Option<Shortfall>> {
+        listing::shortfall(self.client.get(lockfile).await?, group).await
     }
 
-    async fn launch_surge_node(&self, lock: &Lockfile, group: &str) -> Result<String> {
-        surge::launch_surge_node(self.client.get(lock).await?, group).await
+    async fn launch_surge_node(&self, lockfile: &Lockfile, group: &str) -> Result<String> {
+        surge::launch_surge_node(self.client.get(lockfile).await?, group).await
     }
 }
 
 #[async_trait(?Send)]
 impl Bastions for AwsProvider {
-    async fn list_bastions(&self, lock: &Lockfile) -> Result<Vec<Bastion>> {
-        let client = self.client.get(lock).await?;
+    async fn list_bastions(&self, lockfile: &Lockfile) -> Result<Vec<Bastion>> {
+        let client = self.client.get(lockfile).await?;
         bastions::list(client, &self.launch_templates(client).await?).await
     }
 }

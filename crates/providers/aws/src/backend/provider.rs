@@ -71,11 +71,11 @@ impl ApiAccess for AwsProvider {
         })
     }
 
-    async fn find_host(&self, lock: &Lockfile) -> Result<String> {
+    async fn find_host(&self, lockfile: &Lockfile) -> Result<String> {
         // The listing has no tags, so only the name tells the API's load balancer from the
         // bastions'.
         let prefix = LoadBalancerFor::Api.name_prefix();
-        load_balancers::list_by_name(self.client.get(lock).await?)
+        load_balancers::list_by_name(self.client.get(lockfile).await?)
             .await?
             .into_iter()
             .filter(|load_balancer| {
@@ -93,38 +93,38 @@ impl ApiAccess for AwsProvider {
             })
     }
 
-    async fn connect(&self, lock: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client> {
-        api_address(self, lock).await?.connect(login)
+    async fn connect(&self, lockfile: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client> {
+        api_address(self, lockfile).await?.connect(login)
     }
 }
 
 #[async_trait(?Send)]
 impl AccountChecker for AwsProvider {
-    async fn check_account(&self, cluster: &Cluster, lock: &Lockfile) -> Vec<AccountCheck> {
-        account::check(&self.client, cluster, &self.context.store, lock).await
+    async fn check_account(&self, cluster: &Cluster, lockfile: &Lockfile) -> Vec<AccountCheck> {
+        account::check(&self.client, cluster, &self.context.store, lockfile).await
     }
 }
 
 #[async_trait(?Send)]
 impl ImageLookup for AwsProvider {
-    async fn image_name(&self, lock: &Lockfile, image: &str) -> Result<Option<String>> {
-        images::image_name(self.client.get(lock).await?, image).await
+    async fn image_name(&self, lockfile: &Lockfile, image: &str) -> Result<Option<String>> {
+        images::image_name(self.client.get(lockfile).await?, image).await
     }
 }
 
 #[async_trait(?Send)]
 impl PersistentDisks for AwsProvider {
-    async fn list_disks(&self, lock: &Lockfile) -> Result<Vec<Volume>> {
+    async fn list_disks(&self, lockfile: &Lockfile) -> Result<Vec<Volume>> {
         persistent_volumes::list(
-            self.client.get(lock).await?,
+            self.client.get(lockfile).await?,
             self.context.name.as_str(),
             &[],
         )
         .await
     }
 
-    async fn delete_disk(&self, lock: &Lockfile, volume: &Volume) -> Result<()> {
-        persistent_volumes::delete(self.client.get(lock).await?, volume).await
+    async fn delete_disk(&self, lockfile: &Lockfile, volume: &Volume) -> Result<()> {
+        persistent_volumes::delete(self.client.get(lockfile).await?, volume).await
     }
 }
 
@@ -133,7 +133,7 @@ impl OwnershipRecorder for AwsProvider {
     /// Tags the load balancers and other resources of the cluster's controllers with the cluster's
     /// id, before a deletion starts. The volumes need no tag, because the EBS CSI driver has given
     /// each the cluster's id.
-    async fn record_ownership(&self, lock: &Lockfile, plan: &Plan, _: &[Volume]) -> Result<()> {
-        controller_resources::tag_with_cluster_id(self.client.get(lock).await?, plan).await
+    async fn record_ownership(&self, lockfile: &Lockfile, plan: &Plan, _: &[Volume]) -> Result<()> {
+        controller_resources::tag_with_cluster_id(self.client.get(lockfile).await?, plan).await
     }
 }

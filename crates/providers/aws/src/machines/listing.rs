@@ -6,7 +6,7 @@ use anyhow::Result;
 use aws_sdk_autoscaling::types::{AutoScalingGroup, Instance as Member, LifecycleState};
 use aws_sdk_ec2::types::Instance;
 use serde_json::{Value, json};
-use windlass_provider::{InGroup, Machine, Shortfall, ShortfallCause};
+use windlass_provider::{Machine, ScalingGroupMember, Shortfall, ShortfallCause};
 use windlass_spec::Role;
 
 use crate::api::cluster::ClusterClient;
@@ -134,7 +134,7 @@ pub(crate) fn machines(
         } else {
             Role::ControlPlane
         };
-        let in_group = InGroup {
+        let scaling_group = ScalingGroupMember {
             revision: tag(instance, tags::REVISION).and_then(|revision| revision.parse().ok()),
             is_surge,
             is_terminating: terminating.contains(name),
@@ -152,7 +152,7 @@ pub(crate) fn machines(
             address: Some(instance.private_ip_address()?.parse().ok()?),
             report: None,
             console: Vec::new(),
-            in_group: Some(in_group),
+            scaling_group: Some(scaling_group),
         })
     };
     let mut machines: Vec<Machine> = instances.iter().filter_map(machine).collect();

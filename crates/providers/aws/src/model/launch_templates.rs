@@ -116,7 +116,7 @@ impl Model<'_> {
     /// volumes, and those that the agents read.
     fn instance_tags(&self, group: &MachineGroup, volume_tags: &Value) -> Value {
         let mut agent_tags =
-            json!({ tags::ID: self.lock.id, tags::MEMBER: self.etcd_member(group) });
+            json!({ tags::ID: self.lockfile.id, tags::MEMBER: self.etcd_member(group) });
         if group.role == Some(Role::ControlPlane) {
             agent_tags[tags::RECORD] = json!(self.dns_record_tag(group));
             agent_tags[tags::ISSUER] = json!(self.aws.issuer.as_ref().map(|issuer| &issuer.store));

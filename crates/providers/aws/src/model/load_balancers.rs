@@ -152,7 +152,7 @@ impl Model<'_> {
         format!(
             "{name}-{}{}",
             cluster.trim_end_matches('-'),
-            names::load_balancer_suffix(&self.lock.id)
+            names::load_balancer_suffix(&self.lockfile.id)
         )
     }
 

@@ -83,7 +83,7 @@ struct Model<'a> {
     aws: &'a Aws,
     /// The cluster's `spec`, with each value in its canonical form.
     spec: &'a Value,
-    lock: &'a Lockfile,
+    lockfile: &'a Lockfile,
     /// The checksum of the agent binary that new machines download.
     agent_checksum: &'a str,
     looked_up: &'a Lookups,
@@ -98,7 +98,7 @@ struct Model<'a> {
 pub(crate) fn model(
     cluster: &Cluster,
     aws: &Aws,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     agent_checksum: &str,
     looked_up: &Lookups,
     urls: &StoreUrls,
@@ -109,7 +109,7 @@ pub(crate) fn model(
         cluster,
         aws,
         spec,
-        lock,
+        lockfile,
         agent_checksum,
         looked_up,
         urls,
@@ -196,7 +196,7 @@ impl Model<'_> {
     ) -> &mut Desired {
         let tags = merged(
             &properties["tags"],
-            json!({ tags::ID: self.lock.id, tags::RESOURCE: id.name }),
+            json!({ tags::ID: self.lockfile.id, tags::RESOURCE: id.name }),
         );
         properties["tags"] = merged(&self.common_tags(name_tag), tags);
         self.add_untagged(id, properties, purpose)

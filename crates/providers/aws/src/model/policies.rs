@@ -93,8 +93,7 @@ impl Model<'_> {
 
     fn control_plane_statements(&self) -> Vec<Value> {
         let urls = self.urls;
-        let is_ours =
-            json!({ "StringEquals": { format!("aws:ResourceTag/{}", tags::ID): self.lock.id } });
+        let is_ours = json!({ "StringEquals": { format!("aws:ResourceTag/{}", tags::ID): self.lockfile.id } });
         // These paths of the state hold etcd's records, the record of each node that has joined
         // (`admissions`), the control planes' addresses, and uploaded logs.
         let writable = [

@@ -107,7 +107,7 @@ impl Model<'_> {
         };
         Boot {
             in_place: None,
-            cluster_id: self.lock.id.clone(),
+            cluster_id: self.lockfile.id.clone(),
             // EC2 chooses the name, which is the instance's id.
             name: String::new(),
             discovery: urls.discovery.clone(),

@@ -49,7 +49,11 @@ fn machine_needs(group: &MachineGroup) -> MachineNeeds<'_> {
     }
 }
 
-fn project_needs<'a>(cluster: &'a Cluster, gce: &'a Gce, lock: &'a Lockfile) -> ProjectNeeds<'a> {
+fn project_needs<'a>(
+    cluster: &'a Cluster,
+    gce: &'a Gce,
+    lockfile: &'a Lockfile,
+) -> ProjectNeeds<'a> {
     let mut apis = Vec::new();
     let mut permissions = COMPUTE_PERMISSIONS.to_vec();
     if gce.location.network_id.is_none() {
@@ -69,7 +73,7 @@ fn project_needs<'a>(cluster: &'a Cluster, gce: &'a Gce, lock: &'a Lockfile) -> 
     let disks = control_planes.flat_map(|group| etcd_disks(&cluster.addons.spec, gce, group));
     ProjectNeeds {
         name: &cluster.name,
-        id: &lock.id,
+        id: &lockfile.id,
         location: &gce.location,
         apis,
         permissions,
@@ -83,13 +87,14 @@ fn project_needs<'a>(cluster: &'a Cluster, gce: &'a Gce, lock: &'a Lockfile) -> 
 pub(crate) async fn check_cluster(
     access: &Access,
     cluster: &Cluster,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     state: &str,
 ) -> Vec<AccountCheck> {
     let Some(gce) = cluster.gce() else {
         return Vec::new();
     };
-    let (mut checks, compute) = inspect_project(access, &project_needs(cluster, gce, lock)).await;
+    let (mut checks, compute) =
+        inspect_project(access, &project_needs(cluster, gce, lockfile)).await;
     if let Some(compute) = &compute {
         checks.extend(machines::check_images(compute, &gce.groups).await);
     }
@@ -108,7 +113,7 @@ pub(crate) async fn check_cluster(
         state_folder: Some(state_folder),
         has_grants,
     }];
-    if let Some((name, _)) = lock
+    if let Some((name, _)) = lockfile
         .backup_store
         .as_deref()
         .and_then(bucket_and_path)

@@ -95,7 +95,7 @@ async fn check(google: &FakeGoogle) -> Vec<AccountCheck> {
         .resolve(None)
         .unwrap();
     let id = ClusterId::from_random([1; 8]);
-    let lock = Lockfile::new(
+    let lockfile = Lockfile::new(
         &cluster,
         id,
         Architecture::Amd64,
@@ -105,7 +105,7 @@ async fn check(google: &FakeGoogle) -> Vec<AccountCheck> {
     check_cluster(
         &google.access(),
         &cluster,
-        &lock,
+        &lockfile,
         "gs://state/windlass/shop",
     )
     .await

@@ -35,14 +35,14 @@ pub(crate) fn path_of(kind: &str, resource: &Value) -> String {
 }
 
 impl ClusterClient {
-    pub fn new(access: &Access, lock: &Lockfile) -> Result<Self> {
-        let location = lock
+    pub fn new(access: &Access, lockfile: &Lockfile) -> Result<Self> {
+        let location = lockfile
             .location
             .as_ref()
             .context("the cluster's lockfile names no Google Cloud project")?;
         Ok(Self {
             api: Api::compute(access, location.endpoint.as_deref(), &location.project)?,
-            cluster_id: lock.id.clone(),
+            cluster_id: lockfile.id.clone(),
             region: location.region.clone(),
         })
     }

@@ -80,11 +80,11 @@ fn surplus_instances<'a>(
 }
 
 impl GceProvider {
-    fn dns<'a>(&'a self, lock: &'a Lockfile, recorded: &'a Recorded) -> Result<Dns<'a>> {
+    fn dns<'a>(&'a self, lockfile: &'a Lockfile, recorded: &'a Recorded) -> Result<Dns<'a>> {
         Dns::new(
             self.context.store.access(),
-            project(lock)?,
-            self.client(lock)?,
+            project(lockfile)?,
+            self.client(lockfile)?,
             recorded,
         )
     }
@@ -92,8 +92,8 @@ impl GceProvider {
     /// Leaves the API's DNS record out of OpenTofu's state if somebody else has taken the name
     /// over. This must come before each of OpenTofu's plans, which would otherwise treat the other
     /// party's record as the cluster's.
-    async fn forget_lost_dns_record(&self, lock: &Lockfile, recorded: &Recorded) -> Result<()> {
-        if self.dns(lock, recorded)?.has_lost_record().await? {
+    async fn forget_lost_dns_record(&self, lockfile: &Lockfile, recorded: &Recorded) -> Result<()> {
+        if self.dns(lockfile, recorded)?.has_lost_record().await? {
             self.tofu.forget(dns::API_RECORD);
         }
         self.has_checked_dns_record.set(true);
@@ -110,12 +110,15 @@ impl GceProvider {
     ) -> Result<Inputs<'a>> {
         let InventoryRequest {
             cluster,
-            lock,
+            lockfile,
             agent_checksum,
         } = request;
         let ProviderContext { name, store, .. } = &self.context;
         let gce = settings(cluster)?;
-        for url in [&store.to_string()].into_iter().chain(&lock.backup_store) {
+        for url in [&store.to_string()]
+            .into_iter()
+            .chain(&lockfile.backup_store)
+        {
             ensure!(
                 url.starts_with("gs://"),
                 hinted(
@@ -125,7 +128,7 @@ impl GceProvider {
             );
         }
         let state = self.context.state();
-        let storage = node_storage_in_store(store, name, lock);
+        let storage = node_storage_in_store(store, name, lockfile);
         let urls = StoreUrls {
             state: state.to_string(),
             discovery: state.discovery().to_string(),
@@ -137,7 +140,7 @@ impl GceProvider {
         Ok(Inputs {
             cluster,
             gce,
-            lock,
+            lockfile,
             agent_checksum,
             urls,
             sizes: None,
@@ -150,15 +153,17 @@ impl GceProvider {
 #[async_trait(?Send)]
 impl Infrastructure for GceProvider {
     async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory> {
-        let InventoryRequest { cluster, lock, .. } = request;
+        let InventoryRequest {
+            cluster, lockfile, ..
+        } = request;
         let recorded = self.tofu.recorded().await?;
         let mut inputs = self.inputs(request, &recorded.module)?;
-        let client = self.client(lock)?;
-        self.forget_lost_dns_record(lock, &recorded).await?;
+        let client = self.client(lockfile)?;
+        self.forget_lost_dns_record(lockfile, &recorded).await?;
         if let Some(wanted) = &inputs.gce.location.dns
             && let Some(api_name) = &inputs.gce.api_name
         {
-            let dns = self.dns(lock, &recorded)?;
+            let dns = self.dns(lockfile, &recorded)?;
             inputs.dns_zone = Some(dns.free_zone(wanted, api_name, &self.context.name).await?);
         }
         let (instances, managers) = tokio::try_join!(client.instances(None), client.managers())?;
@@ -170,7 +175,7 @@ impl Infrastructure for GceProvider {
         let module = model(&inputs)?;
         let (desired, mut resources) = self
             .tofu
-            .inventory(&lock.id, |_| Ok(module.clone()))
+            .inventory(&lockfile.id, |_| Ok(module.clone()))
             .await?;
 
         for (listed, manager_name) in surplus_instances(cluster, &instances, &managers) {
@@ -199,30 +204,30 @@ impl Infrastructure for GceProvider {
         })
     }
 
-    async fn observe(&self, lock: &Lockfile) -> Result<Observation> {
+    async fn observe(&self, lockfile: &Lockfile) -> Result<Observation> {
         let recorded = self.tofu.recorded().await?;
         // Nothing was ever applied or written to files.
         if recorded.module.required.is_empty() {
             return Ok(Observation::default());
         }
-        self.forget_lost_dns_record(lock, &recorded).await?;
+        self.forget_lost_dns_record(lockfile, &recorded).await?;
         let mut observation = Observation {
-            resources: self.tofu.observe(&lock.id).await?,
+            resources: self.tofu.observe(&lockfile.id).await?,
             ..Observation::default()
         };
-        if let Some(wanted) = lock
+        if let Some(wanted) = lockfile
             .location
             .as_ref()
             .and_then(|location| location.dns.as_ref())
         {
-            self.dns(lock, &recorded)?
-                .observe(wanted, &lock.api_host, &mut observation)
+            self.dns(lockfile, &recorded)?
+                .observe(wanted, &lockfile.api_host, &mut observation)
                 .await?;
         }
         controller_resources::observe(
-            self.client(lock)?,
+            self.client(lockfile)?,
             &self.context.name,
-            lock,
+            lockfile,
             &mut observation,
         )
         .await?;
@@ -231,13 +236,13 @@ impl Infrastructure for GceProvider {
 
     /// Deletes a resource that OpenTofu's state does not have: a DNS record, or something that the
     /// cluster's controllers have created. All other steps go to OpenTofu, through `run`.
-    async fn execute(&self, lock: &Lockfile, step: &Step, _: Option<&str>) -> Result<()> {
+    async fn execute(&self, lockfile: &Lockfile, step: &Step, _: Option<&str>) -> Result<()> {
         match (step.resource.kind, step.action) {
             (ResourceKind::Provider(dns::UNTRACKED), Action::Delete) => {
-                dns::delete(self.context.store.access(), project(lock)?, step).await
+                dns::delete(self.context.store.access(), project(lockfile)?, step).await
             }
             (_, Action::Delete) => {
-                controller_resources::delete(&self.client(lock)?.api, step).await
+                controller_resources::delete(&self.client(lockfile)?.api, step).await
             }
             _ => Ok(()),
         }
@@ -251,7 +256,7 @@ impl TerraformExport for GceProvider {
         // node configurations.
         let TerraformRequest {
             cluster,
-            lock,
+            lockfile,
             agent_checksum,
             proposal,
         } = request;
@@ -259,7 +264,7 @@ impl TerraformExport for GceProvider {
         let inputs = self.inputs(
             InventoryRequest {
                 cluster,
-                lock,
+                lockfile,
                 agent_checksum,
             },
             &recorded.module,
@@ -274,8 +279,8 @@ impl OpenTofuRunner for GceProvider {
         // If another `Backend` value has previewed this deletion, this one has not checked the
         // record yet, and OpenTofu is about to plan again.
         if !self.has_checked_dns_record.get() {
-            let lock = self.context.state().require(&documents::lockfile()).await?;
-            self.forget_lost_dns_record(&lock, &self.tofu.recorded().await?)
+            let lockfile = self.context.state().require(&documents::lockfile()).await?;
+            self.forget_lost_dns_record(&lockfile, &self.tofu.recorded().await?)
                 .await?;
         }
         self.tofu.run(steps, lease).await

@@ -21,10 +21,10 @@ use crate::machines::manages;
 use crate::terraform_types::TEMPLATE;
 
 impl GceProvider {
-    fn verifier<'a>(&'a self, lock: &'a Lockfile) -> Result<Verifier<'a>> {
+    fn verifier<'a>(&'a self, lockfile: &'a Lockfile) -> Result<Verifier<'a>> {
         Ok(Verifier {
-            cluster: &lock.id,
-            project: project(lock)?,
+            cluster: &lockfile.id,
+            project: project(lockfile)?,
             google_keys: &self.google_keys,
         })
     }
@@ -80,14 +80,14 @@ impl GceProvider {
 
 #[async_trait(?Send)]
 impl MachineSet for GceProvider {
-    async fn list(&self, lock: &Lockfile) -> Result<Vec<Machine>> {
-        let client = self.client(lock)?;
+    async fn list(&self, lockfile: &Lockfile) -> Result<Vec<Machine>> {
+        let client = self.client(lockfile)?;
         let reports = self.context.state().below("reports");
         let writers = async { Ok(documents::report_writers(&reports).await?) };
         let (instances, managers, writers) =
             tokio::try_join!(client.instances(None), client.managers(), writers)?;
         let machines = self.in_groups(client, &instances, &managers).await?;
-        self.verifier(lock)?
+        self.verifier(lockfile)?
             .with_reports(
                 machines,
                 &instances,
@@ -97,9 +97,9 @@ impl MachineSet for GceProvider {
             .await
     }
 
-    async fn terminate(&self, lock: &Lockfile, request: TerminateRequest<'_>) -> Result<()> {
+    async fn terminate(&self, lockfile: &Lockfile, request: TerminateRequest<'_>) -> Result<()> {
         let shrinks_group = !request.is_replaced;
-        self.client(lock)?
+        self.client(lockfile)?
             .terminate(request.name, shrinks_group)
             .await
     }
@@ -125,12 +125,12 @@ impl ScalingGroups for GceProvider {
         ))
     }
 
-    async fn shortfall(&self, lock: &Lockfile, group: &str) -> Result<Option<Shortfall>> {
-        self.client(lock)?.shortfall(group).await
+    async fn shortfall(&self, lockfile: &Lockfile, group: &str) -> Result<Option<Shortfall>> {
+        self.client(lockfile)?.shortfall(group).await
     }
 
-    async fn launch_surge_node(&self, lock: &Lockfile, group: &str) -> Result<String> {
-        self.client(lock)?.launch_surge_node(group).await
+    async fn launch_surge_node(&self, lockfile: &Lockfile, group: &str) -> Result<String> {
+        self.client(lockfile)?.launch_surge_node(group).await
     }
 }
 
@@ -138,12 +138,12 @@ impl ScalingGroups for GceProvider {
 impl UploadVerifier for GceProvider {
     async fn verify_upload(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         id: &Revision,
         node: &str,
         upload: &[u8],
     ) -> Result<Result<()>> {
-        let client = self.client(lock)?;
+        let client = self.client(lockfile)?;
         let instances = self
             .uploading_instances
             .get_or_try_init(|| client.instances(None))
@@ -152,7 +152,7 @@ impl UploadVerifier for GceProvider {
             .iter()
             .find(|instance| instance["name"] == node)
             .context("the node's instance has been terminated")?;
-        self.verifier(lock)?
+        self.verifier(lockfile)?
             .verify(&Statement::of_bundle(id, upload), instance)
             .await
     }

@@ -40,8 +40,8 @@ pub(super) struct GceProvider {
     pub has_checked_dns_record: Cell<bool>,
 }
 
-pub(super) fn project(lock: &Lockfile) -> Result<&str> {
-    let location = lock
+pub(super) fn project(lockfile: &Lockfile) -> Result<&str> {
+    let location = lockfile
         .location
         .as_ref()
         .context("the cluster's lockfile names no Google Cloud project")?;
@@ -73,19 +73,19 @@ impl GceProvider {
     }
 
     /// The client is created at the first call, because it needs a lockfile that may not exist yet.
-    pub fn client(&self, lock: &Lockfile) -> Result<&ClusterClient> {
+    pub fn client(&self, lockfile: &Lockfile) -> Result<&ClusterClient> {
         if let Some(client) = self.client.get() {
             // A client serves one cluster id. With another lockfile, it would mistake one cluster's
             // resources for the other's.
             ensure!(
-                client.cluster_id == lock.id,
+                client.cluster_id == lockfile.id,
                 "the client of cluster id {} can't be used for {}",
                 client.cluster_id,
-                lock.id
+                lockfile.id
             );
             return Ok(client);
         }
-        let client = ClusterClient::new(self.context.store.access(), lock)?;
+        let client = ClusterClient::new(self.context.store.access(), lockfile)?;
         Ok(self.client.get_or_init(|| client))
     }
 }
@@ -101,8 +101,8 @@ impl ApiAccess for GceProvider {
 
     /// Returns the address of the API's load balancer. If there are two, because it is changing
     /// between public and internal, this is the newer one.
-    async fn find_host(&self, lock: &Lockfile) -> Result<String> {
-        let client = self.client(lock)?;
+    async fn find_host(&self, lockfile: &Lockfile) -> Result<String> {
+        let client = self.client(lockfile)?;
         let addresses = client.addresses().await?;
         let created_at = |address: &&Value| {
             text_or_empty(&address["creationTimestamp"])
@@ -121,16 +121,16 @@ impl ApiAccess for GceProvider {
         Ok(text_or_empty(&newest["address"]).into())
     }
 
-    async fn connect(&self, lock: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client> {
-        api_address(self, lock).await?.connect(login)
+    async fn connect(&self, lockfile: &Lockfile, login: ApiLogin<'_>) -> Result<kube::Client> {
+        api_address(self, lockfile).await?.connect(login)
     }
 }
 
 #[async_trait(?Send)]
 impl AccountChecker for GceProvider {
-    async fn check_account(&self, cluster: &Cluster, lock: &Lockfile) -> Vec<AccountCheck> {
+    async fn check_account(&self, cluster: &Cluster, lockfile: &Lockfile) -> Vec<AccountCheck> {
         let state = self.context.state().to_string();
-        account::check_cluster(self.context.store.access(), cluster, lock, &state).await
+        account::check_cluster(self.context.store.access(), cluster, lockfile, &state).await
     }
 }
 
@@ -143,11 +143,11 @@ impl PlanCheck for GceProvider {
 
 #[async_trait(?Send)]
 impl PersistentDisks for GceProvider {
-    async fn list_disks(&self, lock: &Lockfile) -> Result<Vec<Volume>> {
-        persistent_volumes::list(self.client(lock)?, &self.context.name).await
+    async fn list_disks(&self, lockfile: &Lockfile) -> Result<Vec<Volume>> {
+        persistent_volumes::list(self.client(lockfile)?, &self.context.name).await
     }
 
-    async fn delete_disk(&self, lock: &Lockfile, volume: &Volume) -> Result<()> {
-        persistent_volumes::delete(self.client(lock)?, volume).await
+    async fn delete_disk(&self, lockfile: &Lockfile, volume: &Volume) -> Result<()> {
+        persistent_volumes::delete(self.client(lockfile)?, volume).await
     }
 }

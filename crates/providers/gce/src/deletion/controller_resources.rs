@@ -119,10 +119,10 @@ async fn instances(client: &ClusterClient) -> Result<HashMap<String, Instance>> 
 pub(crate) async fn observe(
     client: &ClusterClient,
     name: &ClusterName,
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     observation: &mut Observation,
 ) -> Result<()> {
-    let location = lock
+    let location = lockfile
         .location
         .as_ref()
         .context("the cluster's lockfile names no Google Cloud project")?;
@@ -164,7 +164,7 @@ pub(crate) async fn observe(
             }
         }
     }
-    add_in_deletion_order(&to_delete, lock, &mut observation.resources);
+    add_in_deletion_order(&to_delete, lockfile, &mut observation.resources);
     Ok(())
 }
 
@@ -174,13 +174,17 @@ pub(crate) async fn observe(
 /// The controllers' resources are deleted after the control planes, whose controllers would create
 /// them again. They are deleted before the workers, which prove who owns them, so that a deletion
 /// that is killed in between finds them again.
-fn add_in_deletion_order(to_delete: &[&Resource], lock: &Lockfile, observed: &mut Vec<Observed>) {
+fn add_in_deletion_order(
+    to_delete: &[&Resource],
+    lockfile: &Lockfile,
+    observed: &mut Vec<Observed>,
+) {
     let mut outliving: Vec<ResourceId> = Vec::new();
     for resource in observed.iter_mut() {
         let group = names::group_of_base(text_or_empty(&resource.properties["base_instance_name"]));
         match resource.id.kind {
             ResourceKind::Terraform(MANAGER)
-                if lock.etcd_members.contains_key(&format!("{group}-1")) =>
+                if lockfile.etcd_members.contains_key(&format!("{group}-1")) =>
             {
                 resource
                     .needs

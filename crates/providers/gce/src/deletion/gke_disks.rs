@@ -19,9 +19,9 @@ pub struct GkeDisks {
 }
 
 impl GkeDisks {
-    pub fn new(access: &Access, lock: &Lockfile) -> Result<Self> {
+    pub fn new(access: &Access, lockfile: &Lockfile) -> Result<Self> {
         Ok(Self {
-            client: ClusterClient::new(access, lock)?,
+            client: ClusterClient::new(access, lockfile)?,
         })
     }
 

@@ -18,7 +18,7 @@ impl Model<'_> {
     pub(super) fn dns(&mut self, address_label: &str) {
         let Inputs {
             gce,
-            lock,
+            lockfile,
             dns_zone,
             ..
         } = self.inputs;
@@ -29,8 +29,8 @@ impl Model<'_> {
             .clone()
             .unwrap_or_else(|| self.look_up_zone(wanted, api_name));
         let mut claim = json!({
-            "managed_zone": zone, "name": format!("{}.", claim_name(&lock.id, api_name)), "type": "TXT", "ttl": TTL,
-            "rrdatas": [format!("\"{}\"", names::description(&lock.id))],
+            "managed_zone": zone, "name": format!("{}.", claim_name(&lockfile.id, api_name)), "type": "TXT", "ttl": TTL,
+            "rrdatas": [format!("\"{}\"", names::description(&lockfile.id))],
         });
         if dns_zone.is_none() {
             // In files that the operator applies, a precondition checks that the name is free or
@@ -88,7 +88,7 @@ impl Model<'_> {
         }
         self.module.add(RECORD_SETS, "api", records, "");
         let zone = attribute(RECORD_SETS, "api", "managed_zone");
-        let claim = json!({ "managed_zone": zone, "name": format!("{}.", claim_name(&self.inputs.lock.id, api_name)) });
+        let claim = json!({ "managed_zone": zone, "name": format!("{}.", claim_name(&self.inputs.lockfile.id, api_name)) });
         self.module.add(RECORD_SETS, CLAIM, claim, "");
         // Earlier releases of Google's provider lack this data source.
         for [_, _, versions] in &mut self.module.required {

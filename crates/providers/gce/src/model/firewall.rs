@@ -60,11 +60,14 @@ impl Model<'_> {
             json!({ "network": self.links.network, "target_tags": self.tags(to), "allow": allowed(traffic.split_whitespace()) }),
         );
         let Inputs {
-            cluster, lock, gce, ..
+            cluster,
+            lockfile,
+            gce,
+            ..
         } = self.inputs;
         let cluster_network = network::ClusterNetwork {
             name: &cluster.name,
-            id: &lock.id,
+            id: &lockfile.id,
             location: &gce.location,
         };
         cluster_network.add(

@@ -107,7 +107,7 @@ impl Model<'_> {
     ) -> &mut windlass_terraform::Block {
         let Inputs {
             cluster,
-            lock,
+            lockfile,
             sizes,
             ..
         } = self.inputs;
@@ -122,7 +122,7 @@ impl Model<'_> {
             None => zone_size.max_size > zone_size.size,
         };
         let body = json!({
-            "name": name, "zone": zone_size.zone, "base_instance_name": names::base(&lock.id, &group.name), "target_size": zone_size.size,
+            "name": name, "zone": zone_size.zone, "base_instance_name": names::base(&lockfile.id, &group.name), "target_size": zone_size.size,
             "list_managed_instances_results": "PAGINATED", "version": { "instance_template": template },
             "update_policy": { "type": "OPPORTUNISTIC", "minimal_action": "REPLACE", "max_unavailable_fixed": 1 },
         });
@@ -144,7 +144,10 @@ impl Model<'_> {
     /// Adds a control plane's etcd disks, and returns their identities.
     fn disks(&mut self, group: &MachineGroup) -> Vec<String> {
         let Inputs {
-            cluster, lock, gce, ..
+            cluster,
+            lockfile,
+            gce,
+            ..
         } = self.inputs;
         let Some(member) = self.member(group).cloned() else {
             return Vec::new();
@@ -157,7 +160,7 @@ impl Model<'_> {
                             size,
                             settings,
                         }: EtcdDisk<'_>| {
-            let mut labels = labels(cluster, &lock.id, &Value::Null);
+            let mut labels = labels(cluster, &lockfile.id, &Value::Null);
             labels[names::MEMBER] = json!(member);
             let body = json!({
                 "name": names::disk(&cluster.name, &member, etcd), "zone": zone, "labels=": labels,
@@ -201,7 +204,10 @@ impl Model<'_> {
     /// change, so its name holds a hash of its settings.
     fn template(&mut self, group: &MachineGroup) -> Result<String> {
         let Inputs {
-            cluster, lock, gce, ..
+            cluster,
+            lockfile,
+            gce,
+            ..
         } = self.inputs;
         let spec = &group.spec;
         let (project, image) = group.image.split_once('/').unwrap_or_default();
@@ -231,7 +237,7 @@ impl Model<'_> {
         let is_public = !group.subnet.is_private && spec["associatePublicIp"] != false;
         let alias = json!({ "subnetwork_range_name": gce::name("pods", &cluster.name), "ip_cidr_range": format!("/{}", cluster.network.node_prefix) });
 
-        let mut labels = labels(cluster, &lock.id, &spec["cloudLabels"]);
+        let mut labels = labels(cluster, &lockfile.id, &spec["cloudLabels"]);
         let role = gce::role_word(group.role);
         labels[names::GROUP] = json!(group.name);
         labels[format!("k8s-io-role-{role}")] = json!(role);

@@ -88,7 +88,10 @@ impl Model<'_> {
     /// Adds the service accounts and their grants, unless the manifest names an existing account.
     pub(super) fn identity(&mut self) {
         let Inputs {
-            gce, lock, cluster, ..
+            gce,
+            lockfile,
+            cluster,
+            ..
         } = self.inputs;
         let roles = [Role::ControlPlane, Role::Node];
         for role in roles.into_iter().filter(|_| gce.service_account.is_none()) {
@@ -99,8 +102,8 @@ impl Model<'_> {
             } else {
                 &[]
             };
-            add_account(&mut self.module, label, &lock.id, project, pulls);
-            let account_email = email(label, &lock.id, project);
+            add_account(&mut self.module, label, &lockfile.id, project, pulls);
+            let account_email = email(label, &lockfile.id, project);
             let of_agent = CONTROL_PLANE_PERMISSIONS
                 .split_whitespace()
                 .filter(|_| role == Role::ControlPlane)
@@ -113,9 +116,9 @@ impl Model<'_> {
                 .map(|permission| permission.action.clone());
             let permissions: BTreeSet<String> = of_agent.chain(of_addons).collect();
             if !permissions.is_empty() {
-                let name = format!("windlass_{}_{}", lock.id, label.replace('-', "_"));
+                let name = format!("windlass_{}_{}", lockfile.id, label.replace('-', "_"));
                 let purpose = "what its agent and its addons do";
-                let body = json!({ "role_id": name, "title": format!("Windlass {label} {}", lock.id), "permissions": permissions });
+                let body = json!({ "role_id": name, "title": format!("Windlass {label} {}", lockfile.id), "permissions": permissions });
                 let role_path = format!("projects/{project}/roles/{name}");
                 self.module
                     .add(CUSTOM_ROLE, label, body, purpose)
@@ -136,7 +139,7 @@ impl Model<'_> {
                 .imported_by(grant_id(
                     &format!("projects/{project}/serviceAccounts/{account_email}"),
                     ACCOUNT_USER,
-                    &email(gce::role_word(Role::ControlPlane), &lock.id, project),
+                    &email(gce::role_word(Role::ControlPlane), &lockfile.id, project),
                 ));
             self.storage(role);
             if let Some(key) = cluster
@@ -169,7 +172,10 @@ impl Model<'_> {
     /// Grants a role's service account its access to the buckets of the state and the backups.
     fn storage(&mut self, role: Role) {
         let Inputs {
-            urls, lock, gce, ..
+            urls,
+            lockfile,
+            gce,
+            ..
         } = self.inputs;
         let label = gce::role_word(role);
         let folder = |location: &String| format!("{location}/");
@@ -201,8 +207,8 @@ impl Model<'_> {
                 ("dump", "objectCreator", vec![folder(&urls.dumps)]),
             ],
         };
-        let title = format!("windlass-{}-{label}", lock.id);
-        let email = email(label, &lock.id, &gce.location.project);
+        let title = format!("windlass-{}-{label}", lockfile.id);
+        let email = email(label, &lockfile.id, &gce.location.project);
         let mut grant = |bucket: &str, verb: &str, granted: &str, expression: Option<String>| {
             let granted = format!("roles/storage.{granted}");
             let mut id = grant_id(&format!("b/{bucket}"), &granted, &email);

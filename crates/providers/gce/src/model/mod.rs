@@ -43,7 +43,7 @@ pub(crate) struct StoreUrls {
 pub(crate) struct Inputs<'a> {
     pub cluster: &'a Cluster,
     pub gce: &'a gce::Gce,
-    pub lock: &'a Lockfile,
+    pub lockfile: &'a Lockfile,
     /// The checksum of the agent binary that new machines download.
     pub agent_checksum: &'a str,
     pub urls: StoreUrls,
@@ -101,7 +101,10 @@ pub fn labels(cluster: &Cluster, id: &ClusterId, extra: &Value) -> Value {
 
 pub(crate) fn model(inputs: &Inputs) -> Result<Module> {
     let Inputs {
-        cluster, gce, lock, ..
+        cluster,
+        gce,
+        lockfile,
+        ..
     } = inputs;
     let mut module = provider(cluster, &gce.location);
     let aliases = (cluster.network.provider == PodNetwork::Gce).then_some(cluster.network.pods);
@@ -109,7 +112,7 @@ pub(crate) fn model(inputs: &Inputs) -> Result<Module> {
         &mut module,
         &network::ClusterNetwork {
             name: &cluster.name,
-            id: &lock.id,
+            id: &lockfile.id,
             location: &gce.location,
         },
         &gce.subnets,
@@ -174,11 +177,14 @@ impl Model<'_> {
         purpose: &str,
     ) -> &mut Block {
         let Inputs {
-            cluster, lock, gce, ..
+            cluster,
+            lockfile,
+            gce,
+            ..
         } = self.inputs;
         let cluster_network = network::ClusterNetwork {
             name: &cluster.name,
-            id: &lock.id,
+            id: &lockfile.id,
             location: &gce.location,
         };
         cluster_network.add(

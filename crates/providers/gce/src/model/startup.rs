@@ -20,7 +20,7 @@ impl Model<'_> {
     pub(super) fn boot(&self, group: &MachineGroup) -> Boot {
         let Inputs {
             urls,
-            lock,
+            lockfile,
             cluster,
             gce,
             ..
@@ -42,7 +42,7 @@ impl Model<'_> {
         let [discovery, reports, dumps] =
             [&urls.discovery, &urls.reports, &urls.dumps].map(String::clone);
         Boot {
-            cluster_id: lock.id.clone(),
+            cluster_id: lockfile.id.clone(),
             name: String::new(),
             discovery,
             reports,

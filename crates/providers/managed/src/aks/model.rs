@@ -99,7 +99,7 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
     let Inputs {
         cluster,
         managed,
-        lock,
+        lockfile,
         ..
     } = inputs;
     let location = &inputs.managed.location;
@@ -191,7 +191,7 @@ pub(crate) fn model(inputs: &Inputs) -> Module {
         ),
     ];
     for (label, role, (kind, scope), principal, purpose) in grants {
-        let name = windlass_tofu::uuid(&(&lock.id, label));
+        let name = windlass_tofu::uuid(&(&lockfile.id, label));
         let body = json!({ "name": name, "scope": attribute(kind, MAIN, "id"), "role_definition_name": role, "principal_id": principal });
         // The principal is ignored, so that a second operator's apply does not take the role from
         // the first.

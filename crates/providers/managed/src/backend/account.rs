@@ -14,15 +14,15 @@ use crate::{aks, gke};
 
 #[async_trait(?Send)]
 impl AccountChecker for ManagedProvider {
-    async fn check_account(&self, cluster: &Cluster, lock: &Lockfile) -> Vec<AccountCheck> {
-        let Ok(inputs) = self.service.inputs(cluster, lock, None) else {
+    async fn check_account(&self, cluster: &Cluster, lockfile: &Lockfile) -> Vec<AccountCheck> {
+        let Ok(inputs) = self.service.inputs(cluster, lockfile, None) else {
             return Vec::new();
         };
         let access = self.context.store.access();
         let mut checks = match &self.service {
             Service::Eks {
                 account: Some(account),
-            } => account.check_account(cluster, lock).await,
+            } => account.check_account(cluster, lockfile).await,
             Service::Eks { account: None } => vec![AccountCheck::unknown(
                 Subject::Credentials,
                 "this build of Windlass lacks the feature aws, so it can't check the account",
@@ -30,7 +30,7 @@ impl AccountChecker for ManagedProvider {
             )],
             Service::Gke => gke::check_account(access, &inputs).await,
             Service::Aks => {
-                let exists = matches!(self.cluster_in_state(lock).await, Ok(Some(_)));
+                let exists = matches!(self.cluster_in_state(lockfile).await, Ok(Some(_)));
                 aks::check_account(access, &inputs, exists).await
             }
         };
@@ -46,7 +46,7 @@ fn check_credential_plugin(access: &Access, inputs: &Inputs) -> Option<AccountCh
         binary,
         install_hint,
         ..
-    } = (inputs.schema.credential_plugin)(&Value::Null, inputs.lock);
+    } = (inputs.schema.credential_plugin)(&Value::Null, inputs.lockfile);
     let path = access.variable("PATH").unwrap_or_default();
     if std::env::split_paths(&path).any(|folder| folder.join(binary).is_file()) {
         return None;

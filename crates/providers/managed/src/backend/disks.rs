@@ -32,8 +32,12 @@ pub(super) struct EksVolumes {
 
 #[async_trait(?Send)]
 impl PersistentDisks for EksVolumes {
-    async fn list_disks(&self, lock: &Lockfile) -> Result<Vec<Volume>> {
-        let in_api = self.provider.volumes_in_api(lock).await.unwrap_or_default();
+    async fn list_disks(&self, lockfile: &Lockfile) -> Result<Vec<Volume>> {
+        let in_api = self
+            .provider
+            .volumes_in_api(lockfile)
+            .await
+            .unwrap_or_default();
         let in_api = volumes::on_eks(&in_api);
         let Some(account) = &self.account else {
             let unproven = |volume| Volume {
@@ -43,15 +47,15 @@ impl PersistentDisks for EksVolumes {
             return Ok(in_api.into_iter().map(unproven).collect());
         };
         account
-            .find_volumes(lock, &self.provider.name_on_eks(), &in_api)
+            .find_volumes(lockfile, &self.provider.name_on_eks(), &in_api)
             .await
     }
 
-    async fn delete_disk(&self, lock: &Lockfile, volume: &Volume) -> Result<()> {
+    async fn delete_disk(&self, lockfile: &Lockfile, volume: &Volume) -> Result<()> {
         self.account
             .as_ref()
             .context(WITHOUT_AWS)?
-            .delete_disk(lock, volume)
+            .delete_disk(lockfile, volume)
             .await
     }
 }
@@ -60,12 +64,12 @@ impl PersistentDisks for EksVolumes {
 impl OwnershipRecorder for EksVolumes {
     async fn record_ownership(
         &self,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         plan: &Plan,
         volumes: &[Volume],
     ) -> Result<()> {
         match &self.account {
-            Some(account) => account.tag_with_cluster_id(lock, plan, volumes).await,
+            Some(account) => account.tag_with_cluster_id(lockfile, plan, volumes).await,
             None => Ok(()),
         }
     }
@@ -74,20 +78,23 @@ impl OwnershipRecorder for EksVolumes {
 pub(super) struct GkeVolumes(pub Rc<ManagedProvider>);
 
 impl GkeVolumes {
-    fn disks(&self, lock: &Lockfile) -> Result<GkeDisks> {
-        GkeDisks::new(self.0.context.store.access(), lock)
+    fn disks(&self, lockfile: &Lockfile) -> Result<GkeDisks> {
+        GkeDisks::new(self.0.context.store.access(), lockfile)
     }
 }
 
 #[async_trait(?Send)]
 impl PersistentDisks for GkeVolumes {
-    async fn list_disks(&self, lock: &Lockfile) -> Result<Vec<Volume>> {
+    async fn list_disks(&self, lockfile: &Lockfile) -> Result<Vec<Volume>> {
         let provider = &self.0;
-        let in_api = provider.volumes_in_api(lock).await.unwrap_or_default();
-        let disks = self.disks(lock)?;
+        let in_api = provider.volumes_in_api(lockfile).await.unwrap_or_default();
+        let disks = self.disks(lockfile)?;
         let mut found = disks.list(&provider.context.name).await?;
-        let cluster = provider.cluster_in_state(lock).await?.unwrap_or_default();
-        let project = lock
+        let cluster = provider
+            .cluster_in_state(lockfile)
+            .await?
+            .unwrap_or_default();
+        let project = lockfile
             .location
             .as_ref()
             .map_or("", |location| &location.project);
@@ -101,15 +108,20 @@ impl PersistentDisks for GkeVolumes {
         Ok(found)
     }
 
-    async fn delete_disk(&self, lock: &Lockfile, volume: &Volume) -> Result<()> {
-        self.disks(lock)?.delete(volume).await
+    async fn delete_disk(&self, lockfile: &Lockfile, volume: &Volume) -> Result<()> {
+        self.disks(lockfile)?.delete(volume).await
     }
 }
 
 #[async_trait(?Send)]
 impl OwnershipRecorder for GkeVolumes {
-    async fn record_ownership(&self, lock: &Lockfile, _: &Plan, volumes: &[Volume]) -> Result<()> {
-        let disks = self.disks(lock)?;
+    async fn record_ownership(
+        &self,
+        lockfile: &Lockfile,
+        _: &Plan,
+        volumes: &[Volume],
+    ) -> Result<()> {
+        let disks = self.disks(lockfile)?;
         for volume in volumes {
             disks.label(&volume.id).await?;
         }
@@ -120,13 +132,13 @@ impl OwnershipRecorder for GkeVolumes {
 pub(super) struct AksVolumes(pub Rc<ManagedProvider>);
 
 impl AksVolumes {
-    async fn list(&self, lock: &Lockfile) -> Result<Vec<Volume>> {
+    async fn list(&self, lockfile: &Lockfile) -> Result<Vec<Volume>> {
         let provider = &self.0;
-        let Some(cluster) = provider.cluster_in_state(lock).await? else {
+        let Some(cluster) = provider.cluster_in_state(lockfile).await? else {
             return Ok(Vec::new());
         };
         let control_plane = provider
-            .control_plane(lock)
+            .control_plane(lockfile)
             .await?
             .context("the cluster has no API endpoint")?;
         let group = cluster["node_resource_group"]
@@ -141,8 +153,8 @@ impl AksVolumes {
 
 #[async_trait(?Send)]
 impl PersistentDisks for AksVolumes {
-    async fn list_disks(&self, lock: &Lockfile) -> Result<Vec<Volume>> {
-        Ok(self.list(lock).await.unwrap_or_default())
+    async fn list_disks(&self, lockfile: &Lockfile) -> Result<Vec<Volume>> {
+        Ok(self.list(lockfile).await.unwrap_or_default())
     }
 
     /// Does nothing, because the disk has already been deleted with the cluster's node resource
@@ -154,10 +166,10 @@ impl PersistentDisks for AksVolumes {
 
 #[async_trait(?Send)]
 impl DiskLossCheck for AksVolumes {
-    async fn check_disks_can_stay(&self, lock: &Lockfile) -> Result<()> {
-        if self.0.cluster_in_state(lock).await?.is_none() {
+    async fn check_disks_can_stay(&self, lockfile: &Lockfile) -> Result<()> {
+        if self.0.cluster_in_state(lockfile).await?.is_none() {
             return Ok(());
         }
-        volumes::refuse_loss_on_aks(&self.0.context.name, self.list(lock).await)
+        volumes::refuse_loss_on_aks(&self.0.context.name, self.list(lockfile).await)
     }
 }

@@ -33,9 +33,9 @@ impl ManagedProvider {
     /// Lists the Kubernetes objects, such as Services, that have a cloud load balancer. If the API
     /// does not answer, this only warns, because a cluster whose API is broken must still be
     /// deletable.
-    async fn load_balancer_objects(&self, lock: &Lockfile) -> Result<Vec<Observed>> {
+    async fn load_balancer_objects(&self, lockfile: &Lockfile) -> Result<Vec<Observed>> {
         let control_plane = match self.service {
-            Service::Eks { .. } | Service::Gke => self.control_plane(lock).await?,
+            Service::Eks { .. } | Service::Gke => self.control_plane(lockfile).await?,
             // AKS keeps its load balancers in the node resource group, which is deleted with the
             // cluster.
             Service::Aks => None,
@@ -61,7 +61,7 @@ impl ManagedProvider {
     async fn add_aws_load_balancers(
         &self,
         account: &dyn CloudAccount,
-        lock: &Lockfile,
+        lockfile: &Lockfile,
         observation: &mut Observation,
     ) -> Result<()> {
         let resources = &mut observation.resources;
@@ -77,7 +77,7 @@ impl ManagedProvider {
                 .map(str::to_owned),
             has_control_plane: find(eks::CLUSTER).is_some(),
         };
-        let found = account.find_load_balancers(lock, &remains).await?;
+        let found = account.find_load_balancers(lockfile, &remains).await?;
         let is_compute = |resource: &Observed| {
             matches!(
                 resource.id.kind,
@@ -99,16 +99,19 @@ impl ManagedProvider {
 #[async_trait(?Send)]
 impl Infrastructure for ManagedProvider {
     async fn inventory(&self, request: InventoryRequest<'_>) -> Result<ResourceInventory> {
-        let InventoryRequest { cluster, lock, .. } = request;
+        let InventoryRequest {
+            cluster, lockfile, ..
+        } = request;
         let service = &self.service;
         let pools = &service.schema().pools;
-        let model =
-            |known: &Attributes| Ok(service.model(&service.inputs(cluster, lock, Some(known))?));
-        let (desired, mut resources) = self.tofu.inventory(&lock.id, model).await?;
+        let model = |known: &Attributes| {
+            Ok(service.model(&service.inputs(cluster, lockfile, Some(known))?))
+        };
+        let (desired, mut resources) = self.tofu.inventory(&lockfile.id, model).await?;
         pools.add_drains(&desired, &mut resources);
 
         let known = self.tofu.refreshed_attributes();
-        let inputs = service.inputs(cluster, lock, Some(&known))?;
+        let inputs = service.inputs(cluster, lockfile, Some(&known))?;
         service.check_change(&inputs)?;
         inputs.refuse_lockout_before_drain(&resources)?;
         pools.refuse_replacement_under_one_name(&resources)?;
@@ -124,14 +127,14 @@ impl Infrastructure for ManagedProvider {
 
     /// The Kubernetes objects that have load balancers are deleted first, while their controllers
     /// run.
-    async fn observe(&self, lock: &Lockfile) -> Result<Observation> {
+    async fn observe(&self, lockfile: &Lockfile) -> Result<Observation> {
         let mut observation = Observation {
-            resources: self.tofu.observe(&lock.id).await?,
+            resources: self.tofu.observe(&lockfile.id).await?,
             ..Observation::default()
         };
-        let objects = self.load_balancer_objects(lock).await?;
+        let objects = self.load_balancer_objects(lockfile).await?;
         if let Some(account) = self.service.load_balancer_account() {
-            self.add_aws_load_balancers(account, lock, &mut observation)
+            self.add_aws_load_balancers(account, lockfile, &mut observation)
                 .await?;
         }
         let in_cloud = ids(&observation.resources);
@@ -143,11 +146,11 @@ impl Infrastructure for ManagedProvider {
 
     /// Deletes a load balancer, or a Kubernetes object that has one. All other steps go to
     /// OpenTofu.
-    async fn execute(&self, lock: &Lockfile, step: &Step, _: Option<&str>) -> Result<()> {
+    async fn execute(&self, lockfile: &Lockfile, step: &Step, _: Option<&str>) -> Result<()> {
         if LoadBalancerObject::of(step.resource.kind).is_some() {
             let ProviderContext { name, ui, .. } = &self.context;
             let control_plane = self
-                .control_plane(lock)
+                .control_plane(lockfile)
                 .await?
                 .context("the cluster has no control plane")?;
             return control_plane
@@ -158,7 +161,7 @@ impl Infrastructure for ManagedProvider {
             .service
             .load_balancer_account()
             .with_context(|| format!("a managed cluster has no {}", step.resource))?;
-        account.delete_load_balancer(lock, step).await
+        account.delete_load_balancer(lockfile, step).await
     }
 }
 
@@ -171,7 +174,9 @@ impl Disruptions for ManagedProvider {
 #[async_trait(?Send)]
 impl TerraformExport for ManagedProvider {
     async fn module(&self, request: TerraformRequest<'_>) -> Result<Module> {
-        let inputs = self.service.inputs(request.cluster, request.lock, None)?;
+        let inputs = self
+            .service
+            .inputs(request.cluster, request.lockfile, None)?;
         self.service.check_change(&inputs)?;
         let mut module = self.service.model(&inputs);
         module.aws_tags = match self.service {
@@ -179,7 +184,7 @@ impl TerraformExport for ManagedProvider {
                 let history = cloud_labels_in_history(&self.context.state()).await;
                 Some(AwsTagOwnership {
                     id_key: CLUSTER_ID_TAG.into(),
-                    id: request.lock.id.to_string(),
+                    id: request.lockfile.id.to_string(),
                     earlier_keys: history.into_iter().map(|(key, _)| key).collect(),
                     earlier_prefixes: vec!["kubernetes.io/role/".into()],
                 })

@@ -35,36 +35,36 @@ impl ManagedProvider {
         shortened(&self.context.name.dashed(), eks::LONGEST_NAME)
     }
 
-    /// Returns whether the state store still holds the cluster of this lockfile. `lock` may belong
+    /// Returns whether the state store still holds the cluster of this lockfile. `lockfile` may belong
     /// to a deleted cluster, while the store holds a newer cluster of the same name.
-    async fn is_in_state(&self, lock: &Lockfile) -> Result<bool> {
+    async fn is_in_state(&self, lockfile: &Lockfile) -> Result<bool> {
         let stored = self.context.state().read(&documents::lockfile()).await?;
-        Ok(stored.is_some_and(|stored| stored.id == lock.id))
+        Ok(stored.is_some_and(|stored| stored.id == lockfile.id))
     }
 
     /// Returns the attributes that OpenTofu has for the EKS, GKE or AKS cluster resource, if it has
     /// any.
-    async fn cluster_attributes(&self, lock: &Lockfile) -> Result<Option<Value>> {
+    async fn cluster_attributes(&self, lockfile: &Lockfile) -> Result<Option<Value>> {
         let address = format!("{}.{MAIN}", self.service.schema().kind);
-        self.tofu.attributes(&lock.id, &address).await
+        self.tofu.attributes(&lockfile.id, &address).await
     }
 
     /// Returns the same as `cluster_attributes`, but `None` if the state store no longer holds the
     /// cluster of this lockfile.
-    pub async fn cluster_in_state(&self, lock: &Lockfile) -> Result<Option<Value>> {
-        if !self.is_in_state(lock).await? {
+    pub async fn cluster_in_state(&self, lockfile: &Lockfile) -> Result<Option<Value>> {
+        if !self.is_in_state(lockfile).await? {
             return Ok(None);
         }
-        self.cluster_attributes(lock).await
+        self.cluster_attributes(lockfile).await
     }
 
     /// Lists the CSI volumes that the cluster's PersistentVolumes name. The list is empty if the
     /// cluster has been deleted.
-    pub async fn volumes_in_api(&self, lock: &Lockfile) -> Result<Vec<DriverVolume>> {
-        if !self.is_in_state(lock).await? {
+    pub async fn volumes_in_api(&self, lockfile: &Lockfile) -> Result<Vec<DriverVolume>> {
+        if !self.is_in_state(lockfile).await? {
             return Ok(Vec::new());
         }
-        match self.control_plane(lock).await? {
+        match self.control_plane(lockfile).await? {
             Some(control_plane) => control_plane.driver_volumes().await,
             None => Ok(Vec::new()),
         }
@@ -73,7 +73,11 @@ impl ManagedProvider {
 
 /// Reads the API's address, CA and version from OpenTofu's attributes of the `cluster`. Returns
 /// `None` for a cluster that is still being created, which lacks some of the attributes.
-fn read_control_plane(schema: &Schema, cluster: &Value, lock: &Lockfile) -> Option<ControlPlane> {
+fn read_control_plane(
+    schema: &Schema,
+    cluster: &Value,
+    lockfile: &Lockfile,
+) -> Option<ControlPlane> {
     let text = |pointer: &str| {
         cluster
             .pointer(pointer)?
@@ -81,7 +85,7 @@ fn read_control_plane(schema: &Schema, cluster: &Value, lock: &Lockfile) -> Opti
             .filter(|text| !text.is_empty())
     };
     let minor = text(schema.version)?.split('.').nth(1)?.parse().ok()?;
-    let plugin = (schema.credential_plugin)(cluster, lock);
+    let plugin = (schema.credential_plugin)(cluster, lockfile);
     Some(ControlPlane {
         server: format!(
             "https://{}",
@@ -101,8 +105,9 @@ fn read_control_plane(schema: &Schema, cluster: &Value, lock: &Lockfile) -> Opti
 
 #[async_trait(?Send)]
 impl ManagedApi for ManagedProvider {
-    async fn control_plane(&self, lock: &Lockfile) -> Result<Option<ControlPlane>> {
-        let cluster = self.cluster_attributes(lock).await?;
-        Ok(cluster.and_then(|cluster| read_control_plane(self.service.schema(), &cluster, lock)))
+    async fn control_plane(&self, lockfile: &Lockfile) -> Result<Option<ControlPlane>> {
+        let cluster = self.cluster_attributes(lockfile).await?;
+        Ok(cluster
+            .and_then(|cluster| read_control_plane(self.service.schema(), &cluster, lockfile)))
     }
 }

@@ -138,7 +138,7 @@ fn add_ebs_driver(module: &mut Module, inputs: &Inputs) {
     // The tag proves which cluster a volume belongs to, even after its PersistentVolume or the
     // whole cluster has been deleted.
     let settings = json!({
-        "controller": { "extraVolumeTags": { MADE_BY: inputs.lock.id } },
+        "controller": { "extraVolumeTags": { MADE_BY: inputs.lockfile.id } },
         "defaultStorageClass": { "enabled": true },
     });
     let driver = add_one(

@@ -22,7 +22,7 @@ fn add_tagged(
 ) -> String {
     let name = format!("{label}.{}", inputs.cluster.name);
     let tags = inputs.tags(merged(json!({ "Name": name }), body["tags="].clone()));
-    let mut search = json!({ "tags=": { CLUSTER_ID_TAG: inputs.lock.id, "Name": name } });
+    let mut search = json!({ "tags=": { CLUSTER_ID_TAG: inputs.lockfile.id, "Name": name } });
     if kind == "aws_nat_gateway" {
         // AWS lists a deleted NAT gateway for an hour, and the search must not find it.
         search["filter"] = json!({ "name": "state", "values": ["pending", "available"] });

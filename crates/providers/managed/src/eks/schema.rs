@@ -33,9 +33,9 @@ pub(crate) const SCHEMA: Schema = Schema {
     credential_plugin,
 };
 
-fn credential_plugin(cluster: &Value, lock: &Lockfile) -> CredentialPlugin {
+fn credential_plugin(cluster: &Value, lockfile: &Lockfile) -> CredentialPlugin {
     let name = text_or_empty(&cluster["name"]);
-    let region = lock
+    let region = lockfile
         .location
         .as_ref()
         .map_or("", |location| &location.region);

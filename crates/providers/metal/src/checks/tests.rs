@@ -7,7 +7,7 @@ use super::*;
 const GOOD_HOST: &str = "system=Linux;family=rocky rhel centos fedora;release=Rocky;libc=glibc 2.99;systemd=;kernel=5.14.0-1.el9;clock=1000;\
         controllers=cpuset cpu io memory pids;mounts=cgroup2 /sys/fs/cgroup cgroup2 rw 0 0;room=/var/lib 9000;port=22;range=eth0 10.0.0.5/24";
 
-fn cluster_and_lock(fields: &str) -> (Cluster, Lockfile) {
+fn cluster_and_lockfile(fields: &str) -> (Cluster, Lockfile) {
     let text = format!(
         "apiVersion: windlass/v1\nkind: Cluster\nmetadata: {{name: a}}\nspec: {{cloudProvider: metal, {fields}}}\n---\n\
              apiVersion: windlass/v1\nkind: InstanceGroup\nmetadata: {{name: a}}\nspec: {{role: ControlPlane, hosts: [{{name: a}}]}}"
@@ -19,14 +19,14 @@ fn cluster_and_lock(fields: &str) -> (Cluster, Lockfile) {
     let architecture = windlass_protocol::architecture();
     let assets =
         catalog::assets(&cluster.kubernetes_version, &cluster.assets, architecture).unwrap();
-    let lock = Lockfile::new(
+    let lockfile = Lockfile::new(
         &cluster,
         ClusterId::from_random([1; 8]),
         architecture,
         assets,
         Default::default(),
     );
-    (cluster, lock)
+    (cluster, lockfile)
 }
 
 fn facts(differences: &str) -> Facts {
@@ -45,10 +45,10 @@ fn facts(differences: &str) -> Facts {
 #[test]
 fn a_glibc_that_is_too_old_for_containerd_is_found_and_the_static_build_fixes_it() {
     let problem = |fields: &str, glibc: &str| {
-        let (cluster, lock) = cluster_and_lock(fields);
+        let (cluster, lockfile) = cluster_and_lockfile(fields);
         let requirements = Requirements {
             cluster: &cluster,
-            lock: &lock,
+            lockfile: &lockfile,
             group: &cluster.groups[0],
         };
         let facts = facts(&format!("libc=glibc {glibc}"));
@@ -82,10 +82,10 @@ fn a_glibc_that_is_too_old_for_containerd_is_found_and_the_static_build_fixes_it
 }
 
 fn problems(fields: &str, differences: &str) -> String {
-    let (cluster, lock) = cluster_and_lock(fields);
+    let (cluster, lockfile) = cluster_and_lockfile(fields);
     let requirements = Requirements {
         cluster: &cluster,
-        lock: &lock,
+        lockfile: &lockfile,
         group: &cluster.groups[0],
     };
     let facts = facts(differences);

@@ -40,7 +40,7 @@ impl Sample {
         let cluster =
             variants::resolve(&serde_json::from_str::<Vec<Value>>(&documents).unwrap()).unwrap();
         let aws = cluster.aws().unwrap();
-        let lock = Lockfile::new(
+        let lockfile = Lockfile::new(
             &cluster,
             ClusterId::from_random([0; 8]),
             Architecture::Amd64,
@@ -58,10 +58,11 @@ impl Sample {
             state,
         };
         let (looked_up, sources) = terraform::sources(&cluster, aws);
-        let resources = model(&cluster, aws, &lock, &"0".repeat(64), &looked_up, &urls).unwrap();
+        let resources =
+            model(&cluster, aws, &lockfile, &"0".repeat(64), &looked_up, &urls).unwrap();
         let owner = Owner {
             name: &cluster.name,
-            id: &lock.id,
+            id: &lockfile.id,
         };
         let blocks = terraform::module(&cluster, aws, &owner, &resources, sources, &urls, "{}")
             .unwrap()
