@@ -51,7 +51,7 @@ pub(crate) async fn leased_as_it_is<T>(
         .store
         .lease(&session.name, &session.author, term)
         .await?;
-    tracing::info!("took the cluster's lease");
+
     let mut result = work(&lease).await;
     // If the lease was lost, another command may have undone the last steps, so this one can't
     // report success.
