@@ -94,21 +94,15 @@ impl NodeSet {
     }
 
     /// Adds a node for an etcd member whose scaling group has no machine, as when its zone is down.
-    /// Only the cloud names machines, so the node is named after the member. Returns its name and
-    /// its record, which is not stored.
-    pub fn add_member_without_machine(
-        &mut self,
-        group: &str,
-        member: &str,
-    ) -> (String, NodeRecord) {
+    /// Only the cloud names machines, so the node is named after the member. Its record is not stored.
+    pub fn add_member_without_machine(&mut self, group: &str, member: &str) {
         let name = format!("etcd-member-{member}");
         let record = NodeRecord {
             member: Some(member.into()),
             mark: Some(Mark::Removing),
             ..NodeRecord::new(group, Role::ControlPlane, JoinState::Closed)
         };
-        self.node_records.insert(name.clone(), record.clone());
-        (name, record)
+        self.node_records.insert(name, record);
     }
 
     /// Replaces the machines with a newer listing.

@@ -64,8 +64,23 @@ pub(super) fn review_scaling_groups(
         if listed.contains(&instance.name) {
             continue;
         }
-        if cluster.wants(instance) {
+        let member_without_machine = instance
+            .etcd_member
+            .as_ref()
+            .filter(|_| node.machine.is_none());
+        let has_unwanted_member = member_without_machine
+            .is_some_and(|member| !cluster.etcd_members.values().any(|wanted| wanted == member));
+        if cluster.wants(instance) && !has_unwanted_member {
             kept.push(node.clone());
+        } else if member_without_machine.is_some() {
+            // Nothing holds this member's disk, and even its group may be gone. etcd may still need
+            // that disk for a quorum, so no resource is deleted until the member has left.
+            let resources: Vec<ResourceId> = observed
+                .iter()
+                .filter(|resource| !is_instance(resource))
+                .map(|resource| resource.id.clone())
+                .collect();
+            observed.push(Observed::instance(instance).needs(resources));
         } else {
             let group = group_resources.get(&instance.group).cloned();
             observed.push(Observed::instance(instance).needs(group));

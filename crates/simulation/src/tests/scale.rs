@@ -115,9 +115,25 @@ fn the_disks_of_cloud_control_planes_without_machines_stay_while_etcd_has_no_quo
         &Command::Up(spec.with(|spec| spec.control_planes = 1)),
     );
     assert_eq!(world.etcd_disks.len(), 3);
+    let records = world.node_record_names();
+    assert!(
+        !records.iter().any(|name| name.starts_with("etcd-member-")),
+        "{records:?}"
+    );
 
     world.groups_without_capacity.clear();
     clock::wait(&mut world, Duration::from_secs(120));
     succeed(&mut world, &Command::Up(spec));
     assert_converged(&mut world);
+}
+
+#[test]
+fn those_disks_also_stay_when_their_groups_were_deleted_by_hand() {
+    let (spec, mut world) = cloud_with_lost_zones(2);
+    let lost = world.groups_without_capacity.clone();
+    world.scaling_groups.retain(|name, _| !lost.contains(name));
+    let one = spec.with(|spec| spec.control_planes = 1);
+
+    fail(&mut world, &Command::Up(one));
+    assert_eq!(world.etcd_disks.len(), 3);
 }

@@ -90,7 +90,8 @@ pub(super) async fn restore_wanted_control_planes(
 
 /// Returns the nodes that now stand for the etcd members of these control planes. The cloud may
 /// have terminated or replaced a machine since the plan was made. A member that has no machine gets
-/// a record of its own, so that it leaves etcd all the same.
+/// a node of its own, so that it leaves etcd all the same. That node's record is stored only once
+/// the safety checks have passed, so a removal that is refused leaves nothing behind.
 pub(super) async fn find_nodes_of_members(
     cluster: &LeasedCluster<'_>,
     node_set: &mut NodeSet,
@@ -103,9 +104,7 @@ pub(super) async fn find_nodes_of_members(
             continue;
         };
         if pins.contains_key(member) && node_set.names_with_member(member).next().is_none() {
-            let (name, record) = node_set.add_member_without_machine(&instance.group, member);
-            cluster.lease.confirm().await?;
-            set_mark(&cluster.state, &name, &record, Mark::Removing).await?;
+            node_set.add_member_without_machine(&instance.group, member);
         }
         names.extend(node_set.names_with_member(member).cloned());
     }
