@@ -249,6 +249,10 @@ fn an_operators_cordon_holds_up_only_the_drains_of_other_nodes() {
     with_room.groups[1].max_unavailable = 2;
     assert_eq!(first_answer(&with_room), starts(StepKind::Drain, "node-1"));
 
+    // `--cloudonly` drains nothing, so no pod needs room on the cordoned node.
+    let cloud_only = RollPlanner::new(true, Duration::from_secs(60)).next(&input, Duration::ZERO);
+    assert_eq!(cloud_only, starts(StepKind::Terminate, "node-1"));
+
     let mut restart = input.clone();
     node(&mut restart, "node-1").action = NodeAction::Restart { steps_down: false };
     assert_eq!(first_answer(&restart), starts(StepKind::Restart, "node-1"));

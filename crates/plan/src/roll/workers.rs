@@ -277,6 +277,7 @@ impl RollPlanner {
             // by the check above. The search goes on, because that update may be what makes room.
             if node.is_schedulable()
                 && node.gives_up_its_pods()
+                && !self.is_cloud_only
                 && group.schedulable <= least_available
             {
                 held_by_cordons.get_or_insert(node);
