@@ -125,6 +125,7 @@ fn of_boot(node: &str, report: &Report) -> Option<Failure> {
         failure.message = format!("the node can't finish booting, because {name} keeps crashing");
         // The next move is then to read that service's log, and not the agent's.
         failure.service = Some(name.clone());
+        failure.log.extend(report.waiting.clone());
     }
     Some(failure)
 }

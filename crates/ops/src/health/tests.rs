@@ -103,7 +103,9 @@ fn a_boot_is_blocked_only_by_a_service_that_it_needs_and_that_keeps_crashing() {
             services: vec![crashing(service, exits)],
             ..Report::default()
         };
-        of_report("a", &report).remove(1).message
+        let failure = of_report("a", &report).remove(1);
+        assert!(failure.in_full().contains("waiting for a pod CIDR"));
+        failure.message
     };
     assert_eq!(
         boot("kubelet", 4),
