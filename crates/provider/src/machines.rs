@@ -177,8 +177,8 @@ pub trait ScalingGroups: MachineSet {
     /// existing resources includes the machines that must be terminated first.
     fn resource(&self, group: &str) -> Option<ResourceId>;
 
-    /// Returns what [`ScalingGroupMember::template`](crate::ScalingGroupMember::template) will be once `desired` is
-    /// applied.
+    /// Returns what [`ScalingGroupMember::template`](crate::ScalingGroupMember::template) will be
+    /// once `desired` is applied.
     fn template(&self, desired: &[Desired], group: &str) -> Option<Value>;
 
     /// Returns why the group has fewer machines than it should, or `None` if it is full.

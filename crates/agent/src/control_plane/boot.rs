@@ -180,8 +180,9 @@ impl Stages<'_> {
         status.wait_until(answers).await;
 
         status.enter(Stage::Register);
-        // In a cloud, registering a new machine may delete and recreate an old Node of the same name.
-        // A machine whose kubelet runs is never taken for new, since its pods would lose their Node.
+        // In a cloud, registering a new machine may delete and recreate an old Node of the same
+        // name. A machine whose kubelet runs is never taken for new, since its pods would lose
+        // their Node.
         let has_kubelet = node.config.is_in_cloud
             && agent
                 .host

@@ -94,7 +94,8 @@ impl NodeSet {
     }
 
     /// Adds a node for an etcd member whose scaling group has no machine, as when its zone is down.
-    /// Only the cloud names machines, so the node is named after the member. Its record is not stored.
+    /// Only the cloud names machines, so the node is named after the member. Its record is not
+    /// stored.
     pub fn add_member_without_machine(&mut self, group: &str, member: &str) {
         let name = format!("etcd-member-{member}");
         let record = NodeRecord {

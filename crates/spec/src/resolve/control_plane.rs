@@ -19,7 +19,8 @@ pub(super) fn resolve(
     diagnostics: &mut Diagnostics,
 ) {
     authorization(settings.component_mut("kube-apiserver"), spec, diagnostics);
-    // The first three sections are those of the API server, the controller manager and the scheduler.
+    // The first three sections are those of the API server, the controller manager and the
+    // scheduler.
     for (unit, section) in &SECTIONS[..3] {
         overlay(
             settings.component_mut(unit),

@@ -55,7 +55,8 @@ impl<'a> BackupTaker<'a> {
             sleep(SCHEDULE_CHECK_INTERVAL).await;
             if listed_at.is_none_or(|at| at.elapsed() >= LISTING_INTERVAL) {
                 listed_at = Some(Instant::now());
-                // An error can wait. Once a backup is due, the leader meets it again and reports it.
+                // An error can wait. Once a backup is due, the leader meets it again and reports
+                // it.
                 let _ = self.look_for_new_backups().await;
             }
             let report = status.report();
@@ -165,8 +166,8 @@ impl<'a> BackupTaker<'a> {
 
         let mut kubernetes_version = node.config.kubernetes_version.clone();
         let mut encryption_configs = Vec::new();
-        // Each control plane is pinned to one node config. During a rolling update those differ, and
-        // any of their API servers may have written to etcd.
+        // Each control plane is pinned to one node config. During a rolling update those differ,
+        // and any of their API servers may have written to etcd.
         for pin in documents::require_active_revisions(&storage.state)
             .await?
             .pins

@@ -35,8 +35,8 @@ impl ManagedProvider {
         shortened(&self.context.name.dashed(), eks::LONGEST_NAME)
     }
 
-    /// Returns whether the state store still holds the cluster of this lockfile. `lockfile` may belong
-    /// to a deleted cluster, while the store holds a newer cluster of the same name.
+    /// Returns whether the state store still holds the cluster of this lockfile. `lockfile` may
+    /// belong to a deleted cluster, while the store holds a newer cluster of the same name.
     async fn is_in_state(&self, lockfile: &Lockfile) -> Result<bool> {
         let stored = self.context.state().read(&documents::lockfile()).await?;
         Ok(stored.is_some_and(|stored| stored.id == lockfile.id))
