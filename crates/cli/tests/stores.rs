@@ -230,14 +230,14 @@ fn list() -> Key<Vec<Value>> {
 fn suite(store: &TestStore) {
     block_on(a_write_needs_the_version_that_was_read(&open(store)));
     let home = home(store);
-    // The two races use different clusters, and on a store that throttles both mostly wait.
+    // The two threads use different clusters, and on a store that throttles both mostly wait.
     std::thread::scope(|scope| {
         scope.spawn(|| racing_writes_lose_no_update(store));
         block_on(a_large_file_arrives_whole_or_is_refused(&open(store)));
         home.windlass("create cluster dev --cloud local").ok();
         racing_commands_lose_no_update(&home);
+        a_killed_command_leaves_the_old_state_or_the_new(&home);
     });
-    a_killed_command_leaves_the_old_state_or_the_new(&home);
     block_on(a_second_writer_is_told_who_holds_the_lease(
         &open(store),
         &home,
